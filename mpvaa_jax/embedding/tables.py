@@ -1,0 +1,73 @@
+"""Tables of vectors: in memory, in the run folder, and in a user's file."""
+
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from etils import epath
+from jaxtyping import Float
+
+from mpvaa_jax.errors import InputError
+from mpvaa_jax.runs.folder import PathLike, RunFolder, write_atomically
+
+_SUFFIXES = (".parquet", ".csv", ".npz")
+
+
+def vector_table(vectors: Float[np.ndarray, "rows width"], ids: pd.Index) -> pd.DataFrame:
+    return pd.DataFrame(vectors.astype(np.float32), ids, [f"e{number}" for number in range(vectors.shape[1])])
+
+
+def store_embeddings(run: RunFolder, step: int, table: pd.DataFrame) -> None:
+    # Orbax refuses arrays of strings, so the ids are the bytes of a JSON list.
+    ids = np.frombuffer(json.dumps(table.index.tolist()).encode(), np.uint8)
+    run.embeddings.save(step, {"vectors": table.to_numpy(), "patient_ids": ids}, keep=1)
+
+
+def load_embeddings(path: PathLike) -> pd.DataFrame:
+    """The vectors of the cohort that the run trained on. It needs neither the model nor the data."""
+    run = RunFolder.open(path)
+    found, best = run.embeddings.latest(), run.best.steps()
+    if found is None or (best and found[0] not in best):
+        problem = (
+            "no stored embeddings" if found is None else f"embeddings from step {found[0]}, which are stale"
+        )
+        raise InputError(
+            f"{path} has {problem}. `mpvaa train --out {path}` finishes the run and stores them."
+        )
+    ids = pd.Index(json.loads(found[1]["patient_ids"].tobytes()), name="patient_id")
+    return vector_table(found[1]["vectors"], ids)
+
+
+def spreadsheet_csv(table: pd.DataFrame) -> str:
+    """CSV in which text that a spreadsheet would run as a formula starts with an apostrophe."""
+
+    def defuse(cell: object) -> object:
+        risky = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+        return f"'{cell}" if risky and not str(cell).removeprefix("-").isdecimal() else cell
+
+    worded = {
+        name: table[name].map(defuse) for name in table if not pd.api.types.is_numeric_dtype(table[name])
+    }
+    return table.assign(**worded).rename(columns=defuse).to_csv(index=False, lineterminator="\n")
+
+
+def check_table_path(path: PathLike) -> None:
+    if Path(path).suffix.lower() not in _SUFFIXES or Path(path).is_dir():
+        raise InputError(f"--out must be a file whose name ends in {', '.join(_SUFFIXES)}, not {path}.")
+
+
+def write_table(table: pd.DataFrame, path: PathLike) -> None:
+    """The index becomes the leading columns, or in .npz the arrays beside `vectors`."""
+    check_table_path(path)
+    suffix, buffer = Path(path).suffix.lower(), io.BytesIO()
+    if suffix == ".csv":
+        buffer.write(spreadsheet_csv(table.reset_index()).encode())
+    elif suffix == ".parquet":
+        table.reset_index().to_parquet(buffer, index=False)
+    else:
+        ids = {name: np.asarray(level) for name, level in table.index.to_frame().items()}
+        ids = {name: level.astype(str) if level.dtype == object else level for name, level in ids.items()}
+        np.savez(buffer, allow_pickle=False, vectors=table.to_numpy(), **ids)
+    write_atomically(epath.Path(path), buffer.getvalue())

@@ -1,0 +1,56 @@
+"""The losses, as sums over one row. The caller divides by the totals of the whole step."""
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from mpvaa_jax.config import ModelConfig
+from mpvaa_jax.model.mpvaa import Predictions, segments
+from mpvaa_jax.views import Batch
+
+
+def reconstruction_loss(predictions: Predictions, batch: Batch) -> Float[Array, " tokens"]:
+    """Eq. 21, negated, token by token; 0 on padding."""
+    losses = optax.softmax_cross_entropy_with_integer_labels(predictions.codes, batch.code)
+    return jnp.where(segments(batch) >= 0, losses, 0)
+
+
+def next_visit_loss(predictions: Predictions, batch: Batch, config: ModelConfig) -> Float[Array, ""]:
+    """The weighted cross-entropy and squared error of the next visit's codes, over histories that have one."""
+    truth = (
+        jnp.zeros((len(batch.index), predictions.codes.shape[-1]))
+        .at[batch.target_slot, batch.target]
+        .set(1, mode="drop")
+    )
+    count, total = truth.sum(axis=-1, keepdims=True), jnp.zeros(())
+    if predictions.next_visit is not None:
+        shares = truth / count.clip(1)
+        total += config.next_visit_weight * optax.softmax_cross_entropy(predictions.next_visit, shares).sum()
+    if predictions.next_rates is not None:
+        errors = jnp.square(predictions.next_rates - truth) / count.clip(1)
+        total += config.next_visit_squared_weight * jnp.where(count > 0, errors, 0).sum()
+    return total
+
+
+def edge_loss(
+    z: Float[Array, "nodes views width"],
+    linked: Float[Array, "nodes nodes"],
+    unlinked: Float[Array, "nodes nodes"],
+) -> Float[Array, ""]:
+    """The graph autoencoder's cross-entropy on inner products. Edges and their absence weigh half each."""
+    scores = jnp.einsum("ivd,jvd->vij", z, z)
+    present = jnp.sum(linked[None] * jax.nn.softplus(-scores)) / linked.sum().clip(1)
+    absent = jnp.sum(unlinked[None] * jax.nn.softplus(scores)) / unlinked.sum().clip(1)
+    return (present + absent) / (2 * z.shape[1])
+
+
+def graph_loss(z: Float[Array, "groups views width"], batch: Batch) -> Float[Array, ""]:
+    """A one-visit graph has no absent edge, so other patients' concepts in the row count as unlinked too."""
+    edges, pairs = batch.adjacency, batch.group_size[:, None] * batch.group_size[None]
+    linked = (
+        jnp.zeros(pairs.shape)
+        .at[edges.receivers, edges.senders]
+        .max(jnp.sign(jnp.asarray(edges.weights)[:, 0]))
+    )
+    return edge_loss(z, pairs * linked, pairs * (1 - linked))

@@ -1,0 +1,3 @@
+"""The pmapped step and the loop."""
+
+__all__: list[str] = []

@@ -1,0 +1,71 @@
+"""Joins the hosts, and reports the signals that ask a run to stop."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from mpvaa_jax.config import RuntimeConfig
+from mpvaa_jax.errors import InputError
+from mpvaa_jax.training.feed import Topology
+
+
+def connect(runtime: RuntimeConfig) -> Topology:
+    """Must run before anything else starts a JAX backend, if there are several hosts."""
+    if runtime.compile_cache:
+        jax.config.update("jax_compilation_cache_dir", os.path.expanduser(runtime.compile_cache))
+    if (runtime.distributed or runtime.coordinator) and not jax.distributed.is_initialized():
+        options: dict[str, Any] = {}
+        if runtime.coordinator:
+            if not 0 <= runtime.host_index < runtime.hosts:
+                raise InputError(
+                    "With runtime.coordinator, set runtime.hosts and a runtime.host_index below it."
+                )
+            options = {
+                "coordinator_address": runtime.coordinator,
+                "num_processes": runtime.hosts,
+                "process_id": runtime.host_index,
+                "cluster_detection_method": "deactivate",
+            }
+            if runtime.coordinator.startswith(("127.", "localhost:")):
+                options["coordinator_bind_address"] = runtime.coordinator
+        # JAX's own preemption service would take SIGTERM for itself.
+        jax.config.update("jax_enable_preemption_service", False)
+        jax.distributed.initialize(**options)
+    if runtime.attention == "fused" and (jax.default_backend() != "gpu" or runtime.dtype != "bfloat16"):
+        raise InputError(
+            "runtime.attention=fused is cuDNN's kernel: it needs a GPU and runtime.dtype=bfloat16."
+        )
+    return Topology(jax.local_device_count(), jax.process_count(), jax.process_index())
+
+
+def from_every_host(value: int) -> list[int]:
+    """Also a barrier."""
+    if jax.process_count() == 1:
+        return [value]
+    return np.ravel(multihost_utils.process_allgather(np.int32(value))).tolist()
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[Callable[[], int]]:
+    """Turns SIGTERM and Ctrl-C into a number to poll. A second Ctrl-C stops at once."""
+    received = [0]
+
+    def note(number: int, frame: object) -> None:
+        if received[0] and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        received[0] = number
+
+    watched = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, note) for number in watched}
+    try:
+        yield lambda: received[0]
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

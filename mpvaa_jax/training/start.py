@@ -1,0 +1,97 @@
+"""Opens a run folder for training: starts a new run, or checks that an old one may go on."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mpvaa_jax.config import Config
+from mpvaa_jax.errors import InputError
+from mpvaa_jax.records import Cohort
+from mpvaa_jax.runs.folder import RunFolder
+from mpvaa_jax.runs.lock import LOCK_FILE
+from mpvaa_jax.splits import split_patients
+from mpvaa_jax.training.feed import Sampler
+from mpvaa_jax.training.transfer import grow_vocabulary, open_donor
+from mpvaa_jax.views.cuts import Cuts, at_patients, has_code
+from mpvaa_jax.views.layouts import Profile
+from mpvaa_jax.views.timeline import Timeline, encode
+from mpvaa_jax.views.vocabulary import fit_vocabulary
+
+# Reading options may change, since the fingerprint says whether the cohort did.
+_MAY_CHANGE = ("data.", "runtime.", "eval.", "train.epochs", "train.checkpoint_every")
+_PROFILED = 2048
+
+
+def check_unused(run: RunFolder) -> None:
+    """A folder that holds anything but the start of a run is someone's work."""
+    if run.started or not run.path.exists():
+        return
+    if not run.path.is_dir():
+        raise InputError(f"--out {run.path} is a file, not a folder.")
+    names = {entry.name for entry in run.path.iterdir()}
+    if names and LOCK_FILE not in names:
+        raise InputError(f"{run.path} is not empty and is not a run folder. Choose a new folder for --out.")
+
+
+def begin(run: RunFolder, cohort: Cohort, config: Config) -> Timeline:
+    """Fits what is fitted before training, and stores it."""
+    donor = open_donor(config)
+    inherited = donor.parts if donor and donor.source else {}
+    parts = split_patients(cohort, config.split, inherited)
+    training = (parts == "train").to_numpy()
+    vocabulary = fit_vocabulary(cohort, training, config.views)
+    if donor:
+        vocabulary = grow_vocabulary(donor.vocabulary, vocabulary)
+    timeline = encode(cohort, vocabulary, config.views)
+    sampler = Sampler(timeline, training, config)
+    if not sampler.size:
+        raise InputError(
+            f"No training patient has {config.train.min_visits} or more visits with codes. Lower train.min_visits."
+        )
+    # Whoever the donor trained on stays out of this run's test cases too.
+    absent = pd.Series({k: v for k, v in inherited.items() if k not in parts.index}, dtype=object)
+    source = cohort.origin | {"synthetic": cohort.synthetic, "fingerprint": cohort.fingerprint}
+    run.write_patients(pd.concat([parts, absent]).rename("part").rename_axis("patient_id"), source)
+    run.write_model(config, vocabulary, _profile(timeline, sampler, training, config))
+    return timeline
+
+
+def _profile(timeline: Timeline, sampler: Sampler, training: np.ndarray, config: Config) -> Profile:
+    """Typical sizes from a sample of what training draws, and the largest from whole training histories."""
+    cohort, graphs = timeline.cohort, config.graph.scope == "patient"
+    whole = at_patients(cohort)
+    whole = whole[training[cohort.visit_patient[whole.visit]] & has_code(cohort, whole)]
+    visits = whole.visit - timeline.first_visit[whole.visit]
+    tokens = timeline.tokens.first[whole.visit + 1] - timeline.tokens.first[timeline.first_visit[whole.visit]]
+    heavy: Cuts = whole[
+        np.union1d(*(np.argsort(-size, kind="stable")[: _PROFILED // 8] for size in (visits, tokens)))
+    ]
+    typical = Profile.measure(timeline, sampler.epoch(0)[:_PROFILED], training, graphs=graphs)
+    largest = np.maximum(typical.largest, Profile.measure(timeline, heavy, training, graphs=graphs).largest)
+    return dataclasses.replace(typical, largest=largest.tolist())
+
+
+def check_resumable(run: RunFolder, cohort: Cohort, config: Config) -> None:
+    stored: dict[str, Any] = run.config.flat()
+    changed = [
+        f"{key} was {stored[key]!r} and is now {value!r}"
+        for key, value in config.flat().items()
+        if value != stored[key] and not key.startswith(_MAY_CHANGE)
+    ]
+    if not run.source:
+        raise InputError(
+            f"{run.path} holds a model only. To train on from it, set train.init_from and a new --out."
+        )
+    tables = [
+        name for name, digest in run.source["fingerprint"].items() if cohort.fingerprint[name] != digest
+    ]
+    if tables:
+        changed.append(f"the data set differs in its {', '.join(tables)}")
+    if config.train.epochs < stored["train.epochs"]:
+        changed.append(
+            f"train.epochs was {stored['train.epochs']} and may only rise, not fall to {config.train.epochs}"
+        )
+    if changed:
+        raise InputError(f"{run.path} cannot resume, because {'; '.join(changed)}. Choose a new --out.")

@@ -1,0 +1,114 @@
+"""The training step, pmapped over all devices. This is the only file that knows about pmap."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from mpvaa_jax.embedding.model import Params
+from mpvaa_jax.training.feed import Round, Work
+from mpvaa_jax.views import Batch
+
+_DEVICES = "devices"
+Keys = tuple[PRNGKeyArray, PRNGKeyArray]
+"""For λ, and for dropout."""
+RowLoss = Callable[[Params, Batch, Keys | None], Float[Array, " 3"]]
+"""A row's sums, in the order of `Work.totals`, by which they are divided: the loss is their total."""
+
+
+class State(NamedTuple):
+    params: Params
+    """Those that this phase trains."""
+    frozen: Params
+    optimizer: Any
+    average: Params | None
+
+
+class Tally(NamedTuple):
+    gradients: Params
+    losses: Float[Array, " 3"]
+
+
+def replicate(tree: Any) -> Any:
+    """A copy on each of this host's devices."""
+    count = jax.local_device_count()
+    return jax.pmap(lambda x: x)(jax.tree.map(lambda x: np.broadcast_to(x, (count, *np.shape(x))), tree))
+
+
+def to_host(tree: Any) -> Any:
+    return jax.tree.map(lambda x: np.array(x.addressable_shards[0].data).reshape(x.shape[1:]), tree)
+
+
+class Stepper:
+    def __init__(
+        self, loss: RowLoss, optimizer: optax.GradientTransformation, seed: int, average: float
+    ) -> None:
+        self._loss, self.optimizer, self._seed, self._average = loss, optimizer, seed, average
+        self.accumulate = jax.pmap(self._accumulate, donate_argnums=0)
+        self._update = jax.pmap(self._apply, _DEVICES, donate_argnums=(0, 1))
+        self._score = jax.pmap(lambda *args: jax.lax.psum(self._sums(*args, None), _DEVICES), _DEVICES)
+        self.empty = jax.pmap(lambda params: Tally(optax.tree.zeros_like(params), jnp.zeros(3)))
+
+    def _sums(self, params: Params, rows: Round, step: Int[Array, ""] | None) -> Float[Array, " 3"]:
+        def one(batch: Batch, number: Array) -> Array:
+            if step is None:
+                return self._loss(params, batch, None)
+            mix, dropout = jax.random.split(jax.random.fold_in(jax.random.key(self._seed), step))
+            return self._loss(params, batch, (mix, jax.random.fold_in(dropout, number)))
+
+        if len(rows.numbers) == 1:
+            return one(*jax.tree.map(lambda x: x[0], rows))
+        return jax.vmap(one)(*rows).sum(axis=0)
+
+    def _accumulate(
+        self, tally: Tally, params: Params, frozen: Params, rows: Round, totals: Array, step: Array
+    ) -> Tally:
+        # Devices hold unequal numbers of tokens, so each divides by the totals of the whole step.
+        def objective(trained: Params) -> tuple[Array, Array]:
+            losses = self._sums(trained | frozen, rows, step) / totals.clip(1)
+            return losses.sum(), losses
+
+        return optax.tree.add(tally, Tally(*jax.grad(objective, has_aux=True)(params)))
+
+    def _apply(self, state: State, tally: Tally, count: Array, signal: Array) -> tuple[State, Tally, Array]:
+        gradients, losses = jax.lax.psum(tally, _DEVICES)
+        updates, optimizer = self.optimizer.update(gradients, state.optimizer, state.params)
+        params: Any = optax.apply_updates(state.params, updates)
+        average: Any = state.average
+        if average is not None:
+            # Early on the average forgets faster, so that it is not dominated by the initial weights.
+            average = optax.incremental_update(
+                params, average, jnp.maximum(1 - self._average, 9 / (count + 10))
+            )
+        report = jnp.append(losses, jax.lax.pmax(signal, _DEVICES))
+        return State(params, state.frozen, optimizer, average), optax.tree.zeros_like(tally), report
+
+    def gather(self, tally: Tally, state: State, work: Work, step: int) -> Tally:
+        for rows in work.rounds:
+            tally = self.accumulate(
+                tally, state.params, state.frozen, rows, _each(work.totals), _each(np.int32(step))
+            )
+        return tally
+
+    def step(
+        self, state: State, tally: Tally, work: Work, step: int, count: int, signal: int = 0
+    ) -> tuple[State, Tally, Array]:
+        """One update, the `count`th of its phase. Its report is the three losses, and any host's `signal`."""
+        tally = self.gather(tally, state, work, step)
+        return self._update(state, tally, _each(np.float32(count)), _each(np.float32(signal)))
+
+    def score(self, params: Params, works: Iterable[Work]) -> Float[np.ndarray, " 3"]:
+        """The three losses with λ at 0.5 and no dropout."""
+        sums, totals = np.zeros(3), np.zeros(3)
+        for work in works:
+            sums += np.sum(to_host([self._score(params, rows) for rows in work.rounds]), axis=0)
+            totals += work.totals
+        return sums / totals.clip(1)
+
+
+def _each(value: Any) -> np.ndarray:
+    return np.broadcast_to(value, (jax.local_device_count(), *np.shape(value)))

@@ -1,0 +1,178 @@
+"""Trains a run folder to its end, from wherever it stands."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from mpvaa_jax.config import Config
+from mpvaa_jax.embedding.model import Model, Params, build_network
+from mpvaa_jax.embedding.tables import store_embeddings, vector_table
+from mpvaa_jax.errors import InputError, TrainingError, warn
+from mpvaa_jax.model import MPVAA
+from mpvaa_jax.progress import reporter
+from mpvaa_jax.records import Cohort
+from mpvaa_jax.runs.folder import RunFolder
+from mpvaa_jax.runs.lock import locked
+from mpvaa_jax.training import hardware
+from mpvaa_jax.training.cohort_graph import fit_cohort_graph
+from mpvaa_jax.training.feed import Feeder, Sampler, Topology
+from mpvaa_jax.training.journal import Journal, check_tensorboard, resumed_state
+from mpvaa_jax.training.loop import Loop
+from mpvaa_jax.training.phases import plan_phases
+from mpvaa_jax.training.start import begin, check_resumable, check_unused
+from mpvaa_jax.training.transfer import carry_over
+from mpvaa_jax.views import Batch
+from mpvaa_jax.views.cuts import cuts_at
+from mpvaa_jax.views.histories import warn_about_long
+from mpvaa_jax.views.timeline import Timeline, encode
+
+
+def train_run(
+    cohort: Cohort, config: Config, run: RunFolder, on_start: Callable[[], None] = lambda: None
+) -> Model:
+    """`on_start` runs once the folder is this process's own, before a new run is written to it."""
+    topology = hardware.connect(config.runtime)
+    if config.runtime.tensorboard:
+        check_tensorboard()
+    with contextlib.ExitStack() as held:
+        timeline = None
+        try:
+            if topology.host == 0:
+                timeline = _claim(run, cohort, config, held, on_start)
+        except Exception:
+            hardware.from_every_host(1)
+            raise
+        if any(hardware.from_every_host(0)):
+            raise InputError("Host 0 could not open the run folder. Its own message says why.")
+        if topology.host:
+            check_resumable(RunFolder.open(run.path), cohort, config)
+        timeline = timeline or encode(cohort, run.vocabulary, config.views)
+        _fit(run, timeline, config, topology)
+        hardware.from_every_host(0)
+        model = Model.restore(run.path)
+        if topology.host == 0:
+            stored = run.embeddings.latest()
+            if stored is None or stored[0] != model.step:
+                batches = model.batches_at(timeline, *cuts_at(cohort, "patients"))
+                vectors = model.collect(
+                    batches, lambda batch: model.compiled(model.params, batch, key=None).vector
+                )
+                store_embeddings(run, model.step, vector_table(vectors, batches.ids))
+        hardware.from_every_host(0)
+    return model
+
+
+def _claim(
+    run: RunFolder, cohort: Cohort, config: Config, held: contextlib.ExitStack, on_start: Callable[[], None]
+) -> Timeline | None:
+    check_unused(run)
+    run.path.mkdir(parents=True, exist_ok=True)
+    held.enter_context(locked(run.path))
+    if not run.started:
+        on_start()
+        return begin(run, cohort, config)
+    check_resumable(RunFolder.open(run.path), cohort, config)
+    if config != run.config:
+        run.write("config.json", dataclasses.asdict(config))
+    if cohort.origin.get("path") not in (None, run.source.get("path")):
+        run.write("patients/source.json", run.source | cohort.origin)
+    return None
+
+
+def initial_params(network: MPVAA, example: Batch) -> Params:
+    key = jax.random.key(network.config.seed)
+    return jax.device_get(
+        jax.jit(network.init)(key, example, np.zeros(example.index.shape, np.float32))["params"]
+    )
+
+
+def _fit(run: RunFolder, timeline: Timeline, config: Config, topology: Topology) -> None:
+    parts = timeline.cohort.patient_ids.map(run.parts).to_numpy()
+    sampler, validation = (Sampler(timeline, parts == part, config) for part in ("train", "validation"))
+    feeder = Feeder(timeline, run.profile, config, topology, sampler.size)
+    network = build_network(config, run.vocabulary, run.profile)
+    phases = plan_phases(network, sampler.steps, pretrain=not config.train.init_from)
+
+    step, item = run.checkpoints.latest() or (0, None)
+    if len(set(hardware.from_every_host(step))) > 1:
+        raise TrainingError(
+            f"The hosts see different checkpoints in {run.path}. It must be shared by all of them."
+        )
+    if step >= phases[-1].steps.stop:
+        reporter().say(f"{run.path} is finished at step {step:,}. Raise train.epochs to train it further.")
+        return
+    _describe(timeline, sampler, validation, config, topology, step)
+
+    journal = Journal(
+        run, step if item else -1, writes=topology.host == 0, tensorboard=config.runtime.tensorboard
+    )
+    with contextlib.closing(journal), hardware.stop_requests() as stop_request:
+        if item:
+            params = item["params"]
+        else:
+            example = jax.tree.map(lambda x: x[0, 0], feeder.work(sampler.step(0)).rounds[0].batch)
+            params = _first_params(network, example, timeline, parts == "train", journal)
+        cuts = (
+            validation.epoch(0)
+            if config.train.cuts == "random" and validation.size > 2000
+            else validation.cuts
+        )
+        loop = Loop(config, sampler, feeder, cuts, journal, stop_request, str(run.path / "profile"))
+        for phase in phases:
+            if step < phase.steps.stop:
+                state = (
+                    resumed_state(phase, item) if item and step > phase.steps.start else phase.start(params)
+                )
+                state = loop.run(phase, state, step)
+                params, step, item = state.params | state.frozen, phase.steps.stop, None
+
+
+def _first_params(
+    network: MPVAA, example: Batch, timeline: Timeline, training: np.ndarray, journal: Journal
+) -> Params:
+    config, params = network.config, initial_params(network, example)
+    if config.train.init_from:
+        return carry_over(Model.restore(config.train.init_from), timeline.vocabulary, params)
+    if config.graph.scope == "cohort":
+        reporter().say("Training the cohort-wide graph autoencoders.")
+        model = config.model
+        graph = fit_cohort_graph(
+            timeline, training, model.views, width=model.hidden, steps=config.graph.steps, seed=config.seed
+        )
+        journal.log(0, "graph", **{f"edge_auroc_{view}": value for view, value in graph.auroc.items()})
+        if min(graph.auroc.values(), default=1) < 0.6:
+            warn(
+                f"A cohort-wide graph autoencoder predicts held-out edges little better than chance: {graph.auroc}."
+            )
+        params = params | {"graph": {"table": graph.tables}}
+    return params
+
+
+def _describe(
+    timeline: Timeline, sampler: Sampler, validation: Sampler, config: Config, topology: Topology, step: int
+) -> None:
+    cohort, devices = timeline.cohort, topology.devices * topology.hosts
+    rule = f" with {config.train.min_visits} or more visits" if config.train.min_visits > 1 else ""
+    reporter().say(
+        f"{f'Resuming at step {step:,}' if step else 'Training'} on {sampler.patients:,} patients{rule}, validating on "
+        f"{validation.patients:,}: {len(timeline.vocabulary.codes) - 1:,} codes, {sampler.steps:,} steps an epoch, "
+        f"{devices} {jax.default_backend()} device{'s' * (devices > 1)}."
+    )
+    warn_about_long(timeline, sampler.cuts)
+    for view in config.model.views:
+        if not len(timeline.features[view].value):
+            rows = {"dem": 0, "lab": len(cohort.labs), "notes": len(cohort.notes)}[view]
+            why = (
+                "no feature has views.min_term_patients patients"
+                if rows
+                else "the cohort has no such records"
+            )
+            warn(f"The {view} view is off: {why}.")
+    if len(timeline.unknown):
+        reporter().say(
+            f"{len(timeline.unknown):,} of {len(cohort.codes):,} (visit, code) pairs are outside the training "
+            "patients' vocabulary, and are read as one unknown code."
+        )
