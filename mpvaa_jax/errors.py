@@ -33,5 +33,9 @@ def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
     """An error for a name that is not among `known`, with the nearest one that is."""
     choices = list(known)
     nearest = difflib.get_close_matches(name, choices, n=1)
-    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
+    hint = (
+        f"Did you mean {nearest[0]!r}?"
+        if nearest
+        else f"Choose from: {', '.join(choices[:40])}{', ...' * (len(choices) > 40)}."
+    )
     return InputError(f"Unknown {what} {name!r}. {hint}")

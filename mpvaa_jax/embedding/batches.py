@@ -12,7 +12,7 @@ from mpvaa_jax.views import Batch
 from mpvaa_jax.views.cuts import Cuts
 from mpvaa_jax.views.histories import TokenFilter, build_histories
 from mpvaa_jax.views.layouts import widen, windows
-from mpvaa_jax.views.packing import Layout, first_fit, needs, pack, stack
+from mpvaa_jax.views.packing import Layout, blank, first_fit, needs, pack, stack
 from mpvaa_jax.views.timeline import Timeline
 
 
@@ -32,7 +32,6 @@ class Batches:
 
     def __iter__(self) -> Iterator[Batch]:
         waiting: dict[Layout, list[Batch]] = {}
-        blank: dict[Layout, Batch] = {}
         for window in windows(self.timeline, self.cuts[self.order], self.batch_size or 1):
             index = self.order[window]
             histories = build_histories(
@@ -43,13 +42,11 @@ class Batches:
                 if self.devices is None:
                     yield batch
                     continue
-                if layout not in blank:
-                    blank[layout] = pack(histories, chosen[:0], index[:0], layout)
                 waiting.setdefault(layout, []).append(batch)
                 if len(waiting[layout]) == self.devices:
                     yield stack(waiting.pop(layout))
         for layout, rest in waiting.items():
-            yield stack(rest + [blank[layout]] * ((self.devices or 0) - len(rest)))
+            yield stack(rest + [blank(layout)] * ((self.devices or 0) - len(rest)))
 
     def __len__(self) -> int:
         return self._length

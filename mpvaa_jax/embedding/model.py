@@ -67,6 +67,10 @@ class Model:
     def __repr__(self) -> str:
         return f"Model(width {self.width}, {len(self.vocabulary.codes) - 1:,} codes, step {self.step:,})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the compiled functions, so that a model can be copied and sent to worker processes."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
     @property
     def width(self) -> int:
         return self.config.model.width
@@ -169,6 +173,9 @@ class Model:
                 advance(done := done + len(index[-1]), "")
             rows += [np.asarray(pending[0])[pending[1]]] if pending else []
         return np.concatenate(rows)[np.argsort(np.concatenate(index))]
+
+    def vectors(self, batches: Batches) -> Float[np.ndarray, "histories width"]:
+        return self.collect(batches, lambda batch: self.compiled(self.params, batch, key=None).vector)
 
     def embed(
         self,

@@ -1,5 +1,7 @@
 """A linear path from a history's counts to its vector. It is not in the paper."""
 
+import os
+
 import flax.linen as nn
 import jax.numpy as jnp
 import jraph
@@ -8,8 +10,6 @@ from jaxtyping import Array, Float
 from mpvaa_jax.config import VIEWS
 from mpvaa_jax.model.messages import gather_sum
 from mpvaa_jax.views import Batch
-
-import os
 
 X = lambda k, d: float(os.environ.get(k, d))
 _LONGEST = 12

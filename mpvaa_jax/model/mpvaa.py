@@ -1,6 +1,6 @@
 """The whole network: graph vectors (eq. 3), encoders, mixed pooling, fusion (eq. 18), decoder and head (eq. 20)."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -66,7 +66,9 @@ class MPVAA(nn.Module):
             self.feature_vectors = self.param("feature_vectors", small, (self.features, hidden))
         if model.count_path:
             self.counts = CountPath(self.codes, self.features, model.width, self.views)
-        self.encoders = [Encoder(*shape) for _ in range(views)]
+        # One encoder a view, each with its own weights, compiled once.
+        axes: Any = {"params": 0, "attention": 0}
+        self.encoders = nn.vmap(Encoder, axes, {"params": True, "dropout": True}, in_axes=(1, None))(*shape)
         self.pooling = MixedPooling(model.pooling)
         pooled = hidden * (2 if model.pooling in ("concat", "slots") else 1)
         self.fusion = self.param(
@@ -119,8 +121,7 @@ class MPVAA(nn.Module):
         model, segment = self.config.model, segments(batch)
         x, inputs = self._tokens(batch)
         x = self._dropout(x)
-        states = [encoder(x[:, view], segment) for view, encoder in enumerate(self.encoders)]
-        pooled = jnp.stack([self.pooling(state, segment, mix) for state in states])
+        pooled = jax.vmap(lambda states: self.pooling(states, segment, mix))(self.encoders(x, segment))
         parts = model.pooled_scale * jnp.einsum("vsp,vpw->svw", pooled, self.fusion)
         parts = jnp.pad(parts, ((0, 0), (0, 1), (0, 0)))
         if model.count_path:

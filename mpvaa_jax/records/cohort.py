@@ -70,6 +70,10 @@ class Cohort:
             f"Cohort({kind}: {len(self):,} patients, {self.coded.sum():,} visits, {len(self.codes):,} codes)"
         )
 
+    def __deepcopy__(self, memo: Any) -> "Cohort":
+        """Nothing changes a cohort, so scikit-learn's `clone` can share it."""
+        return self
+
     def __len__(self) -> int:
         """The number of patients who have a code."""
         return len(np.unique(self.visit_patient[self.coded]))
@@ -104,7 +108,9 @@ class Cohort:
         tables = {n: _keep(getattr(self, n), "visit", visits) for n in ("codes", "labs", "notes", "sources")}
         spans = _keep(self.spans, "note", visits[self.notes.visit.to_numpy()])
         kept = self.visits[visits].reset_index(drop=True)
-        return dataclasses.replace(self, visits=kept, spans=spans, origin={}, **tables)
+        return dataclasses.replace(
+            self, visits=kept, spans=spans, origin={"options": self.origin.get("options", {})}, **tables
+        )
 
 
 def _keep(table: pd.DataFrame, column: str, kept: Bool[np.ndarray, " parents"]) -> pd.DataFrame:

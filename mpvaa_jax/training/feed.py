@@ -99,7 +99,7 @@ class Feeder:
         self._at_once = topology.hosts * topology.devices * self._rows
         # On one device a step's last, partly filled row is cut into quarters, which pads less.
         self.tail: Layout | None = None
-        if self._at_once == 1 and tokens >= 4 * _SMALLEST_TAIL:
+        if self._at_once == 1 and step_tokens > tokens >= 4 * _SMALLEST_TAIL:
             self.tail = profile.layout(round_up(tokens / 4, TOKEN_STEP), room=0)
 
     def work(self, cuts: Cuts) -> Work:

@@ -14,6 +14,7 @@ from mpvaa_jax.training.feed import Round, Work
 from mpvaa_jax.views import Batch
 
 _DEVICES = "devices"
+"""Every pmap names its axis alike: arrays from one that did not would compile the step a second time."""
 Keys = tuple[PRNGKeyArray, PRNGKeyArray]
 """For λ, and for dropout."""
 RowLoss = Callable[[Params, Batch, Keys | None], Float[Array, " 3"]]
@@ -36,7 +37,9 @@ class Tally(NamedTuple):
 def replicate(tree: Any) -> Any:
     """A copy on each of this host's devices."""
     count = jax.local_device_count()
-    return jax.pmap(lambda x: x)(jax.tree.map(lambda x: np.broadcast_to(x, (count, *np.shape(x))), tree))
+    return jax.pmap(lambda x: x, _DEVICES)(
+        jax.tree.map(lambda x: np.broadcast_to(x, (count, *np.shape(x))), tree)
+    )
 
 
 def to_host(tree: Any) -> Any:
@@ -48,10 +51,10 @@ class Stepper:
         self, loss: RowLoss, optimizer: optax.GradientTransformation, seed: int, average: float
     ) -> None:
         self._loss, self.optimizer, self._seed, self._average = loss, optimizer, seed, average
-        self.accumulate = jax.pmap(self._accumulate, donate_argnums=0)
+        self.accumulate = jax.pmap(self._accumulate, _DEVICES, donate_argnums=0)
         self._update = jax.pmap(self._apply, _DEVICES, donate_argnums=(0, 1))
         self._score = jax.pmap(lambda *args: jax.lax.psum(self._sums(*args, None), _DEVICES), _DEVICES)
-        self.empty = jax.pmap(lambda params: Tally(optax.tree.zeros_like(params), jnp.zeros(3)))
+        self.empty = jax.pmap(lambda params: Tally(optax.tree.zeros_like(params), jnp.zeros(3)), _DEVICES)
 
     def _sums(self, params: Params, rows: Round, step: Int[Array, ""] | None) -> Float[Array, " 3"]:
         def one(batch: Batch, number: Array) -> Array:

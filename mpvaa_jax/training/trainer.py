@@ -9,6 +9,7 @@ import numpy as np
 
 from mpvaa_jax.config import Config
 from mpvaa_jax.embedding.model import Model, Params, build_network
+from mpvaa_jax.embedding.reindex import carry_over
 from mpvaa_jax.embedding.tables import store_embeddings, vector_table
 from mpvaa_jax.errors import InputError, TrainingError, warn
 from mpvaa_jax.model import MPVAA
@@ -23,7 +24,6 @@ from mpvaa_jax.training.journal import Journal, check_tensorboard, resumed_state
 from mpvaa_jax.training.loop import Loop
 from mpvaa_jax.training.phases import plan_phases
 from mpvaa_jax.training.start import begin, check_resumable, check_unused
-from mpvaa_jax.training.transfer import carry_over
 from mpvaa_jax.views import Batch
 from mpvaa_jax.views.cuts import cuts_at
 from mpvaa_jax.views.histories import warn_about_long
@@ -31,7 +31,12 @@ from mpvaa_jax.views.timeline import Timeline, encode
 
 
 def train_run(
-    cohort: Cohort, config: Config, run: RunFolder, on_start: Callable[[], None] = lambda: None
+    cohort: Cohort,
+    config: Config,
+    run: RunFolder,
+    on_start: Callable[[], None] = lambda: None,
+    *,
+    store_vectors: bool = True,
 ) -> Model:
     """`on_start` runs once the folder is this process's own, before a new run is written to it."""
     topology = hardware.connect(config.runtime)
@@ -50,17 +55,14 @@ def train_run(
         if topology.host:
             check_resumable(RunFolder.open(run.path), cohort, config)
         timeline = timeline or encode(cohort, run.vocabulary, config.views)
-        _fit(run, timeline, config, topology)
+        trained = _fit(run, timeline, config, topology)
         hardware.from_every_host(0)
         model = Model.restore(run.path)
-        if topology.host == 0:
+        if topology.host == 0 and store_vectors:
             stored = run.embeddings.latest()
-            if stored is None or stored[0] != model.step:
+            if trained or stored is None or stored[0] != model.step:
                 batches = model.batches_at(timeline, *cuts_at(cohort, "patients"))
-                vectors = model.collect(
-                    batches, lambda batch: model.compiled(model.params, batch, key=None).vector
-                )
-                store_embeddings(run, model.step, vector_table(vectors, batches.ids))
+                store_embeddings(run, model.step, vector_table(model.vectors(batches), batches.ids))
         hardware.from_every_host(0)
     return model
 
@@ -89,7 +91,8 @@ def initial_params(network: MPVAA, example: Batch) -> Params:
     )
 
 
-def _fit(run: RunFolder, timeline: Timeline, config: Config, topology: Topology) -> None:
+def _fit(run: RunFolder, timeline: Timeline, config: Config, topology: Topology) -> bool:
+    """Says whether there was anything left to do."""
     parts = timeline.cohort.patient_ids.map(run.parts).to_numpy()
     sampler, validation = (Sampler(timeline, parts == part, config) for part in ("train", "validation"))
     feeder = Feeder(timeline, run.profile, config, topology, sampler.size)
@@ -103,7 +106,7 @@ def _fit(run: RunFolder, timeline: Timeline, config: Config, topology: Topology)
         )
     if step >= phases[-1].steps.stop:
         reporter().say(f"{run.path} is finished at step {step:,}. Raise train.epochs to train it further.")
-        return
+        return False
     _describe(timeline, sampler, validation, config, topology, step)
 
     journal = Journal(
@@ -128,6 +131,7 @@ def _fit(run: RunFolder, timeline: Timeline, config: Config, topology: Topology)
                 )
                 state = loop.run(phase, state, step)
                 params, step, item = state.params | state.frozen, phase.steps.stop, None
+    return True
 
 
 def _first_params(

@@ -1,6 +1,6 @@
 """Packs histories end to end into rows of a fixed shape."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,6 +62,25 @@ class Batch(NamedTuple):
     target: Int[Any, "*rows targets"]
     """The codes of the histories' next visits."""
     target_slot: Int[Any, "*rows targets"]
+
+    def arrays(self) -> dict[str, Any]:
+        """A flat dict, for an exported function or `numpy.savez`."""
+        flat = {}
+        for name, value in self._asdict().items():
+            flat |= (
+                {f"{name}.{k}": v for k, v in value._asdict().items()}
+                if isinstance(value, Edges)
+                else {name: value}
+            )
+        return flat
+
+    @classmethod
+    def from_arrays(cls, flat: Mapping[str, Any]) -> "Batch":
+        values: list[Any] = [
+            flat[name] if name in flat else Edges(*(flat[f"{name}.{k}"] for k in Edges._fields))
+            for name in cls._fields
+        ]
+        return cls(*values)
 
 
 def needs(histories: Histories) -> Int[np.ndarray, "histories limits"]:
@@ -145,6 +164,12 @@ def pack(
         target=column("targets.code"),
         target_slot=slots("targets"),
     )
+
+
+def blank(layout: Layout) -> Batch:
+    """A row that is all padding."""
+    nothing = np.zeros(0, int)
+    return pack(Histories({}, np.zeros((0, len(TABLES)), int), nothing), nothing, nothing, layout)
 
 
 def stack(batches: Sequence[Any]) -> Any:

@@ -1,0 +1,3 @@
+"""Similar patients, attributions and scores."""
+
+__all__: list[str] = []

@@ -1,0 +1,152 @@
+"""Which codes, visits and views drive a score. Each of the three tables adds up to it.
+
+A code's contribution is its Shapley value, estimated by adding the history's codes one at a time in
+random orders. Every partial history is embedded for real, with graphs of its own. The views need no
+estimate, since the patient vector is a sum over them (eq. 18).
+"""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from mpvaa_jax.embedding import Batches, Model
+from mpvaa_jax.errors import InputError
+from mpvaa_jax.records import Cohort
+from mpvaa_jax.runs.folder import PathLike
+from mpvaa_jax.views.histories import select_tokens
+
+_LONGEST_WALK = 256
+"""A longer history's codes are added several at a time, and share the change."""
+Vector = Float[np.ndarray, " width"]
+
+
+@dataclass(frozen=True, eq=False)
+class Explanation:
+    subject: str
+    score: float
+    baseline: float
+    """The score of an empty history: a probe's intercept, and otherwise 0."""
+    codes: pd.DataFrame
+    """visit_id, code, name and contribution, the largest first. The index is the code's place in the history."""
+    visits: pd.Series
+    views: pd.Series
+    _model: Model = field(repr=False)
+    _batches: Batches = field(repr=False)
+
+    def to_html(self, path: PathLike) -> None:
+        """Writes one offline page: the timeline, the views' graphs and the attention. It holds patient data."""
+        from mpvaa_jax.analysis.page import write_page
+
+        write_page(path, self, self._model, self._batches)
+
+
+def _linear(probe: Any, width: int) -> tuple[Vector, float]:
+    """The weights and intercept of a weight vector, or of a fitted linear estimator or pipeline."""
+    decide: Callable[[Any], Any] | None = getattr(probe, "decision_function", getattr(probe, "predict", None))
+    if decide is None:
+        if np.shape(probe) != (width,):
+            raise InputError(
+                f"A probe is a fitted linear model or {width} weights, not an array of shape {np.shape(probe)}."
+            )
+        return np.asarray(probe, float), 0.0
+    check = np.random.default_rng(0).normal(size=width)
+    points = np.vstack([np.zeros(width), np.eye(width), check])
+    names = getattr(probe, "feature_names_in_", None)
+    values = np.asarray(
+        decide(points if names is None else pd.DataFrame(points, columns=names)), float
+    ).squeeze()
+    weights = values[1:-1] - values[0]
+    if values.ndim != 1 or not np.isclose(
+        weights @ check + values[0], values[-1], atol=1e-3 * (1 + np.abs(weights).sum())
+    ):
+        raise InputError(
+            "The probe must give one score that is linear in the vector, as a binary logistic regression does."
+        )
+    return weights, float(values[0])
+
+
+def explain(
+    model: Model,
+    cohort: Cohort,
+    patient: str,
+    *,
+    other: str | None = None,
+    probe: Any = None,
+    orders: int = 8,
+    seed: int = 0,
+) -> Explanation:
+    """Explains the length of the patient's vector, its cosine similarity to `other`'s, or a linear `probe`'s score."""
+    if (other is not None and probe is not None) or orders < 1:
+        raise InputError("Give `other` or `probe`, not both, and at least one order.")
+    batches = model.batches(cohort.select([str(patient)]))
+    parts = model.collect(batches, lambda batch: model.compiled(model.params, batch, key=None).parts)[
+        0
+    ].astype(float)
+    vector, baseline = parts.sum(axis=0), 0.0
+    length = max(float(np.linalg.norm(vector)), 1e-12)
+    if probe is not None:
+        subject, (direction, baseline) = (
+            f"The probe's score for patient {patient}",
+            _linear(probe, model.width),
+        )
+    elif other is not None:
+        theirs = model.embed(cohort.select([str(other)])).to_numpy(float)[0]
+        subject, direction = (
+            f"The similarity of patient {patient} to patient {other}",
+            theirs / np.linalg.norm(theirs) / length,
+        )
+    else:
+        subject, direction = f"The length of patient {patient}'s vector", vector / length
+
+    timeline = batches.timeline
+    _, visit, row = select_tokens(timeline, batches.cuts)
+    code = timeline.tokens.value[row]
+    codes = pd.DataFrame(
+        {
+            "visit_id": timeline.cohort.visits.visit_id.to_numpy(object)[visit],
+            "code": np.array(model.vocabulary.codes, object)[code],
+            "name": np.where(
+                code > 0, np.array(model.vocabulary.names, object)[code], "codes that the model does not know"
+            ),
+            "contribution": _shapley(model, batches, row, direction, orders, seed),
+        }
+    )
+    views = pd.Series(
+        parts @ direction,
+        pd.Index([*model.config.model.views, "code counts"], name="view"),
+        name="contribution",
+    )
+    return Explanation(
+        subject=subject,
+        score=float(vector @ direction + baseline),
+        baseline=baseline,
+        codes=codes.sort_values("contribution", ascending=False, kind="stable"),
+        visits=codes.groupby("visit_id", sort=False).contribution.sum(),
+        views=views if model.config.model.count_path else views.iloc[:-1],
+        _model=model,
+        _batches=batches,
+    )
+
+
+def _shapley(
+    model: Model, batches: Batches, row: np.ndarray, direction: Vector, orders: int, seed: int
+) -> Float[np.ndarray, " tokens"]:
+    rng, steps = np.random.default_rng(seed), min(len(row), _LONGEST_WALK)
+    # Each order is followed by its reverse, which lowers the variance.
+    ranks = [rng.permutation(len(row)) for _ in range((orders + 1) // 2)]
+    joins = np.array([r for rank in ranks for r in (rank, len(row) - 1 - rank)][:orders]) * steps // len(row)
+    joined_at = np.full((orders, len(batches.timeline.tokens.value)), steps)
+    joined_at[:, row] = joins
+    partial = model.batches_at(batches.timeline, batches.cuts[np.zeros(orders * steps, int)])
+    partial = dataclasses.replace(
+        partial, keep=lambda cut, token: joined_at[cut // steps, token] <= cut % steps
+    )
+    gains = np.diff((model.vectors(partial) @ direction).reshape(orders, steps), axis=1, prepend=0)
+    return np.mean(
+        [gain[own] / np.bincount(own)[own] for gain, own in zip(gains, joins, strict=True)], axis=0
+    )

@@ -1,0 +1,74 @@
+"""What the model's own heads say about a patient: likely next diagnoses, and how unusual the record is."""
+
+from typing import Any
+
+import jax
+import jraph
+import numpy as np
+import pandas as pd
+from jaxtyping import Array, Float
+
+from mpvaa_jax.embedding import Model
+from mpvaa_jax.embedding.model import Params
+from mpvaa_jax.errors import InputError
+from mpvaa_jax.model import MPVAA
+from mpvaa_jax.model.losses import reconstruction_loss
+from mpvaa_jax.records import Cohort
+from mpvaa_jax.records.tables import TableLike
+from mpvaa_jax.views import Batch
+
+
+def next_diagnoses(
+    model: Model, cohort: Cohort, at: TableLike = "patients", *, top: int = 10
+) -> pd.DataFrame:
+    """Each history's likeliest next diagnoses: rank, code, name and score. Scores order codes, and are not risks."""
+    if not model.config.model.predicts_next_visit:
+        raise InputError("This model did not train with a next-visit loss. The `default` config does.")
+    keys = np.array(model.vocabulary.codes, object)
+    columns = np.flatnonzero([key.startswith("diagnosis/") for key in keys])
+    if top < 1 or not len(columns):
+        raise InputError(
+            f"top must be at least 1, and the model must know a diagnosis: it is {top}, and knows {len(columns)}."
+        )
+    top = min(top, len(columns))
+
+    def compute(batch: Batch) -> np.ndarray:
+        vector = model.compiled(model.params, batch, key=None).vector
+        heads: Any = model.network.apply({"params": model.params}, vector, method=MPVAA.next_visit)
+        scores = jax.nn.softmax(heads[0]) if heads[1] is None else heads[1]
+        return np.stack(jax.lax.top_k(scores[:, columns], top), axis=-1)
+
+    batches = model.batches(cohort, at)
+    score, place = model.collect(batches, compute).reshape(-1, 2).T
+    code = columns[place.astype(int)]
+    table = {
+        "rank": np.arange(len(code)) % top + 1,
+        "code": keys[code],
+        "name": np.array(model.vocabulary.names, object)[code],
+        "score": score,
+    }
+    return pd.DataFrame(table, batches.ids.repeat(top))
+
+
+def reconstruction_score(model: Model, cohort: Cohort, at: TableLike = "patients") -> pd.DataFrame:
+    """`loss` is eq. 21's mean over a history's codes. `unusual` marks those far above the rest of this cohort."""
+
+    @jax.jit
+    def compute(params: Params, batch: Batch) -> Float[Array, " slots"]:
+        predictions: Any = model.network.apply(
+            {"params": params}, batch, model.encode(params, batch), method=MPVAA.decode
+        )
+        losses = reconstruction_loss(predictions, batch)
+        return jraph.segment_mean(losses, batch.slot, len(batch.index))
+
+    batches = model.batches(cohort, at)
+    loss = pd.Series(model.collect(batches, lambda batch: compute(model.params, batch)), batches.ids)
+    lower, upper = loss.quantile([0.25, 0.75])
+    # Tukey's fence.
+    return pd.DataFrame(
+        {
+            "loss": loss,
+            "percentile": 100 * loss.rank(pct=True),
+            "unusual": loss > upper + 1.5 * (upper - lower),
+        }
+    )

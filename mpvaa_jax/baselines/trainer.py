@@ -1,0 +1,63 @@
+"""The one small trainer of the baselines: Adam, keeping the weights that are best on validation patients."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jaxtyping import Array, Float
+
+from mpvaa_jax.baselines.study import Study
+from mpvaa_jax.errors import TrainingError
+
+BATCH = 128
+Weights = dict[str, Any]
+Sample = Callable[[np.random.Generator, str], Any]
+"""Draws a batch from the patients of one part."""
+_CHECKS = 10
+_VALIDATION_BATCHES = 8
+
+
+def dense_weights(rng: np.random.Generator, inputs: int, outputs: int) -> Weights:
+    return {
+        "w": rng.standard_normal((inputs, outputs), np.float32) * inputs**-0.5,
+        "b": np.zeros(outputs, np.float32),
+    }
+
+
+def dense(weights: Weights, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+    return x @ weights["w"] + weights["b"]
+
+
+def unit_rows(x: Any) -> Any:
+    return x / ((x * x).sum(axis=-1, keepdims=True) + 1e-12) ** 0.5
+
+
+def fit(
+    study: Study,
+    loss: Callable[[Weights, Any], Float[Array, ""]],
+    weights: Weights,
+    sample: Sample,
+    rate: float = 0.003,
+) -> Weights:
+    steps, rng = study.config.eval.baseline_steps, np.random.default_rng(study.config.seed)
+    optimizer = optax.chain(
+        optax.clip_by_global_norm(5.0), optax.adam(optax.cosine_decay_schedule(rate, steps, 0.05))
+    )
+
+    @jax.jit
+    def step(weights: Weights, state: Any, batch: Any) -> tuple[Any, Any]:
+        updates, state = optimizer.update(jax.grad(loss)(weights, batch), state)
+        return optax.apply_updates(weights, updates), state
+
+    state, score, best, lowest = optimizer.init(weights), jax.jit(loss), weights, np.inf
+    for done in range(1, steps + 1):
+        weights, state = step(weights, state, sample(rng, "train"))
+        if done % max(1, steps // _CHECKS) == 0 or done == steps:
+            same = np.random.default_rng(0)
+            value = sum(float(score(weights, sample(same, "validation"))) for _ in range(_VALIDATION_BATCHES))
+            best, lowest = (weights, value) if value < lowest else (best, lowest)
+    if not np.isfinite(lowest):
+        raise TrainingError("its loss is not finite")
+    return jax.device_get(best)

@@ -1,0 +1,132 @@
+"""A folder that is safe to share: the model, its card and its serialised function, and nothing about patients."""
+
+import dataclasses
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from mpvaa_jax.config import Config, DataConfig, EvalConfig, RuntimeConfig
+from mpvaa_jax.embedding.model import Model
+from mpvaa_jax.embedding.reindex import carry_over
+from mpvaa_jax.errors import InputError
+from mpvaa_jax.runs.folder import PathLike, RunFolder, library_versions
+from mpvaa_jax.views import Batch, Vocabulary
+from mpvaa_jax.views.packing import blank
+
+PLATFORMS = ("cpu", "cuda", "tpu")
+FUNCTION_FILE = "embed.jaxexport"
+_CARD = """# MPVAA model
+
+Vectors of width {width} for patients, from the Mixed Pooling Multi-View Attention Autoencoder
+(Chowdhury et al. 2019, arXiv:1910.06456). Made with mpvaa-jax {version}.
+
+- **Trained on:** {origin}, for {step:,} steps, without outcome labels.
+- **Knows:** {codes:,} codes, {labs:,} lab features and {terms:,} note terms. Each occurs in at least {fewest} training patient(s).
+- **Use:** research. It is not a medical device, and may not carry over to other hospitals, periods or coding systems.
+- **Evaluation:** none is included. Run `mpvaa eval` on patients that it did not train on.
+
+## Privacy
+
+This folder holds no patient id, patient vector, data path or sentence of a note. It does hold weights that
+were learned from patients, and the vocabulary: codes, their names, lab bins, and single words and terms
+from notes, with counts of patients. There is no formal privacy guarantee. Read `vocabulary.json`, and
+check your data use agreement, before you share it.
+
+## Use
+
+`mpvaa_jax.restore(folder)` opens it. `{function}` is the embedding function with its weights, lowered
+for {platforms}. `jax.export.deserialize(bytearray(data)).call(arrays)` runs it without mpvaa-jax,
+where `arrays` is `batch.arrays()` for a batch of this model's `batches(cohort)`.
+"""
+
+
+def _without_rare(vocabulary: Vocabulary, fewest: int) -> Vocabulary:
+    kept = [0, *(code for code, patients in enumerate(vocabulary.patients) if code and patients >= fewest)]
+    if len(kept) == 1:
+        raise InputError(f"No code occurs in {fewest} training patients. Lower min_patients.")
+    place = {code: number for number, code in enumerate(kept)}
+    # The demographic bins come from the config, and say nothing about anyone.
+    features = {
+        view: {name: count for name, count in own.items() if count >= fewest or view == "dem"}
+        for view, own in vocabulary.features.items()
+    }
+    items = {name.rpartition("=")[0] for name in features["lab"]}
+    dictionary = {
+        phrase: [place[code] for code in codes if code in place]
+        for phrase, codes in vocabulary.dictionary.items()
+    }
+    return dataclasses.replace(
+        vocabulary,
+        **{
+            name: [getattr(vocabulary, name)[code] for code in kept]
+            for name in ("codes", "names", "patients")
+        },
+        features=features,
+        lab_edges={item: edges for item, edges in vocabulary.lab_edges.items() if item in items},
+        dictionary={
+            p: codes
+            for p, codes in dictionary.items()
+            if codes or fewest == 1 or f"concept:{p}" in features["notes"]
+        },
+    )
+
+
+def _without_paths(config: Config) -> Config:
+    grouping = config.views.grouping if config.views.grouping in ("", "icd3") else "stored in the vocabulary"
+    config = dataclasses.replace(config, data=DataConfig(), runtime=RuntimeConfig(), eval=EvalConfig())
+    return config.replace({"split.file": "", "train.init_from": "", "views.grouping": grouping})
+
+
+def export(model: Model, out: PathLike, *, min_patients: int = 1) -> Model:
+    """Writes a new folder, and returns the model in it. Codes and terms of fewer training patients are left out."""
+    target = Path(out).expanduser().absolute()
+    if target.exists() and (target.is_file() or any(target.iterdir())):
+        raise InputError(f"{out} already exists and is not empty. Export to a new folder.")
+    if min_patients < 1:
+        raise InputError(f"min_patients must be at least 1, not {min_patients}.")
+    vocabulary = _without_rare(model.vocabulary, min_patients)
+    shared = Model(
+        _without_paths(model.config), vocabulary, model.profile, carry_over(model, vocabulary), model.step
+    )
+    source = RunFolder(model.path).source if model.path else {}
+    card = _CARD.format(
+        width=model.width,
+        version=library_versions()["mpvaa-jax"],
+        origin="synthetic records" if source.get("synthetic") else "health records that are not named here",
+        step=model.step,
+        codes=len(vocabulary.codes) - 1,
+        labs=len(vocabulary.features["lab"]),
+        terms=len(vocabulary.features["notes"]),
+        fewest=min_patients,
+        function=FUNCTION_FILE,
+        platforms=", ".join(PLATFORMS),
+    )
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+        run = RunFolder(Path(scratch, "model"))
+        run.write_model(shared.config, vocabulary, shared.profile)
+        run.best.save(shared.step, {"params": shared.params, "loss": np.inf}, keep=1)
+        (run.path / "README.md").write_text(card)
+        (run.path / FUNCTION_FILE).write_bytes(_serialised(shared))
+        os.replace(run.path, target)
+    return Model.restore(target)
+
+
+def _serialised(model: Model) -> bytes:
+    def embed(arrays: dict[str, Any]) -> Any:
+        return model.apply(model.params, Batch.from_arrays(arrays))
+
+    # By default a program records the files that it was traced from, which are paths of this machine.
+    setting = "jax_traceback_in_locations_limit"
+    before = getattr(jax.config, setting)
+    jax.config.update(setting, 0)
+    try:
+        return bytes(
+            jax.export.export(jax.jit(embed), platforms=PLATFORMS)(blank(model.layout).arrays()).serialize()
+        )
+    finally:
+        jax.config.update(setting, before)

@@ -1,0 +1,41 @@
+"""Moves a model's parameters to another vocabulary: a grown one, or one without rare terms."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from flax import traverse_util
+
+from mpvaa_jax.config import VIEWS
+from mpvaa_jax.embedding.model import Model, Params
+from mpvaa_jax.views import Vocabulary
+
+_HEADS = ("head", "next_head", "rate_head")
+_CODE_AXES = {
+    ("graph", "w0"): 0,
+    ("graph", "table"): 0,
+    ("code_vectors",): 0,
+    ("counts", "codes"): 0,
+    **{(head, "kernel"): 1 for head in _HEADS},
+    **{(head, "bias"): 0 for head in _HEADS},
+}
+_FEATURE_AXES = {("feature_vectors",): 0, ("counts", "features"): 0}
+
+
+def _feature_keys(vocabulary: Vocabulary) -> list[str]:
+    return [f"{view}/{name}" for view in VIEWS for name in vocabulary.features[view]]
+
+
+def carry_over(donor: Model, vocabulary: Vocabulary, fresh: Params | None = None) -> Params:
+    """The donor's parameters in another vocabulary's order. What the donor lacks comes from `fresh`."""
+    codes = pd.Index(donor.vocabulary.codes).get_indexer(vocabulary.codes)
+    features = pd.Index(_feature_keys(donor.vocabulary)).get_indexer(_feature_keys(vocabulary))
+    params: dict[Any, Any] = traverse_util.flatten_dict(donor.params)
+    for axes, source in ((_CODE_AXES, codes), (_FEATURE_AXES, features)):
+        for path, axis in axes.items():
+            if path in params:
+                params[path] = np.take(np.asarray(params[path]), source, axis)
+                if fresh is not None:
+                    new = np.asarray(traverse_util.flatten_dict(fresh)[path])
+                    np.moveaxis(params[path], axis, 0)[source < 0] = np.moveaxis(new, axis, 0)[source < 0]
+    return traverse_util.unflatten_dict(params)

@@ -1,0 +1,3 @@
+"""Tasks, probes, metrics and the report."""
+
+__all__: list[str] = []
