@@ -96,7 +96,9 @@ class ModelConfig:
     pooled_scale: float = 1.0
     scaled_gate: bool = False
     next_visit_weight: float = 0.0
-    next_visit_squared_weight: float = 0.0
+    learned_width: int = 0
+    learned_scale: float = 1.0
+    forecast_scale: float = 0.0
 
     @property
     def hidden(self) -> int:
@@ -104,8 +106,13 @@ class ModelConfig:
         return min(self.encoder_width, self.width) or self.width
 
     @property
+    def learned(self) -> int:
+        """The width of eq. 18's sum. The rest of the patient vector is the count sketch."""
+        return min(self.learned_width, self.width // 2) or self.width
+
+    @property
     def predicts_next_visit(self) -> bool:
-        return self.next_visit_weight > 0 or self.next_visit_squared_weight > 0
+        return self.next_visit_weight > 0
 
 
 @dataclass(frozen=True)

@@ -118,7 +118,7 @@ def explain(
     )
     views = pd.Series(
         parts @ direction,
-        pd.Index([*model.config.model.views, "code counts"], name="view"),
+        pd.Index([*model.config.model.views, "code counts", "forecast"], name="view"),
         name="contribution",
     )
     return Explanation(
@@ -127,7 +127,7 @@ def explain(
         baseline=baseline,
         codes=codes.sort_values("contribution", ascending=False, kind="stable"),
         visits=codes.groupby("visit_id", sort=False).contribution.sum(),
-        views=views if model.config.model.count_path else views.iloc[:-1],
+        views=views[parts.any(axis=1)],
         _model=model,
         _batches=batches,
     )

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import jraph
 import numpy as np
 import pandas as pd
@@ -33,9 +34,7 @@ def next_diagnoses(
     top = min(top, len(columns))
 
     def compute(batch: Batch) -> np.ndarray:
-        vector = model.compiled(model.params, batch, key=None).vector
-        heads: Any = model.network.apply({"params": model.params}, vector, method=MPVAA.next_visit)
-        scores = jax.nn.softmax(heads[0]) if heads[1] is None else heads[1]
+        scores = jax.nn.softmax(jnp.asarray(model.compiled(model.params, batch, key=None).forecast))
         return np.stack(jax.lax.top_k(scores[:, columns], top), axis=-1)
 
     batches = model.batches(cohort, at)

@@ -168,12 +168,9 @@ def _softmax_path(
 
 def ranking_probe(x: Vectors, truth: sparse.csr_array, judge: Judge) -> Probe:
     """The better of closed-form ridge and softmax regression."""
-    found = []
-    for scaling in scalings(x):
-        scaled = scaling(x)
-        problem = (scaled, truth, scaling, *_directions(scaled))
-        found += [
-            best_of([_ridge_path(*problem)], judge),
-            best_of([_softmax_path(*problem)], judge, patience=1),
-        ]
-    return max(found, key=lambda probe: probe.quality)
+    problems = [(scaled := scaling(x), truth, scaling, *_directions(scaled)) for scaling in scalings(x)]
+    ridges = [best_of([_ridge_path(*problem)], judge) for problem in problems]
+    # Softmax costs twenty times as much, so it takes the scaling that suits ridge.
+    better = max(range(len(ridges)), key=lambda number: ridges[number].quality)
+    softmax = best_of([_softmax_path(*problems[better])], judge, patience=1)
+    return max(ridges[better], softmax, key=lambda probe: probe.quality)

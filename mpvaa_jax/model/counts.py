@@ -1,22 +1,42 @@
-"""A linear path from a history's counts to its vector. It is not in the paper."""
+"""What the `default` recipe adds around the paper's model: paths from counts, and the next-visit forecast."""
 
-import os
+from typing import NamedTuple
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import jraph
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from mpvaa_jax.config import VIEWS
 from mpvaa_jax.model.messages import gather_sum
 from mpvaa_jax.views import Batch
+from mpvaa_jax.views.sketch import LATEST_BONUS
 
-X = lambda k, d: float(os.environ.get(k, d))
-_LONGEST = 12
+_FAST = 5.0
+"""Adam moves a weight by about its learning rate a step. Lone scalars are multiplied by this to keep up."""
+
+
+class Counts(NamedTuple):
+    """Each token's share of its code's log(1 + count) / sqrt(visits), and of "in the latest visit" / sqrt(visits)."""
+
+    ever: Float[Array, " tokens"]
+    latest: Float[Array, " tokens"]
+    visits: Float[Array, " slots"]
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Counts":
+        visits = jraph.segment_sum(jnp.ones(len(batch.recency)), batch.visit_slot, len(batch.index)).clip(1)
+        scale = jnp.append(visits**-0.5, 0)[batch.slot]
+        return cls(
+            scale * jnp.log1p(batch.repeats) / batch.repeats,
+            scale * (batch.recency[batch.visit] == 0),
+            visits,
+        )
 
 
 class CountPath(nn.Module):
-    """Pooling blurs which codes a history has, and that is what predicts the next visit best."""
+    """A linear map of a history's counts. Pooling blurs which codes it has, and that predicts the most."""
 
     codes: int
     features: int
@@ -25,29 +45,60 @@ class CountPath(nn.Module):
 
     @nn.compact
     def __call__(self, batch: Batch) -> Float[Array, "slots views+1 width"]:
-        """What each view's features add, then what the codes and the number of visits add."""
-        slots, visits = len(batch.index), len(batch.recency)
-        codes = self.param("codes", nn.initializers.orthogonal(X("INIT", 1)), (self.codes, self.width))
-        features = self.param("features", nn.initializers.zeros, (self.features, self.width))
-        lengths = self.param("lengths", nn.initializers.zeros, (_LONGEST, self.width))
-        # One learned factor for each step back in time.
-        fade = jnp.exp(X("FADE", 5) * self.param("fade", nn.initializers.zeros, (2, _LONGEST)))[
-            :, jnp.minimum(batch.recency, _LONGEST - 1)
-        ]
-
-        count = jraph.segment_sum(jnp.ones(visits), batch.visit_slot, slots).clip(1)
-        weight = jnp.log1p(batch.repeats) / batch.repeats * fade[0][batch.visit]
-        if self.has_rng("dropout"):
-            weight = nn.Dropout(X("CDROP", 0), deterministic=False)(weight)
+        """What each view's mean features add, then what the codes and the log of the number of visits add."""
+        slots, visits, counts = len(batch.index), len(batch.recency), Counts.of(batch)
+        codes, features, length = (
+            self.param(name, nn.initializers.normal(0.03), (rows, self.width))
+            for name, rows in (("codes", self.codes), ("features", self.features), ("length", 1))
+        )
+        weight = counts.ever + LATEST_BONUS * counts.latest
         own = (
             jraph.segment_sum(codes[batch.code] * weight[:, None], batch.slot, slots)
-            / jnp.sqrt(count)[:, None]
+            + jnp.log(counts.visits)[:, None] * length
         )
-        own += jnp.where(batch.mask[:, None], lengths[jnp.minimum(count, _LONGEST).astype(int) - 1], 0)
+        # Edges go straight to their history's slot, so that nothing this wide is held for each visit.
+        view, visit = jnp.divmod(batch.features.receivers, visits)
+        edges = batch.features._replace(receivers=batch.visit_slot[visit] * len(VIEWS) + view)
+        raw = gather_sum(features[:, None], edges, slots * len(VIEWS)).reshape(slots, len(VIEWS), -1)
+        return jnp.concatenate(
+            [raw[:, jnp.array(self.views)] / counts.visits[:, None, None], own[:, None]], axis=1
+        )
 
-        raw = gather_sum(features[:, None], batch.features, len(VIEWS) * visits).reshape(
-            len(VIEWS), visits, -1
-        )
-        raw = raw[jnp.array(self.views)].swapaxes(0, 1) * fade[1][:, None, None]
-        raw = jraph.segment_sum(raw, batch.visit_slot, slots) / count[:, None, None]
-        return jnp.concatenate([raw, own[:, None]], axis=1)
+
+class Forecast(nn.Module):
+    """Logits of the next visit's codes. A gate copies the history's own, so the vector need not store them."""
+
+    codes: int
+
+    @nn.compact
+    def __call__(self, learned: Float[Array, "slots learned"], batch: Batch) -> Float[Array, "slots codes"]:
+        counts = Counts.of(batch)
+        shared = _FAST * self.param("gate", nn.initializers.constant(0.3), (2,))
+        own = _FAST * self.param("code_gate", nn.initializers.zeros, (self.codes,))
+        copied = (shared[0] + own[batch.code]) * jnp.sqrt(counts.ever / batch.repeats) + shared[
+            1
+        ] * counts.latest
+        logits = nn.Dense(self.codes, kernel_init=nn.initializers.normal(0.03), name="head")(learned)
+        return logits.at[batch.slot, batch.code].add(copied, mode="drop")
+
+
+class Spread(nn.Module):
+    """Scales vectors to a total variance of about 1, so that the parts of the patient vector weigh as configured.
+
+    The variance is fitted by gradient descent beside the model, and changes nothing else that is learned.
+    """
+
+    width: int
+
+    def setup(self) -> None:
+        self.mean = self.param("mean", nn.initializers.zeros, (self.width,))
+        self.log_deviation = self.param("log_deviation", nn.initializers.zeros, ())
+
+    def factor(self) -> Float[Array, ""]:
+        return jnp.exp(-_FAST * self.log_deviation)
+
+    def loss(self, x: Float[Array, "slots width"], mask: Bool[Array, " slots"]) -> Float[Array, ""]:
+        """Zero, with the gradient of a Gaussian's negative log likelihood."""
+        squares = jnp.square((jax.lax.stop_gradient(x) - self.mean) * self.factor()).sum(axis=-1)
+        total = 0.01 * jnp.where(mask, squares / 2 + _FAST * self.log_deviation, 0).sum()
+        return total - jax.lax.stop_gradient(total)

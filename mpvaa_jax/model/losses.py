@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from mpvaa_jax.config import ModelConfig
 from mpvaa_jax.model.mpvaa import Predictions, segments
 from mpvaa_jax.views import Batch
 
@@ -16,21 +15,10 @@ def reconstruction_loss(predictions: Predictions, batch: Batch) -> Float[Array, 
     return jnp.where(segments(batch) >= 0, losses, 0)
 
 
-def next_visit_loss(predictions: Predictions, batch: Batch, config: ModelConfig) -> Float[Array, ""]:
-    """The weighted cross-entropy and squared error of the next visit's codes, over histories that have one."""
-    truth = (
-        jnp.zeros((len(batch.index), predictions.codes.shape[-1]))
-        .at[batch.target_slot, batch.target]
-        .set(1, mode="drop")
-    )
-    count, total = truth.sum(axis=-1, keepdims=True), jnp.zeros(())
-    if predictions.next_visit is not None:
-        shares = truth / count.clip(1)
-        total += config.next_visit_weight * optax.softmax_cross_entropy(predictions.next_visit, shares).sum()
-    if predictions.next_rates is not None:
-        errors = jnp.square(predictions.next_rates - truth) / count.clip(1)
-        total += config.next_visit_squared_weight * jnp.where(count > 0, errors, 0).sum()
-    return total
+def next_visit_loss(logits: Float[Array, "slots codes"], batch: Batch) -> Float[Array, ""]:
+    """The cross-entropy of the next visit's codes, which share its weight equally; 0 where there is none."""
+    truth = jnp.zeros(logits.shape).at[batch.target_slot, batch.target].set(1, mode="drop")
+    return optax.softmax_cross_entropy(logits, truth / truth.sum(axis=-1, keepdims=True).clip(1)).sum()
 
 
 def edge_loss(

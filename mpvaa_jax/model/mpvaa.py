@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from mpvaa_jax.config import VIEWS, Config
 from mpvaa_jax.model.attention import Compute, bounds
-from mpvaa_jax.model.counts import CountPath
+from mpvaa_jax.model.counts import CountPath, Forecast, Spread
 from mpvaa_jax.model.decoder import MultiViewDecoder
 from mpvaa_jax.model.encoder import Encoder, sinusoids
 from mpvaa_jax.model.gcn import CohortTable, PatientGCN
@@ -21,8 +21,12 @@ from mpvaa_jax.views import Batch
 class Encoded(NamedTuple):
     vector: Float[Array, "slots width"]
     """The patient vector: the sum of `parts`."""
-    parts: Float[Array, "slots views+1 width"]
-    """What each view adds, then what the code counts add."""
+    parts: Float[Array, "slots views+2 width"]
+    """What each view adds, then the code counts, then the forecast."""
+    learned: Float[Array, "slots learned"]
+    """The argument of tanh in eq. 18, which is all that the decoder knows. In the paper it is the patient vector."""
+    forecast: Float[Array, "slots codes"] | None
+    """Logits of the next visit's codes."""
     pooled: Float[Array, "views slots pooled"]
     inputs: Float[Array, "tokens hidden"]
     """What the decoder reads."""
@@ -32,11 +36,16 @@ class Predictions(NamedTuple):
     codes: Float[Array, "tokens codes"]
     """Logits of each token, from the tokens before it."""
     next_visit: Float[Array, "slots codes"] | None
-    next_rates: Float[Array, "slots codes"] | None
+    spread_loss: Float[Array, ""]
 
 
 def segments(batch: Batch) -> Int[Array, " tokens"]:
     return jnp.where(batch.slot < len(batch.index), batch.slot, -1)
+
+
+def _root_shares(logits: Float[Array, "slots codes"]) -> Float[Array, "slots codes"]:
+    """The square root evens out how much common and rare codes vary."""
+    return jnp.exp(nn.log_softmax(logits) / 2)
 
 
 class MPVAA(nn.Module):
@@ -65,23 +74,24 @@ class MPVAA(nn.Module):
         if model.raw_features:
             self.feature_vectors = self.param("feature_vectors", small, (self.features, hidden))
         if model.count_path:
-            self.counts = CountPath(self.codes, self.features, model.width, self.views)
+            self.counts = CountPath(self.codes, self.features, model.learned, self.views)
+        if model.learned < model.width:
+            self.sketch = CountPath(self.codes, self.features, model.width - model.learned, self.views)
+            self.learned_spread, self.forecast_spread = Spread(model.learned), Spread(self.codes)
         # One encoder a view, each with its own weights, compiled once.
         axes: Any = {"params": 0, "attention": 0}
         self.encoders = nn.vmap(Encoder, axes, {"params": True, "dropout": True}, in_axes=(1, None))(*shape)
         self.pooling = MixedPooling(model.pooling)
         pooled = hidden * (2 if model.pooling in ("concat", "slots") else 1)
         self.fusion = self.param(
-            "fusion", nn.initializers.lecun_normal(batch_axis=0), (views, pooled, model.width)
+            "fusion", nn.initializers.lecun_normal(batch_axis=0), (views, pooled, model.learned)
         )
-        if hidden != model.width and model.pooling != "slots":
+        if hidden != model.learned and model.pooling != "slots":
             self.narrow = nn.Dense(hidden, use_bias=False)
         self.decoder = MultiViewDecoder(*shape, model.scaled_gate)
         self.head = nn.Dense(self.codes, dtype=compute.dtype)
-        if model.next_visit_weight:
-            self.next_head = nn.Dense(self.codes, kernel_init=nn.initializers.zeros)
-        if model.next_visit_squared_weight:
-            self.rate_head = nn.Dense(self.codes, kernel_init=nn.initializers.zeros)
+        if model.predicts_next_visit:
+            self.forecast = Forecast(self.codes)
         self.drop = nn.Dropout(model.dropout)
 
     def _dropout(self, x: Array) -> Array:
@@ -126,24 +136,40 @@ class MPVAA(nn.Module):
         parts = jnp.pad(parts, ((0, 0), (0, 1), (0, 0)))
         if model.count_path:
             parts += self.counts(batch)
-        return Encoded(parts.sum(axis=1), parts, pooled, inputs)
+        learned = parts.sum(axis=1)
+        forecast = self.forecast(self._dropout(learned), batch) if model.predicts_next_visit else None
+        parts = jnp.pad(parts, ((0, 0), (0, 1), (0, 0)))
+        if model.learned < model.width:
+            parts = jnp.concatenate(
+                [model.learned_scale * self.learned_spread.factor() * parts, self._sketched(batch, forecast)],
+                axis=-1,
+            )
+        return Encoded(parts.sum(axis=1), parts, learned, forecast, pooled, inputs)
+
+    def _sketched(self, batch: Batch, forecast: Array | None) -> Float[Array, "slots views+2 sketch"]:
+        """The history's counts, and in the same directions the codes that it is likely to have next."""
+        parts = self.sketch(batch)
+        ahead = jnp.zeros_like(parts[:, 0])
+        if forecast is not None:
+            codes = self.sketch.get_variable("params", "codes")
+            # The sketch scales the codes' counts, and the forecast has a scale of its own.
+            unit = codes / jnp.linalg.norm(codes, axis=-1).max()
+            scale = self.config.model.forecast_scale * self.forecast_spread.factor()
+            ahead = jnp.where(batch.mask[:, None], scale * _root_shares(forecast) @ unit, 0)
+        return jnp.concatenate([parts, ahead[:, None]], axis=1)
 
     def decode(self, batch: Batch, encoded: Encoded) -> Predictions:
-        model, vector = self.config.model, self._dropout(encoded.vector)
+        model, fused, spread_loss = self.config.model, self._dropout(encoded.learned), jnp.zeros(())
         if model.pooling == "slots":
-            fused = encoded.pooled.swapaxes(0, 1).reshape(len(vector), -1, model.hidden)
-        else:
-            fused = vector if model.hidden == model.width else self.narrow(vector)
+            fused = encoded.pooled.swapaxes(0, 1).reshape(len(fused), -1, model.hidden)
+        elif model.hidden != model.learned:
+            fused = self.narrow(fused)
         states = self.decoder(self._dropout(encoded.inputs), fused, segments(batch))
-        return Predictions(self.head(states).astype(jnp.float32), *self.next_visit(vector))
-
-    def next_visit(self, vector: Float[Array, "slots width"]) -> tuple[Array | None, Array | None]:
-        """Logits of the next visit's codes, and their expected counts: each if its loss is on."""
-        model = self.config.model
-        return (
-            self.next_head(vector) if model.next_visit_weight else None,
-            self.rate_head(vector) if model.next_visit_squared_weight else None,
-        )
+        if model.learned < model.width:
+            spread_loss = self.learned_spread.loss(encoded.learned, batch.mask)
+            if encoded.forecast is not None:
+                spread_loss += self.forecast_spread.loss(_root_shares(encoded.forecast), batch.mask)
+        return Predictions(self.head(states).astype(jnp.float32), encoded.forecast, spread_loss)
 
     def __call__(self, batch: Batch, mix: Float[Array, " slots"]) -> Predictions:
         return self.decode(batch, self.encode(batch, mix))

@@ -52,6 +52,11 @@ def from_every_host(value: int) -> list[int]:
     return np.ravel(multihost_utils.process_allgather(np.int32(value))).tolist()
 
 
+def from_first_host(tree: Any) -> Any:
+    """Hosts with different processors may round differently, and must start from the very same weights."""
+    return multihost_utils.broadcast_one_to_all(tree) if jax.process_count() > 1 else tree
+
+
 @contextlib.contextmanager
 def stop_requests() -> Iterator[Callable[[], int]]:
     """Turns SIGTERM and Ctrl-C into a number to poll. A second Ctrl-C stops at once."""

@@ -28,7 +28,8 @@ class Phase:
     averaged: bool = False
 
     def start(self, params: Params) -> State:
-        trained = {k: v for k, v in params.items() if (self.graph if k == "graph" else self.name == "model")}
+        trains = {"graph": self.graph, "sketch": False}
+        trained = {k: v for k, v in params.items() if trains.get(k, self.name == "model")}
         frozen = {k: v for k, v in params.items() if k not in trained}
         return State(
             trained, frozen, jax.jit(self.stepper.optimizer.init)(trained), trained if self.averaged else None
@@ -63,8 +64,9 @@ def plan_phases(network: MPVAA, epoch_steps: int, *, pretrain: bool = True) -> l
         mix = jnp.full(batch.index.shape, 0.5) if keys is None else draw_mix(keys[0], batch.patient)
         rngs = {"dropout": keys[1]} if keys and config.model.dropout else {}
         predictions: Any = network.apply({"params": params}, batch, mix, rngs=rngs)
-        ahead = next_visit_loss(predictions, batch, config.model) if config.model.predicts_next_visit else 0
-        return jnp.array([reconstruction_loss(predictions, batch).sum(), ahead, 0])
+        ahead = 0 if predictions.next_visit is None else next_visit_loss(predictions.next_visit, batch)
+        own = reconstruction_loss(predictions, batch).sum() + predictions.spread_loss
+        return jnp.array([own, config.model.next_visit_weight * ahead, 0])
 
     first = config.graph.steps if config.graph.scope == "patient" and pretrain else 0
     steps, average = config.train.epochs * epoch_steps, config.train.average

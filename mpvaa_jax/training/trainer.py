@@ -5,26 +5,22 @@ import dataclasses
 from collections.abc import Callable
 
 import jax
-import numpy as np
 
 from mpvaa_jax.config import Config
-from mpvaa_jax.embedding.model import Model, Params, build_network
-from mpvaa_jax.embedding.reindex import carry_over
+from mpvaa_jax.embedding.model import Model, build_network
 from mpvaa_jax.embedding.tables import store_embeddings, vector_table
 from mpvaa_jax.errors import InputError, TrainingError, warn
-from mpvaa_jax.model import MPVAA
 from mpvaa_jax.progress import reporter
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.runs.lock import locked
 from mpvaa_jax.training import hardware
-from mpvaa_jax.training.cohort_graph import fit_cohort_graph
 from mpvaa_jax.training.feed import Feeder, Sampler, Topology
+from mpvaa_jax.training.initial import first_params
 from mpvaa_jax.training.journal import Journal, check_tensorboard, resumed_state
 from mpvaa_jax.training.loop import Loop
 from mpvaa_jax.training.phases import plan_phases
 from mpvaa_jax.training.start import begin, check_resumable, check_unused
-from mpvaa_jax.views import Batch
 from mpvaa_jax.views.cuts import cuts_at
 from mpvaa_jax.views.histories import warn_about_long
 from mpvaa_jax.views.timeline import Timeline, encode
@@ -84,13 +80,6 @@ def _claim(
     return None
 
 
-def initial_params(network: MPVAA, example: Batch) -> Params:
-    key = jax.random.key(network.config.seed)
-    return jax.device_get(
-        jax.jit(network.init)(key, example, np.zeros(example.index.shape, np.float32))["params"]
-    )
-
-
 def _fit(run: RunFolder, timeline: Timeline, config: Config, topology: Topology) -> bool:
     """Says whether there was anything left to do."""
     parts = timeline.cohort.patient_ids.map(run.parts).to_numpy()
@@ -116,14 +105,10 @@ def _fit(run: RunFolder, timeline: Timeline, config: Config, topology: Topology)
         if item:
             params = item["params"]
         else:
-            example = jax.tree.map(lambda x: x[0, 0], feeder.work(sampler.step(0)).rounds[0].batch)
-            params = _first_params(network, example, timeline, parts == "train", journal)
-        cuts = (
-            validation.epoch(0)
-            if config.train.cuts == "random" and validation.size > 2000
-            else validation.cuts
+            params = first_params(network, feeder.layout, timeline, parts == "train", journal)
+        loop = Loop(
+            config, sampler, feeder, validation.cuts, journal, stop_request, str(run.path / "profile")
         )
-        loop = Loop(config, sampler, feeder, cuts, journal, stop_request, str(run.path / "profile"))
         for phase in phases:
             if step < phase.steps.stop:
                 state = (
@@ -132,27 +117,6 @@ def _fit(run: RunFolder, timeline: Timeline, config: Config, topology: Topology)
                 state = loop.run(phase, state, step)
                 params, step, item = state.params | state.frozen, phase.steps.stop, None
     return True
-
-
-def _first_params(
-    network: MPVAA, example: Batch, timeline: Timeline, training: np.ndarray, journal: Journal
-) -> Params:
-    config, params = network.config, initial_params(network, example)
-    if config.train.init_from:
-        return carry_over(Model.restore(config.train.init_from), timeline.vocabulary, params)
-    if config.graph.scope == "cohort":
-        reporter().say("Training the cohort-wide graph autoencoders.")
-        model = config.model
-        graph = fit_cohort_graph(
-            timeline, training, model.views, width=model.hidden, steps=config.graph.steps, seed=config.seed
-        )
-        journal.log(0, "graph", **{f"edge_auroc_{view}": value for view, value in graph.auroc.items()})
-        if min(graph.auroc.values(), default=1) < 0.6:
-            warn(
-                f"A cohort-wide graph autoencoder predicts held-out edges little better than chance: {graph.auroc}."
-            )
-        params = params | {"graph": {"table": graph.tables}}
-    return params
 
 
 def _describe(

@@ -1,0 +1,182 @@
+"""A training step at the `paper` config's sizes, against the same model in PyTorch, on the same patients.
+
+`vs_padded` pads each batch to its longest history. `vs_tuned` sorts the same patients by length, pads
+by about a tenth, and runs the head on real tokens only. Both add gradients up over pieces of a batch,
+which keeps them in memory. PyTorch's inputs are prepared before its clock starts; ours are not.
+"""
+
+import argparse
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from common import report, seconds, synthetic
+
+import mpvaa_jax as mpvaa
+from mpvaa_jax.config import parse_settings
+from mpvaa_jax.embedding.model import build_network
+from mpvaa_jax.training.feed import Feeder, Sampler, Topology, ahead
+from mpvaa_jax.training.initial import random_params
+from mpvaa_jax.training.phases import plan_phases
+from mpvaa_jax.training.step import replicate
+from mpvaa_jax.views.histories import build_histories, token_bounds
+from mpvaa_jax.views.layouts import Profile
+from mpvaa_jax.views.timeline import encode
+from mpvaa_jax.views.vocabulary import fit_vocabulary
+
+PIECE_TOKENS = 4096
+
+
+def useful_flops(lengths: np.ndarray, config: mpvaa.Config, codes: int) -> float:
+    """Matmuls of real tokens, forward and backward, with attention inside each patient and causal where it is."""
+    d, layers, inner = config.model.width, config.model.layers, 2 * config.model.feedforward
+    weights = layers * d * d * (3 * (4 + inner) + 8 + inner) + d * codes
+    # The graph is frozen, so the first projections of the four stacks need no gradient for their input.
+    dense = (6 * weights - 2 * 4 * 3 * d * d) * lengths.sum()
+    return float(dense + 12 * d * layers * (3 * lengths**2 + lengths * (lengths + 1)).sum())
+
+
+def matmul_rate(dtype: str) -> float:
+    """The best of a few large products, in FLOPs a second."""
+    rates, multiply = [], jax.jit(jnp.matmul)
+    for m, k, n in ((2048, 2048, 2048), (4096, 512, 4096), (4096, 4096, 4096)):
+        a, b = jnp.ones((m, k), dtype), jnp.ones((k, n), dtype)
+        rates.append(
+            2
+            * m
+            * k
+            * n
+            / min(seconds(lambda a=a, b=b: multiply(a, b).block_until_ready()) for _ in range(4))
+        )
+    return max(rates)
+
+
+def torch_seconds(model, batches, *, tuned: bool) -> float:
+    import torch
+
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True)
+
+    def pieces(batch):
+        while batch:
+            length = len(batch[0].code) if tuned else longest
+            alike = sum(not tuned or len(p.code) >= 0.8 * length for p in batch)
+            count = max(1, min(alike, PIECE_TOKENS // length))
+            yield batch[:count], length
+            batch = batch[count:]
+
+    if tuned:
+        everyone, size = (
+            sorted((p for batch in batches for p in batch), key=lambda p: -len(p.code)),
+            len(batches[0]),
+        )
+        batches = [everyone[first : first + size] for first in range(0, len(everyone), size)]
+    for batch in [batches[0][:2], None, *batches]:
+        if batch is None:  # The warm-up is over.
+            start = time.perf_counter()
+            continue
+        longest, tokens = max(len(p.code) for p in batch), sum(len(p.code) for p in batch)
+        optimizer.zero_grad()
+        for piece, length in pieces(batch):
+            (model(piece, torch.rand(len(piece)), length, head_on_real=tuned) / tokens).backward()
+        optimizer.step()
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true", help="end with one line of JSON")
+    parser.add_argument("--patients", type=int, default=7499)
+    parser.add_argument("--batches", type=int, default=2)
+    parser.add_argument(
+        "--no-torch", action="store_true", help="leave out the PyTorch baseline, which runs on the CPU"
+    )
+    parser.add_argument("--set", nargs="+", default=[], metavar="section.key=value")
+    args = parser.parse_args()
+    if not args.no_torch:
+        try:
+            import torch
+            from torch_mpvaa import Patient, TorchMPVAA
+        except ImportError:
+            parser.error("PyTorch is missing: pip install -e '.[bench]', or pass --no-torch")
+
+    config, cohort = mpvaa.load_config("paper").replace(parse_settings(args.set)), synthetic(args.patients)
+    everyone = np.ones(len(cohort), bool)
+    timeline = encode(cohort, fit_vocabulary(cohort, everyone, config.views), config.views)
+    sampler = Sampler(timeline, everyone, config)
+    profile = Profile.measure(timeline, sampler.cuts, everyone, graphs=True)
+    feeder = Feeder(timeline, profile, config, Topology(jax.local_device_count()), sampler.size)
+    network = build_network(config, timeline.vocabulary, profile)
+    params, phase = random_params(network, feeder.layout), plan_phases(network, sampler.steps)[1]
+
+    real, shapes, padded = 0.0, set(), 0
+    for step in range(sampler.steps):
+        work = feeder.work(sampler.step(step))
+        shapes |= {str(jax.tree.map(np.shape, rows)) for rows in work.rounds}
+        real, padded = real + work.totals[0], padded + sum(rows.batch.code.size for rows in work.rounds)
+
+    print("Timing JAX", file=sys.stderr)
+    state = replicate(phase.start(params))
+    tally, steps = phase.stepper.empty(state.params), range(args.batches)
+    few = sampler.step(0)[:4]
+    loss = float(phase.stepper.score(state.params | state.frozen, [feeder.work(few)]).sum())
+    warm = [feeder.work(sampler.step(step)) for step in steps]
+    once = list({rows.batch.code.shape: rows for work in warm for rows in work.rounds}.values())
+    state, tally, done = jax.block_until_ready(
+        phase.stepper.step(state, tally, warm[0]._replace(rounds=once), 0, 0)
+    )
+    start = ready = time.perf_counter()
+    waited = 0.0
+    for step, work in enumerate(
+        ahead(lambda step: feeder.work(sampler.step(step)), steps, config.runtime.prefetch)
+    ):
+        waited += time.perf_counter() - ready
+        state, tally, done = phase.stepper.step(state, tally, work, step, step)
+        done.block_until_ready()
+        ready = time.perf_counter()
+    ours, rate = ready - start, matmul_rate(config.runtime.dtype) * jax.local_device_count()
+    lengths = np.concatenate([token_bounds(timeline, sampler.step(step)) for step in steps])
+    del state, tally
+
+    model = mpvaa.Model(config, timeline.vocabulary, profile, jax.device_put(params), 0)
+    one, many = cohort.select(cohort.patient_ids[:1]), cohort.select(cohort.patient_ids[:128])
+    model.embed(one)
+    results = {
+        "tokens_per_second": lengths.sum() / ours,
+        "matmul_gflops": rate / 1e9,
+        "matmul_share": useful_flops(lengths, config, network.codes) / ours / rate,
+        "padding_share": float(1 - real / padded),
+        "input_wait_share": waited / ours,
+        "training_shapes": len(shapes),
+        "embed_patients_per_second": len(many) / seconds(lambda: model.embed(many)),
+        "embed_one_patient_seconds": min(seconds(lambda: model.embed(one)) for _ in range(3)),
+        "device": jax.devices()[0].device_kind,
+    }
+    if not args.no_torch:
+        print("Timing PyTorch", file=sys.stderr)
+
+        def patients(cuts):
+            return [Patient.of(build_histories(timeline, cuts[n : n + 1]).columns) for n in range(len(cuts))]
+
+        # Without this, tiny gradients would send PyTorch down the processor's slow path. XLA does the same.
+        torch.set_flush_denormal(True)
+        rival, batches = (
+            TorchMPVAA(params, config.model.heads),
+            [patients(sampler.step(step)) for step in steps],
+        )
+        sizes = token_bounds(timeline, few)
+        theirs = (
+            rival(patients(few), torch.full((len(few),), 0.5), int(sizes.max()), head_on_real=False).item()
+            / sizes.sum()
+        )
+        if abs(theirs - loss) > 1e-4 * loss:
+            sys.exit(f"The two models differ: a loss of {loss} in JAX and {theirs} in PyTorch.")
+        results["loss_difference"] = f"{abs(theirs - loss):.1e}"
+        for name in ("tuned", "padded"):
+            results[f"vs_{name}"] = torch_seconds(rival, batches, tuned=name == "tuned") / ours
+    report(results, as_json=args.json)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# Set before JAX starts, and inherited by the processes that tests launch. Most of the suite's time
+# is compilation, so it is unoptimised and shared through a cache.
+if "MPVAA_TEST_SCRATCH" not in os.environ:
+    _scratch = tempfile.TemporaryDirectory(prefix="mpvaa-tests-")
+    os.environ["MPVAA_TEST_SCRATCH"] = _scratch.name
+os.environ["MPVAA_CACHE"] = os.environ["MPVAA_TEST_SCRATCH"] + "/cohorts"
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.environ["MPVAA_TEST_SCRATCH"] + "/compiled")
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+from helpers import TINY, frames_of, write_frames
+
+import mpvaa_jax as mpvaa
+
+
+@pytest.fixture(scope="session")
+def data():
+    if "MPVAA_TEST_DATA" not in os.environ:
+        pytest.skip("set MPVAA_TEST_DATA to the folder of open data sets (docs/development.md)")
+    return Path(os.environ["MPVAA_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def _frames():
+    return frames_of(patients=300, seed=0)
+
+
+@pytest.fixture
+def frames(_frames):
+    return {name: frame.copy() for name, frame in _frames.items()}
+
+
+@pytest.fixture(scope="session")
+def folder(_frames, tmp_path_factory):
+    return write_frames(_frames, tmp_path_factory.mktemp("records"))
+
+
+@pytest.fixture(scope="session")
+def cohort(folder):
+    return mpvaa.read(folder)
+
+
+@pytest.fixture(scope="session")
+def model(cohort, tmp_path_factory):
+    """The `default` recipe, small. Tests copy its folder before they change it."""
+    return mpvaa.train(cohort, TINY, tmp_path_factory.mktemp("runs") / "tiny")

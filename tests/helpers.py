@@ -1,0 +1,111 @@
+"""Small made-up cohorts, and ways to run the command line."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+ROOT = Path(__file__).parent.parent
+TINY = ROOT / "tests" / "tiny.toml"
+FAMILIES = 4
+WORDS = ["stable", "worse", "improving", "severe", "resolved", "recurrent"]
+
+
+def code_name(family, member):
+    return f"{'abcd'[family]}{'klmnop'[member]}osis"
+
+
+def frames_of(patients, seed):
+    """Each patient keeps to one of four families of codes. Family 0 tends to get heart failure."""
+    rng = np.random.default_rng(seed)
+    visits, codes, labs, notes = [], [], [], []
+    for number in range(patients):
+        patient, family, age = f"pt{number:04d}x", rng.integers(FAMILIES), rng.integers(0, 90)
+        gender, start = (
+            rng.choice(["M", "F"]),
+            pd.Timestamp("2020-01-13") + pd.Timedelta(days=int(rng.integers(300))),
+        )
+        for step in range(rng.integers(1, 5)):
+            visit, end = f"{patient}-{step}", start + pd.Timedelta(days=int(rng.integers(1, 6)))
+            visits.append(
+                (patient, visit, start, end, age + step, gender, float(rng.integers(40, 110)), "inpatient")
+            )
+            members = rng.choice(6, rng.integers(1, 4), replace=False)
+            codes += [
+                (visit, "diagnosis", "ICD9", f"{family + 5}0{m}1", code_name(family, m)) for m in members
+            ]
+            if rng.random() < (0.6 if family == 0 else 0.1):
+                codes.append((visit, "diagnosis", "ICD9", "4280", "heart failure"))
+            if rng.random() < 0.7:
+                codes.append((visit, "medication", "NDC", f"{family * 2 + rng.integers(2) + 1:011d}", None))
+            if rng.random() < 0.2:
+                codes.append((visit, "procedure", "ICD9", f"0{family}11", None))
+            labs += [
+                (visit, item, round(rng.normal(5, 2), 2), 4, 6.5)
+                for item in ("sodium", "urea")
+                if rng.random() < 0.6
+            ]
+            if rng.random() < 0.7:
+                said = [
+                    f"{rng.choice(WORDS)} {code_name(family, m)} {rng.choice(WORDS)}"
+                    for m in members
+                    if rng.random() < 0.6
+                ]
+                notes.append((visit, " ".join(["patient arrived feeling poorly", *said])))
+            start = end + pd.Timedelta(days=int(rng.integers(1, 90)))
+    return {
+        "visits": pd.DataFrame(
+            visits, columns=["patient_id", "visit_id", "start", "end", "age", "gender", "weight_kg", "type"]
+        ),
+        "codes": pd.DataFrame(codes, columns=["visit_id", "kind", "system", "code", "name"]),
+        "labs": pd.DataFrame(labs, columns=["visit_id", "item", "value", "low", "high"]),
+        "notes": pd.DataFrame(notes, columns=["visit_id", "text"]),
+    }
+
+
+def write_frames(frames, folder, **options):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, frame in frames.items():
+        frame.to_csv(folder / f"{name}.csv", index=False, **options)
+    return folder
+
+
+def write_files(folder, **files):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        (folder / f"{name}.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder
+
+
+def codes_by_visit(cohort, prefix=""):
+    rows = zip(cohort.visits.visit_id.to_numpy()[cohort.codes.visit], cohort.codes.code, strict=True)
+    return {(visit, code) for visit, code in rows if code.startswith(prefix)}
+
+
+def environment(devices=1):
+    return os.environ | {
+        "JAX_NUM_CPU_DEVICES": str(devices),
+        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]),
+    }
+
+
+def python(*args, devices=1, check=True, **options):
+    done = subprocess.run(
+        [sys.executable, *map(str, args)],
+        env=environment(devices),
+        capture_output=True,
+        text=True,
+        timeout=600,
+        **options,
+    )
+    assert not check or done.returncode == 0, done.stderr[-3000:]
+    return done
+
+
+def cli(*args):
+    from mpvaa_jax.cli import main
+
+    return main([str(arg) for arg in args])

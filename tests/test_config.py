@@ -1,0 +1,78 @@
+import pytest
+from helpers import TINY, cli, python, write_files
+
+import mpvaa_jax as mpvaa
+from mpvaa_jax.config import parse_settings
+
+
+def test_paper_is_the_published_method_and_what_an_old_run_falls_back_to():
+    paper = mpvaa.load_config("paper")
+    assert paper == mpvaa.Config()
+    assert (paper.model.width, paper.model.heads, paper.train.batch_size, paper.train.learning_rate) == (
+        500,
+        5,
+        64,
+        0.001,
+    )
+
+
+def test_a_file_and_settings_lay_over_default(tmp_path):
+    (tmp_path / "mine.toml").write_text("seed = 3\n[model]\nlayers = 2\n")
+    settings = parse_settings(
+        ["model.views=dem,lab", "split.fractions=[0.5, 0.25, 0.25]", "data.lexicon=1e3", "model.dropout=0"]
+    )
+    config = mpvaa.load_config(tmp_path / "mine.toml").replace(settings)
+    assert (config.seed, config.model.layers, config.model.count_path, config.model.dropout) == (
+        3,
+        2,
+        True,
+        0.0,
+    )
+    assert (config.model.views, config.split.fractions, config.data.lexicon) == (
+        ("dem", "lab"),
+        (0.5, 0.25, 0.25),
+        "1e3",
+    )
+    assert mpvaa.load_config("tpu").runtime.dtype == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--data", "no/such/folder"], "no/such/folder does not exist"),
+        (["--data", TINY.parent.parent / "configs"], "holds no data set"),
+        (["--set", "model.widht=8"], "Unknown config key 'model.widht'. Did you mean 'model.width'?"),
+        (["--set", "model.width=65"], "model.width (65) must be a multiple of model.heads"),
+        (["--set", "train.epochs=many"], "train.epochs must be a whole number"),
+        (["--set", "train.epochs=0"], "train.epochs must be above 0"),
+        (["--set", "model.dropout=nan"], "model.dropout must be 0 or more"),
+        (["--set", "split.fractions=0.5,0.2,0.2"], "add up to 1"),
+        (["--set", "epochs"], "--set takes section.key=value"),
+        (["--config", "papr"], "Did you mean 'paper'?"),
+        (["--format", "mimic5"], "Did you mean"),
+        (["--data", "EMPTY"], "The cohort is empty"),
+    ],
+)
+def test_a_mistake_exits_2_with_one_message_before_training(tmp_path, capsys, arguments, message):
+    empty = write_files(
+        tmp_path / "empty", visits="patient_id,visit_id,start\n", codes="visit_id,kind,code\n"
+    )
+    assert cli("train", "--out", tmp_path / "run", *[empty if a == "EMPTY" else a for a in arguments]) == 2
+    out, err = capsys.readouterr()
+    assert (out, len(err.splitlines())) == ("", 1)
+    assert message in err
+    assert not (tmp_path / "run").exists()
+
+
+def test_help_and_reading_load_no_jax_and_importing_starts_no_backend(folder):
+    script = f"""
+import sys, mpvaa_jax, mpvaa_jax.cli
+mpvaa_jax.cli.arguments.parser().format_help()
+assert not {{"jax", "pandas", "numpy"}} & set(sys.modules)
+mpvaa_jax.cli.main(["inspect", {str(folder)!r}])
+assert "jax" not in sys.modules
+[getattr(mpvaa_jax, name) for name in mpvaa_jax.__all__]
+from jax._src import xla_bridge
+print("backends", xla_bridge.backends_are_initialized())
+"""
+    assert python("-c", script).stdout.endswith("backends False\n")

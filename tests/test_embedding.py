@@ -1,0 +1,234 @@
+import shutil
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import ROOT, cli, frames_of
+
+import mpvaa_jax as mpvaa
+from mpvaa_jax.model import MPVAA
+from mpvaa_jax.model.losses import reconstruction_loss
+
+
+def embed(model, frames, at="visits", **options):
+    return model.embed(mpvaa.Cohort.from_frames(**frames), at, **options)
+
+
+def assert_same(left, right):
+    np.testing.assert_allclose(left, right.loc[left.index], atol=2e-5)
+
+
+def of_visits(frames, visits):
+    return {name: frame[frame.visit_id.isin(visits)] for name, frame in frames.items()}
+
+
+def test_tables_have_the_promised_shape(model, cohort):
+    patients, visits = model.embed(cohort), model.embed(cohort, at="visits")
+    assert (patients.index.name, visits.index.names) == ("patient_id", ["patient_id", "visit_id"])
+    assert list(patients.columns) == [f"e{n}" for n in range(16)]
+    assert set(patients.dtypes) == {np.dtype("float32")}
+    assert_same(patients, visits.groupby(level=0).last())
+    pd.testing.assert_frame_equal(mpvaa.load_embeddings(model.path), patients, check_exact=True)
+
+
+def test_later_visits_do_not_change_an_embedding(model, frames):
+    whole = embed(model, frames)
+    early = frames["visits"].visit_id[lambda ids: ids.str.endswith(("-0", "-1"))]
+    before = embed(model, of_visits(frames, early))
+    assert len(before) < len(whole)
+    assert_same(before, whole)
+    for name, column, value in (
+        ("codes", "code", "4280"),
+        ("labs", "value", 99.0),
+        ("notes", "text", "heart failure worse"),
+        ("visits", "age", 3),
+    ):
+        frames[name].loc[~frames[name].visit_id.isin(early), column] = value
+    assert_same(before, embed(model, frames))
+
+
+def test_row_order_and_batch_mates_do_not_change_an_embedding(model, frames, cohort):
+    whole = embed(model, frames)
+    shuffled = embed(model, {name: frame.sample(frac=1, random_state=0) for name, frame in frames.items()})
+    pd.testing.assert_frame_equal(shuffled, whole, check_exact=True)
+    assert_same(model.embed(cohort.select(cohort.patient_ids[::7]), "visits"), whole)
+    key = jax.random.key(3)
+    assert_same(model.embed(cohort.select(cohort.patient_ids[5]), key=key), model.embed(cohort, key=key))
+
+
+@pytest.mark.parametrize(
+    ("table", "column", "value"),
+    [("visits", "age", 35), ("labs", "value", 99.0), ("notes", "text", "worse severe")],
+)
+def test_each_views_values_change_the_embedding_even_with_one_visit(model, frames, table, column, value):
+    frames = of_visits(frames, frames[table].visit_id[lambda ids: ids.str.endswith("-0")])
+    before = embed(model, frames)
+    frames[table] = frames[table].assign(**{column: value})
+    assert np.median(np.abs(embed(model, frames) - before).max(axis=1)) > 1e-2
+
+
+def test_swapping_pooled_vectors_between_patients_raises_the_loss(model, cohort):
+    @jax.jit
+    def loss(batch, order):
+        encoded = model.encode(model.params, batch)
+        swapped = encoded._replace(learned=encoded.learned[order])
+        return reconstruction_loss(
+            model.network.apply({"params": model.params}, batch, swapped, method=MPVAA.decode), batch
+        ).sum()
+
+    own = others = 0
+    for batch in model.batches(cohort):
+        slots, filled = np.arange(len(batch.mask)), batch.mask.sum()
+        own, others = (
+            own + loss(batch, slots),
+            others + loss(batch, np.where(batch.mask, (slots + 1) % filled, slots)),
+        )
+    assert others > 1.02 * own
+
+
+def test_a_time_sees_only_what_was_known_by_then(model):
+    visits = pd.DataFrame(
+        {"patient_id": "a", "visit_id": ["1"], "start": "2020-03-01", "end": "2020-03-10", "age": 50}
+    )
+    codes = pd.DataFrame(
+        {
+            "visit_id": "1",
+            "kind": ["medication", "diagnosis"],
+            "system": ["NDC", "ICD9"],
+            "code": ["00000000001", "4280"],
+            "time": ["2020-03-02", None],
+        }
+    )
+    labs = pd.DataFrame(
+        {
+            "visit_id": "1",
+            "item": ["urea", "sodium"],
+            "value": 9,
+            "low": 4,
+            "high": 6,
+            "time": ["2020-03-04", "2020-03-20"],
+        }
+    )
+    frames = {"visits": visits, "codes": codes, "labs": labs}
+    times = pd.DataFrame(
+        {
+            "patient_id": ["a"] * 6 + ["nobody"],
+            "time": [f"2020-03-{day:02d}" for day in (1, 2, 3, 4, 10, 20, 20)],
+        }
+    )
+    with pytest.warns(mpvaa.DataWarning, match="2 of 7 histories get no vector"):
+        found = embed(model, frames, times)
+    assert [time.day for time in found.index.get_level_values("time")] == [2, 3, 4, 10, 20]
+    assert (np.abs(np.diff(found, axis=0)).max(axis=1) > 1e-4).tolist() == [False, True, True, True]
+    at_discharge = embed(model, frames | {"labs": labs[:1]})
+    np.testing.assert_allclose(found.iloc[3], at_discharge.iloc[0], atol=1e-5)
+    assert_same(embed(model, frames), at_discharge)
+
+
+def test_bare_patients_get_finite_vectors_and_unseen_codes_are_counted(model):
+    visits = pd.DataFrame({"patient_id": ["one code", "unseen"], "visit_id": ["1", "2"], "start": 0})
+    codes = pd.DataFrame(
+        {
+            "visit_id": ["1", "2", "2"],
+            "kind": "diagnosis",
+            "system": "ICD9",
+            "code": ["4280", "999.1", "999.2"],
+        }
+    )
+    with pytest.warns(mpvaa.DataWarning) as caught:
+        found = embed(model, {"visits": visits, "codes": codes}, "patients")
+    said = " ".join(str(warning.message) for warning in caught)
+    assert "knows 1 of the cohort's 3 distinct codes. 2 unseen" in said
+    assert "trained with the lab view" in said
+    assert found.shape == (2, 16)
+    assert np.isfinite(found).all(axis=None)
+
+
+def test_a_long_history_keeps_its_latest_visits(model):
+    rng, known = (
+        np.random.default_rng(0),
+        [key.split("/")[2] for key in model.vocabulary.codes if key.startswith("diagnosis")],
+    )
+    visits = pd.DataFrame({"patient_id": "a", "visit_id": range(40), "start": range(40)})
+    codes = pd.DataFrame(
+        [(v, "diagnosis", "ICD9", c) for v in range(40) for c in rng.choice(known, 10, False)],
+        columns=["visit_id", "kind", "system", "code"],
+    )
+    frames = {"visits": visits, "codes": codes}
+    with pytest.warns(mpvaa.DataWarning, match=r"1 of 1 histories are longer than views.max_tokens \(256\)"):
+        found = embed(model, frames, "patients")
+    assert_same(found, embed(model, of_visits(frames, range(15, 40)), "patients"))
+
+
+def test_batches_cover_everyone_once_and_apply_is_pure(model, cohort):
+    expected, apply = model.embed(cohort), jax.jit(model.apply)
+    batches, seen = model.batches(cohort, batch_size=20, shuffle=1), []
+    for batch in batches:
+        z, ids = np.asarray(apply(model.params, batch)), batches.ids[batch.index[batch.mask]]
+        assert batch.index.dtype == np.int32
+        assert z.shape == (20, 16)
+        assert not z[~batch.mask].any()
+        np.testing.assert_allclose(z[batch.mask], expected.loc[ids], atol=2e-5)
+        seen += list(ids)
+    assert sorted(seen) == list(expected.index) != seen
+    assert len(batches) == 15
+    with pytest.raises(mpvaa.InputError, match=r"jax\.pmap or jax\.vmap"):
+        model.apply(model.params, next(iter(model.batches(cohort, devices=2))))
+
+
+def test_embedding_a_new_cohort_compiles_nothing_new(model, cohort):
+    fresh = mpvaa.restore(model.path)
+    fresh.embed(cohort.select(cohort.patient_ids[:1]))
+    for seed, at in ((1, "patients"), (2, "visits")):
+        embed(fresh, frames_of(150, seed), at)
+    assert fresh.compiled._cache_size() == 1
+
+
+def test_keys_views_spread_and_code_vectors(model, cohort):
+    few, key = cohort.select(cohort.patient_ids[:30]), jax.random.key(0)
+    drawn = [model.embed(few, key=one) for one in jax.random.split(key, 3)]
+    pd.testing.assert_frame_equal(
+        drawn[0], model.embed(few, key=jax.random.split(key, 3)[0]), check_exact=True
+    )
+    assert not np.allclose(drawn[0], drawn[1])
+    np.testing.assert_allclose(
+        model.embed_spread(few, key=key, draws=3), np.std(drawn, axis=0, ddof=1), atol=1e-5
+    )
+    assert model.embed(few, view="lab").shape == (30, 8)
+    assert not np.allclose(model.embed(few, view="lab"), model.embed(few, view="dem"))
+    assert ("diagnosis", "ICD9", "4280", "heart failure") in model.embed_codes().index
+
+
+def test_a_moved_run_gives_the_same_vectors(model, cohort, tmp_path):
+    shutil.copytree(model.path, tmp_path / "a")
+    moved = mpvaa.restore((tmp_path / "a").rename(tmp_path / "else where"))
+    pd.testing.assert_frame_equal(moved.embed(cohort), model.embed(cohort), check_exact=True)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "npz"])
+def test_the_embed_command_writes_ids_as_leading_columns(model, cohort, folder, tmp_path, suffix):
+    out, expected = tmp_path / f"vectors.{suffix}", model.embed(cohort, "visits")
+    assert cli("embed", model.path, "--data", folder, "--out", out, "--at", "visits") == 0
+    if suffix == "npz":
+        stored = np.load(out)
+        found = pd.DataFrame(
+            stored["vectors"], pd.MultiIndex.from_arrays([stored["patient_id"], stored["visit_id"]])
+        )
+    else:
+        found = (pd.read_csv if suffix == "csv" else pd.read_parquet)(out)
+        found = found.set_index(list(found.columns[:2]))
+    assert list(found.index) == list(expected.index)
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("run", sorted((ROOT / "tests" / "stored").glob("v*")), ids=lambda path: path.name)
+def test_runs_stored_by_earlier_releases_open_whole(run, tmp_path):
+    """Never regenerate these. A new format version adds a folder, and the old ones stay."""
+    cohort, stored = mpvaa.read(ROOT / "tests" / "stored" / "records"), mpvaa.load_embeddings(run)
+    old = mpvaa.restore(run)
+    np.testing.assert_allclose(old.embed(cohort), stored, atol=1e-4)
+    assert list(stored.index) == list(cohort.patient_ids)
+    shutil.copytree(run, tmp_path / "run")
+    mpvaa.train(cohort, old.config, tmp_path / "run", train={"epochs": old.config.train.epochs + 1})
+    assert max(int(path.name) for path in (tmp_path / "run" / "checkpoints").iterdir()) > old.step

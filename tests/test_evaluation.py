@@ -1,0 +1,296 @@
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import TINY, cli, frames_of
+
+import mpvaa_jax as mpvaa
+from mpvaa_jax.baselines import BASELINES, glove
+from mpvaa_jax.baselines.study import Study
+from mpvaa_jax.embedding.tables import spreadsheet_csv
+from mpvaa_jax.evaluation import tasks
+from mpvaa_jax.evaluation.floors import FLOORS
+from mpvaa_jax.evaluation.methods import ABLATIONS, ablated
+from mpvaa_jax.runs.folder import RunFolder
+
+HEART = ["heart_failure"]
+
+
+@pytest.fixture
+def own(model, tmp_path):
+    return mpvaa.restore(shutil.copytree(model.path, tmp_path / "run"))
+
+
+def test_tasks_on_patient_timelines(monkeypatch):
+    timelines = {
+        "gets it": [("01-01", "4019"), ("01-20", ""), ("06-01", "4019 4280")],
+        "had it": [("01-01", "42833"), ("03-01", "2500"), ("03-20", "4019")],
+        "never": [("01-01", "4019"), ("08-01", "4019")],
+        "crosses": [("01-01", "4019"), ("02-05", "I509")],
+    }
+    rows = [
+        (who, f"{who} {n}", f"2020-{day}", codes)
+        for who, own in timelines.items()
+        for n, (day, codes) in enumerate(own)
+    ]
+    visits = pd.DataFrame(rows, columns=["patient_id", "visit_id", "start", "code"]).assign(
+        died=lambda v: v.visit_id == "never 1"
+    )
+    codes = visits.assign(code=visits.code.str.split(), kind="diagnosis").explode("code").dropna()
+    cohort = mpvaa.Cohort.from_frames(
+        visits, codes.assign(system=np.where(codes.code.str[0] == "I", "ICD10", "ICD9"))
+    )
+    study = Study(cohort, np.array(["train"] * 4), mpvaa.Config())
+    monkeypatch.setattr(tasks.Task, "checked", lambda task: task)
+
+    def cases(name):
+        task = tasks.TASKS[name](study)
+        return dict(
+            zip(
+                cohort.visits.visit_id[task.cuts.visit],
+                task.labels if task.binary else task.relevant,
+                strict=True,
+            )
+        )
+
+    assert cases("heart_failure") == {
+        "gets it 0": True,
+        "had it 0": False,
+        "had it 1": False,
+        "never 0": False,
+        "crosses 0": True,
+    }
+    assert cases("heart_failure_incident") == {"gets it 0": True, "never 0": False, "crosses 0": True}
+    assert sorted(cases("heart_failure_paper").items(), key=lambda case: case[1])[0] == ("never 0", False)
+    assert len(cases("heart_failure_paper")) == 2
+    assert cases("next_diagnoses") == {
+        "gets it 0": 2,
+        "had it 0": 1,
+        "had it 1": 1,
+        "never 0": 1,
+        "crosses 0": 1,
+    }
+    assert cases("new_diagnoses") == {"gets it 0": 1, "had it 0": 1, "had it 1": 1}
+    assert {visit for visit, label in cases("readmission").items() if label} == {"gets it 0", "had it 1"}
+    assert "never 1" not in cases("readmission")
+
+
+def test_eval_writes_every_task_and_floor_and_keeps_text_as_text(own, frames, tmp_path, capsys):
+    labels = frames["visits"].assign(
+        subject_id=lambda v: v.patient_id, prediction_time=lambda v: v.end, boolean_value=lambda v: v.age > 50
+    )
+    path = tmp_path / "=<b>old$.parquet"
+    labels[["subject_id", "prediction_time", "boolean_value"]].to_parquet(path)
+    assert cli("eval", own.path, "--labels", path) == 0
+    assert "the best floor" in capsys.readouterr().out
+    folder = tmp_path / "run" / "eval"
+    results = json.loads((folder / "metrics.json").read_text())
+    assert {*results["tasks"], *results["skipped"]} == {*tasks.TASKS, path.stem}
+    assert set(results["tasks"]["heart_failure"]) == {"mpvaa", *FLOORS}
+    assert set(results["tasks"]["heart_failure"]["mpvaa"]) == {"auroc", "auprc", "accuracy", "auroc@8"}
+    found = {method: own["ndcg@15"] for method, own in results["tasks"]["next_diagnoses"].items()}
+    assert (
+        found["frequency"]["high"] < found["mpvaa"]["low"] < found["mpvaa"]["value"] < found["mpvaa"]["high"]
+    )
+    difference = results["differences"]["next_diagnoses"]["mpvaa"]["ndcg@15"]
+    assert difference["value"] == pytest.approx(
+        found["mpvaa"]["value"] - max(found[f]["value"] for f in FLOORS[:3]), abs=1e-5
+    )
+    assert results["tasks"][path.stem]["counts"]["auroc"]["value"] > 0.95
+
+    page = (folder / "report.html").read_text()
+    assert "<b>old" not in page
+    assert "=&lt;b&gt;old$" in page
+    assert not any(leak in page for leak in ("http", "pt00", "arrived feeling"))
+    assert "\n'=<b>old$," in (folder / "tables" / "metrics.csv").read_text()
+    predicted = pd.read_parquet(folder / "predictions" / path.name)
+    assert list(predicted) == [
+        "subject_id",
+        "prediction_time",
+        "boolean_value",
+        "predicted_boolean_value",
+        "predicted_boolean_probability",
+    ]
+    assert set(predicted.subject_id.map(RunFolder(own.path).parts)) == {"test"}
+
+
+def test_spreadsheet_cells_stay_text_and_numbers_stay_numbers():
+    table = pd.DataFrame({"id": ["=1+1", "-123", "@x", "-a"], "value": -1.5})
+    assert spreadsheet_csv(table).split()[1:] == ["'=1+1,-1.5", "-123,-1.5", "'@x,-1.5", "'-a,-1.5"]
+
+
+def test_shuffled_labels_score_at_chance(own):
+    frames = frames_of(1500, 1)
+    labels = frames["visits"].assign(label=np.random.default_rng(0).permutation(frames["visits"].age > 50))
+    results = mpvaa.evaluate(
+        own,
+        mpvaa.Cohort.from_frames(**frames),
+        tasks=[],
+        labels=labels[["visit_id", "label"]],
+        compare=["glove"],
+    )
+    assert len(results["tasks"]["labels"]) == 6
+    for found in results["tasks"]["labels"].values():
+        assert found["auroc"]["value"] == pytest.approx(0.5, abs=0.06)
+
+
+def test_changing_test_patients_changes_nothing_that_was_fitted(own, cohort, frames, tmp_path):
+    visits = frames["visits"]
+    test = visits.visit_id[visits.patient_id.map(RunFolder(own.path).parts) == "test"]
+    changed = test[::2]
+    for name, column, value in (
+        ("labs", "value", 1e4),
+        ("notes", "text", "novel words"),
+        ("visits", "age", 1),
+    ):
+        frames[name].loc[frames[name].visit_id.isin(changed), column] = value
+    extra = pd.DataFrame(
+        [(v, "diagnosis", "ICD9", f"{100 + n}", "poorly") for v in changed for n in range(30)],
+        columns=frames["codes"].columns,
+    )
+    other = mpvaa.Cohort.from_frames(**frames | {"codes": pd.concat([frames["codes"], extra])})
+    again = mpvaa.train(other, TINY, tmp_path / "again")
+    assert again.vocabulary == own.vocabulary
+    pd.testing.assert_frame_equal(again.embed(cohort), own.embed(cohort), check_exact=True)
+
+    labels = visits.assign(label=visits.weight_kg > 70)[["visit_id", "label"]]
+    results = [
+        mpvaa.evaluate(m, c, tasks=["next_diagnoses"], labels=labels)
+        for m, c in ((own, cohort), (again, other))
+    ]
+    assert results[0]["probes"] == results[1]["probes"]
+    left, right = (pd.read_parquet(f"{m.path}/eval/predictions/labels.parquet") for m in (own, again))
+    untouched = ~left.subject_id.isin(visits.patient_id[changed.index])
+    assert untouched.any()
+    pd.testing.assert_frame_equal(left[untouched], right[untouched], atol=1e-4)
+
+
+def test_a_data_sets_own_split_cannot_put_training_patients_in_the_test(own, cohort):
+    import dataclasses
+
+    honest = mpvaa.evaluate(own, cohort, tasks=HEART)
+    assert (
+        mpvaa.evaluate(
+            own, dataclasses.replace(cohort, parts=dict.fromkeys(cohort.patient_ids, "test")), tasks=HEART
+        )
+        == honest
+    )
+
+
+@pytest.mark.parametrize("view", ["lab", "notes"])
+def test_removing_the_view_that_holds_the_signal_loses_it(tmp_path, view):
+    frames, rng = frames_of(500, 2), np.random.default_rng(0)
+    visits, codes = frames["visits"], frames["codes"].query("code != '4280'")
+    warned = rng.random(len(visits)) < 0.4
+    struck = visits[pd.Series(warned).groupby(visits.patient_id).shift(fill_value=False)]
+    frames["codes"] = pd.concat(
+        [codes, struck[["visit_id"]].assign(kind="diagnosis", system="ICD9", code="4280")]
+    )
+    if view == "lab":
+        frames["labs"] = visits[["visit_id"]].assign(
+            item="bnp", value=np.where(warned, 900, 50), low=0, high=100
+        )
+    else:
+        frames["notes"] = visits[["visit_id"]].assign(
+            text=np.where(warned, "ankles swollen today", "ankles normal today")
+        )
+    cohort = mpvaa.Cohort.from_frames(**frames)
+    trained = mpvaa.train(cohort, TINY, tmp_path, graph={"steps": 0})
+    found = mpvaa.evaluate(trained, cohort, tasks=HEART, compare=[f"no-{view}"])["tasks"]["heart_failure"]
+    assert found["mpvaa"]["auroc"]["value"] > 0.9
+    assert found[f"no-{view}"]["auroc"]["value"] < 0.62
+
+
+def test_a_comparison_keeps_what_is_finished_and_survives_a_failure(own, cohort, monkeypatch):
+    calls = []
+
+    def broken(study):
+        raise RuntimeError("out of luck")
+
+    monkeypatch.setitem(
+        BASELINES, "glove", lambda study: calls.append(study.config.seed) or glove.glove(study)
+    )
+    monkeypatch.setitem(BASELINES, "gram", broken)
+    first = mpvaa.evaluate(own, cohort, tasks=["next_diagnoses"], compare=["gram", "glove"])
+    assert first["skipped"] == {"gram": "failed: out of luck"}
+    assert mpvaa.evaluate(own, cohort, tasks=["next_diagnoses"])["tasks"] == first["tasks"]
+    assert "glove" in first["tasks"]["next_diagnoses"]
+    assert (RunFolder(own.path).path / "eval" / "figures" / "figure3.pdf").exists()
+    both = mpvaa.evaluate(own, cohort, tasks=["next_diagnoses"], compare=["glove"], seeds=2)
+    assert calls == [0, 1]
+    for method in ("mpvaa", "glove"):
+        seeds = both["seeds"]["next_diagnoses"][method]
+        assert len(set(seeds)) == 2
+        assert both["tasks"]["next_diagnoses"][method]["ndcg@15"]["value"] == pytest.approx(
+            np.mean(seeds), abs=1e-5
+        )
+    with pytest.raises(mpvaa.InputError, match="Did you mean 'word2vec'"):
+        mpvaa.evaluate(own, cohort, compare=["wordvec"])
+
+
+def test_a_researchers_own_vectors_and_method_get_the_same_evaluation(own, cohort):
+    class Mine:
+        def fit(self, training):
+            self.saw = set(training.patient_ids)
+
+        def embed(self, cohort, at):
+            return own.embed(cohort, at)
+
+    mine, table = Mine(), own.embed(cohort, "visits")
+    found = mpvaa.evaluate(
+        own, cohort, tasks=HEART, methods={"table": table[::-1], "object": mine}, outcome_codes="ICD9:50*"
+    )
+    found = {method: metrics["auroc"]["value"] for method, metrics in found["tasks"]["heart_failure"].items()}
+    assert found["table"] == found["object"] == pytest.approx(found["mpvaa"], abs=1e-3)
+    assert found["history"] == 1
+    assert mine.saw == {patient for patient, part in RunFolder(own.path).parts.items() if part == "train"}
+    with pytest.raises(mpvaa.InputError, match="vectors of 'short' lack"):
+        mpvaa.evaluate(own, cohort, tasks=HEART, methods={"short": table[:50]})
+
+
+@pytest.mark.parametrize("name", [name for name in ABLATIONS if name not in ("no-lab", "no-notes")])
+def test_each_ablation_removes_what_it_names(model, cohort, name):
+    import dataclasses
+
+    import jax
+
+    batch = next(iter(model.batches(cohort)))
+    changed = dataclasses.replace(model, config=ablated(model.config, name))
+    shapes, rng = (
+        jax.eval_shape(changed.network.init, jax.random.key(0), batch, batch.mask * 0.5)["params"],
+        np.random.default_rng(0),
+    )
+    params = jax.tree.map(lambda shape: rng.normal(size=shape.shape).astype(np.float32), shapes)
+    encode = jax.jit(changed.encode)
+    one, other = (encode(params, batch, key=jax.random.key(seed)) for seed in (0, 1))
+    assert np.array_equal(one.vector, other.vector) == (name in ("mmaa", "mmvaa", "vaa", "mean-pool"))
+    assert one.pooled.shape[::2] == {"mmaa": (1, 16), "mmvaa": (3, 16), "no-dem": (2, 8)}.get(name, (3, 8))
+    assert ("graph" in params) == (name != "no-graph")
+    order = np.lexsort((-np.arange(len(batch.slot)), batch.slot))
+    reordered = batch._replace(
+        **{field: getattr(batch, field)[order] for field in ("code", "visit", "repeats", "group", "member")}
+    )
+    assert np.allclose(encode(params, reordered, key=jax.random.key(0)).pooled, one.pooled, atol=1e-3) == (
+        name not in ("vaa", "mpvaa-sin")
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["mimic-iii-demo", "mimic-iv-demo", "mimic-iv-demo-meds", "mimic-iv-demo-omop", "synthea-omop"]
+)
+def test_train_embed_and_eval_run_on_the_open_data(data, tmp_path, name):
+    run, quick = (
+        tmp_path / "run",
+        ["train.epochs=1", "graph.steps=0", "views.grouping=icd3", "views.min_count=3"],
+    )
+    assert cli("train", "--data", data / name, "--config", TINY, "--out", run, "--set", *quick) == 0
+    assert cli("embed", run, "--out", tmp_path / "vectors.parquet") == 0
+    assert cli("eval", run) == 0
+    vectors = pd.read_parquet(tmp_path / "vectors.parquet").set_index("patient_id")
+    assert len(vectors) == (28 if name == "synthea-omop" else 100)
+    assert np.isfinite(vectors).all(axis=None)
+    results = json.loads((run / "eval" / "metrics.json").read_text())
+    assert {*results["tasks"], *results["skipped"]} == set(tasks.TASKS)
+    assert "it needs 10" in results["skipped"]["heart_failure_paper"]

@@ -1,0 +1,101 @@
+"""The examples, the docs' snippets, and the installed package."""
+
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pandas as pd
+import pytest
+from helpers import ROOT, TINY, python
+
+import mpvaa_jax as mpvaa
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.fixture
+def run_example(model, folder, monkeypatch, capsys):
+    def run(name):
+        monkeypatch.setattr(sys, "argv", [name, model.path, str(folder)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_from_dataframes(run_example):
+    assert run_example("from_dataframes.py").endswith("3 vectors of width 16\n")
+
+
+def test_jax_transforms(model, folder):
+    assert python(EXAMPLES / "jax_transforms.py", model.path, folder, devices=2).stdout.count(": True\n") == 4
+
+
+def test_fine_tune(run_example):
+    losses = [float(line.split()[-1]) for line in run_example("fine_tune.py").splitlines()]
+    assert losses[-1] < 0.8 * losses[0]
+
+
+def test_orbax_only(model):
+    summary, first = python(EXAMPLES / "orbax_only.py", model.path).stdout.splitlines()
+    assert summary == f"300 patients, width 16, from step {model.step}; mpvaa_jax imported: False"
+    assert float(first.split()[1]) == pytest.approx(mpvaa.load_embeddings(model.path).e0[first.split()[0]])
+
+
+def test_diabetes130(data, tmp_path):
+    python(EXAMPLES / "diabetes130.py", data / "diabetes-130", tmp_path)
+    cohort, labels = mpvaa.read(tmp_path), pd.read_csv(tmp_path / "readmitted.csv")
+    assert (
+        len(cohort.visits),
+        len(cohort.patient_ids),
+        (cohort.visits.patient_id.value_counts() > 1).sum(),
+    ) == (101_766, 71_518, 16_773)
+    assert "diagnosis/ICD9/038" in cohort.codes.code.cat.categories
+    assert not labels.visit_id.astype(str).isin(cohort.visits.visit_id[cohort.visits.died]).any()
+    assert 0.11 < labels.label.mean() < 0.12
+
+
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    if "```python" in page.read_text()
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_snippets_of_a_page_run_in_order(page, model, folder, tmp_path, monkeypatch):
+    """On small records, and with the small config in place of the one that a snippet names."""
+    shutil.copytree(folder, tmp_path / "data" / "records")
+    shutil.copytree(model.path, tmp_path / "runs" / "first")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(snippet.replace('"default"', repr(str(TINY))), names)
+    assert names.keys() > {"__builtins__"}
+
+
+def test_the_docs_name_every_config_key_and_link_only_to_what_exists():
+    text = (ROOT / "docs" / "configuration.md").read_text()
+    assert [key for key in mpvaa.Config().flat() if f"`{key}`" not in text] == []
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)
+
+
+def test_the_wheel_carries_its_files_and_trains_outside_the_checkout(folder, tmp_path):
+    python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+        assert {"mpvaa_jax/py.typed", "mpvaa_jax/configs/paper.toml", "mpvaa_jax/pages/report.html"} <= set(
+            wheel.namelist()
+        )
+    arguments = ["train", "--data", str(folder), "--config", str(TINY), "--out", "run"]
+    script = f"import sys; sys.path.insert(0, 'site'); import mpvaa_jax.cli as cli; print(cli.__file__); sys.exit(cli.main({arguments}))"
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True
+    )
+    assert done.stdout.startswith(str(tmp_path / "site"))
+    assert len(mpvaa.load_embeddings(tmp_path / "run")) == 300

@@ -1,0 +1,70 @@
+"""Metrics and probes against scikit-learn."""
+
+import numpy as np
+import pytest
+from scipy import sparse
+from scipy.special import softmax
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import average_precision_score, ndcg_score, roc_auc_score
+
+from mpvaa_jax.evaluation import metrics, probes
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_weighted_auroc_and_average_precision_with_ties(seed):
+    rng = np.random.default_rng(seed)
+    labels, patient = rng.random(200) < 0.3, rng.integers(60, size=200)
+    scores, weights = (
+        np.round(rng.normal(size=200) + labels, seed % 3),
+        metrics.bootstrap_weights(patient, 4, seed),
+    )
+    assert (weights[:, 0] == 1).all()
+    assert all(len(np.unique(weights[patient == one], axis=0)) == 1 for one in set(patient))
+    expected = [
+        [score(labels, scores, sample_weight=w) for w in weights.T]
+        for score in (roc_auc_score, average_precision_score)
+    ]
+    np.testing.assert_allclose(metrics.ranking_quality(labels, scores, weights), expected, atol=1e-6)
+    best = max(((scores > t) == labels).mean() for t in [-np.inf, *scores])
+    assert ((scores > metrics.best_threshold(labels, scores)) == labels).mean() == best
+
+
+@pytest.mark.parametrize(("codes", "cutoff"), [(60, 5), (60, 15), (60, 25), (9, 15)])
+def test_ndcg(codes, cutoff):
+    rng = np.random.default_rng(cutoff)
+    truth, scores = rng.random((40, codes)) < 0.3, rng.normal(size=(40, codes))
+    truth[:, 0] = True
+    found = metrics.ndcg(metrics.top_hits(scores, sparse.csr_array(truth)), truth.sum(axis=1), cutoff)
+    assert found.mean() == pytest.approx(ndcg_score(truth, scores, k=cutoff))
+
+
+def test_ties_are_not_broken_by_the_label():
+    truth = sparse.csr_array(np.eye(200))
+    assert metrics.top_hits(np.zeros((200, 200)), truth).sum() == 25
+
+
+def problem(cases, width, dense):
+    rng = np.random.default_rng(0)
+    x = (rng.random((cases, width)) < 0.3).astype(np.float32)
+    label = (x[:, :4] * 3 + rng.gumbel(size=(cases, 4))).argmax(axis=1)
+    x = x if dense else sparse.csr_array(x)
+    scaling = probes.scalings(x)[1]
+    truth = sparse.csr_array(np.eye(4, dtype=np.float32)[label])
+    plain = scaling(x) if dense else scaling(x).toarray()
+    return x, plain, label, (scaling(x), truth, scaling, *probes._directions(scaling(x)))
+
+
+@pytest.mark.parametrize(
+    ("cases", "width", "dense"), [(300, 10, True), (300, 10, False), (30, 80, True), (30, 80, False)]
+)
+def test_ridge_and_softmax_probes(cases, width, dense):
+    x, plain, label, arguments = problem(cases, width, dense)
+    for penalty, probe in zip(probes.RIDGE_PENALTIES, probes._ridge_path(*arguments), strict=True):
+        np.testing.assert_allclose(
+            probe.predict(x), Ridge(penalty).fit(plain, np.eye(4)[label]).predict(plain), atol=2e-3
+        )
+    for penalty, probe in zip(probes.SOFTMAX_PENALTIES, probes._softmax_path(*arguments), strict=True):
+        expected = (
+            LogisticRegression(C=1 / penalty, tol=1e-8, max_iter=1000).fit(plain, label).predict_proba(plain)
+        )
+        np.testing.assert_allclose(softmax(probe.predict(x), axis=1), expected, atol=2e-2)

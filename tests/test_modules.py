@@ -1,0 +1,132 @@
+"""The modules alone, on data that is not medical."""
+
+import jax
+import jax.numpy as jnp
+import jraph
+import numpy as np
+import pytest
+
+from mpvaa_jax.model import GCN, Encoder, MixedPooling, MultiHeadAttention, MultiViewDecoder, attend
+from mpvaa_jax.model.attention import Compute
+from mpvaa_jax.model.messages import gather_sum
+from mpvaa_jax.model.pooling import draw_mix
+from mpvaa_jax.views import Edges
+
+KEY = jax.random.key(0)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+@pytest.mark.parametrize(("causal", "window"), [(False, 0), (True, 0), (False, 3), (True, 5)])
+def test_blocked_attention_and_its_gradients_match_a_masked_softmax(causal, window):
+    segment = np.repeat([0, 1, 2, 3, -1], [1, 21, 4, 13, 6])
+    i, j = np.indices((45, 45))
+    mask = (
+        ((segment[i] == segment[j]) & (segment[i] >= 0) | (i == j))
+        & ((j <= i) | (not causal))
+        & (abs(i - j) <= (window or 45))
+    )
+
+    def plain(q, k, v):
+        return jnp.einsum(
+            "hqk,khd->qhd", jax.nn.softmax(jnp.where(mask, jnp.einsum("qhd,khd->hqk", q, k) / 2, -jnp.inf)), v
+        )
+
+    def blocked(q, k, v):
+        return attend(
+            q, k, v, segment, causal=causal, window=window, compute=Compute(kernel="blocked", block=8)
+        )
+
+    def with_gradients(f):
+        out, back = jax.vjp(f, *normal(3, 45, 2, 4))
+        return [out, *back(normal(45, 2, 4, seed=1))]
+
+    np.testing.assert_allclose(
+        *(jax.jit(with_gradients, static_argnums=0)(f) for f in (blocked, plain)), atol=1e-5
+    )
+
+
+def test_windowed_attention_takes_memory_linear_in_the_length():
+    def memory(tokens):
+        x, encoder = jax.ShapeDtypeStruct((tokens, 16), jnp.float32), Encoder(heads=2, window=32)
+        params = jax.eval_shape(encoder.init, KEY, x)
+        return (
+            jax.jit(jax.grad(lambda p, x: encoder.apply(p, x).sum()))
+            .lower(params, x)
+            .compile()
+            .memory_analysis()
+            .temp_size_in_bytes
+        )
+
+    assert memory(4096) < 4.5 * memory(1024)
+
+
+def test_pooling_on_a_worked_example():
+    x, segment = jnp.array([[1.0, -2], [3, -6], [5, 7], [99, 99]]), jnp.array([0, 0, 1, -1])
+
+    def pool(kind):
+        return MixedPooling(kind).apply({}, x, segment, jnp.array([0.25, 1, 0.5])).tolist()
+
+    assert pool("mixed") == [[2.25, -3.5], [5, 7], [0, 0]]
+    assert pool("concat")[0] == [3, -2, 2, -4]
+    assert pool("last") == [[3, -6], [5, 7], [0, 0]]
+    assert (pool("mean")[0], pool("max")[0]) == ([2, -4], [3, -2])
+
+
+def test_lambda_depends_on_the_key_and_the_patient_alone():
+    patients = jnp.arange(2000, dtype=jnp.uint32)
+    mix = draw_mix(KEY, patients)
+    np.testing.assert_array_equal(draw_mix(jax.random.key(0), patients[::-1]), mix[::-1])
+    assert not np.any(draw_mix(jax.random.key(1), patients) == mix)
+    assert np.histogram(mix, 4, (0, 1))[0].min() > 430
+
+
+def test_no_decoder_position_depends_on_its_own_or_a_later_input():
+    decoder = MultiViewDecoder(
+        heads=2, layers=2, scaled_gate=True, compute=Compute(kernel="blocked", block=4)
+    )
+    x, fused, segment = normal(10, 8), normal(2, 8), np.repeat([0, 1], [6, 4])
+    params = jax.jit(decoder.init)(KEY, x, fused, segment)
+    reach = np.abs(jax.jit(jax.jacrev(lambda x: decoder.apply(params, x, fused, segment)))(x)).sum(
+        axis=(1, 3)
+    )
+    output, source = np.indices((10, 10))
+    np.testing.assert_array_equal(reach > 0, (source < output) & (segment[source] == segment[output]))
+
+
+def test_gcn_matches_jraphs_graph_convolution():
+    upper = np.triu(np.random.default_rng(0).random((70, 70)) < 0.4, 1)
+    senders, receivers = np.nonzero(upper | upper.T)
+    graph = jraph.GraphsTuple(
+        normal(70, 5), None, receivers, senders, None, np.array([70]), np.array([len(senders)])
+    )
+    params = GCN(6).init(KEY, graph)
+
+    def layer(graph, name):
+        return jraph.GraphConvolution(lambda x: x @ params["params"][name], add_self_edges=True)(graph)
+
+    hidden = layer(graph, "w0")
+    expected = jax.nn.softmax(layer(hidden._replace(nodes=jax.nn.relu(hidden.nodes)), "w1").nodes)
+    np.testing.assert_allclose(GCN(6).apply(params, graph), expected, atol=1e-6)
+
+
+def test_sums_along_edges_have_the_gradient_of_the_matrix_and_stay_exact_at_a_hub():
+    rng, matrix = np.random.default_rng(0), np.zeros((5, 9))
+    edges = Edges(rng.integers(9, size=2500), rng.integers(5, size=2500), normal(2500, 1), 2500)
+    np.add.at(matrix, (edges.receivers, edges.senders), edges.weights[:, 0])
+    gradient = jax.grad(lambda x: (gather_sum(x, edges, 5)[:, 0] * normal(5, 3)).sum())(normal(9, 1, 3))
+    np.testing.assert_allclose(gradient[:, 0], matrix.T @ normal(5, 3), atol=1e-3)
+    hub = Edges(np.zeros(3000, int), np.zeros(3000, int), np.ones((3000, 1), np.float32), 3000)
+    assert gather_sum(jnp.ones((1, 1, 1), jnp.bfloat16), hub, 1).item() == 3000
+
+
+def test_attention_without_positions_follows_a_permutation_and_checks_its_width():
+    x, attention, order = normal(7, 8), MultiHeadAttention(heads=2), np.random.default_rng(0).permutation(7)
+    params = attention.init(KEY, x)
+    np.testing.assert_allclose(
+        attention.apply(params, x[order]), attention.apply(params, x)[order], atol=1e-5
+    )
+    with pytest.raises(ValueError, match=r"width \(8\).*heads \(3\)"):
+        MultiHeadAttention(heads=3).init(KEY, x)

@@ -1,0 +1,114 @@
+"""Real processes, killed and started again. Hosts talk on loopback only, with every address given."""
+
+import shutil
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+from helpers import ROOT, TINY, cli, environment, python
+
+import mpvaa_jax as mpvaa
+from mpvaa_jax.runs.folder import RunFolder
+
+KILLED = ROOT / "tests" / "killed.py"
+
+
+def command(folder, out, *settings):
+    return [
+        "train",
+        "--data",
+        folder,
+        "--config",
+        TINY,
+        "--out",
+        out,
+        "--set",
+        "train.checkpoint_every=3",
+        *settings,
+    ]
+
+
+def outcome(path):
+    run = RunFolder(path)
+    log = [(record["step"], record["validation_loss"]) for record in run.log() if "epoch" in record]
+    return run.checkpoints.latest(), run.best.latest(), mpvaa.load_embeddings(path).to_numpy(), log
+
+
+def test_a_run_killed_at_many_points_ends_bit_identical(model, folder, tmp_path):
+    kills = [
+        ("starting", 1, "SIGKILL", -9),
+        ("stepping", 4, "SIGKILL", -9),  # In graph pre-training, one step after a checkpoint.
+        ("saving", 2, "SIGKILL", -9),
+        ("stepping", 4, "SIGTERM", 143),
+        ("pruning", 2, "SIGKILL", -9),
+        ("after the best", 4, "SIGKILL", -9),
+        ("stepping", 5, "SIGINT", 130),
+        ("embedding", 1, "SIGKILL", -9),
+    ]
+    for *kill, status in kills:
+        done = python(KILLED, *kill, *command(folder, tmp_path / "run"), check=False)
+        assert done.returncode == status, done.stderr
+        if status > 0:
+            assert (
+                f"Stopped at step {RunFolder(tmp_path / 'run').checkpoints.steps()[-1]}, which is saved"
+                in done.stderr
+            )
+    assert cli("train", "--out", tmp_path / "run") == 0
+    jax.tree.map(np.testing.assert_array_equal, outcome(tmp_path / "run"), outcome(model.path))
+
+
+def on_two_hosts(arguments, second=("stepping", 0, "SIGKILL")):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    hosts = []
+    try:
+        for index, kill in enumerate([("stepping", 0, "SIGKILL"), second]):
+            launch = [
+                sys.executable,
+                KILLED,
+                *kill,
+                *arguments,
+                "--coordinator",
+                f"127.0.0.1:{port}",
+                "--hosts",
+                2,
+                "--host-index",
+                index,
+            ]
+            hosts.append(
+                subprocess.Popen(list(map(str, launch)), env=environment() | {"JAX_PLATFORMS": "cpu"})
+            )
+        if hosts[1].wait(400) == -9:
+            # A scheduler restarts the whole slice, and does not wait for the survivor to time out.
+            hosts[0].kill()
+        return [host.wait(400) for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+
+
+def test_two_hosts_stop_together_survive_a_kill_and_hand_over_to_other_devices(folder, tmp_path):
+    def arguments(name):
+        return command(
+            folder,
+            tmp_path / name,
+            "train.epochs=1",
+            "train.batch_size=48",
+            "runtime.row_tokens=128",
+            "graph.steps=0",
+        )
+
+    assert on_two_hosts(arguments("whole")) == [0, 0]
+    assert on_two_hosts(arguments("broken"), ("stepping", 1, "SIGTERM")) == [143, 143]
+    assert on_two_hosts(arguments("broken"), ("stepping", 4, "SIGKILL"))[1] == -9
+    shutil.copytree(tmp_path / "broken", tmp_path / "moved")
+    assert on_two_hosts(arguments("broken")) == [0, 0]
+    jax.tree.map(np.testing.assert_array_equal, outcome(tmp_path / "broken"), outcome(tmp_path / "whole"))
+
+    assert "Resuming at step 3" in python("-m", "mpvaa_jax", *arguments("moved"), devices=3).stderr
+    np.testing.assert_allclose(
+        mpvaa.load_embeddings(tmp_path / "moved"), mpvaa.load_embeddings(tmp_path / "whole"), atol=5e-3
+    )

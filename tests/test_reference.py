@@ -1,0 +1,82 @@
+"""The packed, grouped JAX path against the plain equations."""
+
+import jax
+import numpy as np
+import pytest
+import reference
+from helpers import frames_of
+
+import mpvaa_jax as mpvaa
+from mpvaa_jax.model import MPVAA
+from mpvaa_jax.model.losses import reconstruction_loss
+from mpvaa_jax.views.cuts import at_patients
+from mpvaa_jax.views.histories import build_histories
+from mpvaa_jax.views.packing import Layout, pack
+from mpvaa_jax.views.timeline import encode
+from mpvaa_jax.views.vocabulary import fit_vocabulary
+
+PATIENTS = 14
+
+
+def plain_visits(frames, patient, keys):
+    visits = []
+    for row in frames["visits"].query("patient_id == @patient").sort_values("start").itertuples():
+        codes, labs, notes = (
+            frames[name][frames[name].visit_id == row.visit_id] for name in ("codes", "labs", "notes")
+        )
+        numbers = [keys.index(f"{c.kind}/{c.system}/{c.code}") for c in codes.itertuples()]
+        age = "neonate" if row.age < 1 else "adult" if row.age < 40 else "middle" if row.age < 70 else "old"
+        weight = "under" if row.weight_kg < 50 else "healthy" if row.weight_kg < 80 else "over"
+        visits.append(
+            {
+                "codes": set(numbers),
+                "names": dict(zip(numbers, codes["name"], strict=True)),
+                "dem": {age, weight, row.gender},
+                "lab": {(lab.item, lab.value < lab.low, lab.value > lab.high) for lab in labs.itertuples()},
+                "words": " ".join(notes.text).split(),
+            }
+        )
+    return visits
+
+
+@pytest.mark.parametrize(("seed", "kernel"), [(0, "blocked"), (1, "blocked"), (2, "dense")])
+def test_equations_2_to_21(seed, kernel):
+    frames, rng = frames_of(PATIENTS, seed), np.random.default_rng(seed)
+    cohort = mpvaa.Cohort.from_frames(**frames)
+    config = mpvaa.load_config(
+        "paper",
+        model={"width": 8, "heads": 2, "layers": 2},
+        views={"min_term_patients": 1},
+        runtime={"attention": kernel},
+    )
+    vocabulary = fit_vocabulary(cohort, np.ones(PATIENTS, bool), config.views)
+    histories = build_histories(encode(cohort, vocabulary, config.views), at_patients(cohort))
+    batch = pack(
+        histories, np.arange(PATIENTS), np.arange(PATIENTS), Layout(16, 200, 64, 2048, 96, 160, 1500, 1500, 8)
+    )
+    network, mix = (
+        MPVAA(config, len(vocabulary.codes), sum(vocabulary.feature_counts), block=8),
+        rng.random(16, np.float32),
+    )
+    # Weights far from their initial values, so that every term moves the result.
+    shapes = jax.eval_shape(network.init, jax.random.key(0), batch, mix)["params"]
+    params = jax.tree.map(lambda shape: rng.normal(0, 0.5, shape.shape).astype(np.float32), shapes)
+    params["graph"]["w0"] *= 0.5
+
+    @jax.jit
+    def run(params, batch):
+        bound = network.bind({"params": params})
+        return (
+            bound.graph_logits(batch)[batch.group],
+            bound.encode(batch, mix).vector,
+            reconstruction_loss(bound(batch, mix), batch),
+        )
+
+    logits, vectors, losses = map(np.asarray, run(params, batch))
+    assert vectors[:PATIENTS].std(axis=0).mean() > 1e-3
+    exact = jax.tree.map(lambda x: x.astype(np.float64), params)
+    for slot, patient in enumerate(cohort.patient_ids):
+        expected = reference.mpvaa(plain_visits(frames, patient, vocabulary.codes), exact, 2, mix[slot])
+        own = batch.slot == slot
+        for found, wanted in zip((logits[own], vectors[slot], -losses[own]), expected, strict=True):
+            np.testing.assert_allclose(found, wanted, atol=1e-5, rtol=1e-5)

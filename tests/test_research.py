@@ -1,0 +1,217 @@
+"""similar, explain, the heads' scores, the scikit-learn transformer and export."""
+
+import json
+import pickle
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import ROOT, TINY, cli, python
+from sklearn.base import clone
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics.pairwise import cosine_similarity
+from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import mpvaa_jax as mpvaa
+from mpvaa_jax.runs.folder import RunFolder
+
+
+@pytest.fixture(scope="module")
+def family(_frames):
+    rows = _frames["codes"].merge(_frames["visits"]).query("kind == 'diagnosis' and code != '4280'")
+    return rows.groupby("patient_id").code.first().str[0]
+
+
+def test_similar_patients_and_codes(model, cohort, family, capsys):
+    found, vectors = mpvaa.similar(model, cohort, "pt0003x", top=5), model.embed(cohort)
+    expected = pd.Series(cosine_similarity(vectors.loc[["pt0003x"]], vectors)[0], vectors.index).nlargest(6)[
+        1:
+    ]
+    assert list(found.index) == list(expected.index)
+    np.testing.assert_allclose(found.similarity, expected, atol=1e-5)
+    own = [set(cohort.select(patient).codes.code) for patient in ("pt0003x", found.index[0])]
+    assert {entry.split()[0] for entry in found.shared.iloc[0]} == own[0] & own[1] != set()
+    assert (family[found.index] == family["pt0003x"]).all()
+    assert cli("similar", model.path, "--code", "600.1", "--top", 3, "--json") == 0
+    assert sum(row["code"].startswith("6") for row in json.loads(capsys.readouterr().out)) >= 2
+    assert cli("similar", model.path, "--patient", "pt0003x") == 0
+    assert (
+        cli("similar", model.path, "--patient", "nobody")
+        == cli("similar", model.path, "--code", "nothing")
+        == 2
+    )
+
+
+def test_attributions_add_up_to_the_score(model, cohort, family):
+    vectors = model.embed(cohort)
+    probe, own = (
+        make_pipeline(StandardScaler(), LogisticRegression()).fit(vectors, family == "5"),
+        vectors.loc[["pt0003x"]],
+    )
+    for options, expected in (
+        ({}, np.linalg.norm(own)),
+        ({"other": "pt0004x"}, cosine_similarity(own, vectors.loc[["pt0004x"]])[0, 0]),
+        ({"probe": probe}, probe.decision_function(own)[0]),
+    ):
+        found = mpvaa.explain(model, cohort, "pt0003x", **options)
+        assert found.score == pytest.approx(expected, abs=1e-3)
+        for parts in (found.codes.contribution, found.visits, found.views):
+            assert found.baseline + parts.sum() == pytest.approx(expected, abs=1e-3)
+    with pytest.raises(mpvaa.InputError, match="linear"):
+        mpvaa.explain(
+            model,
+            cohort,
+            "pt0003x",
+            probe=RandomForestClassifier(5, random_state=0).fit(vectors, vectors.e0 > 0),
+        )
+
+
+def test_removing_the_top_codes_moves_the_score_more_than_removing_random_ones(model, cohort, frames):
+    rng, codes = np.random.default_rng(0), frames["codes"]
+    weights, patients = rng.normal(size=16), frames["visits"].patient_id.value_counts().index[:12]
+    tables = [mpvaa.explain(model, cohort, patient, probe=weights).codes for patient in patients]
+
+    def score(removed):
+        gone = (codes.visit_id + codes.kind + "/" + codes.system + "/" + codes.code).isin(
+            removed.visit_id + removed.code
+        )
+        return (
+            model.embed(mpvaa.Cohort.from_frames(**frames | {"codes": codes[~gone]})).loc[patients] @ weights
+        )
+
+    top = score(pd.concat([table.head(2) for table in tables]))
+    random = np.mean(
+        [score(pd.concat([table.sample(2, random_state=rng) for table in tables])) for _ in range(3)], axis=0
+    )
+    assert (top < random).mean() > 0.8
+
+
+def test_the_explanation_page_is_offline_and_escapes_the_data(model, frames, tmp_path):
+    from helpers import write_frames
+
+    frames["visits"].loc[frames["visits"].patient_id == "pt0003x", "patient_id"] = "<script>$x"
+    assert (
+        cli(
+            "explain",
+            model.path,
+            "--data",
+            write_frames(frames, tmp_path / "data"),
+            "--patient",
+            "<script>$x",
+            "--out",
+            tmp_path / "a.html",
+        )
+        == 0
+    )
+    page = (tmp_path / "a.html").read_text()
+    assert page.count("data:image/png") == 3
+    assert "&lt;script&gt;$x" in page
+    assert not any(leak in page for leak in ("<script", "http:", "https:", "arrived feeling"))
+
+
+def test_next_diagnoses_come_from_the_patients_family(model, cohort, family):
+    found = mpvaa.next_diagnoses(model, cohort, top=3)
+    assert found.loc["pt0003x"]["rank"].tolist() == [1, 2, 3]
+    found = found[found["name"] != "heart failure"]
+    assert (found.code.str[len("diagnosis/ICD9/")] == family[found.index]).mean() > 0.9
+
+
+def test_the_reconstruction_score_flags_a_record_that_mixes_families(model, frames):
+    odd = (
+        frames["codes"]
+        .iloc[:4]
+        .assign(visit_id="pt0003x-0", kind="diagnosis", system="ICD9", code=["5041", "6001", "7051", "8011"])
+    )
+    frames["codes"] = pd.concat([frames["codes"][~frames["codes"].visit_id.str.startswith("pt0003x")], odd])
+    found = mpvaa.reconstruction_score(model, mpvaa.Cohort.from_frames(**frames))
+    assert found.unusual["pt0003x"]
+    assert found.unusual.mean() < 0.1
+
+
+def test_the_transformer_works_in_pipelines(model, cohort, family):
+    embedder = mpvaa.PatientEmbedder(cohort, model)
+    assert (
+        cross_val_score(
+            make_pipeline(embedder, LogisticRegression()), family.index, family, cv=3, error_score="raise"
+        ).min()
+        > 0.9
+    )
+    ids = ["pt0009x", "pt0001x", "pt0009x"]
+    fitted = pickle.loads(pickle.dumps(clone(embedder).fit(ids)))
+    np.testing.assert_allclose(fitted.transform(ids), model.embed(cohort).loc[ids], atol=1e-5)
+    visits = cohort.visits[["patient_id", "visit_id"]][::-50]
+    np.testing.assert_allclose(
+        fitted.set_output(transform="pandas").transform(visits),
+        model.embed(cohort, "visits")[::-50],
+        atol=1e-5,
+    )
+
+
+def test_the_transformer_trains_on_the_patients_it_is_given_alone(cohort, family):
+    config = mpvaa.load_config(TINY, train={"epochs": 1}, graph={"steps": 0})
+    fitted = mpvaa.PatientEmbedder(cohort, config=config).fit(family.index[family != "8"])
+    assert {key[15] for key in fitted.model_.vocabulary.codes if key.startswith("diagnosis")} == set("4567")
+    assert np.isfinite(fitted.transform(family.index)).all()
+
+
+def test_an_export_holds_no_patient_path_or_note_and_runs_without_this_package(
+    model, cohort, folder, tmp_path
+):
+    run, out = shutil.copytree(model.path, tmp_path / "run"), tmp_path / "shared"
+    stored = RunFolder(run)
+    stored.write(
+        "config.json",
+        stored.read("config.json")
+        | {"split": {"file": "/secret/split.csv"}, "data": {"lexicon": "/secret/a.rrf"}},
+    )
+    assert cli("export", run, "--out", out) == 0
+    content = b"".join(path.read_bytes() + path.name.encode() for path in out.rglob("*") if path.is_file())
+    content += repr(RunFolder(out).best.latest()).encode()
+    for planted in (
+        "pt00",
+        "/secret",
+        str(folder),
+        str(tmp_path),
+        str(ROOT),
+        "site-packages",
+        "arrived feeling",
+    ):
+        assert planted.encode() not in content, planted
+    shared = mpvaa.restore(out)
+    np.testing.assert_array_equal(shared.embed(cohort), model.embed(cohort))
+
+    batch = next(iter(shared.batches(cohort)))
+    np.savez(tmp_path / "batch.npz", **batch.arrays())
+    script = """
+import sys, jax, numpy
+function = jax.export.deserialize(bytearray(open("shared/embed.jaxexport", "rb").read()))
+numpy.save("vectors.npy", function.call(dict(numpy.load("batch.npz"))))
+print(function.platforms, "mpvaa_jax" in sys.modules)
+"""
+    assert python("-c", script, cwd=tmp_path).stdout == "('cpu', 'cuda', 'tpu') False\n"
+    np.testing.assert_allclose(
+        np.load(tmp_path / "vectors.npy")[batch.mask],
+        model.embed(cohort).iloc[batch.index[batch.mask]],
+        atol=1e-5,
+    )
+    assert cli("export", run, "--out", out) == 2
+
+
+def test_an_export_can_leave_rare_terms_out(model, cohort, tmp_path):
+    fewest = (
+        max(
+            n
+            for key, n in zip(model.vocabulary.codes, model.vocabulary.patients, strict=True)
+            if key.startswith("procedure")
+        )
+        + 1
+    )
+    shared = mpvaa.export(model, tmp_path / "shared", min_patients=fewest)
+    assert "procedure" not in (tmp_path / "shared" / "vocabulary.json").read_text()
+    assert min(shared.vocabulary.features["notes"].values()) >= fewest
+    pd.testing.assert_frame_equal(shared.embed_codes(), model.embed_codes().loc[shared.embed_codes().index])
+    assert np.isfinite(shared.embed(cohort)).all(axis=None)

@@ -1,0 +1,265 @@
+import gzip
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import frames_of
+
+import mpvaa_jax as mpvaa
+from mpvaa_jax.config import SplitConfig, ViewsConfig
+from mpvaa_jax.records import titles
+from mpvaa_jax.records.codemaps import in_code_list, read_code_list
+from mpvaa_jax.records.words import Matcher, Words, word_starts
+from mpvaa_jax.splits import split_patients
+from mpvaa_jax.views.packing import Layout, first_fit
+from mpvaa_jax.views.timeline import encode
+from mpvaa_jax.views.vocabulary import fit_vocabulary
+
+NOTE = "Seen by [**Dr X**] for severe chest pain; congestive heart failure worsened overnight. Aspirin given."
+
+
+def timeline_of(cohort, **options):
+    config = ViewsConfig(**{"min_term_patients": 1} | options)
+    return encode(cohort, fit_vocabulary(cohort, np.ones(len(cohort.patient_ids), bool), config), config)
+
+
+def named(timeline, view, facts, owner):
+    return {
+        list(timeline.vocabulary.features[view])[value]
+        for value in facts.value[facts.first[owner] : facts.first[owner + 1]]
+    }
+
+
+def with_note(**options):
+    visits = pd.DataFrame({"patient_id": ["a"], "visit_id": "7", "start": 0})
+    names = ["Congestive heart failure, unspecified", "Anemia NOS"]
+    codes = pd.DataFrame(
+        {"visit_id": "7", "kind": "diagnosis", "system": "ICD9", "code": ["428.0", "285.9"], "name": names}
+    )
+    return mpvaa.Cohort.from_frames(
+        visits, codes, notes=pd.DataFrame({"visit_id": ["7"], "text": NOTE}), **options
+    )
+
+
+def test_the_context_of_a_mention_is_two_words_each_side():
+    timeline = timeline_of(with_note())
+    assert named(timeline, "notes", timeline.contexts, 1) == {"chest", "pain", "worsened", "overnight"}
+    assert named(timeline, "notes", timeline.contexts, 0) == set()
+    terms = named(timeline, "notes", timeline.features["notes"], 0)
+    assert "concept:congestive heart failure" in terms
+    assert not terms & {"dr", "for", "heart"}
+
+
+def mrconso(cui, language, source, code, term, suppress="N"):
+    return "|".join([cui, language, *[""] * 9, source, "", code, term, "", suppress, "", "\n"])
+
+
+@pytest.mark.parametrize("route", ["lexicon", "mrconso", "spans", "mmi"])
+def test_every_route_to_concepts_gives_the_same_context(tmp_path, route):
+    found = {"C1": "chest pain", "C2": "heart failure", "C3": "Aspirin"}
+    spans = [(NOTE.index(term), len(term), cui) for cui, term in found.items()]
+    rrf = mrconso("C1", "ENG", "MSH", "D1", "Chest Pain") + mrconso(
+        "C2", "ENG", "ICD9CM", "428.0", "Heart Failure"
+    )
+    rrf += (
+        mrconso("C3", "ENG", "MSH", "D3", "aspirin")
+        + mrconso("C4", "GER", "MSH", "D4", "worsened")
+        + mrconso("C5", "ENG", "MSH", "D5", "overnight", "O")
+    )
+    option, name, content = {
+        "lexicon": (
+            "lexicon",
+            "terms.csv",
+            "term,concept,system,code\nchest pain,C1,,\nheart failure,C2,ICD9,428.0\naspirin,C3,,\nby,C9,,\n",
+        ),
+        "mrconso": ("lexicon", "MRCONSO.RRF.gz", rrf),
+        "spans": (
+            "annotations",
+            "spans.csv",
+            "note_id,start,end,concept\n"
+            + "".join(f"7,{at},{at + n},{cui}\n" for at, n, cui in spans)
+            + "8,0,1,C9\n",
+        ),
+        "mmi": (
+            "annotations",
+            "7.mmi",
+            "".join(
+                f'USER|MMI|5.1|Name|{cui}|[sosy]|["a|b"-tx-1]|TX|{at}/{n}|C23.8\n' for at, n, cui in spans
+            ),
+        ),
+    }[route]
+    (tmp_path / name).write_bytes(
+        gzip.compress(content.encode()) if name.endswith("gz") else content.encode()
+    )
+    timeline = timeline_of(with_note(**{option: tmp_path / name}))
+    assert list(timeline.vocabulary.features["notes"]) == ["concept:C1", "concept:C2", "concept:C3"]
+    assert named(timeline, "notes", timeline.contexts, 1) == {"concept:C1"}
+    assert timeline.cohort.links.to_numpy().tolist() == (
+        [["C2", "diagnosis/ICD9/4280"]] if option == "lexicon" else []
+    )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_matcher_agrees_with_a_regular_expression(seed):
+    rng = np.random.default_rng(seed)
+    phrases = sorted(
+        {" ".join(rng.choice(list("abc"), rng.integers(1, 5))) for _ in range(8)}, key=lambda p: (-len(p), p)
+    )
+    texts = [" ".join(rng.choice(list("abcd;"), 80, p=[0.3, 0.3, 0.3, 0.05, 0.05])) for _ in range(3)]
+    assert [phrases[n] for n in Matcher(phrases).find(Words.of(texts)).phrase] == [
+        m for text in texts for m in re.findall("|".join(phrases), text)
+    ]
+
+
+def test_character_offsets_count_the_same_words():
+    text = "Pt's [**2101-3-4**] T=37.5°C, naïve_B-cell ___ ½ dose;\n\nİV 5mg."
+    assert len(word_starts(text)) == len(Words.of([text]).word)
+
+
+@pytest.mark.parametrize(
+    ("title", "kind", "expected"),
+    [
+        ("Congestive heart failure, unspecified", "diagnosis", "congestive heart failure"),
+        ("Other and unspecified hyperlipidemia", "diagnosis", "hyperlipidemia"),
+        ("Diabetes mellitus without mention of complication, type II", "diagnosis", "diabetes mellitus"),
+        ("Essential (primary) hypertension", "diagnosis", "essential hypertension"),
+        ("Lisinopril 10 MG Oral Tablet", "medication", "lisinopril"),
+        ("Other specified complications", "diagnosis", None),
+    ],
+)
+def test_titles_become_phrases(title, kind, expected):
+    assert (titles.phrases(title, kind) or [None])[-1] == expected
+
+
+def test_the_matcher_finds_diseases_in_real_notes(data):
+    notes = pd.read_csv(data / "aci-bench" / "train.csv").note
+    visits = pd.DataFrame({"patient_id": notes.index, "visit_id": notes.index, "start": 0})
+    codes = visits.assign(kind="diagnosis", system="ICD9", code="428.0")
+    lexicon = data / "terms" / "allXREFinDO.tsv"
+    cohort = mpvaa.Cohort.from_frames(visits, codes, notes=visits.assign(text=notes), lexicon=lexicon)
+    found = set(
+        cohort.visits.visit_id[
+            cohort.notes.visit[cohort.spans.note[cohort.spans.concept == "DOID:6000"]]
+        ].astype(int)
+    )
+    assert found == set(notes.index[notes.str.contains("congestive heart failure", case=False)]) != set()
+    assert ["DOID:6000", "diagnosis/ICD9/4280"] in cohort.links.to_numpy().tolist()
+
+
+def test_bins_on_a_worked_example():
+    visits = pd.DataFrame(
+        {"patient_id": list("abcdef"), "visit_id": range(6), "start": 0, "age": [0.5, 39, 40, 70, None, 30]}
+    )
+    visits = visits.assign(
+        weight_kg=[3, 60, 60, 95, None, 85],
+        height_cm=[None, None, 150, 200, None, None],
+        gender=["M", "f", None, "F", None, "M"],
+    )
+    labs = pd.DataFrame({"visit_id": range(6), "item": "k", "value": range(1, 7)})
+    labs = pd.concat(
+        [
+            labs,
+            pd.DataFrame(
+                {"visit_id": 0, "item": ["na", "urine"], "value": [150, "Cloudy"], "high": [145, None]}
+            ),
+        ]
+    )
+    timeline = timeline_of(mpvaa.Cohort.from_frames(visits, visits.assign(kind="diagnosis", code="x"), labs))
+    dem = [
+        {name for name in named(timeline, "dem", timeline.features["dem"], v) if "decade" not in name}
+        for v in range(5)
+    ]
+    assert dem == [
+        {"age=0", "weight=0", "gender=0"},
+        {"age=1", "weight=1", "gender=1"},
+        {"age=2", "weight=2"},
+        {"age=3", "weight=1", "gender=1"},
+        set(),
+    ]
+    assert [named(timeline, "lab", timeline.features["lab"], v) for v in range(6)] == [
+        {"k=q0", "na=high", "urine=text:cloudy"}, {"k=q0"}, {"k=q1"}, {"k=q1"}, {"k=q2"}, {"k=q2"},
+    ]  # fmt: skip
+
+
+def test_rare_words_and_codes_stay_out_of_the_vocabulary(frames):
+    frames["notes"].loc[0, "text"] = "Zebulon was here"
+    frames["labs"] = frames["labs"].astype({"value": object})
+    frames["labs"].loc[0, "value"] = "ask Zebulon"
+    frames["codes"].loc[0, ["code", "name"]] = "9999", None
+    vocabulary = timeline_of(mpvaa.Cohort.from_frames(**frames), min_term_patients=2, min_count=2).vocabulary
+    assert "zebulon" not in str(vocabulary).lower()
+    assert vocabulary.find(["diagnosis/ICD9/9999"]) == 0
+
+
+def test_grouping_by_stem_by_map_and_by_ccs(cohort, tmp_path, data):
+    keys = [
+        "diagnosis/ICD9/42833",
+        "diagnosis/ICD9/E8809",
+        "diagnosis/ICD10/E8809",
+        "procedure/ICD9/4281",
+        "medication/NDC/00000000001",
+    ]
+
+    def groups(grouping):
+        return [
+            key.split("/")[2] for key in timeline_of(cohort, grouping=str(grouping)).vocabulary.grouped(keys)
+        ]
+
+    (tmp_path / "map.csv").write_text("code,group\n00000000001,aspirin\n")
+    assert groups("icd3") == ["428", "E880", "E88", "428", "00000000001"]
+    assert groups(tmp_path / "map.csv") == ["42833", "E8809", "E8809", "4281", "aspirin"]
+    assert groups(data / "terms" / "ccs_multi_dx_tool_2015.csv") == [
+        "CCS 108",
+        "CCS 2603",
+        "E8809",
+        "4281",
+        "00000000001",
+    ]
+
+
+def test_code_lists_respect_kind_and_system():
+    keys = [
+        "diagnosis/ICD9/4281",
+        "procedure/ICD9/4281",
+        "diagnosis//428.1",
+        "diagnosis//428251008",
+        "diagnosis/ICD10/4281",
+        "diagnosis/ICD9/0389",
+    ]
+    assert in_code_list(keys, read_code_list("ICD9:428*, 38.9")).tolist() == [
+        True,
+        False,
+        True,
+        False,
+        False,
+        True,
+    ]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_packing_places_everyone_once_within_every_limit(seed):
+    sizes = np.random.default_rng(seed).integers(1, 40, (200, 9))
+    layout = Layout(*np.random.default_rng(seed).integers(40, 300, 9))
+    rows = first_fit(sizes, layout)
+    assert sorted(np.concatenate(rows)) == list(range(200))
+    assert all((sizes[row].sum(axis=0) <= layout).all() for row in rows)
+
+
+def test_the_split_depends_on_the_id_and_its_seed_alone(cohort, tmp_path):
+    config = SplitConfig(fractions=(0.7, 0.1, 0.2))
+    parts, fewer = (
+        split_patients(cohort, config),
+        split_patients(mpvaa.Cohort.from_frames(**frames_of(40, 9)), config),
+    )
+    assert parts[fewer.index].equals(fewer)
+    assert parts.value_counts(normalize=True).to_dict() == pytest.approx(
+        {"train": 0.7, "validation": 0.1, "test": 0.2}, abs=0.06
+    )
+    assert not parts.equals(split_patients(cohort, SplitConfig(1, config.fractions)))
+    (tmp_path / "split.csv").write_text("patient_id,split\npt0000x,held_out\npt0001x,Val\n")
+    with pytest.warns(mpvaa.DataWarning, match="298 patients are not in the given split"):
+        assert split_patients(cohort, SplitConfig(file=str(tmp_path / "split.csv")))[:2].tolist() == [
+            "test",
+            "validation",
+        ]
