@@ -20,6 +20,7 @@ from mpvaa_jax.errors import InputError, unknown
 View = Literal["dem", "lab", "notes"]
 VIEWS: tuple[View, ...] = ("dem", "lab", "notes")
 Pooling = Literal["mixed", "mean", "max", "concat", "last", "slots"]
+_MOST_ADDED_EPOCHS = 12
 Kernel = Literal["auto", "blocked", "dense", "fused"]
 
 
@@ -118,6 +119,7 @@ class ModelConfig:
 @dataclass(frozen=True)
 class TrainConfig:
     epochs: int = 10
+    min_steps: int = 0
     batch_size: int = 64
     learning_rate: float = 0.001
     schedule: Literal["constant", "cosine"] = "constant"
@@ -129,6 +131,10 @@ class TrainConfig:
     cuts: Literal["whole", "random", "all"] = "whole"
     checkpoint_every: int = 500
     init_from: str = ""
+
+    def epochs_for(self, epoch_steps: int) -> int:
+        """A small cohort gets more epochs, up to a limit, to reach `min_steps`."""
+        return max(self.epochs, min(math.ceil(self.min_steps / epoch_steps), _MOST_ADDED_EPOCHS))
 
 
 @dataclass(frozen=True)
@@ -183,7 +189,7 @@ class Config:
     def replace(self, changes: Mapping[str, Any]) -> "Config":
         """A copy with some settings changed, given as dotted keys or as nested tables."""
         values = self.flat()
-        for key, value in _flatten(changes).items():
+        for key, value in _exact_epochs(_flatten(changes)).items():
             if key not in _TYPES:
                 raise unknown("config key", key, _TYPES)
             values[key] = _convert(key, value, _TYPES[key])
@@ -258,7 +264,12 @@ def _read(source: str, seen: tuple[Path, ...]) -> dict[str, Any]:
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{source} is not valid TOML: {error}") from None
     base = values.pop("extends", "default")
-    return (_read(str(base), (*seen, path)) if base else {}) | values
+    return (_read(str(base), (*seen, path)) if base else {}) | _exact_epochs(values)
+
+
+def _exact_epochs(changes: dict[str, Any]) -> dict[str, Any]:
+    """Whoever sets the epochs alone gets just that many."""
+    return {"train.min_steps": 0} | changes if "train.epochs" in changes else changes
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

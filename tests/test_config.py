@@ -33,6 +33,8 @@ def test_a_file_and_settings_lay_over_default(tmp_path):
         (0.5, 0.25, 0.25),
         "1e3",
     )
+    assert [config.train.epochs_for(steps) for steps in (1, 100, 1000)] == [12, 5, 2]
+    assert config.replace({"train.epochs": 1}).train.epochs_for(1) == 1
     assert mpvaa.load_config("tpu").runtime.dtype == "bfloat16"
 
 

@@ -103,7 +103,7 @@ def test_eval_writes_every_task_and_floor_and_keeps_text_as_text(own, frames, tm
     page = (folder / "report.html").read_text()
     assert "<b>old" not in page
     assert "=&lt;b&gt;old$" in page
-    assert not any(leak in page for leak in ("http", "pt00", "arrived feeling"))
+    assert not any(leak in page for leak in ("http:", "https:", "pt00", "arrived feeling"))
     assert "\n'=<b>old$," in (folder / "tables" / "metrics.csv").read_text()
     predicted = pd.read_parquet(folder / "predictions" / path.name)
     assert list(predicted) == [

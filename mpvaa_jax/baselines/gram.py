@@ -4,6 +4,7 @@ The basic vectors start from GloVe over visits with their ancestors added, and a
 that predicts the next visit. The ancestors are ICD prefixes, or those of the file in `eval.hierarchy`.
 """
 
+import itertools
 from typing import Any
 
 import flax.linen as nn
@@ -41,8 +42,8 @@ def ancestry(keys: list[str], hierarchy: str) -> Int[np.ndarray, "codes depth"]:
         for path, row in zip(paths, look_up(keys, table), strict=True):
             if row >= 0:
                 path[1:-1] = [f"{path[-1]}/{name}" for name in table.ancestors[row]]
-    nodes = pd.DataFrame(paths).to_numpy()
-    return pd.factorize(nodes.T.ravel())[0].reshape(nodes.T.shape).T
+    levels = np.array(list(itertools.zip_longest(*paths)), object)
+    return pd.factorize(levels.ravel())[0].reshape(levels.shape).T
 
 
 def code_vectors(weights: Weights, nodes: Int[np.ndarray, "codes depth"]) -> Float[Array, "codes width"]:

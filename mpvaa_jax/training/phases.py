@@ -69,7 +69,7 @@ def plan_phases(network: MPVAA, epoch_steps: int, *, pretrain: bool = True) -> l
         return jnp.array([own, config.model.next_visit_weight * ahead, 0])
 
     first = config.graph.steps if config.graph.scope == "patient" and pretrain else 0
-    steps, average = config.train.epochs * epoch_steps, config.train.average
+    steps, average = config.train.epochs_for(epoch_steps) * epoch_steps, config.train.average
     graph = Stepper(of_graph, optax.adam(config.graph.learning_rate), config.seed, 0.0)
     model = Stepper(of_model, _optimizer(config.train, steps), config.seed, average)
     return [

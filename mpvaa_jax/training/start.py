@@ -20,7 +20,7 @@ from mpvaa_jax.views.timeline import Timeline, encode
 from mpvaa_jax.views.vocabulary import fit_vocabulary
 
 # Reading options may change, since the fingerprint says whether the cohort did.
-_MAY_CHANGE = ("data.", "runtime.", "eval.", "train.epochs", "train.checkpoint_every")
+_MAY_CHANGE = ("data.", "runtime.", "eval.", "train.epochs", "train.min_steps", "train.checkpoint_every")
 _PROFILED = 2048
 
 
