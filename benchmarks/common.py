@@ -27,17 +27,11 @@ def seconds(work: Callable[[], Any]) -> float:
 
 def peak_gb() -> float:
     """This process's own peak memory. `ru_maxrss` would count its parent's too."""
-    peak = next(
-        line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM")
-    )
+    peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
     return int(peak.split()[1]) * 1024 / 1e9
 
 
 def report(results: dict[str, Any], *, as_json: bool) -> None:
-    results = {
-        name: round(value, 3) if isinstance(value, float) else value for name, value in results.items()
-    }
+    results = {name: round(value, 3) if isinstance(value, float) else value for name, value in results.items()}
     results["machine"] = f"{platform.machine()}, {os.cpu_count()} cores"
-    print(
-        json.dumps(results) if as_json else "\n".join(f"{name}: {value}" for name, value in results.items())
-    )
+    print(json.dumps(results) if as_json else "\n".join(f"{name}: {value}" for name, value in results.items()))

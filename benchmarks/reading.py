@@ -36,8 +36,7 @@ def generate(folder: Path, rows: int) -> None:
     ids = {"SUBJECT_ID": patient, "HADM_ID": 100_000 + np.arange(visits)}
     tables = {
         "PATIENTS": {"SUBJECT_ID": np.unique(patient), "GENDER": "F", "DOB": "2040-01-01 00:00:00"},
-        "ADMISSIONS": ids
-        | {"ADMITTIME": start.astype("M8[s]"), "DISCHTIME": (start + 10**6).astype("M8[s]")},
+        "ADMISSIONS": ids | {"ADMITTIME": start.astype("M8[s]"), "DISCHTIME": (start + 10**6).astype("M8[s]")},
         "DIAGNOSES_ICD": {k: v.repeat(11) for k, v in ids.items()}
         | {"ICD9_CODE": rng.integers(1000, 6000, 11 * visits)},
         "D_LABITEMS": {
@@ -96,19 +95,13 @@ def note_megabytes_a_second() -> float:
             table.to_csv(f"{folder}/{name}.csv", index=False)
         cohort = mpvaa.read(folder, cache=False)
     vocabulary = fit_vocabulary(cohort, np.ones(len(cohort), bool), ViewsConfig())
-    return (
-        float(cohort.notes.text.str.len().sum())
-        / 1e6
-        / seconds(lambda: encode(cohort, vocabulary, ViewsConfig()))
-    )
+    return float(cohort.notes.text.str.len().sum()) / 1e6 / seconds(lambda: encode(cohort, vocabulary, ViewsConfig()))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=28_000_000)
-    parser.add_argument(
-        "--folder", type=Path, help="keep the generated files here, and use them if they are there"
-    )
+    parser.add_argument("--folder", type=Path, help="keep the generated files here, and use them if they are there")
     parser.add_argument("--pyhealth", metavar="PYTHON", help="the Python of an environment that has PyHealth")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--only", choices=["scan", "views"], help=argparse.SUPPRESS)

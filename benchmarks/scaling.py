@@ -37,17 +37,13 @@ def main() -> None:
     args = parser.parse_args()
     if args.what == "epoch":
         cohort = synthetic(2000)
-        small, large = (
-            second_epoch_seconds(cohort.select(cohort.patient_ids[:count])) for count in (200, 2000)
-        )
+        small, large = (second_epoch_seconds(cohort.select(cohort.patient_ids[:count])) for count in (200, 2000))
         results = {"seconds_200_patients": small, "seconds_2000_patients": large, "ratio": large / small}
     else:
         config, cohort, found = mpvaa.load_config("paper"), synthetic(7499), []
         everyone = np.ones(len(cohort), bool)
         timeline = encode(cohort, fit_vocabulary(cohort, everyone, config.views), config.views)
-        took = seconds(
-            lambda: found.append(fit_cohort_graph(timeline, everyone, VIEWS, width=500, steps=100, seed=0))
-        )
+        took = seconds(lambda: found.append(fit_cohort_graph(timeline, everyone, VIEWS, width=500, steps=100, seed=0)))
         results = {"codes": len(found[0].tables), "seconds": took, "peak_gb": peak_gb()}
         results |= {f"held_out_auroc_{view}": value for view, value in found[0].auroc.items()}
     report(results, as_json=args.json)

@@ -27,9 +27,7 @@ class Patient:
         groups = len(columns["groups.size"])
         adjacency = np.zeros((groups, groups), np.float32)
         adjacency[columns["edges.receiver"], columns["edges.sender"]] = columns["edges.weight"]
-        tokens = (
-            torch.tensor(columns[f"tokens.{name}"]).long() for name in ("code", "group", "class", "repeats")
-        )
+        tokens = (torch.tensor(columns[f"tokens.{name}"]).long() for name in ("code", "group", "class", "repeats"))
         similarity = columns["pairs.weight"].reshape(groups, -1, 3)
         return cls(*tokens, *map(torch.tensor, (columns["groups.size"], adjacency, similarity)))
 
@@ -50,9 +48,7 @@ class Attention(nn.Module):
     def __init__(self, weights: dict[str, Any], heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.query, self.key, self.value, self.out = (
-            _linear(weights[n]) for n in ("query", "key", "value", "out")
-        )
+        self.query, self.key, self.value, self.out = (_linear(weights[n]) for n in ("query", "key", "value", "out"))
 
     def forward(self, x: Tensor, memory: Tensor, real: Tensor | None) -> Tensor:
         """Causal when there is no mask: padding comes last, so no real token sees it."""
@@ -91,9 +87,7 @@ class Layer(nn.Module):
 
 
 def _view(tree: Any, number: int) -> Any:
-    return (
-        {key: _view(value, number) for key, value in tree.items()} if isinstance(tree, dict) else tree[number]
-    )
+    return {key: _view(value, number) for key, value in tree.items()} if isinstance(tree, dict) else tree[number]
 
 
 class TorchMPVAA(nn.Module):

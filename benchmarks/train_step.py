@@ -44,11 +44,7 @@ def matmul_rate(dtype: str) -> float:
     for m, k, n in ((2048, 2048, 2048), (4096, 512, 4096), (4096, 4096, 4096)):
         a, b = jnp.ones((m, k), dtype), jnp.ones((k, n), dtype)
         rates.append(
-            2
-            * m
-            * k
-            * n
-            / min(seconds(lambda a=a, b=b: multiply(a, b).block_until_ready()) for _ in range(4))
+            2 * m * k * n / min(seconds(lambda a=a, b=b: multiply(a, b).block_until_ready()) for _ in range(4))
         )
     return max(rates)
 
@@ -89,9 +85,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="end with one line of JSON")
     parser.add_argument("--patients", type=int, default=7499)
     parser.add_argument("--batches", type=int, default=2)
-    parser.add_argument(
-        "--no-torch", action="store_true", help="leave out the PyTorch baseline, which runs on the CPU"
-    )
+    parser.add_argument("--no-torch", action="store_true", help="leave out the PyTorch baseline, which runs on the CPU")
     parser.add_argument("--set", nargs="+", default=[], metavar="section.key=value")
     args = parser.parse_args()
     if not args.no_torch:
@@ -123,14 +117,10 @@ def main() -> None:
     loss = float(phase.stepper.score(state.params | state.frozen, [feeder.work(few)]).sum())
     warm = [feeder.work(sampler.step(step)) for step in steps]
     once = list({rows.batch.code.shape: rows for work in warm for rows in work.rounds}.values())
-    state, tally, done = jax.block_until_ready(
-        phase.stepper.step(state, tally, warm[0]._replace(rounds=once), 0, 0)
-    )
+    state, tally, done = jax.block_until_ready(phase.stepper.step(state, tally, warm[0]._replace(rounds=once), 0, 0))
     start = ready = time.perf_counter()
     waited = 0.0
-    for step, work in enumerate(
-        ahead(lambda step: feeder.work(sampler.step(step)), steps, config.runtime.prefetch)
-    ):
+    for step, work in enumerate(ahead(lambda step: feeder.work(sampler.step(step)), steps, config.runtime.prefetch)):
         waited += time.perf_counter() - ready
         state, tally, done = phase.stepper.step(state, tally, work, step, step)
         done.block_until_ready()

@@ -33,9 +33,7 @@ def convert(source: Path, out: Path) -> None:
     codes = pd.concat(
         [diagnoses.assign(kind="diagnosis", system="ICD9"), drugs.assign(kind="medication", name=drugs.code)]
     )
-    labs = rows.melt("visit_id", ["A1Cresult", "max_glu_serum"], var_name="item").query(
-        "value not in ['None', '']"
-    )
+    labs = rows.melt("visit_id", ["A1Cresult", "max_glu_serum"], var_name="item").query("value not in ['None', '']")
     # Every patient is labelled: keeping only those who return would select on the label.
     labels = ids.assign(label=(rows.readmitted == "<30").astype(int))[
         ~rows.discharge_disposition_id.isin(DEATH + HOSPICE)
@@ -50,9 +48,7 @@ def convert(source: Path, out: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument(
-        "source", type=Path, help="diabetic_data.csv, gzipped or not, or the folder that holds it"
-    )
+    parser.add_argument("source", type=Path, help="diabetic_data.csv, gzipped or not, or the folder that holds it")
     parser.add_argument("out", type=Path, help="the folder to write the tables to")
     args = parser.parse_args()
     found = sorted(args.source.glob("diabetic_data.csv*")) if args.source.is_dir() else [args.source]

@@ -18,15 +18,11 @@ with_code = cohort.codes.visit[cohort.codes.code == "diagnosis/ICD9/4280"]
 labels = batches.ids.isin(cohort.visits.patient_id.iloc[with_code]).astype(np.float32)
 
 params = {"encoder": model.params, "head": {"weights": jnp.zeros(model.width), "bias": jnp.zeros(())}}
-optimizer = optax.partition(
-    {"encoder": optax.adam(1e-4), "head": optax.adam(3e-2)}, {name: name for name in params}
-)
+optimizer = optax.partition({"encoder": optax.adam(1e-4), "head": optax.adam(3e-2)}, {name: name for name in params})
 
 
 def loss(params, batch, key):
-    logits = (
-        model.apply(params["encoder"], batch, key=key) @ params["head"]["weights"] + params["head"]["bias"]
-    )
+    logits = model.apply(params["encoder"], batch, key=key) @ params["head"]["weights"] + params["head"]["bias"]
     return optax.sigmoid_binary_cross_entropy(logits, jnp.asarray(labels)[batch.index]).mean(where=batch.mask)
 
 

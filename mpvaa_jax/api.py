@@ -33,9 +33,7 @@ def train(
     from mpvaa_jax.training.trainer import train_run
 
     if not isinstance(cohort, Cohort):
-        raise InputError(
-            f"Expected a Cohort, not {type(cohort).__name__}. Use mpvaa.read or Cohort.from_frames."
-        )
+        raise InputError(f"Expected a Cohort, not {type(cohort).__name__}. Use mpvaa.read or Cohort.from_frames.")
     resolved = load_config(config, **changes).replace({"data": cohort.origin.get("options", {})})
     return train_run(cohort, resolved, RunFolder(new_run_path() if out is None else out))
 

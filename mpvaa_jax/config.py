@@ -328,9 +328,7 @@ def _validate(config: Config) -> None:
     if config.graph.scope == "none" and not model.code_vectors:
         raise InputError("graph.scope=none leaves tokens without a vector. Set model.code_vectors=true.")
     if model.predicts_next_visit and config.train.cuts == "whole":
-        raise InputError(
-            "A next-visit loss needs train.cuts=random or all: a whole history has no next visit."
-        )
+        raise InputError("A next-visit loss needs train.cuts=random or all: a whole history has no next visit.")
     if config.data.timezone:
         try:
             zoneinfo.ZoneInfo(config.data.timezone)

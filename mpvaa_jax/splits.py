@@ -30,7 +30,5 @@ def split_patients(cohort: Cohort, config: SplitConfig, fixed: Mapping[str, str]
             raise InputError(f"split.file {config.file} names none of the cohort's patients.")
     parts = pd.Series(ids.map({**listed, **(fixed or {})}), ids, dtype=object, name="part")
     if listed and parts.isna().any():
-        warn(
-            f"{parts.isna().sum():,} patients are not in the given split, and are placed by split.fractions."
-        )
+        warn(f"{parts.isna().sum():,} patients are not in the given split, and are placed by split.fractions.")
     return parts.where(parts.notna(), hashed)

@@ -46,14 +46,10 @@ class PatientEmbedder(TransformerMixin, BaseEstimator):
     def transform(self, X: Any) -> Float[np.ndarray, "rows width"]:
         check_is_fitted(self, "model_")
         ids = _ids(X)
-        table = self.model_.embed(
-            self.cohort.select(ids.patient_id), "patients" if ids.shape[1] == 1 else ids
-        )
+        table = self.model_.embed(self.cohort.select(ids.patient_id), "patients" if ids.shape[1] == 1 else ids)
         wanted = len(ids.drop_duplicates()) if ids.shape[1] == 1 else len(ids)
         if len(table) < wanted:
-            raise InputError(
-                f"{wanted - len(table):,} of the rows have no code, and so no vector. Leave them out."
-            )
+            raise InputError(f"{wanted - len(table):,} of the rows have no code, and so no vector. Leave them out.")
         return (table.loc[ids.patient_id] if ids.shape[1] == 1 else table).to_numpy()
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:

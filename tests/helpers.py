@@ -30,13 +30,9 @@ def frames_of(patients, seed):
         )
         for step in range(rng.integers(1, 5)):
             visit, end = f"{patient}-{step}", start + pd.Timedelta(days=int(rng.integers(1, 6)))
-            visits.append(
-                (patient, visit, start, end, age + step, gender, float(rng.integers(40, 110)), "inpatient")
-            )
+            visits.append((patient, visit, start, end, age + step, gender, float(rng.integers(40, 110)), "inpatient"))
             members = rng.choice(6, rng.integers(1, 4), replace=False)
-            codes += [
-                (visit, "diagnosis", "ICD9", f"{family + 5}0{m}1", code_name(family, m)) for m in members
-            ]
+            codes += [(visit, "diagnosis", "ICD9", f"{family + 5}0{m}1", code_name(family, m)) for m in members]
             if rng.random() < (0.6 if family == 0 else 0.1):
                 codes.append((visit, "diagnosis", "ICD9", "4280", "heart failure"))
             if rng.random() < 0.7:
@@ -44,9 +40,7 @@ def frames_of(patients, seed):
             if rng.random() < 0.2:
                 codes.append((visit, "procedure", "ICD9", f"0{family}11", None))
             labs += [
-                (visit, item, round(rng.normal(5, 2), 2), 4, 6.5)
-                for item in ("sodium", "urea")
-                if rng.random() < 0.6
+                (visit, item, round(rng.normal(5, 2), 2), 4, 6.5) for item in ("sodium", "urea") if rng.random() < 0.6
             ]
             if rng.random() < 0.7:
                 said = [

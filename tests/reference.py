@@ -45,8 +45,7 @@ def multi_head(queries, memory, p, heads, causal):  # eqs. 4-6
     for head in range(heads):
         own = slice(head * depth, (head + 1) * depth)
         q, k, v = (
-            x @ p[name]["kernel"][:, own]
-            for x, name in ((queries, "query"), (memory, "key"), (memory, "value"))
+            x @ p[name]["kernel"][:, own] for x, name in ((queries, "query"), (memory, "key"), (memory, "value"))
         )
         scores = q @ k.T / np.sqrt(depth)
         out.append(softmax(np.where(np.tri(len(q)) > 0, scores, -np.inf) if causal else scores) @ v)
@@ -54,9 +53,7 @@ def multi_head(queries, memory, p, heads, causal):  # eqs. 4-6
 
 
 def layer_norm(x, p):
-    return (x - x.mean(axis=1, keepdims=True)) / np.sqrt(x.var(axis=1, keepdims=True) + 1e-6) * p[
-        "scale"
-    ] + p["bias"]
+    return (x - x.mean(axis=1, keepdims=True)) / np.sqrt(x.var(axis=1, keepdims=True) + 1e-6) * p["scale"] + p["bias"]
 
 
 def feed_forward(x, p):  # eqs. 9-10 and 16-17
@@ -74,18 +71,14 @@ def mpvaa(visits, params, heads, mix):
     logits, fused = [], 0
     for number, view in enumerate(("dem", "lab", "notes")):
         logits.append(
-            graph_logits(visits, view, params["graph"]["w0"][:, number], params["graph"]["w1"][number])[
-                sequence
-            ]
+            graph_logits(visits, view, params["graph"]["w0"][:, number], params["graph"]["w1"][number])[sequence]
         )
         h = softmax(logits[-1])
         for _, p in sorted(pick(params["encoders"], number).items()):
             h = feed_forward(
                 layer_norm(multi_head(h, h, p["attention"], heads, False) + h, p["attention_norm"]), p
             )  # eqs. 7-10
-        fused = (
-            fused + (mix * h.max(axis=0) + (1 - mix) * h.mean(axis=0)) @ params["fusion"][number]
-        )  # eqs. 11-13, 18
+        fused = fused + (mix * h.max(axis=0) + (1 - mix) * h.mean(axis=0)) @ params["fusion"][number]  # eqs. 11-13, 18
 
     h = np.vstack([np.zeros(len(fused)), softmax(logits[0])[:-1]])
     for _, p in sorted(params["decoder"].items()):

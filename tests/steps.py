@@ -25,9 +25,7 @@ def setting_up(**runtime):
     profile = Profile.measure(timeline, sampler.cuts, everyone, graphs=True)
     feeder = Feeder(timeline, profile, config, Topology(jax.local_device_count()), sampler.size)
     network, rng = build_network(config, timeline.vocabulary, profile), np.random.default_rng(0)
-    shapes = jax.eval_shape(
-        network.init, jax.random.key(0), blank(feeder.layout), np.zeros(feeder.layout.slots)
-    )
+    shapes = jax.eval_shape(network.init, jax.random.key(0), blank(feeder.layout), np.zeros(feeder.layout.slots))
     params = jax.tree.map(lambda shape: rng.normal(0, 0.3, shape.shape).astype(np.float32), shapes["params"])
     phase = plan_phases(network, sampler.steps)[1]
     return phase, phase.start(params), feeder.work(sampler.step(0))

@@ -40,11 +40,7 @@ def study():
                 (f"p{patient}", f"p{patient}-{step}", step, f"{patient % FAMILIES + 5}{m:02d}1")
                 for m in rng.choice(MEMBERS, 4, False)
             ]
-    rows += [
-        (f"q{f}{m:02d}", f"q{f}{m:02d}", 0, f"{f + 5}{m:02d}1")
-        for f in range(FAMILIES)
-        for m in range(MEMBERS)
-    ]
+    rows += [(f"q{f}{m:02d}", f"q{f}{m:02d}", 0, f"{f + 5}{m:02d}1") for f in range(FAMILIES) for m in range(MEMBERS)]
     rows += [
         (f"r{n}", f"r{n}-{step}", step, code)
         for n, own in enumerate([("5001", "6001"), ("6001", "5001")])
@@ -67,11 +63,7 @@ def study():
 
 def vectors(study, name, prefix):
     visits = study.cohort.visits
-    rows = (
-        visits[visits.patient_id.str.startswith(prefix)]
-        .drop_duplicates("patient_id", keep="last")
-        .index.to_numpy()
-    )
+    rows = visits[visits.patient_id.str.startswith(prefix)].drop_duplicates("patient_id", keep="last").index.to_numpy()
     return study.once(name, lambda: BASELINES[name](study))(Cuts(rows, np.full(len(rows), np.inf)))
 
 
@@ -79,10 +71,7 @@ def vectors(study, name, prefix):
 def test_codes_of_a_family_end_up_together(study, name):
     codes = vectors(study, name, "q")
     assert codes.shape == (FAMILIES * MEMBERS, 12)
-    assert (
-        cross_val_score(KNeighborsClassifier(3), codes, np.repeat(range(FAMILIES), MEMBERS), cv=3).mean()
-        > 0.85
-    )
+    assert cross_val_score(KNeighborsClassifier(3), codes, np.repeat(range(FAMILIES), MEMBERS), cv=3).mean() > 0.85
     # Only the recurrent one knows the order of visits.
     assert np.allclose(*vectors(study, name, "r"), atol=1e-5) == (name != "lstm-ae")
     additive = np.allclose(vectors(study, name, "s"), codes[0] + codes[MEMBERS], atol=1e-4)
@@ -115,9 +104,7 @@ def test_a_model_trains_on_cohort_wide_graphs(study, tmp_path):
 def test_simple_fusions(study):
     narrow, full = (fusions.view_tables(study, width)[1:] for width in (4, 12))
     np.testing.assert_allclose(np.linalg.norm(full, axis=-1), 1, atol=1e-5)
-    np.testing.assert_allclose(
-        vectors(study, "concat", "q"), np.hstack(list(narrow.swapaxes(0, 1))), atol=1e-6
-    )
+    np.testing.assert_allclose(vectors(study, "concat", "q"), np.hstack(list(narrow.swapaxes(0, 1))), atol=1e-6)
     np.testing.assert_allclose(vectors(study, "avg", "q"), full.mean(axis=1), atol=1e-6)
     joined = fusions.view_tables(study, 12).reshape(len(full) + 1, -1)
     leading = np.linalg.eigh((joined @ joined.T).astype(float))[1][1:, -1]
@@ -165,9 +152,7 @@ def test_med2vec_has_both_losses_and_non_negative_code_vectors(study):
     }
     codes, dem, neighbours = np.array([[1.0, 0, 1]]), np.ones((1, 1)), np.array([[[0.0, 0, 0], [0, 1, 0]]])
     positive = np.maximum(weights["codes"]["w"], 0)
-    visit = np.maximum(
-        np.hstack([np.maximum(codes @ weights["codes"]["w"], 0), dem]) @ weights["visit"]["w"], 0
-    )
+    visit = np.maximum(np.hstack([np.maximum(codes @ weights["codes"]["w"], 0), dem]) @ weights["visit"]["w"], 0)
     p = np.exp(log_softmax(visit @ weights["out"]["w"]))[0]
     expected = -np.log([1 - p[0], p[1], 1 - p[2]]).sum() - log_softmax(positive @ positive[0])[2]
     assert med2vec.loss(weights, (codes, dem, neighbours, np.array([0]), np.array([2]))) == pytest.approx(
@@ -223,9 +208,6 @@ def test_the_lstm_decoder_sees_the_visits_only_through_the_encoders_state():
     )
     weights = jax.jit(network.init)(jax.random.key(0), x, lengths)
     reach = (
-        np.abs(jax.jit(jax.grad(lambda x: network.apply(weights, x, lengths)[1][0, 0, 1].sum()))(x)).sum(
-            axis=-1
-        )[0]
-        > 0
+        np.abs(jax.jit(jax.grad(lambda x: network.apply(weights, x, lengths)[1][0, 0, 1].sum()))(x)).sum(axis=-1)[0] > 0
     )
     assert reach.tolist() == [[False, True, False]] * 2 + [[False] * 3] * 2

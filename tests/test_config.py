@@ -56,9 +56,7 @@ def test_a_file_and_settings_lay_over_default(tmp_path):
     ],
 )
 def test_a_mistake_exits_2_with_one_message_before_training(tmp_path, capsys, arguments, message):
-    empty = write_files(
-        tmp_path / "empty", visits="patient_id,visit_id,start\n", codes="visit_id,kind,code\n"
-    )
+    empty = write_files(tmp_path / "empty", visits="patient_id,visit_id,start\n", codes="visit_id,kind,code\n")
     assert cli("train", "--out", tmp_path / "run", *[empty if a == "EMPTY" else a for a in arguments]) == 2
     out, err = capsys.readouterr()
     assert (out, len(err.splitlines())) == ("", 1)

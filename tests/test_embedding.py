@@ -88,9 +88,7 @@ def test_swapping_pooled_vectors_between_patients_raises_the_loss(model, cohort)
 
 
 def test_a_time_sees_only_what_was_known_by_then(model):
-    visits = pd.DataFrame(
-        {"patient_id": "a", "visit_id": ["1"], "start": "2020-03-01", "end": "2020-03-10", "age": 50}
-    )
+    visits = pd.DataFrame({"patient_id": "a", "visit_id": ["1"], "start": "2020-03-01", "end": "2020-03-10", "age": 50})
     codes = pd.DataFrame(
         {
             "visit_id": "1",
@@ -188,13 +186,9 @@ def test_embedding_a_new_cohort_compiles_nothing_new(model, cohort):
 def test_keys_views_spread_and_code_vectors(model, cohort):
     few, key = cohort.select(cohort.patient_ids[:30]), jax.random.key(0)
     drawn = [model.embed(few, key=one) for one in jax.random.split(key, 3)]
-    pd.testing.assert_frame_equal(
-        drawn[0], model.embed(few, key=jax.random.split(key, 3)[0]), check_exact=True
-    )
+    pd.testing.assert_frame_equal(drawn[0], model.embed(few, key=jax.random.split(key, 3)[0]), check_exact=True)
     assert not np.allclose(drawn[0], drawn[1])
-    np.testing.assert_allclose(
-        model.embed_spread(few, key=key, draws=3), np.std(drawn, axis=0, ddof=1), atol=1e-5
-    )
+    np.testing.assert_allclose(model.embed_spread(few, key=key, draws=3), np.std(drawn, axis=0, ddof=1), atol=1e-5)
     assert model.embed(few, view="lab").shape == (30, 8)
     assert not np.allclose(model.embed(few, view="lab"), model.embed(few, view="dem"))
     assert ("diagnosis", "ICD9", "4280", "heart failure") in model.embed_codes().index
@@ -212,9 +206,7 @@ def test_the_embed_command_writes_ids_as_leading_columns(model, cohort, folder, 
     assert cli("embed", model.path, "--data", folder, "--out", out, "--at", "visits") == 0
     if suffix == "npz":
         stored = np.load(out)
-        found = pd.DataFrame(
-            stored["vectors"], pd.MultiIndex.from_arrays([stored["patient_id"], stored["visit_id"]])
-        )
+        found = pd.DataFrame(stored["vectors"], pd.MultiIndex.from_arrays([stored["patient_id"], stored["visit_id"]]))
     else:
         found = (pd.read_csv if suffix == "csv" else pd.read_parquet)(out)
         found = found.set_index(list(found.columns[:2]))

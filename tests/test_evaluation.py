@@ -39,9 +39,7 @@ def test_tasks_on_patient_timelines(monkeypatch):
         died=lambda v: v.visit_id == "never 1"
     )
     codes = visits.assign(code=visits.code.str.split(), kind="diagnosis").explode("code").dropna()
-    cohort = mpvaa.Cohort.from_frames(
-        visits, codes.assign(system=np.where(codes.code.str[0] == "I", "ICD10", "ICD9"))
-    )
+    cohort = mpvaa.Cohort.from_frames(visits, codes.assign(system=np.where(codes.code.str[0] == "I", "ICD10", "ICD9")))
     study = Study(cohort, np.array(["train"] * 4), mpvaa.Config())
     monkeypatch.setattr(tasks.Task, "checked", lambda task: task)
 
@@ -91,9 +89,7 @@ def test_eval_writes_every_task_and_floor_and_keeps_text_as_text(own, frames, tm
     assert set(results["tasks"]["heart_failure"]) == {"mpvaa", *FLOORS}
     assert set(results["tasks"]["heart_failure"]["mpvaa"]) == {"auroc", "auprc", "accuracy", "auroc@8"}
     found = {method: own["ndcg@15"] for method, own in results["tasks"]["next_diagnoses"].items()}
-    assert (
-        found["frequency"]["high"] < found["mpvaa"]["low"] < found["mpvaa"]["value"] < found["mpvaa"]["high"]
-    )
+    assert found["frequency"]["high"] < found["mpvaa"]["low"] < found["mpvaa"]["value"] < found["mpvaa"]["high"]
     difference = results["differences"]["next_diagnoses"]["mpvaa"]["ndcg@15"]
     assert difference["value"] == pytest.approx(
         found["mpvaa"]["value"] - max(found[f]["value"] for f in FLOORS[:3]), abs=1e-5
@@ -157,8 +153,7 @@ def test_changing_test_patients_changes_nothing_that_was_fitted(own, cohort, fra
 
     labels = visits.assign(label=visits.weight_kg > 70)[["visit_id", "label"]]
     results = [
-        mpvaa.evaluate(m, c, tasks=["next_diagnoses"], labels=labels)
-        for m, c in ((own, cohort), (again, other))
+        mpvaa.evaluate(m, c, tasks=["next_diagnoses"], labels=labels) for m, c in ((own, cohort), (again, other))
     ]
     assert results[0]["probes"] == results[1]["probes"]
     left, right = (pd.read_parquet(f"{m.path}/eval/predictions/labels.parquet") for m in (own, again))
@@ -172,9 +167,7 @@ def test_a_data_sets_own_split_cannot_put_training_patients_in_the_test(own, coh
 
     honest = mpvaa.evaluate(own, cohort, tasks=HEART)
     assert (
-        mpvaa.evaluate(
-            own, dataclasses.replace(cohort, parts=dict.fromkeys(cohort.patient_ids, "test")), tasks=HEART
-        )
+        mpvaa.evaluate(own, dataclasses.replace(cohort, parts=dict.fromkeys(cohort.patient_ids, "test")), tasks=HEART)
         == honest
     )
 
@@ -185,13 +178,9 @@ def test_removing_the_view_that_holds_the_signal_loses_it(tmp_path, view):
     visits, codes = frames["visits"], frames["codes"].query("code != '4280'")
     warned = rng.random(len(visits)) < 0.4
     struck = visits[pd.Series(warned).groupby(visits.patient_id).shift(fill_value=False)]
-    frames["codes"] = pd.concat(
-        [codes, struck[["visit_id"]].assign(kind="diagnosis", system="ICD9", code="4280")]
-    )
+    frames["codes"] = pd.concat([codes, struck[["visit_id"]].assign(kind="diagnosis", system="ICD9", code="4280")])
     if view == "lab":
-        frames["labs"] = visits[["visit_id"]].assign(
-            item="bnp", value=np.where(warned, 900, 50), low=0, high=100
-        )
+        frames["labs"] = visits[["visit_id"]].assign(item="bnp", value=np.where(warned, 900, 50), low=0, high=100)
     else:
         frames["notes"] = visits[["visit_id"]].assign(
             text=np.where(warned, "ankles swollen today", "ankles normal today")
@@ -209,9 +198,7 @@ def test_a_comparison_keeps_what_is_finished_and_survives_a_failure(own, cohort,
     def broken(study):
         raise RuntimeError("out of luck")
 
-    monkeypatch.setitem(
-        BASELINES, "glove", lambda study: calls.append(study.config.seed) or glove.glove(study)
-    )
+    monkeypatch.setitem(BASELINES, "glove", lambda study: calls.append(study.config.seed) or glove.glove(study))
     monkeypatch.setitem(BASELINES, "gram", broken)
     first = mpvaa.evaluate(own, cohort, tasks=["next_diagnoses"], compare=["gram", "glove"])
     assert first["skipped"] == {"gram": "failed: out of luck"}
@@ -223,9 +210,7 @@ def test_a_comparison_keeps_what_is_finished_and_survives_a_failure(own, cohort,
     for method in ("mpvaa", "glove"):
         seeds = both["seeds"]["next_diagnoses"][method]
         assert len(set(seeds)) == 2
-        assert both["tasks"]["next_diagnoses"][method]["ndcg@15"]["value"] == pytest.approx(
-            np.mean(seeds), abs=1e-5
-        )
+        assert both["tasks"]["next_diagnoses"][method]["ndcg@15"]["value"] == pytest.approx(np.mean(seeds), abs=1e-5)
     with pytest.raises(mpvaa.InputError, match="Did you mean 'word2vec'"):
         mpvaa.evaluate(own, cohort, compare=["wordvec"])
 

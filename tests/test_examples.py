@@ -59,9 +59,7 @@ def test_diabetes130(data, tmp_path):
 
 
 PAGES = [
-    page
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    if "```python" in page.read_text()
+    page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] if "```python" in page.read_text()
 ]
 
 
@@ -93,9 +91,8 @@ def test_the_wheel_carries_its_files_and_trains_outside_the_checkout(folder, tmp
             wheel.namelist()
         )
     arguments = ["train", "--data", str(folder), "--config", str(TINY), "--out", "run"]
-    script = f"import sys; sys.path.insert(0, 'site'); import mpvaa_jax.cli as cli; print(cli.__file__); sys.exit(cli.main({arguments}))"
-    done = subprocess.run(
-        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True
-    )
+    script = "import sys; sys.path.insert(0, 'site'); import mpvaa_jax.cli as cli; "
+    script += f"print(cli.__file__); sys.exit(cli.main({arguments}))"
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert done.stdout.startswith(str(tmp_path / "site"))
     assert len(mpvaa.load_embeddings(tmp_path / "run")) == 300

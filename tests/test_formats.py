@@ -82,11 +82,7 @@ def as_mimic(frames, version):
     if version == 3:
         return {
             "": hosp
-            | {
-                "noteevents": pd.concat(
-                    [notes.assign(category="Discharge summary"), notes.assign(category="Nursing")]
-                )
-            }
+            | {"noteevents": pd.concat([notes.assign(category="Discharge summary"), notes.assign(category="Nursing")])}
         }
     return {"hosp": hosp, "note": {"discharge": notes}}
 
@@ -132,8 +128,7 @@ def as_meds(frames, dialect):
 
 def as_omop(frames):
     visits, codes, labs, notes = (
-        frames[name].rename(columns={"patient_id": "person_id", "visit_id": "visit_occurrence_id"})
-        for name in frames
+        frames[name].rename(columns={"patient_id": "person_id", "visit_id": "visit_occurrence_id"}) for name in frames
     )
     codes, labs, notes = (frame.merge(visits, on="visit_occurrence_id") for frame in (codes, labs, notes))
     people = visits.drop_duplicates("person_id")
@@ -172,9 +167,7 @@ def write(folders, root):
 
 def essence(cohort):
     visits = cohort.visits[["patient_id", "start", "end", "gender", "type"]]
-    codes = sorted(
-        (v, key.split("/")[0], key.split("/")[2], t) for v, key, t in cohort.codes.itertuples(index=False)
-    )
+    codes = sorted((v, key.split("/")[0], key.split("/")[2], t) for v, key, t in cohort.codes.itertuples(index=False))
     labs = sorted(cohort.labs[["visit", "item", "value", "time"]].itertuples(index=False, name=None))
     return visits.to_dict("list"), codes, labs, cohort.notes[["visit", "text", "time"]].to_dict("list")
 
@@ -201,9 +194,9 @@ def test_one_cohort_reads_back_the_same_from_each_format(tmp_path, writer, seed)
 def test_meds_without_visits_has_one_a_day_and_takes_a_users_prefixes(tmp_path):
     times = pd.to_datetime(["2020-01-01 08:00", "2020-01-01 17:00", "2020-01-03 09:00"])
     (tmp_path / "data").mkdir()
-    pd.DataFrame(
-        {"subject_id": 1, "time": times, "code": ["ICD10CM/I50.9", "RX//aspirin", "RX//aspirin"]}
-    ).to_parquet(tmp_path / "data" / "0.parquet")
+    pd.DataFrame({"subject_id": 1, "time": times, "code": ["ICD10CM/I50.9", "RX//aspirin", "RX//aspirin"]}).to_parquet(
+        tmp_path / "data" / "0.parquet"
+    )
     assert mpvaa.read(tmp_path).dropped == {"data: no rule for prefix RX": 2}
     cohort = mpvaa.read(tmp_path, meds_prefixes=["RX//=medication:LOCAL"])
     assert list(zip(cohort.codes.visit, cohort.codes.code, strict=True)) == [

@@ -35,17 +35,13 @@ def test_blocked_attention_and_its_gradients_match_a_masked_softmax(causal, wind
         )
 
     def blocked(q, k, v):
-        return attend(
-            q, k, v, segment, causal=causal, window=window, compute=Compute(kernel="blocked", block=8)
-        )
+        return attend(q, k, v, segment, causal=causal, window=window, compute=Compute(kernel="blocked", block=8))
 
     def with_gradients(f):
         out, back = jax.vjp(f, *normal(3, 45, 2, 4))
         return [out, *back(normal(45, 2, 4, seed=1))]
 
-    np.testing.assert_allclose(
-        *(jax.jit(with_gradients, static_argnums=0)(f) for f in (blocked, plain)), atol=1e-5
-    )
+    np.testing.assert_allclose(*(jax.jit(with_gradients, static_argnums=0)(f) for f in (blocked, plain)), atol=1e-5)
 
 
 def test_windowed_attention_takes_memory_linear_in_the_length():
@@ -84,14 +80,10 @@ def test_lambda_depends_on_the_key_and_the_patient_alone():
 
 
 def test_no_decoder_position_depends_on_its_own_or_a_later_input():
-    decoder = MultiViewDecoder(
-        heads=2, layers=2, scaled_gate=True, compute=Compute(kernel="blocked", block=4)
-    )
+    decoder = MultiViewDecoder(heads=2, layers=2, scaled_gate=True, compute=Compute(kernel="blocked", block=4))
     x, fused, segment = normal(10, 8), normal(2, 8), np.repeat([0, 1], [6, 4])
     params = jax.jit(decoder.init)(KEY, x, fused, segment)
-    reach = np.abs(jax.jit(jax.jacrev(lambda x: decoder.apply(params, x, fused, segment)))(x)).sum(
-        axis=(1, 3)
-    )
+    reach = np.abs(jax.jit(jax.jacrev(lambda x: decoder.apply(params, x, fused, segment)))(x)).sum(axis=(1, 3))
     output, source = np.indices((10, 10))
     np.testing.assert_array_equal(reach > 0, (source < output) & (segment[source] == segment[output]))
 
@@ -99,9 +91,7 @@ def test_no_decoder_position_depends_on_its_own_or_a_later_input():
 def test_gcn_matches_jraphs_graph_convolution():
     upper = np.triu(np.random.default_rng(0).random((70, 70)) < 0.4, 1)
     senders, receivers = np.nonzero(upper | upper.T)
-    graph = jraph.GraphsTuple(
-        normal(70, 5), None, receivers, senders, None, np.array([70]), np.array([len(senders)])
-    )
+    graph = jraph.GraphsTuple(normal(70, 5), None, receivers, senders, None, np.array([70]), np.array([len(senders)]))
     params = GCN(6).init(KEY, graph)
 
     def layer(graph, name):
@@ -125,8 +115,6 @@ def test_sums_along_edges_have_the_gradient_of_the_matrix_and_stay_exact_at_a_hu
 def test_attention_without_positions_follows_a_permutation_and_checks_its_width():
     x, attention, order = normal(7, 8), MultiHeadAttention(heads=2), np.random.default_rng(0).permutation(7)
     params = attention.init(KEY, x)
-    np.testing.assert_allclose(
-        attention.apply(params, x[order]), attention.apply(params, x)[order], atol=1e-5
-    )
+    np.testing.assert_allclose(attention.apply(params, x[order]), attention.apply(params, x)[order], atol=1e-5)
     with pytest.raises(ValueError, match=r"width \(8\).*heads \(3\)"):
         MultiHeadAttention(heads=3).init(KEY, x)

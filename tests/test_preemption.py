@@ -52,8 +52,7 @@ def test_a_run_killed_at_many_points_ends_bit_identical(model, folder, tmp_path)
         assert done.returncode == status, done.stderr
         if status > 0:
             assert (
-                f"Stopped at step {RunFolder(tmp_path / 'run').checkpoints.steps()[-1]}, which is saved"
-                in done.stderr
+                f"Stopped at step {RunFolder(tmp_path / 'run').checkpoints.steps()[-1]}, which is saved" in done.stderr
             )
     assert cli("train", "--out", tmp_path / "run") == 0
     jax.tree.map(np.testing.assert_array_equal, outcome(tmp_path / "run"), outcome(model.path))
@@ -78,9 +77,7 @@ def on_two_hosts(arguments, second=("stepping", 0, "SIGKILL")):
                 "--host-index",
                 index,
             ]
-            hosts.append(
-                subprocess.Popen(list(map(str, launch)), env=environment() | {"JAX_PLATFORMS": "cpu"})
-            )
+            hosts.append(subprocess.Popen(list(map(str, launch)), env=environment() | {"JAX_PLATFORMS": "cpu"}))
         if hosts[1].wait(400) == -9:
             # A scheduler restarts the whole slice, and does not wait for the survivor to time out.
             hosts[0].kill()

@@ -10,16 +10,16 @@ from helpers import codes_by_visit, frames_of, write_files, write_frames
 import mpvaa_jax as mpvaa
 from mpvaa_jax.records import dates
 
-VISITS = "patient_id,visit_id,start,end\n1,10,2020-01-13,2020-01-15\n1,11,2020-03-04,2020-03-06\n2,20,2020-02-01,2020-02-02\n"
-CODES = (
-    "visit_id,kind,system,code\n10,diagnosis,ICD9,428.0\n11,diagnosis,ICD9,38.9\n20,procedure,ICD9,42.81\n"
-)
+VISITS = """patient_id,visit_id,start,end
+1,10,2020-01-13,2020-01-15
+1,11,2020-03-04,2020-03-06
+2,20,2020-02-01,2020-02-02
+"""
+CODES = "visit_id,kind,system,code\n10,diagnosis,ICD9,428.0\n11,diagnosis,ICD9,38.9\n20,procedure,ICD9,42.81\n"
 
 
 def read(tmp_path, options=None, **files):
-    return mpvaa.read(
-        write_files(tmp_path / "data", **{"visits": VISITS, "codes": CODES} | files), **(options or {})
-    )
+    return mpvaa.read(write_files(tmp_path / "data", **{"visits": VISITS, "codes": CODES} | files), **(options or {}))
 
 
 @pytest.mark.parametrize(
@@ -40,9 +40,9 @@ def read(tmp_path, options=None, **files):
     ],
 )
 def test_a_code_has_one_spelling(tmp_path, kind, system, typed, key):
-    assert codes_by_visit(
-        read(tmp_path, codes=f"visit_id,kind,system,code\n10,{kind},{system},{typed}\n")
-    ) == {("10", f"{kind}/{key}")}
+    assert codes_by_visit(read(tmp_path, codes=f"visit_id,kind,system,code\n10,{kind},{system},{typed}\n")) == {
+        ("10", f"{kind}/{key}")
+    }
 
 
 def saved(
@@ -58,16 +58,12 @@ def saved(
     folder.mkdir()
     for name, frame in frames.items():
         content = (before + change(name, frame).to_csv(index=False, **options) + after).encode(encoding)
-        (folder / f"{name}.{suffix}").write_bytes(
-            gzip.compress(content) if suffix.lower().endswith("gz") else content
-        )
+        (folder / f"{name}.{suffix}").write_bytes(gzip.compress(content) if suffix.lower().endswith("gz") else content)
     return folder
 
 
 def padded(name, frame):
-    return (
-        frame if name == "notes" else frame.astype("string").map(lambda cell: f" {cell} ", na_action="ignore")
-    )
+    return frame if name == "notes" else frame.astype("string").map(lambda cell: f" {cell} ", na_action="ignore")
 
 
 def respelled(name, frame):
@@ -125,29 +121,56 @@ def test_parquet_parts_and_frames_give_the_same_cohort(tmp_path, frames, cohort)
         (tmp_path / name.upper()).mkdir()
         frame[:50].to_parquet(tmp_path / name.upper() / "a.parquet")
         frame[50:].to_csv(tmp_path / name.upper() / "b.csv.gz", index=False)
-    assert (
-        mpvaa.read(tmp_path).fingerprint
-        == cohort.fingerprint
-        == mpvaa.Cohort.from_frames(**frames).fingerprint
-    )
+    assert mpvaa.read(tmp_path).fingerprint == cohort.fingerprint == mpvaa.Cohort.from_frames(**frames).fingerprint
 
 
 @pytest.mark.parametrize(
     ("files", "message", "options", "check"),
     [
-        ({"visits": "patient_id,visit_id,start\n1,10,03/04/2020\n"}, r"row 1, column start: '03/04/2020' is ambiguous.*data.date_order",
-         {"date_order": "dmy"}, lambda c: str(dates.timestamps(c.visits.start.to_numpy())[0]).startswith("2020-04-03")),
-        ({"visits": "patient_id,visit_id,start\n1,10,13/04/20\n"}, "four-digit year.*data.date_format",
-         {"date_format": "%d/%m/%y"}, lambda c: c.visits.start[0] == pd.Timestamp("2020-04-13").timestamp()),
-        ({"visits": VISITS.replace("2,20,", "1.2E+10,20,")}, r"row 3, column patient_id: '1.2E\+10'.*spreadsheet.*data.literal_ids",
-         {"literal_ids": True}, lambda c: "1.2E+10" in c.patient_ids),
-        ({"labs": 'visit_id,item,value\n10,ck,"1,234"\n'}, "'1,234' is ambiguous.*data.decimal", {"decimal": "."}, lambda c: c.labs.value[0] == 1234),
-        ({"labs": "visit_id;item;value\n10;ck;1.234\n"}, "'1.234' is ambiguous", {"decimal": ","}, lambda c: c.labs.value[0] == 1234),
-        ({"notes": f"visit_id,text\n10,{'word ' * 500_000}\n"}, "longer than data.max_field_bytes", {"max_field_bytes": 3_000_000}, lambda c: len(c.notes)),
-        ({"codes": "visit_id,kind,code\n" + "".join(f"10,diagnosis,c{n}\n" for n in range(5001))}, "5,001 distinct codes.*data.max_codes_per_visit",
-         {"max_codes_per_visit": 6000}, lambda c: len(c.codes) == 5001),
+        (
+            {"visits": "patient_id,visit_id,start\n1,10,03/04/2020\n"},
+            r"row 1, column start: '03/04/2020' is ambiguous.*data.date_order",
+            {"date_order": "dmy"},
+            lambda c: str(dates.timestamps(c.visits.start.to_numpy())[0]).startswith("2020-04-03"),
+        ),
+        (
+            {"visits": "patient_id,visit_id,start\n1,10,13/04/20\n"},
+            "four-digit year.*data.date_format",
+            {"date_format": "%d/%m/%y"},
+            lambda c: c.visits.start[0] == pd.Timestamp("2020-04-13").timestamp(),
+        ),
+        (
+            {"visits": VISITS.replace("2,20,", "1.2E+10,20,")},
+            r"row 3, column patient_id: '1.2E\+10'.*spreadsheet.*data.literal_ids",
+            {"literal_ids": True},
+            lambda c: "1.2E+10" in c.patient_ids,
+        ),
+        (
+            {"labs": 'visit_id,item,value\n10,ck,"1,234"\n'},
+            "'1,234' is ambiguous.*data.decimal",
+            {"decimal": "."},
+            lambda c: c.labs.value[0] == 1234,
+        ),
+        (
+            {"labs": "visit_id;item;value\n10;ck;1.234\n"},
+            "'1.234' is ambiguous",
+            {"decimal": ","},
+            lambda c: c.labs.value[0] == 1234,
+        ),
+        (
+            {"notes": f"visit_id,text\n10,{'word ' * 500_000}\n"},
+            "longer than data.max_field_bytes",
+            {"max_field_bytes": 3_000_000},
+            lambda c: len(c.notes),
+        ),
+        (
+            {"codes": "visit_id,kind,code\n" + "".join(f"10,diagnosis,c{n}\n" for n in range(5001))},
+            "5,001 distinct codes.*data.max_codes_per_visit",
+            {"max_codes_per_visit": 6000},
+            lambda c: len(c.codes) == 5001,
+        ),
     ],
-)  # fmt: skip
+)
 def test_a_refusal_names_the_option_that_settles_it(tmp_path, files, message, options, check):
     with pytest.raises(mpvaa.InputError, match=message):
         read(tmp_path, **files)
@@ -161,9 +184,7 @@ def test_other_values_settle_an_ambiguous_date_or_number(tmp_path):
         labs="visit_id;item;value;time\n10;ck;1.234;05/04/2020\n10;ck;7,5;\n",
     )
     assert cohort.labs.value.tolist() == [1234, 7.5]
-    assert cohort.labs.time.tolist() == [
-        pd.Timestamp(day).timestamp() for day in ("2020-04-05", "2020-04-25")
-    ]
+    assert cohort.labs.time.tolist() == [pd.Timestamp(day).timestamp() for day in ("2020-04-05", "2020-04-25")]
 
 
 @pytest.mark.parametrize(
@@ -205,8 +226,7 @@ def test_rows_left_out_are_counted(tmp_path):
     cohort = read(
         tmp_path,
         visits=VISITS + "3,30,2020-05-20,2020-05-01\n4,40,,\n",
-        codes=CODES
-        + "99,diagnosis,ICD9,1\n30,diagnosis,ICD9,1\n10,diagnosis,ICD9,4280\n10,diagnosis,ICD9,NULL\n",
+        codes=CODES + "99,diagnosis,ICD9,1\n30,diagnosis,ICD9,1\n10,diagnosis,ICD9,4280\n10,diagnosis,ICD9,NULL\n",
     )
     assert cohort.dropped == {
         "codes: its visit was left out": 1,
@@ -222,7 +242,8 @@ def test_rows_left_out_are_counted(tmp_path):
 
 
 def test_an_event_without_a_visit_joins_the_one_around_or_just_after_it(tmp_path):
-    labs = "patient_id,time,item,value\n1,2020-01-14,in,1\n1,2020-03-03 06:00,before,1\n1,2020-02-01,far,1\n2,2020-01-14,other,1\n1,2020-01-14 20:00,outer,1\n"
+    labs = "patient_id,time,item,value\n1,2020-01-14,in,1\n1,2020-03-03 06:00,before,1\n"
+    labs += "1,2020-02-01,far,1\n2,2020-01-14,other,1\n1,2020-01-14 20:00,outer,1\n"
     cohort = read(tmp_path, visits=VISITS + "1,12,2020-01-14 10:00,2020-01-14 11:00\n", labs=labs)
     assert dict(zip(cohort.labs.item, cohort.visits.visit_id[cohort.labs.visit], strict=True)) == {
         "in": "10",

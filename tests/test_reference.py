@@ -51,9 +51,7 @@ def test_equations_2_to_21(seed, kernel):
     )
     vocabulary = fit_vocabulary(cohort, np.ones(PATIENTS, bool), config.views)
     histories = build_histories(encode(cohort, vocabulary, config.views), at_patients(cohort))
-    batch = pack(
-        histories, np.arange(PATIENTS), np.arange(PATIENTS), Layout(16, 200, 64, 2048, 96, 160, 1500, 1500, 8)
-    )
+    batch = pack(histories, np.arange(PATIENTS), np.arange(PATIENTS), Layout(16, 200, 64, 2048, 96, 160, 1500, 1500, 8))
     network, mix = (
         MPVAA(config, len(vocabulary.codes), sum(vocabulary.feature_counts), block=8),
         rng.random(16, np.float32),

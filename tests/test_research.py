@@ -28,9 +28,7 @@ def family(_frames):
 
 def test_similar_patients_and_codes(model, cohort, family, capsys):
     found, vectors = mpvaa.similar(model, cohort, "pt0003x", top=5), model.embed(cohort)
-    expected = pd.Series(cosine_similarity(vectors.loc[["pt0003x"]], vectors)[0], vectors.index).nlargest(6)[
-        1:
-    ]
+    expected = pd.Series(cosine_similarity(vectors.loc[["pt0003x"]], vectors)[0], vectors.index).nlargest(6)[1:]
     assert list(found.index) == list(expected.index)
     np.testing.assert_allclose(found.similarity, expected, atol=1e-5)
     own = [set(cohort.select(patient).codes.code) for patient in ("pt0003x", found.index[0])]
@@ -39,11 +37,7 @@ def test_similar_patients_and_codes(model, cohort, family, capsys):
     assert cli("similar", model.path, "--code", "600.1", "--top", 3, "--json") == 0
     assert sum(row["code"].startswith("6") for row in json.loads(capsys.readouterr().out)) >= 2
     assert cli("similar", model.path, "--patient", "pt0003x") == 0
-    assert (
-        cli("similar", model.path, "--patient", "nobody")
-        == cli("similar", model.path, "--code", "nothing")
-        == 2
-    )
+    assert cli("similar", model.path, "--patient", "nobody") == cli("similar", model.path, "--code", "nothing") == 2
 
 
 def test_attributions_add_up_to_the_score(model, cohort, family):
@@ -79,9 +73,7 @@ def test_removing_the_top_codes_moves_the_score_more_than_removing_random_ones(m
         gone = (codes.visit_id + codes.kind + "/" + codes.system + "/" + codes.code).isin(
             removed.visit_id + removed.code
         )
-        return (
-            model.embed(mpvaa.Cohort.from_frames(**frames | {"codes": codes[~gone]})).loc[patients] @ weights
-        )
+        return model.embed(mpvaa.Cohort.from_frames(**frames | {"codes": codes[~gone]})).loc[patients] @ weights
 
     top = score(pd.concat([table.head(2) for table in tables]))
     random = np.mean(
@@ -158,15 +150,12 @@ def test_the_transformer_trains_on_the_patients_it_is_given_alone(cohort, family
     assert np.isfinite(fitted.transform(family.index)).all()
 
 
-def test_an_export_holds_no_patient_path_or_note_and_runs_without_this_package(
-    model, cohort, folder, tmp_path
-):
+def test_an_export_holds_no_patient_path_or_note_and_runs_without_this_package(model, cohort, folder, tmp_path):
     run, out = shutil.copytree(model.path, tmp_path / "run"), tmp_path / "shared"
     stored = RunFolder(run)
     stored.write(
         "config.json",
-        stored.read("config.json")
-        | {"split": {"file": "/secret/split.csv"}, "data": {"lexicon": "/secret/a.rrf"}},
+        stored.read("config.json") | {"split": {"file": "/secret/split.csv"}, "data": {"lexicon": "/secret/a.rrf"}},
     )
     assert cli("export", run, "--out", out) == 0
     content = b"".join(path.read_bytes() + path.name.encode() for path in out.rglob("*") if path.is_file())

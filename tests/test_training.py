@@ -95,9 +95,7 @@ def test_a_finished_run_does_nothing_and_more_epochs_go_on(model, cohort, run):
     before = {path: path.stat().st_mtime_ns for path in run.rglob("*") if path.is_file()}
     assert_same_params(mpvaa.train(cohort, TINY, run).params, model.params)
     assert {path: path.stat().st_mtime_ns for path in before} == before
-    longer = mpvaa.train(
-        cohort, TINY, run, train={"epochs": 7}, runtime={"tensorboard": True, "profile_steps": 1}
-    )
+    longer = mpvaa.train(cohort, TINY, run, train={"epochs": 7}, runtime={"tensorboard": True, "profile_steps": 1})
     assert [record["epoch"] for record in RunFolder(run).log() if "epoch" in record] == list(range(1, 8))
     np.testing.assert_array_equal(mpvaa.load_embeddings(run), longer.embed(cohort))
     assert list(run.glob("tensorboard/events*"))
@@ -125,9 +123,7 @@ def test_a_key_that_an_old_run_lacks_takes_the_old_behaviour(run):
     stored = json.loads((run / "config.json").read_text())
     del stored["train"]["weight_decay"]
     (run / "config.json").write_text(json.dumps(stored))
-    assert (
-        mpvaa.restore(run).config.train.weight_decay == 0 != mpvaa.load_config("default").train.weight_decay
-    )
+    assert mpvaa.restore(run).config.train.weight_decay == 0 != mpvaa.load_config("default").train.weight_decay
 
 
 @pytest.mark.parametrize("damage", ["truncate", "flip"])
@@ -135,9 +131,7 @@ def test_a_damaged_newest_checkpoint_falls_back_and_ends_the_same(cohort, run, d
     step, expected = RunFolder(run).checkpoints.latest()
     for file in (path for path in (run / "checkpoints" / str(step)).rglob("d/*") if path.is_file()):
         content = file.read_bytes()
-        file.write_bytes(
-            content[:10] if damage == "truncate" else content[:200] + bytes(b ^ 1 for b in content[200:])
-        )
+        file.write_bytes(content[:10] if damage == "truncate" else content[:200] + bytes(b ^ 1 for b in content[200:]))
     with pytest.warns(mpvaa.DataWarning, match="is damaged. Falling back"):
         mpvaa.train(cohort, TINY, run)
     assert_same_params(RunFolder(run).checkpoints.latest(), (step, expected))
@@ -197,9 +191,7 @@ def test_training_can_start_from_another_run_and_grow_the_vocabulary(model, tmp_
     frames["codes"].loc[frames["codes"].code == "5001", "code"] = "0011"
     frames["labs"].loc[::2, "item"] = "lactate"
     train = {"init_from": model.path, "epochs": 1, "learning_rate": 1e-9}
-    grown = mpvaa.train(
-        mpvaa.Cohort.from_frames(**frames), TINY, tmp_path / "a", train=train, split={"seed": 4}
-    )
+    grown = mpvaa.train(mpvaa.Cohort.from_frames(**frames), TINY, tmp_path / "a", train=train, split={"seed": 4})
     assert grown.vocabulary.codes == [*model.vocabulary.codes, "diagnosis/ICD9/0011"]
     assert "lactate=high" in grown.vocabulary.features["lab"]
     old = mpvaa.Cohort.from_frames(**frames_of(20, 0))
@@ -211,9 +203,7 @@ def test_training_can_start_from_another_run_and_grow_the_vocabulary(model, tmp_
 
 def test_a_history_of_4096_codes_trains_and_embeds_whole(tmp_path):
     visits = pd.DataFrame({"patient_id": "long", "visit_id": range(64), "start": range(64)})
-    drawn = [
-        (v, "diagnosis", f"c{c}") for v in range(64) for c in np.random.default_rng(v).choice(300, 64, False)
-    ]
+    drawn = [(v, "diagnosis", f"c{c}") for v in range(64) for c in np.random.default_rng(v).choice(300, 64, False)]
     codes = pd.DataFrame(drawn, columns=["visit_id", "kind", "code"])
     cohort = mpvaa.Cohort.from_frames(visits, codes)
     changes = {
@@ -221,11 +211,6 @@ def test_a_history_of_4096_codes_trains_and_embeds_whole(tmp_path):
         "views": {"max_tokens": 4096},
         "graph": {"steps": 0, "output": "normalised"},
     }
-    long = mpvaa.train(
-        cohort, "paper", tmp_path, train={"epochs": 1}, split={"fractions": [1, 0, 0]}, **changes
-    )
+    long = mpvaa.train(cohort, "paper", tmp_path, train={"epochs": 1}, split={"fractions": [1, 0, 0]}, **changes)
     assert [int((batch.slot == 0).sum()) for batch in long.batches(cohort)] == [4096]
-    assert (
-        np.abs(long.embed(cohort) - long.embed(mpvaa.Cohort.from_frames(visits, codes[64:]))).max(axis=None)
-        > 1e-5
-    )
+    assert np.abs(long.embed(cohort) - long.embed(mpvaa.Cohort.from_frames(visits, codes[64:]))).max(axis=None) > 1e-5

@@ -37,9 +37,7 @@ def with_note(**options):
     codes = pd.DataFrame(
         {"visit_id": "7", "kind": "diagnosis", "system": "ICD9", "code": ["428.0", "285.9"], "name": names}
     )
-    return mpvaa.Cohort.from_frames(
-        visits, codes, notes=pd.DataFrame({"visit_id": ["7"], "text": NOTE}), **options
-    )
+    return mpvaa.Cohort.from_frames(visits, codes, notes=pd.DataFrame({"visit_id": ["7"], "text": NOTE}), **options)
 
 
 def test_the_context_of_a_mention_is_two_words_each_side():
@@ -59,9 +57,7 @@ def mrconso(cui, language, source, code, term, suppress="N"):
 def test_every_route_to_concepts_gives_the_same_context(tmp_path, route):
     found = {"C1": "chest pain", "C2": "heart failure", "C3": "Aspirin"}
     spans = [(NOTE.index(term), len(term), cui) for cui, term in found.items()]
-    rrf = mrconso("C1", "ENG", "MSH", "D1", "Chest Pain") + mrconso(
-        "C2", "ENG", "ICD9CM", "428.0", "Heart Failure"
-    )
+    rrf = mrconso("C1", "ENG", "MSH", "D1", "Chest Pain") + mrconso("C2", "ENG", "ICD9CM", "428.0", "Heart Failure")
     rrf += (
         mrconso("C3", "ENG", "MSH", "D3", "aspirin")
         + mrconso("C4", "GER", "MSH", "D4", "worsened")
@@ -77,27 +73,19 @@ def test_every_route_to_concepts_gives_the_same_context(tmp_path, route):
         "spans": (
             "annotations",
             "spans.csv",
-            "note_id,start,end,concept\n"
-            + "".join(f"7,{at},{at + n},{cui}\n" for at, n, cui in spans)
-            + "8,0,1,C9\n",
+            "note_id,start,end,concept\n" + "".join(f"7,{at},{at + n},{cui}\n" for at, n, cui in spans) + "8,0,1,C9\n",
         ),
         "mmi": (
             "annotations",
             "7.mmi",
-            "".join(
-                f'USER|MMI|5.1|Name|{cui}|[sosy]|["a|b"-tx-1]|TX|{at}/{n}|C23.8\n' for at, n, cui in spans
-            ),
+            "".join(f'USER|MMI|5.1|Name|{cui}|[sosy]|["a|b"-tx-1]|TX|{at}/{n}|C23.8\n' for at, n, cui in spans),
         ),
     }[route]
-    (tmp_path / name).write_bytes(
-        gzip.compress(content.encode()) if name.endswith("gz") else content.encode()
-    )
+    (tmp_path / name).write_bytes(gzip.compress(content.encode()) if name.endswith("gz") else content.encode())
     timeline = timeline_of(with_note(**{option: tmp_path / name}))
     assert list(timeline.vocabulary.features["notes"]) == ["concept:C1", "concept:C2", "concept:C3"]
     assert named(timeline, "notes", timeline.contexts, 1) == {"concept:C1"}
-    assert timeline.cohort.links.to_numpy().tolist() == (
-        [["C2", "diagnosis/ICD9/4280"]] if option == "lexicon" else []
-    )
+    assert timeline.cohort.links.to_numpy().tolist() == ([["C2", "diagnosis/ICD9/4280"]] if option == "lexicon" else [])
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -139,9 +127,7 @@ def test_the_matcher_finds_diseases_in_real_notes(data):
     lexicon = data / "terms" / "allXREFinDO.tsv"
     cohort = mpvaa.Cohort.from_frames(visits, codes, notes=visits.assign(text=notes), lexicon=lexicon)
     found = set(
-        cohort.visits.visit_id[
-            cohort.notes.visit[cohort.spans.note[cohort.spans.concept == "DOID:6000"]]
-        ].astype(int)
+        cohort.visits.visit_id[cohort.notes.visit[cohort.spans.note[cohort.spans.concept == "DOID:6000"]]].astype(int)
     )
     assert found == set(notes.index[notes.str.contains("congestive heart failure", case=False)]) != set()
     assert ["DOID:6000", "diagnosis/ICD9/4280"] in cohort.links.to_numpy().tolist()
@@ -160,15 +146,12 @@ def test_bins_on_a_worked_example():
     labs = pd.concat(
         [
             labs,
-            pd.DataFrame(
-                {"visit_id": 0, "item": ["na", "urine"], "value": [150, "Cloudy"], "high": [145, None]}
-            ),
+            pd.DataFrame({"visit_id": 0, "item": ["na", "urine"], "value": [150, "Cloudy"], "high": [145, None]}),
         ]
     )
     timeline = timeline_of(mpvaa.Cohort.from_frames(visits, visits.assign(kind="diagnosis", code="x"), labs))
     dem = [
-        {name for name in named(timeline, "dem", timeline.features["dem"], v) if "decade" not in name}
-        for v in range(5)
+        {name for name in named(timeline, "dem", timeline.features["dem"], v) if "decade" not in name} for v in range(5)
     ]
     assert dem == [
         {"age=0", "weight=0", "gender=0"},
@@ -202,9 +185,7 @@ def test_grouping_by_stem_by_map_and_by_ccs(cohort, tmp_path, data):
     ]
 
     def groups(grouping):
-        return [
-            key.split("/")[2] for key in timeline_of(cohort, grouping=str(grouping)).vocabulary.grouped(keys)
-        ]
+        return [key.split("/")[2] for key in timeline_of(cohort, grouping=str(grouping)).vocabulary.grouped(keys)]
 
     (tmp_path / "map.csv").write_text("code,group\n00000000001,aspirin\n")
     assert groups("icd3") == ["428", "E880", "E88", "428", "00000000001"]

@@ -57,9 +57,7 @@ def _linear(probe: Any, width: int) -> tuple[Vector, float]:
     check = np.random.default_rng(0).normal(size=width)
     points = np.vstack([np.zeros(width), np.eye(width), check])
     names = getattr(probe, "feature_names_in_", None)
-    values = np.asarray(
-        decide(points if names is None else pd.DataFrame(points, columns=names)), float
-    ).squeeze()
+    values = np.asarray(decide(points if names is None else pd.DataFrame(points, columns=names)), float).squeeze()
     weights = values[1:-1] - values[0]
     if values.ndim != 1 or not np.isclose(
         weights @ check + values[0], values[-1], atol=1e-3 * (1 + np.abs(weights).sum())
@@ -84,9 +82,7 @@ def explain(
     if (other is not None and probe is not None) or orders < 1:
         raise InputError("Give `other` or `probe`, not both, and at least one order.")
     batches = model.batches(cohort.select([str(patient)]))
-    parts = model.collect(batches, lambda batch: model.compiled(model.params, batch, key=None).parts)[
-        0
-    ].astype(float)
+    parts = model.collect(batches, lambda batch: model.compiled(model.params, batch, key=None).parts)[0].astype(float)
     vector, baseline = parts.sum(axis=0), 0.0
     length = max(float(np.linalg.norm(vector)), 1e-12)
     if probe is not None:
@@ -143,10 +139,6 @@ def _shapley(
     joined_at = np.full((orders, len(batches.timeline.tokens.value)), steps)
     joined_at[:, row] = joins
     partial = model.batches_at(batches.timeline, batches.cuts[np.zeros(orders * steps, int)])
-    partial = dataclasses.replace(
-        partial, keep=lambda cut, token: joined_at[cut // steps, token] <= cut % steps
-    )
+    partial = dataclasses.replace(partial, keep=lambda cut, token: joined_at[cut // steps, token] <= cut % steps)
     gains = np.diff((model.vectors(partial) @ direction).reshape(orders, steps), axis=1, prepend=0)
-    return np.mean(
-        [gain[own] / np.bincount(own)[own] for gain, own in zip(gains, joins, strict=True)], axis=0
-    )
+    return np.mean([gain[own] / np.bincount(own)[own] for gain, own in zip(gains, joins, strict=True)], axis=0)

@@ -43,12 +43,9 @@ def similar(
     rarest_first = codes[owner == cohort.patient_ids.get_loc(patient)].drop_duplicates().astype(str)
     rarest_first = rarest_first.iloc[np.argsort(codes.value_counts()[rarest_first].to_numpy(), kind="stable")]
     shared = [
-        rarest_first[rarest_first.isin(codes[owner == cohort.patient_ids.get_loc(other)])]
-        for other in found.index
+        rarest_first[rarest_first.isin(codes[owner == cohort.patient_ids.get_loc(other)])] for other in found.index
     ]
-    return found.assign(
-        shared=[[f"{key} {cohort.names.get(key, '')}".strip() for key in keys] for keys in shared]
-    )
+    return found.assign(shared=[[f"{key} {cohort.names.get(key, '')}".strip() for key in keys] for keys in shared])
 
 
 def _find_code(model: Model, code: str) -> int:

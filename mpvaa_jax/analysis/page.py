@@ -51,9 +51,7 @@ def _graphs(
     found: "Explanation", columns: dict[str, np.ndarray], views: tuple[str, ...]
 ) -> tuple[Figure, pd.DataFrame]:
     """The strongest codes on a circle. An edge joins codes of one visit, and its shade is their Dice similarity."""
-    nodes = found.codes.loc[
-        found.codes.contribution.abs().sort_values(ascending=False).index
-    ].drop_duplicates("code")
+    nodes = found.codes.loc[found.codes.contribution.abs().sort_values(ascending=False).index].drop_duplicates("code")
     nodes = nodes.head(_NODES).sort_index()
     group, member = columns["tokens.group"][nodes.index], columns["tokens.class"][nodes.index]
     groups, angle = len(columns["groups.size"]), np.arange(len(nodes)) * 2 * np.pi / len(nodes)
@@ -82,15 +80,11 @@ def _graphs(
     return figure, nodes
 
 
-def _attention(
-    weights: Float[np.ndarray, "views tokens tokens"], visit: np.ndarray, views: tuple[str, ...]
-) -> Figure:
+def _attention(weights: Float[np.ndarray, "views tokens tokens"], visit: np.ndarray, views: tuple[str, ...]) -> Figure:
     figure = Figure((11, 3.7), layout="constrained")
     relative = weights * len(visit)
     limits = np.quantile(relative, [0.01, 0.99])
-    for axis, view, own in zip(
-        figure.subplots(1, len(views), squeeze=False)[0], views, relative, strict=True
-    ):
+    for axis, view, own in zip(figure.subplots(1, len(views), squeeze=False)[0], views, relative, strict=True):
         image = axis.imshow(own, cmap="Blues", vmin=limits[0], vmax=limits[1])
         for edge in np.flatnonzero(np.diff(visit)) + 0.5:
             axis.axhline(edge, color="#d9730d", linewidth=0.6)
@@ -109,28 +103,17 @@ def write_page(path: PathLike, found: "Explanation", model: Model, batches: Batc
     @jax.jit
     def last_layer(params: Any, batch: Any) -> Any:
         mix = jnp.full(batch.index.shape, 0.5)
-        sown = model.network.apply({"params": params}, batch, mix, method=MPVAA.encode, mutable="attention")[
-            1
-        ]
-        return sown["attention"]["encoders"][f"layer_{model.config.model.layers - 1}"]["attention"][
-            "weights"
-        ][0]
+        sown = model.network.apply({"params": params}, batch, mix, method=MPVAA.encode, mutable="attention")[1]
+        return sown["attention"]["encoders"][f"layer_{model.config.model.layers - 1}"]["attention"]["weights"][0]
 
     visits = cohort.visits.set_index("visit_id").loc[found.visits.index]
-    when = (
-        np.datetime_as_string(dates.timestamps(visits.start.to_numpy()), "D")
-        if cohort.dated
-        else visits.index
-    )
+    when = np.datetime_as_string(dates.timestamps(visits.start.to_numpy()), "D") if cohort.dated else visits.index
     visits = visits.assign(when=when, contribution=found.visits.to_numpy())
     with pages.style():
         graphs, nodes = _graphs(found, histories.columns, views)
-        attention = _attention(
-            np.asarray(last_layer(model.params, batch)), histories.columns["tokens.visit"], views
-        )
+        attention = _attention(np.asarray(last_layer(model.params, batch)), histories.columns["tokens.visit"], views)
         images = [
-            pages.data_address(pages.picture(figure, "png"))
-            for figure in (_timeline(found, visits), graphs, attention)
+            pages.data_address(pages.picture(figure, "png")) for figure in (_timeline(found, visits), graphs, attention)
         ]
     page = pages.render(
         "explanation.html",

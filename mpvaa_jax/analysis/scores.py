@@ -19,9 +19,7 @@ from mpvaa_jax.records.tables import TableLike
 from mpvaa_jax.views import Batch
 
 
-def next_diagnoses(
-    model: Model, cohort: Cohort, at: TableLike = "patients", *, top: int = 10
-) -> pd.DataFrame:
+def next_diagnoses(model: Model, cohort: Cohort, at: TableLike = "patients", *, top: int = 10) -> pd.DataFrame:
     """Each history's likeliest next diagnoses: rank, code, name and score. Scores order codes, and are not risks."""
     if not model.config.model.predicts_next_visit:
         raise InputError("This model did not train with a next-visit loss. The `default` config does.")

@@ -18,9 +18,7 @@ def view_tables(study: Study, width: int) -> Float[np.ndarray, "codes views widt
 
     def make() -> np.ndarray:
         return unit_rows(
-            fit_cohort_graph(
-                study.timeline, study.training, VIEWS, width=width, steps=steps, seed=seed
-            ).tables
+            fit_cohort_graph(study.timeline, study.training, VIEWS, width=width, steps=steps, seed=seed).tables
         )
 
     return study.once(("tables", width, seed), make)

@@ -37,20 +37,15 @@ def fit_glove(study: Study, rows: sparse.csr_array) -> Float[np.ndarray, "column
         return counts.row[drawn], counts.col[drawn], counts.data[drawn]
 
     weights = {
-        name: (rng.random((size, study.width), np.float32) - 0.5) / study.width**0.5
-        for name in ("own", "context")
+        name: (rng.random((size, study.width), np.float32) - 0.5) / study.width**0.5 for name in ("own", "context")
     }
-    weights = fit(
-        study, loss, weights | {f"{name}_bias": np.zeros(size, np.float32) for name in weights}, sample, 0.01
-    )
+    weights = fit(study, loss, weights | {f"{name}_bias": np.zeros(size, np.float32) for name in weights}, sample, 0.01)
     return weights["own"] + weights["context"]
 
 
 def glove_vectors(study: Study) -> Float[np.ndarray, "codes width"]:
     visits = Visits.of(study)
-    return study.once(
-        ("glove", study.config.seed), lambda: fit_glove(study, visits.codes[visits.of_part["train"]])
-    )
+    return study.once(("glove", study.config.seed), lambda: fit_glove(study, visits.codes[visits.of_part["train"]]))
 
 
 def glove(study: Study) -> Embedder:

@@ -32,9 +32,7 @@ def ancestry(keys: list[str], hierarchy: str) -> Int[np.ndarray, "codes depth"]:
     for key in keys:
         kind, system, code = key.split("/", 2)
         prefixes = (
-            [f"{kind}/{system}/{code[:size]}*" for size in range(1, len(code))]
-            if system.startswith("ICD")
-            else []
+            [f"{kind}/{system}/{code[:size]}*" for size in range(1, len(code))] if system.startswith("ICD") else []
         )
         paths.append([key, *prefixes[-4:], kind])
     if hierarchy:

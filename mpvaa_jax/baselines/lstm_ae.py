@@ -21,9 +21,7 @@ _EMBED_BATCH = 512
 
 class _Autoencoder(nn.Module):
     @nn.compact
-    def __call__(
-        self, x: Float[Array, "batch visits width"], lengths: Int[Array, " batch"]
-    ) -> tuple[Array, Array]:
+    def __call__(self, x: Float[Array, "batch visits width"], lengths: Int[Array, " batch"]) -> tuple[Array, Array]:
         """The encoder's last state, and the visits rebuilt from that state alone."""
         width = x.shape[-1]
         carry, _ = nn.RNN(nn.OptimizedLSTMCell(width), return_carry=True)(x, seq_lengths=lengths)
@@ -37,9 +35,7 @@ _PerView: Any = nn.vmap(_Autoencoder, {"params": 0}, {"params": True}, in_axes=(
 def _loss(weights: Weights, batch: tuple[Array, Array]) -> Float[Array, ""]:
     x, lengths = batch
     real = jnp.arange(x.shape[1])[None] < lengths[:, None]
-    return (
-        jnp.square(_PerView().apply(weights, x, lengths)[1] - x).sum(axis=(2, 3)) * real
-    ).sum() / real.sum()
+    return (jnp.square(_PerView().apply(weights, x, lengths)[1] - x).sum(axis=(2, 3)) * real).sum() / real.sum()
 
 
 def lstm_ae(study: Study) -> Embedder:
@@ -56,9 +52,7 @@ def lstm_ae(study: Study) -> Embedder:
     def sample(rng: np.random.Generator, part: str) -> tuple[np.ndarray, np.ndarray]:
         return sequences(visits.codes, visits.leading_up_to(visits.draw(rng, part, _BATCH), _VISITS))
 
-    weights = jax.jit(_PerView().init)(
-        jax.random.key(study.config.seed), *sample(np.random.default_rng(0), "train")
-    )
+    weights = jax.jit(_PerView().init)(jax.random.key(study.config.seed), *sample(np.random.default_rng(0), "train"))
     weights = fit(study, _loss, weights, sample)
     encode = jax.jit(lambda weights, *batch: _PerView().apply(weights, *batch)[0].mean(axis=1))
 
@@ -69,10 +63,7 @@ def lstm_ae(study: Study) -> Embedder:
             (len(rows) + -len(rows) % _EMBED_BATCH, _VISITS),
         )
         return np.concatenate(
-            [
-                encode(weights, *sequences(known.codes, some))
-                for some in padded.reshape(-1, _EMBED_BATCH, _VISITS)
-            ]
+            [encode(weights, *sequences(known.codes, some)) for some in padded.reshape(-1, _EMBED_BATCH, _VISITS)]
         )[: len(rows)]
 
     return over_histories(study, embed)

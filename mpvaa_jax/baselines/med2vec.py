@@ -1,4 +1,4 @@
-"""Med2Vec (Choi et al. 2016): a visit predicts its neighbours, and a code's non-negative vector its visit's other codes."""
+"""Med2Vec (Choi et al. 2016): a visit predicts its neighbours, and a code the other codes of its visit."""
 
 from typing import Any
 
@@ -24,14 +24,13 @@ def visit_loss(
 ) -> Float[Array, ""]:
     """The paper's cross-entropy between a softmax and each neighbouring visit's multi-hot codes."""
     shares = jax.nn.softmax(dense(weights["out"], visit_vectors(weights, codes, demographics)))[:, None]
-    terms = -(neighbours * jnp.log(shares + 1e-8) + (1 - neighbours) * jnp.log(1 - shares + 1e-6)).sum(
-        axis=-1
-    )
+    terms = -(neighbours * jnp.log(shares + 1e-8) + (1 - neighbours) * jnp.log(1 - shares + 1e-6)).sum(axis=-1)
     exists = neighbours.any(axis=-1)
     return (terms * exists).sum() / exists.sum().clip(1)
 
 
 def code_loss(weights: Weights, one: Array, other: Array) -> Float[Array, ""]:
+    """Skip-gram on the non-negative part of the first layer's weights."""
     vectors = jax.nn.relu(weights["codes"]["w"])
     return optax.softmax_cross_entropy_with_integer_labels(vectors[one] @ vectors.T, other).mean()
 

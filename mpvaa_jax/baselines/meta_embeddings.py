@@ -1,4 +1,4 @@
-"""Autoencoded meta-embeddings of the three view tables (Bollegala and Bao 2018). Encoders and decoders are one layer."""
+"""Autoencoded meta-embeddings of the three view tables (Bollegala and Bao 2018)."""
 
 import itertools
 import math
@@ -26,12 +26,13 @@ def meta_embedding(kind: str, weights: Weights, tables: Tables) -> Float[Array, 
 
 
 def loss(kind: str, weights: Weights, tables: Tables) -> Float[Array, ""]:
-    """DAEME decodes each view from its own encoding and pulls the encodings together. The others decode from the meta-embedding."""
+    """DAEME decodes each view from its own encoding and pulls the encodings together.
+
+    The others decode every view from the meta-embedding.
+    """
     encoded = _encode(weights, tables)
     sources = encoded if kind == "daeme" else [meta_embedding(kind, weights, tables)] * len(encoded)
-    errors = [
-        dense(decoder, sources[view]) - tables[:, view] for view, decoder in enumerate(weights["decoders"])
-    ]
+    errors = [dense(decoder, sources[view]) - tables[:, view] for view, decoder in enumerate(weights["decoders"])]
     errors += [one - other for one, other in itertools.combinations(encoded, 2)] if kind == "daeme" else []
     return jnp.stack([jnp.square(error).sum(axis=-1).mean() for error in errors]).sum()
 
@@ -42,16 +43,10 @@ def _fuse(kind: str, study: Study) -> Embedder:
     each = study.width if kind == "aaeme" else math.ceil(study.width / views)
     weights = {
         "encoders": [dense_weights(rng, study.width, each) for _ in range(views)],
-        "decoders": [
-            dense_weights(rng, each * (views if kind == "caeme" else 1), study.width) for _ in range(views)
-        ],
+        "decoders": [dense_weights(rng, each * (views if kind == "caeme" else 1), study.width) for _ in range(views)],
     }
-    weights = fit(
-        study, lambda w, batch: loss(kind, w, batch), weights, lambda rng, part: rng.choice(tables, BATCH)
-    )
-    return from_code_vectors(
-        study, np.asarray(meta_embedding(kind, weights, jnp.asarray(tables)))[:, : study.width]
-    )
+    weights = fit(study, lambda w, batch: loss(kind, w, batch), weights, lambda rng, part: rng.choice(tables, BATCH))
+    return from_code_vectors(study, np.asarray(meta_embedding(kind, weights, jnp.asarray(tables)))[:, : study.width])
 
 
 def daeme(study: Study) -> Embedder:

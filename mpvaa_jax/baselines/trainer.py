@@ -42,9 +42,7 @@ def fit(
     rate: float = 0.003,
 ) -> Weights:
     steps, rng = study.config.eval.baseline_steps, np.random.default_rng(study.config.seed)
-    optimizer = optax.chain(
-        optax.clip_by_global_norm(5.0), optax.adam(optax.cosine_decay_schedule(rate, steps, 0.05))
-    )
+    optimizer = optax.chain(optax.clip_by_global_norm(5.0), optax.adam(optax.cosine_decay_schedule(rate, steps, 0.05)))
 
     @jax.jit
     def step(weights: Weights, state: Any, batch: Any) -> tuple[Any, Any]:

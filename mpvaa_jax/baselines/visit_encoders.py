@@ -38,9 +38,7 @@ def _encoder(study: Study, activations: int) -> Embedder:
         "out": dense_weights(rng, study.width, visits.count),
     }
     weights = fit(study, loss, {"codes": glove_vectors(study)} | layers, sample)
-    return over_histories(
-        study, lambda known: known.mean(np.asarray(encode(weights, known.codes, activations)))
-    )
+    return over_histories(study, lambda known: known.mean(np.asarray(encode(weights, known.codes, activations))))
 
 
 def lin(study: Study) -> Embedder:

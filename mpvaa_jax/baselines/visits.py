@@ -20,27 +20,21 @@ _CUTS_AT_ONCE = 2048
 class Visits:
     def __init__(self, study: Study) -> None:
         cohort, tokens = study.cohort, study.timeline.tokens
-        self.codes = incidence(
-            tokens.owner, tokens.value, (len(cohort.visits), len(study.timeline.vocabulary.codes))
-        )
+        self.codes = incidence(tokens.owner, tokens.value, (len(cohort.visits), len(study.timeline.vocabulary.codes)))
         self.count = self.codes.shape[1]
         self.next = next_visits(cohort)
         self.previous = np.full(len(self.next), -1)
         linked = np.flatnonzero(cohort.coded & (self.next >= 0))
         self.previous[self.next[linked]] = linked
         part = study.parts[cohort.visit_patient]
-        self.of_part = {
-            name: np.flatnonzero(cohort.coded & (part == name)) for name in ("train", "validation")
-        }
+        self.of_part = {name: np.flatnonzero(cohort.coded & (part == name)) for name in ("train", "validation")}
         self._rows: dict[tuple[str, str], np.ndarray] = {}
 
     @classmethod
     def of(cls, study: Study) -> "Visits":
         return study.once("visits", lambda: cls(study))
 
-    def draw(
-        self, rng: np.random.Generator, part: str, size: int, having: str = "a code"
-    ) -> Int[np.ndarray, " size"]:
+    def draw(self, rng: np.random.Generator, part: str, size: int, having: str = "a code") -> Int[np.ndarray, " size"]:
         if (part, having) not in self._rows:
             rows = self.of_part[part]
             has = {
@@ -90,9 +84,7 @@ def over_histories(study: Study, embed: Callable[[Known], Float[np.ndarray, "cut
         cut, visit, row = select_tokens(study.timeline, cuts)
         keys, place = np.unique((cut << 32) | visit, return_inverse=True)
         codes = incidence(place, study.timeline.tokens.value[row], (len(keys), Visits.of(study).count))
-        return embed(Known(codes, keys >> 32, keys & 0xFFFFFFFF, offsets(np.bincount(keys >> 32)))).astype(
-            np.float32
-        )
+        return embed(Known(codes, keys >> 32, keys & 0xFFFFFFFF, offsets(np.bincount(keys >> 32)))).astype(np.float32)
 
     return lambda cuts: np.concatenate(
         [some(cuts[at : at + _CUTS_AT_ONCE]) for at in range(0, len(cuts), _CUTS_AT_ONCE)]

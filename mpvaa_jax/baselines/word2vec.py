@@ -35,6 +35,4 @@ def word2vec(study: Study) -> Embedder:
         return *visits.code_pairs(rng, part, _PAIRS), rng.choice(visits.count, (_PAIRS, _NEGATIVES), p=noise)
 
     own = (rng.random((visits.count, study.width), np.float32) - 0.5) / study.width**0.5
-    return from_code_vectors(
-        study, fit(study, loss, {"own": own, "context": np.zeros_like(own)}, sample, 0.01)["own"]
-    )
+    return from_code_vectors(study, fit(study, loss, {"own": own, "context": np.zeros_like(own)}, sample, 0.01)["own"])

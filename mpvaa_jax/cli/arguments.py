@@ -3,9 +3,7 @@
 import argparse
 
 
-def _reading(
-    command: argparse.ArgumentParser, config_help: str = "a config whose data.* options to read with"
-) -> None:
+def _reading(command: argparse.ArgumentParser, config_help: str = "a config whose data.* options to read with") -> None:
     command.add_argument("--format", help="plain, mimic3, mimic4, meds or omop (default: detected)")
     command.add_argument("--config", metavar="NAME|FILE", help=config_help)
     command.add_argument(
@@ -36,9 +34,7 @@ def parser() -> argparse.ArgumentParser:
     train.add_argument("--out", metavar="RUN", help="the run folder (default: a new one under runs/)")
     _reading(train, "demo, default, paper, tpu or a TOML file (default: `default` with --data, else `demo`)")
     train.add_argument("--distributed", action="store_true", help="train on every host of a slice")
-    train.add_argument(
-        "--coordinator", metavar="HOST:PORT", help="host 0's address, where JAX cannot detect it"
-    )
+    train.add_argument("--coordinator", metavar="HOST:PORT", help="host 0's address, where JAX cannot detect it")
     train.add_argument("--hosts", type=int, help="with --coordinator: how many hosts there are")
     train.add_argument("--host-index", type=int, help="with --coordinator: this host's number, from 0")
 
@@ -47,9 +43,7 @@ def parser() -> argparse.ArgumentParser:
     evaluate.add_argument(
         "--tasks", nargs="*", action="extend", metavar="NAME", help="default: all that the data supports"
     )
-    evaluate.add_argument(
-        "--labels", nargs="+", action="extend", metavar="FILE", help="your own labels, a task a file"
-    )
+    evaluate.add_argument("--labels", nargs="+", action="extend", metavar="FILE", help="your own labels, a task a file")
     evaluate.add_argument("--outcome", metavar="FILE|CODES", help="codes to use in place of heart failure's")
     evaluate.add_argument(
         "--compare",
@@ -66,9 +60,7 @@ def parser() -> argparse.ArgumentParser:
     embed = add("embed", "write vectors for a cohort", run=True)
     embed.add_argument("--data", metavar="DIR", help=own_data)
     embed.add_argument("--out", metavar="FILE", required=True, help=".parquet, .csv or .npz")
-    embed.add_argument(
-        "--at", default="patients", metavar="patients|visits|TIMES_FILE", help="where histories end"
-    )
+    embed.add_argument("--at", default="patients", metavar="patients|visits|TIMES_FILE", help="where histories end")
     embed.add_argument("--view", help="dem, lab or notes: that view's pooled vector")
     _reading(embed)
 
@@ -99,9 +91,7 @@ def parser() -> argparse.ArgumentParser:
     explain.add_argument("--top", type=int, default=10)
     _reading(explain)
 
-    export = add(
-        "export", "write a folder that is safe to share: the model, and nothing about patients", run=True
-    )
+    export = add("export", "write a folder that is safe to share: the model, and nothing about patients", run=True)
     export.add_argument("--out", metavar="DIR", required=True)
     export.add_argument(
         "--min-patients", type=int, default=1, help="leave out codes and terms of fewer training patients"

@@ -54,12 +54,8 @@ def train(args: argparse.Namespace) -> None:
                 for file in Path(scratch).iterdir():
                     (run.path / settings.SYNTHETIC_COPY / file.name).write_bytes(file.read_bytes())
 
-            model = train_run(
-                dataclasses.replace(cohort, origin={"built_in": True}), config, run, keep_records
-            )
-    print(
-        f"Trained{' on synthetic records' * cohort.synthetic}: {run.path} holds {model!r} and the patients' vectors."
-    )
+            model = train_run(dataclasses.replace(cohort, origin={"built_in": True}), config, run, keep_records)
+    print(f"Trained{' on synthetic records' * cohort.synthetic}: {run.path} holds {model!r} and the patients' vectors.")
     print(f"Next: mpvaa eval {args.out or run.path}")
 
 
@@ -81,11 +77,7 @@ def eval(args: argparse.Namespace) -> None:
         print("These results are on synthetic records, and say nothing about real patients.")
     for task, methods in results["tasks"].items():
         found = results["verdicts"][task]
-        names = [
-            name
-            for name in methods["mpvaa"]
-            if name in ("auroc", "auprc", "auroc@32") or name.startswith("ndcg")
-        ]
+        names = [name for name in methods["mpvaa"] if name in ("auroc", "auprc", "auroc@32") or name.startswith("ndcg")]
         title = (
             f"{task} ({results['cases'][task]['test']:,} test cases): mpvaa is {found['verdict']} the best floor, "
             f"{found['floor']} ({found['metric']} {found['value']:+.3f}, {found['low']:+.3f} to {found['high']:+.3f})"
@@ -155,10 +147,7 @@ def synth(args: argparse.Namespace) -> None:
 def _print_frame(title: str, frame: Any) -> None:
     rows = frame.reset_index().astype(object).to_numpy()
     cells = [
-        [
-            ", ".join(c[:5]) + f" and {len(c) - 5} more" * (len(c) > 5) if isinstance(c, list) else c
-            for c in row
-        ]
+        [", ".join(c[:5]) + f" and {len(c) - 5} more" * (len(c) > 5) if isinstance(c, list) else c for c in row]
         for row in rows
     ]
     print_table(title, list(frame.reset_index().columns), cells)

@@ -39,9 +39,7 @@ class _Terminal(Reporter):
     @contextlib.contextmanager
     def task(self, title: str, total: int) -> Iterator[Advance]:
         if self._console.is_terminal:
-            words = [
-                TextColumn(f"{{task.{field}}}", markup=False) for field in ("description", "fields[status]")
-            ]
+            words = [TextColumn(f"{{task.{field}}}", markup=False) for field in ("description", "fields[status]")]
             with Progress(
                 words[0],
                 BarColumn(),
@@ -81,10 +79,7 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
         table.add_column(name, justify="right" if numeric else "left", overflow="fold")
     for row in cells:
         table.add_row(
-            *(
-                f"{c:,}" if isinstance(c, int) else f"{c:.3f}" if isinstance(c, float) else printable(c)
-                for c in row
-            )
+            *(f"{c:,}" if isinstance(c, int) else f"{c:.3f}" if isinstance(c, float) else printable(c) for c in row)
         )
     if cells:
         console = Console(

@@ -39,7 +39,8 @@ def for_reading(args: argparse.Namespace, stored: Config, *sections: str) -> Con
     for key in asked:
         if not key.startswith(allowed):
             raise InputError(
-                f"{key} is fixed by training. `mpvaa {args.command}` takes {' and '.join(f'{a}*' for a in allowed)} settings."
+                f"{key} is fixed by training. `mpvaa {args.command}` takes "
+                f"{' and '.join(f'{a}*' for a in allowed)} settings."
             )
     from_file = load_config(args.config).flat() if args.config else {}
     return stored.replace({key: value for key, value in from_file.items() if key.startswith(allowed)} | asked)

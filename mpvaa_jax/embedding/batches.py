@@ -34,9 +34,7 @@ class Batches:
         waiting: dict[Layout, list[Batch]] = {}
         for window in windows(self.timeline, self.cuts[self.order], self.batch_size or 1):
             index = self.order[window]
-            histories = build_histories(
-                self.timeline, self.cuts[index], graphs=self.graphs, keep=self._keep(index)
-            )
+            histories = build_histories(self.timeline, self.cuts[index], graphs=self.graphs, keep=self._keep(index))
             for layout, chosen in self._rows(needs(histories)):
                 batch = pack(histories, chosen, index[chosen], layout)
                 if self.devices is None:

@@ -25,7 +25,8 @@ Vectors of width {width} for patients, from the Mixed Pooling Multi-View Attenti
 (Chowdhury et al. 2019, arXiv:1910.06456). Made with mpvaa-jax {version}.
 
 - **Trained on:** {origin}, for {step:,} steps, without outcome labels.
-- **Knows:** {codes:,} codes, {labs:,} lab features and {terms:,} note terms. Each occurs in at least {fewest} training patient(s).
+- **Knows:** {codes:,} codes, {labs:,} lab features and {terms:,} note terms.
+  Each occurs in at least {fewest} training patient(s).
 - **Use:** research. It is not a medical device, and may not carry over to other hospitals, periods or coding systems.
 - **Evaluation:** none is included. Run `mpvaa eval` on patients that it did not train on.
 
@@ -56,21 +57,17 @@ def _without_rare(vocabulary: Vocabulary, fewest: int) -> Vocabulary:
     }
     items = {name.rpartition("=")[0] for name in features["lab"]}
     dictionary = {
-        phrase: [place[code] for code in codes if code in place]
-        for phrase, codes in vocabulary.dictionary.items()
+        phrase: [place[code] for code in codes if code in place] for phrase, codes in vocabulary.dictionary.items()
     }
     return dataclasses.replace(
         vocabulary,
-        **{
-            name: [getattr(vocabulary, name)[code] for code in kept]
-            for name in ("codes", "names", "patients")
-        },
+        codes=[vocabulary.codes[code] for code in kept],
+        names=[vocabulary.names[code] for code in kept],
+        patients=[vocabulary.patients[code] for code in kept],
         features=features,
         lab_edges={item: edges for item, edges in vocabulary.lab_edges.items() if item in items},
         dictionary={
-            p: codes
-            for p, codes in dictionary.items()
-            if codes or fewest == 1 or f"concept:{p}" in features["notes"]
+            p: codes for p, codes in dictionary.items() if codes or fewest == 1 or f"concept:{p}" in features["notes"]
         },
     )
 
@@ -89,9 +86,7 @@ def export(model: Model, out: PathLike, *, min_patients: int = 1) -> Model:
     if min_patients < 1:
         raise InputError(f"min_patients must be at least 1, not {min_patients}.")
     vocabulary = _without_rare(model.vocabulary, min_patients)
-    shared = Model(
-        _without_paths(model.config), vocabulary, model.profile, carry_over(model, vocabulary), model.step
-    )
+    shared = Model(_without_paths(model.config), vocabulary, model.profile, carry_over(model, vocabulary), model.step)
     source = RunFolder(model.path).source if model.path else {}
     card = _CARD.format(
         width=model.width,
@@ -125,8 +120,6 @@ def _serialised(model: Model) -> bytes:
     before = getattr(jax.config, setting)
     jax.config.update(setting, 0)
     try:
-        return bytes(
-            jax.export.export(jax.jit(embed), platforms=PLATFORMS)(blank(model.layout).arrays()).serialize()
-        )
+        return bytes(jax.export.export(jax.jit(embed), platforms=PLATFORMS)(blank(model.layout).arrays()).serialize())
     finally:
         jax.config.update(setting, before)

@@ -57,9 +57,7 @@ class Model:
         run = RunFolder.open(path)
         found = run.best.latest() or run.checkpoints.latest()
         if found is None:
-            raise InputError(
-                f"{path} has no checkpoint that is whole. Run `mpvaa train --out {path}` to make one."
-            )
+            raise InputError(f"{path} has no checkpoint that is whole. Run `mpvaa train --out {path}` to make one.")
         step, item = found
         params = jax.tree.map(jnp.asarray, item.get("average", item["params"]))
         return cls(run.config, run.vocabulary, run.profile, params, step, str(run.path))
@@ -78,9 +76,7 @@ class Model:
     @functools.cached_property
     def network(self) -> MPVAA:
         """The Flax module. Vectors are computed in float32, wherever and however the model trained."""
-        return build_network(
-            dataclasses.replace(self.config, runtime=RuntimeConfig()), self.vocabulary, self.profile
-        )
+        return build_network(dataclasses.replace(self.config, runtime=RuntimeConfig()), self.vocabulary, self.profile)
 
     @functools.cached_property
     def layout(self) -> Layout:
@@ -102,27 +98,21 @@ class Model:
         encoded: Any = self.network.apply({"params": params}, batch, mix, method=MPVAA.encode)
         return encoded
 
-    def apply(
-        self, params: Params, batch: Batch, key: PRNGKeyArray | None = None
-    ) -> Float[Array, "slots width"]:
+    def apply(self, params: Params, batch: Batch, key: PRNGKeyArray | None = None) -> Float[Array, "slots width"]:
         """Patient vectors, zero in empty slots. Pure. With a key λ is drawn; without one it is 0.5."""
         return self.encode(params, batch, key=key).vector
 
     def timeline(self, cohort: Cohort) -> Timeline:
         """The cohort in this model's vocabulary, with warnings about what it cannot use."""
         if not isinstance(cohort, Cohort):
-            raise InputError(
-                f"Expected a Cohort, not {type(cohort).__name__}. Use mpvaa.read or Cohort.from_frames."
-            )
+            raise InputError(f"Expected a Cohort, not {type(cohort).__name__}. Use mpvaa.read or Cohort.from_frames.")
         timeline = encode(cohort, self.vocabulary, self.config.views)
         timeline.warn_about_gaps(self.config.model.views)
         return timeline
 
     def batches_at(self, timeline: Timeline, cuts: Cuts, ids: pd.Index | None = None) -> Batches:
         ids = pd.RangeIndex(len(cuts)) if ids is None else ids
-        return Batches(
-            timeline, cuts, ids, self.layout, self.config.graph.scope == "patient", np.arange(len(cuts))
-        )
+        return Batches(timeline, cuts, ids, self.layout, self.config.graph.scope == "patient", np.arange(len(cuts)))
 
     def batches(
         self,
@@ -147,13 +137,9 @@ class Model:
         if shuffle is not False and shuffle is not None:
             order = np.random.default_rng(self.config.seed if shuffle is True else shuffle).permutation(order)
         if batch_size is not None:
-            tokens = max(
-                layout.tokens, min(round_up(1.25 * batch_size * self.profile.mean[1], TOKEN_STEP), 16_384)
-            )
+            tokens = max(layout.tokens, min(round_up(1.25 * batch_size * self.profile.mean[1], TOKEN_STEP), 16_384))
             layout = self.profile.layout(tokens, room=3)._replace(slots=batch_size)
-        return dataclasses.replace(
-            batches, order=order, layout=layout, batch_size=batch_size, devices=devices
-        )
+        return dataclasses.replace(batches, order=order, layout=layout, batch_size=batch_size, devices=devices)
 
     @functools.cached_property
     def compiled(self) -> Callable[..., Encoded]:
@@ -209,19 +195,13 @@ class Model:
         batches, keys = self.batches(cohort, at), jax.random.split(key, draws)
 
         def compute(batch: Batch) -> Array:
-            return jnp.stack([self.compiled(self.params, batch, key=one).vector for one in keys]).std(
-                axis=0, ddof=1
-            )
+            return jnp.stack([self.compiled(self.params, batch, key=one).vector for one in keys]).std(axis=0, ddof=1)
 
         return vector_table(self.collect(batches, compute), batches.ids)
 
     def embed_codes(self) -> pd.DataFrame:
         """A vector for each code of the vocabulary, indexed by kind, system, code and name."""
         # The paper's recipe has no vector for a code outside a patient's graph, except in eq. 20's head.
-        vectors = (
-            self.params["counts"]["codes"]
-            if self.config.model.count_path
-            else self.params["head"]["kernel"].T
-        )
+        vectors = self.params["counts"]["codes"] if self.config.model.count_path else self.params["head"]["kernel"].T
         ids = split_keys(self.vocabulary.codes).assign(name=self.vocabulary.names).astype(str)
         return vector_table(np.asarray(vectors), pd.MultiIndex.from_frame(ids)).iloc[1:]

@@ -30,12 +30,8 @@ def load_embeddings(path: PathLike) -> pd.DataFrame:
     run = RunFolder.open(path)
     found, best = run.embeddings.latest(), run.best.steps()
     if found is None or (best and found[0] not in best):
-        problem = (
-            "no stored embeddings" if found is None else f"embeddings from step {found[0]}, which are stale"
-        )
-        raise InputError(
-            f"{path} has {problem}. `mpvaa train --out {path}` finishes the run and stores them."
-        )
+        problem = "no stored embeddings" if found is None else f"embeddings from step {found[0]}, which are stale"
+        raise InputError(f"{path} has {problem}. `mpvaa train --out {path}` finishes the run and stores them.")
     ids = pd.Index(json.loads(found[1]["patient_ids"].tobytes()), name="patient_id")
     return vector_table(found[1]["vectors"], ids)
 
@@ -47,9 +43,7 @@ def spreadsheet_csv(table: pd.DataFrame) -> str:
         risky = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
         return f"'{cell}" if risky and not str(cell).removeprefix("-").isdecimal() else cell
 
-    worded = {
-        name: table[name].map(defuse) for name in table if not pd.api.types.is_numeric_dtype(table[name])
-    }
+    worded = {name: table[name].map(defuse) for name in table if not pd.api.types.is_numeric_dtype(table[name])}
     return table.assign(**worded).rename(columns=defuse).to_csv(index=False, lineterminator="\n")
 
 

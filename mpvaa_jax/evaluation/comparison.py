@@ -71,9 +71,7 @@ class Comparison:
     def score(self, entry: Entry) -> dict[str, Score]:
         scores = self.kept(entry)
         boosted = entry.name == "counts-gbm"
-        waiting = [
-            s for name, s in self.scorers.items() if name not in scores and (s.task.binary or not boosted)
-        ]
+        waiting = [s for name, s in self.scorers.items() if name not in scores and (s.task.binary or not boosted)]
         if not waiting:
             return scores
         vectors, rows = self._embed(entry, [scorer.task.cuts for scorer in waiting])
@@ -92,13 +90,9 @@ class Comparison:
 
     def _embed(self, entry: Entry, cuts: list[Cuts]) -> tuple[Vectors, list[np.ndarray]]:
         """Vectors for each distinct cut, and each task's rows among them."""
-        distinct, place = np.unique(
-            np.concatenate([c.visit + 1j * c.time for c in cuts]), return_inverse=True
-        )
+        distinct, place = np.unique(np.concatenate([c.visit + 1j * c.time for c in cuts]), return_inverse=True)
         rows = np.split(place, np.cumsum([len(c) for c in cuts])[:-1])
         if entry.method is None:
             return None, rows
-        study = dataclasses.replace(
-            self._study, config=dataclasses.replace(self._study.config, seed=entry.seed)
-        )
+        study = dataclasses.replace(self._study, config=dataclasses.replace(self._study.config, seed=entry.seed))
         return entry.method(study)(Cuts(distinct.real.astype(np.int64), distinct.imag)), rows

@@ -37,9 +37,7 @@ def binary_task(metrics: Metrics, scores: dict[str, list[Score]]) -> Figure:
         precision.plot(*curves["precision_recall"], color=colour)
         if "calibration" in curves:
             calibration.plot(*curves["calibration"], "o-", color=colour, markersize=3)
-        value, low, high = (
-            [metrics[method][size][key] for size in sizes] for key in ("value", "low", "high")
-        )
+        value, low, high = ([metrics[method][size][key] for size in sizes] for key in ("value", "low", "high"))
         shots.plot(value, "o-", color=colour, markersize=3)
         shots.fill_between(range(len(sizes)), low, high, color=colour, alpha=0.12, linewidth=0)
     calibration.axline((0, 0), slope=1, color="#bbbbbb", linestyle=":")
@@ -75,11 +73,7 @@ def training(log: list[dict[str, Any]], patients: pd.DataFrame) -> Figure:
             ("loss", "training", COLOURS["mpvaa"]),
             ("validation_loss", "validation", COLOURS["counts"]),
         ):
-            points = [
-                (record["step"], record[name])
-                for record in log
-                if record["phase"] == phase and name in record
-            ]
+            points = [(record["step"], record[name]) for record in log if record["phase"] == phase and name in record]
             if points:
                 axis.plot(*np.transpose(points), "o-", markersize=2, label=label, color=colour)
         axis.set(title=title, xlabel="step")
@@ -89,11 +83,7 @@ def training(log: list[dict[str, Any]], patients: pd.DataFrame) -> Figure:
             axis.text(0.5, 0.5, "not logged", ha="center", transform=axis.transAxes)
     for axis, name in zip(maps, ("age", "visits"), strict=True):
         known = patients[name].notna().any()
-        shade = (
-            {"c": patients[name], "plotnonfinite": True, "vmax": patients[name].quantile(0.98)}
-            if known
-            else {}
-        )
+        shade = {"c": patients[name], "plotnonfinite": True, "vmax": patients[name].quantile(0.98)} if known else {}
         dots = axis.scatter(patients.x, patients.y, s=5, linewidths=0, **shade)
         if known:
             dots.set_cmap(dots.get_cmap().with_extremes(bad="#bbbbbb"))

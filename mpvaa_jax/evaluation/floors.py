@@ -1,6 +1,7 @@
 """What any vectors must beat: frequency, the patient's own history, and counts."""
 
 import copy
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -52,6 +53,9 @@ def boosted_probe(x: Vectors, labels: Bool[np.ndarray, " cases"], judge: Judge) 
     columns = np.argsort(-used, kind="stable")[: np.clip((used >= leaf).sum(), 1, _GBM_COLUMNS)]
     dense = x[:, columns].toarray()
 
+    def predict(model: HistGradientBoostingClassifier, x: Vectors) -> np.ndarray:
+        return model.decision_function(x[:, columns].toarray())
+
     def path(leaves: int) -> Iterator[Probe]:
         model = HistGradientBoostingClassifier(
             learning_rate=0.06, max_leaf_nodes=leaves, min_samples_leaf=leaf, l2_regularization=1.0, max_features=0.5,
@@ -59,10 +63,7 @@ def boosted_probe(x: Vectors, labels: Bool[np.ndarray, " cases"], judge: Judge) 
         )  # fmt: skip
         for trees in range(_GBM_ROUND, _GBM_ROUND * _GBM_ROUNDS + 1, _GBM_ROUND):
             grown = copy.deepcopy(model.set_params(max_iter=trees).fit(dense, labels))
-            yield Probe(
-                lambda x, m=grown: m.decision_function(x[:, columns].toarray()),
-                f"{trees} trees of {leaves} leaves",
-            )  # type: ignore[misc]
+            yield Probe(functools.partial(predict, grown), f"{trees} trees of {leaves} leaves")
 
     # Cases too few to fill the larger trees would grow the same ones again.
     return best_of(

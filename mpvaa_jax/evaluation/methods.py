@@ -25,9 +25,7 @@ ABLATIONS = (*PAPER_ABLATIONS, "no-graph", "no-dem", "no-lab", "no-notes", "mean
 def digest(*values: Any) -> str:
     total = hashlib.sha256()
     for value in values:
-        total.update(
-            np.ascontiguousarray(value).tobytes() if isinstance(value, np.ndarray) else repr(value).encode()
-        )
+        total.update(np.ascontiguousarray(value).tobytes() if isinstance(value, np.ndarray) else repr(value).encode())
     return total.hexdigest()[:16]
 
 
@@ -41,9 +39,7 @@ def ablated(config: Config, name: str) -> Config:
         "mpvaa-sin": {"model.positions": True},
         "no-graph": {"graph.scope": "none", "model.code_vectors": True},
         "mean-pool": {"model.pooling": "mean"},
-        **{
-            f"no-{view}": {"model.views": [v for v in views if v != view]} for view in ("dem", "lab", "notes")
-        },
+        **{f"no-{view}": {"model.views": [v for v in views if v != view]} for view in ("dem", "lab", "notes")},
     }
     return config.replace(changes[name])
 
@@ -65,9 +61,7 @@ def retrained(name: str, folder: epath.Path) -> Method:
         config = ablated(study.config, name).replace(
             {"split.file": "", "runtime.distributed": False, "runtime.coordinator": ""}
         )
-        cohort = dataclasses.replace(
-            study.cohort, parts=dict(zip(study.cohort.patient_ids, study.parts, strict=True))
-        )
+        cohort = dataclasses.replace(study.cohort, parts=dict(zip(study.cohort.patient_ids, study.parts, strict=True)))
         key = digest(
             config.views,
             config.graph,
@@ -93,9 +87,7 @@ def of_user(name: str, given: Any) -> Method:
             at: Any = "visits"
             wanted = pd.MultiIndex.from_frame(visits[["patient_id", "visit_id"]])
             if (visits.end.to_numpy() != cuts.time).any():
-                times = visits[["patient_id"]].assign(
-                    time=dates.timestamps(cuts.time) if cohort.dated else cuts.time
-                )
+                times = visits[["patient_id"]].assign(time=dates.timestamps(cuts.time) if cohort.dated else cuts.time)
                 at, wanted = times.drop_duplicates(), pd.MultiIndex.from_frame(times)
             return _rows(
                 name,

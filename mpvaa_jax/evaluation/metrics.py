@@ -17,10 +17,8 @@ def bootstrap_weights(patient: Int[np.ndarray, " cases"], replicates: int, seed:
     return np.ascontiguousarray(np.array([np.ones(count), *drawn], np.float32).T)[place]
 
 
-def _by_score(
-    labels: np.ndarray, scores: np.ndarray, weights: Weights
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each distinct score of a positive, highest first: weights of positives at, negatives above and negatives at it."""
+def _by_score(labels: np.ndarray, scores: np.ndarray, weights: Weights) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """At each positive's score, highest first: the weight of positives there, negatives above, and negatives there."""
     levels = np.unique(-scores[labels])
     level = np.searchsorted(levels, -scores)
     tied = np.append(levels, np.nan)[level] == -scores
@@ -56,9 +54,7 @@ def best_threshold(labels: Bool[np.ndarray, " cases"], scores: Float[np.ndarray,
     return float(np.concatenate([[-np.inf], (levels[:-1] + levels[1:]) / 2, [np.inf]])[gain.argmax()])
 
 
-def top_hits(
-    scores: Float[np.ndarray, "cases codes"], truth: sparse.csr_array
-) -> Bool[np.ndarray, "cases ranks"]:
+def top_hits(scores: Float[np.ndarray, "cases codes"], truth: sparse.csr_array) -> Bool[np.ndarray, "cases ranks"]:
     """Whether each of the best-scored codes is true. Ties fall by the scores and the columns alone."""
     ranks = min(max(CUTOFFS), scores.shape[1])
     top = np.sort(np.argpartition(-scores, ranks - 1, axis=1)[:, :ranks], axis=1)
@@ -71,9 +67,7 @@ def ndcg(
 ) -> Float[np.ndarray, " cases"]:
     """Eqs. 22-23, with binary relevance."""
     discount = 1 / np.log2(np.arange(cutoff) + 2)
-    return (
-        hits[:, :cutoff] @ discount[: hits.shape[1]] / np.cumsum(discount)[np.minimum(relevant, cutoff) - 1]
-    )
+    return hits[:, :cutoff] @ discount[: hits.shape[1]] / np.cumsum(discount)[np.minimum(relevant, cutoff) - 1]
 
 
 def interval(replicates: Replicates) -> dict[str, float]:

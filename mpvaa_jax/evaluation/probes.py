@@ -66,9 +66,7 @@ class Scaling:
 def scalings(x: Vectors) -> list[Scaling]:
     """Raw vectors under one common factor, so that the penalties suit any scale, and standardised ones."""
     mean, variance = (
-        mean_variance_axis(x, 0)
-        if sparse.issparse(x)
-        else (x.mean(axis=0, dtype=float), x.var(axis=0, dtype=float))
+        mean_variance_axis(x, 0) if sparse.issparse(x) else (x.mean(axis=0, dtype=float), x.var(axis=0, dtype=float))
     )
     varies = variance > 1e-12 * np.square(mean) + 1e-30
     common = varies / np.sqrt(variance[varies].mean() if varies.any() else 1)
@@ -88,9 +86,7 @@ def logistic_probe(x: Vectors, labels: Bool[np.ndarray, " cases"], judge: Judge)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", ConvergenceWarning)
                 model.set_params(C=1 / penalty).fit(scaled, labels)
-            yield scaling.linear(
-                model.coef_[0].astype(np.float32), float(model.intercept_[0]), f"logistic {penalty:g}"
-            )
+            yield scaling.linear(model.coef_[0].astype(np.float32), float(model.intercept_[0]), f"logistic {penalty:g}")
 
     return best_of(map(path, scalings(x)), judge)
 
@@ -120,9 +116,7 @@ def _ridge_path(
 ) -> Iterator[Probe]:
     mean, rate = np.asarray(x.mean(axis=0), np.float32), truth.mean(axis=0).astype(np.float32)
     products = truth.T @ x
-    products = (products.toarray() if sparse.issparse(products) else products).T - x.shape[0] * np.outer(
-        mean, rate
-    )
+    products = (products.toarray() if sparse.issparse(products) else products).T - x.shape[0] * np.outer(mean, rate)
     along = basis.T @ products
     for penalty in RIDGE_PENALTIES:
         weights = basis @ (along / (energy + penalty)[:, None])

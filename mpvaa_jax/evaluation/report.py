@@ -51,26 +51,18 @@ def write_report(
             binary = "auroc" in metrics["mpvaa"]
             shown = [method for method in metrics if method == "mpvaa" or method in FLOORS]
             figure = (
-                figures.binary_task(metrics, scores[name])
-                if binary
-                else figures.intervals(metrics, shown, _RANKING)
+                figures.binary_task(metrics, scores[name]) if binary else figures.intervals(metrics, shown, _RANKING)
             )
             curves[name] = save(f"task_{name}", figure)
         for number, title, task, names, rivals in _PAPER_FIGURES:
             present = tasks.get(task, {})
             if any(method in present for method in rivals):
                 methods = [method for method in ("mpvaa", *rivals, "history", "counts") if method in present]
-                comparisons.append(
-                    (number, title, save(f"figure{number}", figures.intervals(present, methods, names)))
-                )
+                comparisons.append((number, title, save(f"figure{number}", figures.intervals(present, methods, names))))
         training = save("training", figures.training(log, patients))
     # Figures of an earlier evaluation would no longer match metrics.json.
     for path in (folder / "figures").iterdir():
-        if (
-            path.name not in written
-            and path.name.startswith(("task_", "figure"))
-            and path.suffix in (".png", ".pdf")
-        ):
+        if path.name not in written and path.name.startswith(("task_", "figure")) and path.suffix in (".png", ".pdf"):
             path.unlink()
     for name, table in _tables(results).items():
         write_atomically(folder / "tables" / f"{name}.csv", spreadsheet_csv(table))

@@ -47,13 +47,9 @@ def evaluate_model(
     folder = RunFolder(out).path if out else run.path / "eval"
     compared = _compared(compare, own)
     if not run.source:
-        warn(
-            f"{run.path} does not say who the model trained on. If they are in this cohort, the results are too good."
-        )
+        warn(f"{run.path} does not say who the model trained on. If they are in this cohort, the results are too good.")
     # The stored split comes first, so whoever the model trained on is never a test case.
-    parts = split_patients(
-        cohort, dataclasses.replace(config.split, file=""), run.parts if run.source else {}
-    )
+    parts = split_patients(cohort, dataclasses.replace(config.split, file=""), run.parts if run.source else {})
     study = Study(cohort, parts.to_numpy(), config)
     tasks, skipped = _tasks(study, task_names, _labels(labels))
 
@@ -64,9 +60,7 @@ def evaluate_model(
     for name, entries in _entries(model, study, folder, own).items():
         required = name == "mpvaa" or name in FLOORS or name in own
         try:
-            found = [
-                comparison.score(e) if required or name in compared else comparison.kept(e) for e in entries
-            ]
+            found = [comparison.score(e) if required or name in compared else comparison.kept(e) for e in entries]
         except Exception as error:
             if required:
                 raise
@@ -111,29 +105,22 @@ def _labels(labels: Any) -> dict[str, Any]:
     else:
         sources = labels if isinstance(labels, list | tuple) else [labels]
         pairs = [
-            ("labels" if isinstance(s, pd.DataFrame) else Path(str(s).removesuffix(".gz")).stem, s)
-            for s in sources
+            ("labels" if isinstance(s, pd.DataFrame) else Path(str(s).removesuffix(".gz")).stem, s) for s in sources
         ]
     names = [name for name, _ in pairs]
     for name in names:
         if names.count(name) > 1 or "/" in name:
-            raise InputError(
-                f"Labels are named after their file, and {name!r} is repeated or is no file name."
-            )
+            raise InputError(f"Labels are named after their file, and {name!r} is repeated or is no file name.")
     # A file called readmission.csv must not replace the built-in task.
     return {f"{name}_labels" if name in TASKS else name: source for name, source in pairs}
 
 
-def _tasks(
-    study: Study, names: Sequence[str] | None, labels: dict[str, Any]
-) -> tuple[list[Task], dict[str, str]]:
+def _tasks(study: Study, names: Sequence[str] | None, labels: dict[str, Any]) -> tuple[list[Task], dict[str, str]]:
     makers: dict[str, Callable[[Study], Task]] = TASKS | {
         name: functools.partial(label_task, name=name, source=source) for name, source in labels.items()
     }
     tasks, skipped = [], {}
-    for name in dict.fromkeys(
-        [*(TASKS if names is None else [names] if isinstance(names, str) else names), *labels]
-    ):
+    for name in dict.fromkeys([*(TASKS if names is None else [names] if isinstance(names, str) else names), *labels]):
         if name not in makers:
             raise unknown("task", name, makers)
         try:
@@ -147,9 +134,7 @@ def _embedder(model: Model, study: Study) -> Embedder:
     return study.once("mpvaa", lambda: of_model(model, study.cohort))
 
 
-def _entries(
-    model: Model, study: Study, folder: epath.Path, own: Mapping[str, Any]
-) -> dict[str, list[Entry]]:
+def _entries(model: Model, study: Study, folder: epath.Path, own: Mapping[str, Any]) -> dict[str, list[Entry]]:
     config = study.config
     seeds = range(config.seed, config.seed + config.eval.seeds)
     recipe = (config.graph, config.model, config.train)
@@ -167,10 +152,7 @@ def _entries(
         **{name: [Entry(name, counts if name.startswith("counts") else None)] for name in FLOORS},
         **{name: [Entry(name, of_user(name, given), identity=None)] for name, given in own.items()},
         **{name: [Entry(name, method, seed, budget) for seed in seeds] for name, method in BASELINES.items()},
-        **{
-            name: [Entry(name, retrained(name, folder / "runs"), seed, recipe) for seed in seeds]
-            for name in ABLATIONS
-        },
+        **{name: [Entry(name, retrained(name, folder / "runs"), seed, recipe) for seed in seeds] for name in ABLATIONS},
     }
 
 

@@ -47,9 +47,7 @@ class Scorer:
     @functools.cached_property
     def _weights(self) -> metrics.Weights:
         patient = self.study.cohort.visit_patient[self.task.cuts.visit[self._rows[2]]]
-        return metrics.bootstrap_weights(
-            patient, self.study.config.eval.bootstraps, self.study.config.split.seed
-        )
+        return metrics.bootstrap_weights(patient, self.study.config.eval.bootstraps, self.study.config.split.seed)
 
     @functools.cached_property
     def groups(self) -> dict[str, np.ndarray]:
@@ -57,16 +55,12 @@ class Scorer:
         test = self._rows[2]
         visits = self.study.cohort.visits.iloc[self.task.cuts.visit[test]]
         sex = visits.gender.map({"F": "female", "M": "male"}).fillna("sex unknown").to_numpy(str)
-        age = np.where(
-            pd.isna(visits.age), len(_AGE_EDGES) + 1, np.searchsorted(_AGE_EDGES, visits.age, side="right")
-        )
+        age = np.where(pd.isna(visits.age), len(_AGE_EDGES) + 1, np.searchsorted(_AGE_EDGES, visits.age, side="right"))
         masks = {name: sex == name for name in ("female", "male", "sex unknown")}
         masks |= {name: age == number for number, name in enumerate(_AGE_GROUPS)}
         classes = [self.task.labels[test], ~self.task.labels[test]] if self.task.binary else [True]
         return {
-            name: mask
-            for name, mask in masks.items()
-            if all((mask & c).sum() >= FEWEST_TEST_CASES for c in classes)
+            name: mask for name, mask in masks.items() if all((mask & c).sum() >= FEWEST_TEST_CASES for c in classes)
         }
 
     @functools.cached_property
@@ -76,10 +70,7 @@ class Scorer:
         return {
             shots: [
                 np.concatenate(
-                    [
-                        np.random.default_rng([config.split.seed, shots, draw]).choice(c, shots, False)
-                        for c in classes
-                    ]
+                    [np.random.default_rng([config.split.seed, shots, draw]).choice(c, shots, False) for c in classes]
                 )
                 for draw in range(config.eval.draws)
             ]
@@ -94,9 +85,7 @@ class Scorer:
 
             def judge(probe: Probe) -> float:
                 return float(
-                    self._ndcg(
-                        self._hits(lambda rows: probe.predict(x[rows]), validation), validation, 15
-                    ).mean()
+                    self._ndcg(self._hits(lambda rows: probe.predict(x[rows]), validation), validation, 15).mean()
                 )
 
             probe = ranking_probe(x[train], labels[train], judge)
@@ -116,9 +105,7 @@ class Scorer:
         probe = fitted(train)
         score = self._binary(probe.predict(tuning), probe.predict(held_out), probe.choice)
         score["probability"] = expit(probe.predict(held_out).astype(float))
-        true, predicted = calibration_curve(
-            labels[test], score["probability"], n_bins=10, strategy="quantile"
-        )
+        true, predicted = calibration_curve(labels[test], score["probability"], n_bins=10, strategy="quantile")
         score["curves"]["calibration"] = [predicted.tolist(), true.tolist()]
         for shots, draws in self._draws.items():
             aurocs = [
@@ -153,8 +140,7 @@ class Scorer:
             "metrics": {"auroc": auroc, "auprc": auprc, "accuracy": metrics.mean(called == labels, weights)},
             "called": called.astype(int),
             "groups": {
-                name: metrics.ranking_quality(labels[m], scores[m], weights[m])[0]
-                for name, m in self.groups.items()
+                name: metrics.ranking_quality(labels[m], scores[m], weights[m])[0] for name, m in self.groups.items()
             },
             "probe": choice,
             "curves": {
@@ -180,8 +166,7 @@ class Scorer:
         hits = self._hits(predict, test)
         values = {f"ndcg@{k}": self._ndcg(hits, test, k) for k in metrics.CUTOFFS}
         values |= {
-            f"recall@{k}": hits[:, :k].sum(axis=1) / np.asarray(self.task.relevant)[test]
-            for k in metrics.CUTOFFS
+            f"recall@{k}": hits[:, :k].sum(axis=1) / np.asarray(self.task.relevant)[test] for k in metrics.CUTOFFS
         }
         with np.errstate(invalid="ignore"):
             groups = {name: metrics.mean(values["ndcg@15"][m], weights[m]) for name, m in self.groups.items()}

@@ -22,9 +22,7 @@ def _averaged(scores: list[Score], section: str) -> dict[str, np.ndarray]:
 
 
 def verdict(difference: dict[str, Any]) -> str:
-    return (
-        "better than" if difference["low"] > 0 else "worse than" if difference["high"] < 0 else "level with"
-    )
+    return "better than" if difference["low"] > 0 else "worse than" if difference["high"] < 0 else "level with"
 
 
 def summarise(scorers: dict[str, Scorer], scores: Scores) -> dict[str, Any]:
@@ -46,9 +44,7 @@ def summarise(scorers: dict[str, Scorer], scores: Scores) -> dict[str, Any]:
         }
         difference = differences["mpvaa"][primary]
         sections = {
-            "tasks": {
-                method: {metric: interval(v) for metric, v in own.items()} for method, own in values.items()
-            },
+            "tasks": {method: {metric: interval(v) for metric, v in own.items()} for method, own in values.items()},
             "differences": differences,
             "against_mpvaa": {
                 method: {metric: interval(v - values["mpvaa"][metric]) for metric, v in own.items()}
@@ -64,8 +60,7 @@ def summarise(scorers: dict[str, Scorer], scores: Scores) -> dict[str, Any]:
                 for group, mask in scorer.groups.items()
             },
             "seeds": {
-                method: [round(score["metrics"][primary][0], 6) for score in own]
-                for method, own in methods.items()
+                method: [round(score["metrics"][primary][0], 6) for score in own] for method, own in methods.items()
             },
             "probes": {method: own[0]["probe"] for method, own in methods.items()},
             "cases": {"question": task.question, "flow": task.flow}

@@ -135,7 +135,9 @@ def _outcome(study: Study) -> Facts:
 def _heart_failure(study: Study, name: str) -> Task:
     (cases, following), outcome, cohort = _with_next(study), _outcome(study), study.cohort
     has = np.diff(outcome.first) > 0
-    question = f"Does the next visit have {'one of the listed codes' if study.config.eval.outcome_codes else 'heart failure'}?"
+    question = (
+        f"Does the next visit have {'one of the listed codes' if study.config.eval.outcome_codes else 'heart failure'}?"
+    )
     if name == "heart_failure_incident":
         question += " Asked of patients who have not had it."
         had = pd.Series(has).groupby(cohort.visit_patient).cummax().to_numpy()
@@ -144,18 +146,10 @@ def _heart_failure(study: Study, name: str) -> Task:
         question += " The paper's design: one case a patient, negatives never had it, classes balanced."
         cases.keep("whose next visit is the last", following[following[cases.cuts.visit]] < 0)
         ever = np.bincount(cohort.visit_patient, has)[cohort.visit_patient] > 0
-        cases.keep(
-            "positive, or who never had it", has[following[cases.cuts.visit]] | ~ever[cases.cuts.visit]
-        )
-        order = hash_ids(
-            cohort.visits.patient_id.iloc[cases.cuts.visit], f"balance {study.config.split.seed}"
-        )
+        cases.keep("positive, or who never had it", has[following[cases.cuts.visit]] | ~ever[cases.cuts.visit])
+        order = hash_ids(cohort.visits.patient_id.iloc[cases.cuts.visit], f"balance {study.config.split.seed}")
         table = pd.DataFrame({"part": cases.part, "label": has[following[cases.cuts.visit]], "order": order})
-        each = (
-            table.groupby("part")
-            .label.transform(lambda labels: min(labels.sum(), (~labels).sum()))
-            .astype(int)
-        )
+        each = table.groupby("part").label.transform(lambda labels: min(labels.sum(), (~labels).sum())).astype(int)
         cases.keep(
             "after balancing",
             (table.groupby(["part", "label"]).order.rank(method="first") <= each).to_numpy(),
@@ -172,9 +166,7 @@ def _diagnoses(study: Study, name: str) -> Task:
         cohort.codes.visit.to_numpy(),
     )
     diagnosis = np.asarray(keys.str.startswith("diagnosis/"), bool)
-    facts = Facts.of(
-        visit, np.where(diagnosis[code], code, -1), cohort.codes.time.to_numpy(), len(cohort.visits)
-    )
+    facts = Facts.of(visit, np.where(diagnosis[code], code, -1), cohort.codes.time.to_numpy(), len(cohort.visits))
     by_visit = incidence(facts.owner, facts.value, (len(cohort.visits), len(keys)))
     if new_only:
         old, new = (by_visit @ np.asarray(keys.str.contains(f"/{s}/"), float) > 0 for s in ("ICD9", "ICD10"))
@@ -207,11 +199,7 @@ def _readmission(study: Study) -> Task:
     start = visits.start.to_numpy()
     after = np.searchsorted(patient[stays] + 1j * start[stays], patient[own] + 1j * cases.cuts.time)
     stay = np.append(stays, -1)[np.maximum(after, np.searchsorted(stays, own, side="right"))]
-    labels = (
-        (stay >= 0)
-        & (patient[stay] == patient[own])
-        & (start[stay] - cases.cuts.time <= READMISSION_DAYS * DAY)
-    )
+    labels = (stay >= 0) & (patient[stay] == patient[own]) & (start[stay] - cases.cuts.time <= READMISSION_DAYS * DAY)
     question = (
         f"Does an inpatient stay start within {READMISSION_DAYS} days of this one's discharge? A stay with no later "
         "record counts as no readmission, so the rate is understated near the end of the data."

@@ -66,9 +66,7 @@ def attend(
     padding = ((0, 0), (0, 0), (0, -depth % 8 if kernel == "fused" else 0))
     query, key, value = (jnp.pad(x, padding)[None] for x in (query, key, value))
     backend_kernel: Any = "cudnn" if kernel == "fused" else "xla"
-    out = jax.nn.dot_product_attention(
-        query, key, value, mask=mask, scale=depth**-0.5, implementation=backend_kernel
-    )
+    out = jax.nn.dot_product_attention(query, key, value, mask=mask, scale=depth**-0.5, implementation=backend_kernel)
     return out[0, ..., :depth]
 
 
@@ -104,13 +102,9 @@ class MultiHeadAttention(nn.Module):
         if memory.ndim == 3:
             out = jax.nn.dot_product_attention(query[:, None], key, value)
         else:
-            out = attend(
-                query, key, value, segment, causal=self.causal, window=self.window, compute=self.compute
-            )
+            out = attend(query, key, value, segment, causal=self.causal, window=self.window, compute=self.compute)
             if self.is_mutable_collection("attention") and not self.is_initializing():
                 scores = jnp.einsum("qhd,khd->hqk", query, key) * query.shape[-1] ** -0.5
                 sees = _pattern(segment, self.causal, self.window).sees(jnp.arange(tokens))
-                self.sow(
-                    "attention", "weights", jax.nn.softmax(jnp.where(sees[None], scores, HIDDEN)).mean(axis=0)
-                )
+                self.sow("attention", "weights", jax.nn.softmax(jnp.where(sees[None], scores, HIDDEN)).mean(axis=0))
         return dense("out")(out.reshape(tokens, width))

@@ -47,9 +47,7 @@ _dot = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 def _scores(query: Array, key: Array, pattern: Pattern, number: Array) -> Float[Array, "heads block block"]:
     block = query.shape[1]
-    return jnp.where(
-        pattern.sees(number * block + jnp.arange(block))[None], _dot("hqd,hkd->hqk", query, key), HIDDEN
-    )
+    return jnp.where(pattern.sees(number * block + jnp.arange(block))[None], _dot("hqd,hkd->hqk", query, key), HIDDEN)
 
 
 def _over_keys(pattern: Pattern, body: Any, start: Any) -> Any:
@@ -81,9 +79,7 @@ def _backward(saved: tuple[Any, ...], d_out: Blocks) -> tuple[Blocks, Blocks, Bl
     query, key, value, pattern, out, log_total = saved
     centre = jnp.sum(d_out.astype(jnp.float32) * out, axis=-1, keepdims=True)
 
-    def one_block(
-        d_memory: tuple[Array, Array], inputs: tuple[Any, ...]
-    ) -> tuple[tuple[Array, Array], Array]:
+    def one_block(d_memory: tuple[Array, Array], inputs: tuple[Any, ...]) -> tuple[tuple[Array, Array], Array]:
         own, sees, d_own, own_log_total, own_centre = inputs
 
         def add(number: Array, so_far: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -100,9 +96,7 @@ def _backward(saved: tuple[Any, ...], d_out: Blocks) -> tuple[Blocks, Blocks, Bl
         return (d_key, d_value), d_query
 
     zeros = jnp.zeros(key.shape)
-    (d_key, d_value), d_query = jax.lax.scan(
-        one_block, (zeros, zeros), (query, pattern, d_out, log_total, centre)
-    )
+    (d_key, d_value), d_query = jax.lax.scan(one_block, (zeros, zeros), (query, pattern, d_out, log_total, centre))
     return d_query.astype(query.dtype), d_key.astype(key.dtype), d_value.astype(value.dtype), None
 
 

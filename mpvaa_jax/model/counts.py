@@ -60,9 +60,7 @@ class CountPath(nn.Module):
         view, visit = jnp.divmod(batch.features.receivers, visits)
         edges = batch.features._replace(receivers=batch.visit_slot[visit] * len(VIEWS) + view)
         raw = gather_sum(features[:, None], edges, slots * len(VIEWS)).reshape(slots, len(VIEWS), -1)
-        return jnp.concatenate(
-            [raw[:, jnp.array(self.views)] / counts.visits[:, None, None], own[:, None]], axis=1
-        )
+        return jnp.concatenate([raw[:, jnp.array(self.views)] / counts.visits[:, None, None], own[:, None]], axis=1)
 
 
 class Forecast(nn.Module):
@@ -75,9 +73,7 @@ class Forecast(nn.Module):
         counts = Counts.of(batch)
         shared = _FAST * self.param("gate", nn.initializers.constant(0.3), (2,))
         own = _FAST * self.param("code_gate", nn.initializers.zeros, (self.codes,))
-        copied = (shared[0] + own[batch.code]) * jnp.sqrt(counts.ever / batch.repeats) + shared[
-            1
-        ] * counts.latest
+        copied = (shared[0] + own[batch.code]) * jnp.sqrt(counts.ever / batch.repeats) + shared[1] * counts.latest
         logits = nn.Dense(self.codes, kernel_init=nn.initializers.normal(0.03), name="head")(learned)
         return logits.at[batch.slot, batch.code].add(copied, mode="drop")
 

@@ -10,9 +10,7 @@ from mpvaa_jax.model.encoder import Layer, Tokens
 
 class DecoderLayer(Layer):
     @nn.compact
-    def __call__(
-        self, x: Tokens, segment: Int[Array, " tokens"], gate: Float[Array, "tokens *slots width"]
-    ) -> Tokens:
+    def __call__(self, x: Tokens, segment: Int[Array, " tokens"], gate: Float[Array, "tokens *slots width"]) -> Tokens:
         own = self.add_and_norm("attention_norm", x, self.attention("attention", causal=True)(x, segment))
         # C is made of the decoder's own states, so this attention must be causal too.
         cross_view = gate if gate.ndim == 3 else gate * own
@@ -43,8 +41,6 @@ class MultiViewDecoder(Layer):
         gate = fused.astype(self.compute.dtype)[segment]
         kind = nn.remat(DecoderLayer) if self.compute.remat else DecoderLayer
         for number in range(self.layers):
-            layer = kind(
-                self.heads, self.feedforward, self.dropout, self.window, self.compute, name=f"layer_{number}"
-            )
+            layer = kind(self.heads, self.feedforward, self.dropout, self.window, self.compute, name=f"layer_{number}")
             x = layer(x, segment, gate)
         return x

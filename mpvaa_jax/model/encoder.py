@@ -49,9 +49,7 @@ class Encoder(Layer):
     def __call__(self, x: Tokens, segment: Int[Array, " tokens"] | None = None) -> Tokens:
         kind = nn.remat(EncoderLayer) if self.compute.remat else EncoderLayer
         for number in range(self.layers):
-            layer = kind(
-                self.heads, self.feedforward, self.dropout, self.window, self.compute, name=f"layer_{number}"
-            )
+            layer = kind(self.heads, self.feedforward, self.dropout, self.window, self.compute, name=f"layer_{number}")
             x = layer(x, segment)
         return x
 

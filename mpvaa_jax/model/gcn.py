@@ -30,8 +30,7 @@ class GCN(nn.Module):
     def __call__(self, graph: jraph.GraphsTuple) -> Float[Array, "nodes width"]:
         x = jnp.asarray(graph.nodes)
         senders, receivers = (
-            jnp.concatenate([jnp.asarray(ends), jnp.arange(len(x))])
-            for ends in (graph.senders, graph.receivers)
+            jnp.concatenate([jnp.asarray(ends), jnp.arange(len(x))]) for ends in (graph.senders, graph.receivers)
         )
         scale = jraph.segment_sum(jnp.ones(len(senders)), receivers, len(x)) ** -0.5
         adjacency = Edges(senders, receivers, (scale[senders] * scale[receivers])[:, None], len(senders))
@@ -55,12 +54,8 @@ class PatientGCN(nn.Module):
         w0 = self.param("w0", nn.initializers.normal(0.1 * self.width**-0.5), (self.codes, views, self.width))
         w1 = self.param("w1", nn.initializers.glorot_uniform(batch_axis=0), (views, self.width, self.width))
         # A code in several visits is one node.
-        by_class = jraph.segment_sum(
-            w0[batch.code] / batch.repeats[:, None, None], batch.member, len(batch.class_slot)
-        )
-        similarity = batch.similarity._replace(
-            weights=jnp.asarray(batch.similarity.weights)[:, list(self.views)]
-        )
+        by_class = jraph.segment_sum(w0[batch.code] / batch.repeats[:, None, None], batch.member, len(batch.class_slot))
+        similarity = batch.similarity._replace(weights=jnp.asarray(batch.similarity.weights)[:, list(self.views)])
         first = gather_sum(by_class, similarity, len(batch.group_size))
         return two_layers(first, batch.adjacency, batch.group_size, w1.astype(self.dtype))
 

@@ -36,9 +36,5 @@ def edge_loss(
 def graph_loss(z: Float[Array, "groups views width"], batch: Batch) -> Float[Array, ""]:
     """A one-visit graph has no absent edge, so other patients' concepts in the row count as unlinked too."""
     edges, pairs = batch.adjacency, batch.group_size[:, None] * batch.group_size[None]
-    linked = (
-        jnp.zeros(pairs.shape)
-        .at[edges.receivers, edges.senders]
-        .max(jnp.sign(jnp.asarray(edges.weights)[:, 0]))
-    )
+    linked = jnp.zeros(pairs.shape).at[edges.receivers, edges.senders].max(jnp.sign(jnp.asarray(edges.weights)[:, 0]))
     return edge_loss(z, pairs * linked, pairs * (1 - linked))

@@ -19,8 +19,7 @@ def _accumulate(edges: Edges, add: Callable[[Nodes, Array, Array, Array], Nodes]
     size = min(_CHUNK, jnp.shape(edges.senders)[0])
     columns = [jnp.asarray(column) for column in edges[:3]]
     columns = [
-        jnp.pad(c, [(0, -len(c) % size)] + [(0, 0)] * (c.ndim - 1)).reshape(-1, size, *c.shape[1:])
-        for c in columns
+        jnp.pad(c, [(0, -len(c) % size)] + [(0, 0)] * (c.ndim - 1)).reshape(-1, size, *c.shape[1:]) for c in columns
     ]
 
     def step(number: Array, total: Nodes) -> Nodes:
@@ -51,23 +50,17 @@ def _within(nodes: Nodes, edges: Edges, count: int) -> Nodes:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _linear(
-    apply: Callable[[Nodes, Edges, int], Nodes], counts: tuple[int, int], nodes: Nodes, edges: Edges
-) -> Nodes:
+def _linear(apply: Callable[[Nodes, Edges, int], Nodes], counts: tuple[int, int], nodes: Nodes, edges: Edges) -> Nodes:
     """A loop whose length depends on the data has no automatic gradient. Here it is the edges reversed."""
     return apply(nodes, edges, counts[1])
 
 
-def _linear_backward(
-    apply: Any, counts: tuple[int, int], edges: Edges, gradient: Nodes
-) -> tuple[Nodes, None]:
+def _linear_backward(apply: Any, counts: tuple[int, int], edges: Edges, gradient: Nodes) -> tuple[Nodes, None]:
     reverse = edges._replace(senders=edges.receivers, receivers=edges.senders)
     return _linear(apply, counts[::-1], gradient, reverse), None
 
 
-_linear.defvjp(
-    lambda apply, counts, nodes, edges: (_linear(apply, counts, nodes, edges), edges), _linear_backward
-)
+_linear.defvjp(lambda apply, counts, nodes, edges: (_linear(apply, counts, nodes, edges), edges), _linear_backward)
 
 
 def gather_sum(nodes: Nodes, edges: Edges, receivers: int) -> Float[Array, "receivers views width"]:

@@ -83,9 +83,7 @@ class MPVAA(nn.Module):
         self.encoders = nn.vmap(Encoder, axes, {"params": True, "dropout": True}, in_axes=(1, None))(*shape)
         self.pooling = MixedPooling(model.pooling)
         pooled = hidden * (2 if model.pooling in ("concat", "slots") else 1)
-        self.fusion = self.param(
-            "fusion", nn.initializers.lecun_normal(batch_axis=0), (views, pooled, model.learned)
-        )
+        self.fusion = self.param("fusion", nn.initializers.lecun_normal(batch_axis=0), (views, pooled, model.learned))
         if hidden != model.learned and model.pooling != "slots":
             self.narrow = nn.Dense(hidden, use_bias=False)
         self.decoder = MultiViewDecoder(*shape, model.scaled_gate)
@@ -101,9 +99,7 @@ class MPVAA(nn.Module):
         """Eq. 3 before its softmax, which is where the graph autoencoder's loss is taken."""
         return self.graph(batch)
 
-    def _tokens(
-        self, batch: Batch
-    ) -> tuple[Float[Array, "tokens views hidden"], Float[Array, "tokens hidden"]]:
+    def _tokens(self, batch: Batch) -> tuple[Float[Array, "tokens views hidden"], Float[Array, "tokens hidden"]]:
         """The encoders' inputs, and the decoder's."""
         model, graph = self.config.model, self.config.graph
         x = jnp.zeros((len(batch.code), len(self.views), model.hidden))
@@ -151,7 +147,7 @@ class MPVAA(nn.Module):
         parts = self.sketch(batch)
         ahead = jnp.zeros_like(parts[:, 0])
         if forecast is not None:
-            codes = self.sketch.get_variable("params", "codes")
+            codes: Array = self.sketch.get_variable("params", "codes")
             # The sketch scales the codes' counts, and the forecast has a scale of its own.
             unit = codes / jnp.linalg.norm(codes, axis=-1).max()
             scale = self.config.model.forecast_scale * self.forecast_spread.factor()

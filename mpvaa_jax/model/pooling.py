@@ -26,12 +26,10 @@ class MixedPooling(nn.Module):
         x, sequences = x.astype(jnp.float32), len(mix)
         count = jraph.segment_sum(jnp.ones((len(x), 1)), segment, sequences)
         if self.kind == "last":
-            return jnp.where(
-                count > 0, x[jraph.segment_max(jnp.arange(len(x)), segment, sequences).clip(0)], 0
-            )
+            return jnp.where(count > 0, x[jraph.segment_max(jnp.arange(len(x)), segment, sequences).clip(0)], 0)
         mean = jraph.segment_sum(x, segment, sequences) / jnp.maximum(count, 1)
         peak = jnp.where(count > 0, jraph.segment_max(x, segment, sequences), 0)
         if self.kind in ("concat", "slots"):
             return jnp.concatenate([peak, mean], axis=-1)
-        weight = {"mixed": mix[:, None], "mean": 0.0, "max": 1.0}[self.kind]
+        weight = mix[:, None] if self.kind == "mixed" else float(self.kind == "max")
         return weight * peak + (1 - weight) * mean

@@ -53,9 +53,7 @@ class Builder:
                 "A visit id must be unique across all patients: remove the copies, or add the patient id to it."
             )
         visits = visits.reindex(columns=list(_VISIT_COLUMNS))
-        visits = visits.assign(end=visits.end.fillna(visits.start), died=visits.died == 1).astype(
-            _VISIT_COLUMNS
-        )
+        visits = visits.assign(end=visits.end.fillna(visits.start), died=visits.died == 1).astype(_VISIT_COLUMNS)
         types = self.reading.options.visit_types
         out = np.zeros(len(visits), bool)
         for reason, mask in (
@@ -128,9 +126,7 @@ class Builder:
     ) -> None:
         """`words` is the result as text, and is used where `value` is NaN."""
         numeric = ~np.isnan(value)
-        words = pd.Categorical.from_codes(
-            np.where(numeric, -1, words.codes), dtype=words.dtype, validate=False
-        )
+        words = pd.Categorical.from_codes(np.where(numeric, -1, words.codes), dtype=words.dtype, validate=False)
         words = text.relabel(words, lambda v: text.without_missing(v.str.lower()).mask(v.str.fullmatch("_+")))
         level = np.full(len(value), NO_RANGE, np.int8)
         if low is not None and high is not None:
@@ -138,15 +134,11 @@ class Builder:
             level[value < low], level[value > high] = LOW, HIGH
         visit, time, kept = self._place(events, item.isna() | (~numeric & words.isna()), "no item or value")
         value = np.clip(value[kept], -3e38, 3e38).astype(np.float32)
-        self._append(
-            "labs", visit=visit, item=item[kept], value=value, text=words[kept], level=level[kept], time=time
-        )
+        self._append("labs", visit=visit, item=item[kept], value=value, text=words[kept], level=level[kept], time=time)
 
     def add_notes(self, events: Events, note_id: pd.Categorical, body: pa.Array) -> None:
         notes = pd.Series(body, dtype="string")
-        visit, time, kept = self._place(
-            events, (notes.fillna("").str.strip() == "").to_numpy(bool), "no text"
-        )
+        visit, time, kept = self._place(events, (notes.fillna("").str.strip() == "").to_numpy(bool), "no text")
         self._append("notes", visit=visit, note_id=note_id[kept], text=notes[kept], time=time)
 
     def add_measures(self, events: Events, name: str, value: Float[np.ndarray, " rows"]) -> None:
@@ -159,9 +151,7 @@ class Builder:
 
     def carry_forward(self, name: str, rows: pd.DataFrame) -> None:
         """Gives each visit the latest `value` that its patient had by discharge. `rows` has patient_id and time."""
-        rows = (
-            rows.astype({"patient_id": "string"}).groupby(["time", "patient_id"]).value.median().reset_index()
-        )
+        rows = rows.astype({"patient_id": "string"}).groupby(["time", "patient_id"]).value.median().reset_index()
         ends = self.visits[["patient_id", "end"]].sort_values("end").reset_index()
         latest = pd.merge_asof(ends, rows, left_on="end", right_on="time", by="patient_id")
         self.visits[name] = self.visits[name].fillna(latest.set_index("index").value)
@@ -193,9 +183,7 @@ class Builder:
         labs = self._table("labs")
         notes = self._table("notes").sort_values(["visit", "time", "text"], ignore_index=True)
         if self.reading.zones == {"local", "offset"} and not self.reading.options.timezone:
-            warn(
-                "Some times have a UTC offset and some have none, and those are read as UTC. Set data.timezone."
-            )
+            warn("Some times have a UTC offset and some have none, and those are read as UTC. Set data.timezone.")
         used = {*codes.code.cat.categories, *(f"lab/{item}" for item in labs.item.cat.categories)}
         none, nothing = np.zeros(0, np.int32), text.concatenate([])
         return Cohort(
@@ -217,9 +205,7 @@ class Builder:
     def _check_codes(self, codes: pd.DataFrame) -> None:
         if codes.empty:
             why = "; ".join(f"{reason} ({count:,})" for reason, count in self.reading.dropped.items())
-            raise InputError(
-                f"The cohort is empty: no visit has a code.{f' Rows left out: {why}.' if why else ''}"
-            )
+            raise InputError(f"The cohort is empty: no visit has a code.{f' Rows left out: {why}.' if why else ''}")
         counts, limit = np.bincount(codes.visit), self.reading.options.max_codes_per_visit
         if counts.max() > limit:
             raise InputError(

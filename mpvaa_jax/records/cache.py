@@ -45,9 +45,7 @@ def cached(source: Path, options: DataConfig, read: Callable[[], Cohort]) -> Coh
         return read()
     entry = root / _digest((source, options))
     inputs = [source, *(Path(file) for file in (options.lexicon, options.annotations) if file)]
-    key = _digest(
-        [*map(_stamps, inputs), [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))]]
-    )
+    key = _digest([*map(_stamps, inputs), [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))]])
     found = _load(entry, key)
     if found is None:
         with warnings.catch_warnings(record=True) as caught:
@@ -57,9 +55,7 @@ def cached(source: Path, options: DataConfig, read: Callable[[], Cohort]) -> Coh
         try:
             _store(entry, key, *found)
         except OSError as error:
-            warn(
-                f"Could not write the cache in {root} ({error.strerror or error}). The data will be read again next time."
-            )
+            warn(f"Could not write the cache in {root} ({error.strerror or error}). Set data.cache_dir.")
     for message in found[1]:
         warn(message)
     return found[0]
@@ -71,9 +67,7 @@ def _load(entry: Path, key: str) -> tuple[Cohort, list[str]] | None:
         stored = json.loads(body)
         if stored["key"] != key or checksum != _digest(body):
             return None
-        tables = {
-            name: _read_table(entry / f"{name}.parquet", stored["categories"][name]) for name in _TABLES
-        }
+        tables = {name: _read_table(entry / f"{name}.parquet", stored["categories"][name]) for name in _TABLES}
         return Cohort(**tables, **stored["fields"]), stored["warnings"]
     except (OSError, ValueError, KeyError, pa.ArrowException):
         return None
@@ -100,9 +94,7 @@ def _store(entry: Path, key: str, cohort: Cohort, messages: list[str]) -> None:
             table = getattr(cohort, name)
             coded = [column for column in table if table[column].dtype == "category"]
             categories[name] = {column: table[column].cat.categories.tolist() for column in coded}
-            plain = pd.DataFrame(
-                {c: table[c].array.codes if c in coded else table[c] for c in table}, copy=False
-            )
+            plain = pd.DataFrame({c: table[c].array.codes if c in coded else table[c] for c in table}, copy=False)
             pyarrow.parquet.write_table(
                 pa.Table.from_pandas(plain, preserve_index=False),
                 partial / f"{name}.parquet",
@@ -111,9 +103,7 @@ def _store(entry: Path, key: str, cohort: Cohort, messages: list[str]) -> None:
                 write_statistics=False,
                 write_page_checksum=True,
             )
-        fields = {
-            f.name: getattr(cohort, f.name) for f in dataclasses.fields(cohort) if f.name not in _TABLES
-        }
+        fields = {f.name: getattr(cohort, f.name) for f in dataclasses.fields(cohort) if f.name not in _TABLES}
         body = json.dumps({"key": key, "fields": fields, "categories": categories, "warnings": messages})
         (partial / "cohort.json").write_text(f"{_digest(body)}\n{body}")
         shutil.rmtree(entry, ignore_errors=True)

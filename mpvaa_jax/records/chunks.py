@@ -39,9 +39,7 @@ class Chunk:
         if mask.all():
             return self
         keep = pa.array(mask)
-        return Chunk(
-            self._part, {name: c.filter(keep) for name, c in self._columns.items()}, self._rows[mask]
-        )
+        return Chunk(self._part, {name: c.filter(keep) for name, c in self._columns.items()}, self._rows[mask])
 
     def drop(self, mask: Bool[np.ndarray, " rows"], reason: str) -> "Chunk":
         """Without the masked rows, which are counted under `reason`."""
@@ -112,9 +110,7 @@ class Chunk:
     def flags(self, name: str) -> Float[np.ndarray, " rows"]:
         """1, 0, or NaN where missing."""
         known = dict.fromkeys(_TRUE, 1.0) | dict.fromkeys(_FALSE, 0.0)
-        return self._parsed(
-            name, lambda v: v.str.lower().map(known).to_numpy(float), "is not 1, 0, true or false."
-        )
+        return self._parsed(name, lambda v: v.str.lower().map(known).to_numpy(float), "is not 1, 0, true or false.")
 
     def numbers(self, name: str, *, strict: bool = True) -> Float[np.ndarray, " rows"]:
         """NaN where missing, and where a value is no number if not `strict`."""
@@ -122,9 +118,7 @@ class Chunk:
         # Where commas may be decimal marks, 1.234 cannot be taken at face value.
         if not self._part.delimiter or (self._part.delimiter == "," and self._options.decimal != ","):
             try:
-                if not pa.types.is_boolean(column.type) and (
-                    self._options.decimal != "," or not _is_text(column)
-                ):
+                if not pa.types.is_boolean(column.type) and (self._options.decimal != "," or not _is_text(column)):
                     values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
                     return np.where(np.isfinite(values), values, np.nan)
             except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -147,9 +141,7 @@ class Chunk:
             return np.full(len(self), np.nan)
         if pa.types.is_timestamp(column.type) and column.type.tz:
             self._reading.zones |= set() if column.type.tz == "UTC" else {"offset"}
-            return dates.wall_clock(
-                dates.seconds(column.to_numpy(zero_copy_only=False)), self._options.timezone
-            )
+            return dates.wall_clock(dates.seconds(column.to_numpy(zero_copy_only=False)), self._options.timezone)
         if pa.types.is_temporal(column.type) or (_is_text(column) and not self._options.date_format):
             try:
                 exact = column.cast(pa.timestamp("us"), safe=False)

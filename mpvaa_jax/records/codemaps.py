@@ -22,9 +22,7 @@ def _columns(table: Table, required: list[str], optional: list[str]) -> pd.DataF
     def convert(chunk: Chunk) -> dict[str, object]:
         return {name: chunk.codes(name) for name in required + optional}
 
-    return table.frame(convert, required, optional).apply(
-        lambda column: column.str.strip("' ").replace("", None)
-    )
+    return table.frame(convert, required, optional).apply(lambda column: column.str.strip("' ").replace("", None))
 
 
 def read_groups(paths: str) -> pd.DataFrame:
@@ -69,9 +67,7 @@ def look_up(keys: pd.Index | list[str], table: pd.DataFrame) -> np.ndarray:
 
 def _applies(table: pd.DataFrame, kind: str, system: str) -> pd.Series:
     systems = system_names(table.system.astype("string"))
-    return (table.kind.astype("string").str.lower().fillna(kind) == kind) & (
-        systems.isin(["", system]) | (not system)
-    )
+    return (table.kind.astype("string").str.lower().fillna(kind) == kind) & (systems.isin(["", system]) | (not system))
 
 
 def _spelled(codes: pd.Series, kind: str, system: str) -> pd.Series:
@@ -106,9 +102,7 @@ def in_code_list(keys: pd.Index | list[str], listed: pd.DataFrame) -> Bool[np.nd
         found[codes.index] = own.isin(_spelled(rows.code[~open_ended], kind, system).str.upper())
         stems = rows.code[open_ended].str.rstrip("*")
         stems = stems.mask(stems.str.contains(".", regex=False), _spelled(stems, kind, system)).str.upper()
-        for stem, listed_system in zip(
-            stems, system_names(rows.system[open_ended].astype("string")), strict=True
-        ):
+        for stem, listed_system in zip(stems, system_names(rows.system[open_ended].astype("string")), strict=True):
             # SNOMED's 428251008 is no ICD-9 428.
             short = own.str.len() <= _LONGEST.get(listed_system, np.inf)
             found[codes.index] |= (own.str.startswith(stem) & short).to_numpy(bool)

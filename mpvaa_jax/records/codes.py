@@ -31,6 +31,4 @@ def code_keys(kinds: pd.Series, systems: pd.Series, codes: pd.Series) -> pd.Seri
 
 def split_keys(keys: pd.Index | pd.Series | list[str]) -> pd.DataFrame:
     """Columns `kind`, `system` and `code`."""
-    return pd.DataFrame(
-        [key.split("/", 2) for key in keys], columns=["kind", "system", "code"], dtype="string"
-    )
+    return pd.DataFrame([key.split("/", 2) for key in keys], columns=["kind", "system", "code"], dtype="string")

@@ -66,9 +66,7 @@ class Cohort:
 
     def __repr__(self) -> str:
         kind = f"synthetic {self.format}" if self.synthetic else self.format
-        return (
-            f"Cohort({kind}: {len(self):,} patients, {self.coded.sum():,} visits, {len(self.codes):,} codes)"
-        )
+        return f"Cohort({kind}: {len(self):,} patients, {self.coded.sum():,} visits, {len(self.codes):,} codes)"
 
     def __deepcopy__(self, memo: Any) -> "Cohort":
         """Nothing changes a cohort, so scikit-learn's `clone` can share it."""
@@ -121,7 +119,5 @@ def _keep(table: pd.DataFrame, column: str, kept: Bool[np.ndarray, " parents"]) 
 def _digest(table: pd.DataFrame) -> str:
     total, step = 0, 1 << 14 if "text" in table and "item" not in table else 1 << 20
     for first in range(0, len(table), step):
-        total += int(
-            pd.util.hash_pandas_object(table.iloc[first : first + step], index=False).to_numpy().sum()
-        )
+        total += int(pd.util.hash_pandas_object(table.iloc[first : first + step], index=False).to_numpy().sum())
     return hashlib.sha256(f"{len(table)}:{total % 2**64}".encode()).hexdigest()[:16]

@@ -30,9 +30,7 @@ def add_concepts(cohort: Cohort, reading: Reading) -> Cohort:
         if not options.annotations:
             cohort = dataclasses.replace(cohort, spans=_match(cohort, terms))
     if options.annotations:
-        cohort = with_character_spans(
-            cohort, _read_spans(Path(options.annotations), reading), "annotations", reading
-        )
+        cohort = with_character_spans(cohort, _read_spans(Path(options.annotations), reading), "annotations", reading)
     if len(cohort.notes) and cohort.spans.empty:
         raise InputError(
             f"{options.annotations or options.lexicon} marks no concept in any note. Check its terms or note ids."
@@ -43,11 +41,7 @@ def add_concepts(cohort: Cohort, reading: Reading) -> Cohort:
 def _spans_table(frames: list[pd.DataFrame], cohort: Cohort) -> pd.DataFrame:
     if not frames:
         return cohort.spans
-    spans = (
-        pd.concat(frames)
-        .drop_duplicates()
-        .sort_values(["note", "start", "stop", "concept"], ignore_index=True)
-    )
+    spans = pd.concat(frames).drop_duplicates().sort_values(["note", "start", "stop", "concept"], ignore_index=True)
     concept = text.concatenate([text.categorical(np.arange(len(spans)), spans.concept)])
     return spans.astype(dict.fromkeys(["note", "start", "stop"], np.int32)).assign(concept=concept)
 
@@ -121,7 +115,8 @@ def _read_mmi(path: Path, reading: Reading) -> list[tuple[str, int, int, str]]:
                 continue
             if len(fields) < _MMI_FIELDS or fields[1] != "MMI":
                 raise InputError(
-                    f"{path}, line {number}, is not MetaMap MMI output. A span table must end in .csv, .tsv or .parquet."
+                    f"{path}, line {number}, is not MetaMap MMI output. "
+                    "A span table must end in .csv, .tsv or .parquet."
                 )
             # Without ids in its input MetaMap writes a placeholder, and the file's name is the note's id.
             note = (
@@ -132,7 +127,6 @@ def _read_mmi(path: Path, reading: Reading) -> list[tuple[str, int, int, str]]:
             # A trigger may hold a bar, so the positions are found from the right.
             positions = next((field for field in fields[:6:-1] if re.fullmatch(r"[\d/,;\[\]]+", field)), "")
             spans += [
-                (note, int(at), int(at) + int(size), fields[4])
-                for at, size in re.findall(r"(\d+)/(\d+)", positions)
+                (note, int(at), int(at) + int(size), fields[4]) for at, size in re.findall(r"(\d+)/(\d+)", positions)
             ]
     return spans

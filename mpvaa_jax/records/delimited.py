@@ -122,9 +122,7 @@ class DelimitedFile:
                 ),
             ) as reader:
                 for batch in reader:
-                    yield {
-                        name: self._decode(name, batch[key], name in multiline) for name, key in keys.items()
-                    }
+                    yield {name: self._decode(name, batch[key], name in multiline) for name, key in keys.items()}
         except (pa.ArrowInvalid, OSError, UnicodeError) as error:
             if ragged and _LAST_ROW not in ragged[0].text:
                 raise InputError(
@@ -149,9 +147,7 @@ class DelimitedFile:
             return pa.array([value and _lenient(value) for value in raw.to_pylist()], pa.string())
 
     def _unclosed(self) -> InputError:
-        return InputError(
-            f"{self.path} ends inside a quoted value: it is truncated, or a quote is not closed."
-        )
+        return InputError(f"{self.path} ends inside a quoted value: it is truncated, or a quote is not closed.")
 
     def _unreadable(self, error: Exception) -> InputError:
         if "straddl" in str(error):

@@ -39,9 +39,7 @@ def read_lexicon(path: Path, keys: pd.Index, reading: Reading) -> tuple[pd.DataF
     for name in KINDS:
         own = coded[kind.fillna(name) == name]
         frames.append(
-            pd.DataFrame(
-                {"concept": own.concept, "code": code_keys(own.code.str[:0] + name, own.system, own.code)}
-            )
+            pd.DataFrame({"concept": own.concept, "code": code_keys(own.code.str[:0] + name, own.system, own.code)})
         )
     links = pd.concat(frames).astype("string")
     links = links[links.code.isin(keys)].drop_duplicates().sort_values(["concept", "code"], ignore_index=True)
@@ -78,9 +76,7 @@ def _mrconso(path: Path, reading: Reading) -> pd.DataFrame:
                 fields = line.split("|")
                 reading.rows["lexicon"] += 1
                 if len(fields) < _MRCONSO_FIELDS:
-                    raise InputError(
-                        f"{path}, line {number}: {len(fields)} fields, where MRCONSO.RRF has 18."
-                    )
+                    raise InputError(f"{path}, line {number}: {len(fields)} fields, where MRCONSO.RRF has 18.")
                 if fields[1] == "ENG" and fields[16] == "N":
                     system = _SOURCES.get(fields[11])
                     rows.append((fields[14], fields[0], None, system, fields[13] if system else None))

@@ -54,9 +54,7 @@ def read_folder(folder: Folder) -> Cohort:
     return builder.finish("meds", parts=read_split(splits) if splits else {})
 
 
-def _add_events(
-    builder: Builder, chunk: Chunk, meaning: dict[str, pd.Categorical], visit_column: str
-) -> None:
+def _add_events(builder: Builder, chunk: Chunk, meaning: dict[str, pd.Categorical], visit_column: str) -> None:
     role = meaning["role"]
 
     def select(mask: np.ndarray) -> tuple[Chunk, Events, pd.Categorical]:
@@ -75,9 +73,7 @@ def _add_events(
     builder.add_codes(events, role[mask], meaning["system"][mask], code, name=meaning["name"][mask])
 
     rows, events, item = select(np.asarray(role == "lab"))
-    builder.add_labs(
-        events, item, _values(rows), rows.text("text_value", only=np.isnan(rows.numbers("numeric_value")))
-    )
+    builder.add_labs(events, item, _values(rows), rows.text("text_value", only=np.isnan(rows.numbers("numeric_value"))))
     for name in _MEASURES:
         rows, events, unit = select(np.asarray(role == name))
         builder.add_measures(events, name, _values(rows) * np.asarray(unit, float))
@@ -100,21 +96,15 @@ def _visits(stream: _Stream) -> tuple[pd.DataFrame, bool]:
     marks, spans, days = [], [], []
     for chunk, meaning in stream.chunks():
         ids = {"patient_id": chunk.required_ids("subject_id"), "visit_id": chunk.ids(stream.visit_column)}
-        rows = pd.DataFrame(
-            ids | {"time": chunk.times("time"), "role": meaning["role"], "code": meaning["code"]}
-        )
-        marks.append(
-            rows[rows.role.isin(_STATIC + _BOUNDS)].astype(dict.fromkeys([*ids, "role", "code"], "string"))
-        )
+        rows = pd.DataFrame(ids | {"time": chunk.times("time"), "role": meaning["role"], "code": meaning["code"]})
+        marks.append(rows[rows.role.isin(_STATIC + _BOUNDS)].astype(dict.fromkeys([*ids, "role", "code"], "string")))
         span = rows.groupby(list(ids), observed=True).time.agg(start="min", end="max").reset_index()
         spans.append(span.astype(dict.fromkeys(ids, "string")))
         day = rows[rows.role.isin([*KINDS, "lab", "note"])].assign(day=lambda r: r.time // dates.DAY)
         days.append(day[["patient_id", "day"]].dropna().drop_duplicates().astype({"patient_id": "string"}))
     marked = pd.concat(marks, ignore_index=True)
     admissions, discharges = (marked[marked.role == role].dropna(subset="time") for role in _BOUNDS)
-    visits = (
-        pd.concat(spans).groupby(["patient_id", "visit_id"]).agg({"start": "min", "end": "max"}).reset_index()
-    )
+    visits = pd.concat(spans).groupby(["patient_id", "visit_id"]).agg({"start": "min", "end": "max"}).reset_index()
     by_id = len(visits) > 0
     if by_id:
         opened = visits.visit_id.map(admissions.groupby("visit_id").time.min()).astype(float)
@@ -128,9 +118,7 @@ def _visits(stream: _Stream) -> tuple[pd.DataFrame, bool]:
         visits = pd.DataFrame({"patient_id": found.patient_id, "start": found.day * dates.DAY})
         visits["end"] = visits.start + dates.DAY - 1e-3
     if visits.empty:
-        raise InputError(
-            "The cohort is empty: no MEDS event has a time and a known prefix. Set data.meds_prefixes."
-        )
+        raise InputError("The cohort is empty: no MEDS event has a time and a known prefix. Set data.meds_prefixes.")
     if not by_id:
         stamp = np.datetime_as_string(dates.timestamps(visits.start.to_numpy()), "s")
         visits["visit_id"] = visits.patient_id + "@" + pd.Series(stamp, visits.index, dtype="string")
@@ -148,9 +136,7 @@ def _paired(admissions: pd.DataFrame, discharges: pd.DataFrame) -> pd.DataFrame:
     starts = admissions.sort_values(["time", "code"]).drop_duplicates(["patient_id", "time"])
     starts = starts.rename(columns={"time": "start", "code": "type"})[["patient_id", "start", "type"]]
     ends = discharges.sort_values("time").rename(columns={"time": "end"})[["patient_id", "end"]]
-    visits = pd.merge_asof(
-        starts, ends, left_on="start", right_on="end", by="patient_id", direction="forward"
-    )
+    visits = pd.merge_asof(starts, ends, left_on="start", right_on="end", by="patient_id", direction="forward")
     # Where two admissions would share a discharge, the earlier one has none of its own.
     unclosed = visits.duplicated(["patient_id", "end"], keep="last") | visits.end.isna()
     if unclosed.any():

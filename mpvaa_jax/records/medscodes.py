@@ -46,7 +46,8 @@ def _user_rule(rule: str) -> tuple[str, str, str]:
     role, _, system = target.partition(":")
     if not prefix or role not in _USER_ROLES:
         raise InputError(
-            f"data.meds_prefixes takes PREFIX=role or PREFIX=role:SYSTEM, with a role among {', '.join(_USER_ROLES)}; not {rule!r}."
+            f"data.meds_prefixes takes PREFIX=role or PREFIX=role:SYSTEM, "
+            f"with a role among {', '.join(_USER_ROLES)}; not {rule!r}."
         )
     return prefix.upper(), role, system
 

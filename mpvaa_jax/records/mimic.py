@@ -46,13 +46,9 @@ def read_mimic3(folder: Folder) -> Cohort:
     for chunk in _chunks(
         folder.find("noteevents"), ["hadm_id", "category", "text"], ["iserror", "chartdate", "row_id"]
     ):
-        chunk = chunk.drop(
-            ~text.matches(chunk.text("category"), "^discharge summary$"), "not a discharge summary"
-        )
+        chunk = chunk.drop(~text.matches(chunk.text("category"), "^discharge summary$"), "not a discharge summary")
         chunk = chunk.drop(chunk.flags("iserror") == 1, "marked as an error")
-        builder.add_notes(
-            _events(chunk, "chartdate", at_discharge=True), chunk.ids("row_id"), chunk.strings("text")
-        )
+        builder.add_notes(_events(chunk, "chartdate", at_discharge=True), chunk.ids("row_id"), chunk.strings("text"))
     return builder.finish("mimic3")
 
 
@@ -73,15 +69,9 @@ def read_mimic4(folder: Folder) -> Cohort:
     _add_drugs(builder, folder.find(f"{hosp}prescriptions"), "starttime")
     _add_labs(builder, folder.find(f"{hosp}labevents"), folder.find(f"{hosp}d_labitems"))
     _add_outpatient_measures(builder, folder.find(f"{hosp}omr"))
-    _add_weights(
-        builder, folder.find("icu/chartevents", "chartevents"), folder.find("icu/inputevents", "inputevents")
-    )
-    for chunk in _chunks(
-        folder.find("note/discharge", "discharge"), ["hadm_id", "text"], ["charttime", "note_id"]
-    ):
-        builder.add_notes(
-            _events(chunk, "charttime", at_discharge=True), chunk.ids("note_id"), chunk.strings("text")
-        )
+    _add_weights(builder, folder.find("icu/chartevents", "chartevents"), folder.find("icu/inputevents", "inputevents"))
+    for chunk in _chunks(folder.find("note/discharge", "discharge"), ["hadm_id", "text"], ["charttime", "note_id"]):
+        builder.add_notes(_events(chunk, "charttime", at_discharge=True), chunk.ids("note_id"), chunk.strings("text"))
     return builder.finish("mimic4")
 
 
@@ -130,9 +120,7 @@ def _add_icd(builder: Builder, folder: Folder, prefix: str, columns: list[str]) 
         table = folder.require(name) if kind == "diagnosis" else folder.find(name)
         listed, used = set(), set()
         for chunk in _chunks(folder.find(f"{prefix}d_icd_{plural}"), [*columns, "long_title"]):
-            keys = text.combine(
-                [text.constant(kind, len(chunk)), _system(chunk), chunk.codes(columns[0])], code_keys
-            )
+            keys = text.combine([text.constant(kind, len(chunk)), _system(chunk), chunk.codes(columns[0])], code_keys)
             builder.add_names(keys, chunk.text("long_title"))
             listed |= set(chunk.codes(columns[0]).categories)
         for chunk in _chunks(table, ["hadm_id", *columns]):
@@ -182,9 +170,7 @@ def _add_weights(builder: Builder, charts: Table | None, inputs: Table | None) -
 def _add_outpatient_measures(builder: Builder, table: Table | None) -> None:
     frames = []
     for chunk in _chunks(table, ["subject_id", "chartdate", "result_name", "result_value"]):
-        chunk = chunk.drop(
-            ~text.matches(chunk.text("result_name"), "^(?:weight|height)"), "not a weight or a height"
-        )
+        chunk = chunk.drop(~text.matches(chunk.text("result_name"), "^(?:weight|height)"), "not a weight or a height")
         weight = text.matches(chunk.text("result_name"), "^weight")
         value = chunk.numbers("result_value", strict=False) * np.where(weight, POUND, INCH)
         rows = {"patient_id": chunk.ids("subject_id"), "time": chunk.times("chartdate"), "value": value}

@@ -46,9 +46,7 @@ def read_folder(folder: Folder) -> Cohort:
             )
             system = text.categorical(np.where(mapped, 0, -1), ["OMOP"])
             code = text.choose(mapped, concept, source)
-            builder.add_codes(
-                dataclasses.replace(events, at_discharge=billed), kind, system, code, source=source
-            )
+            builder.add_codes(dataclasses.replace(events, at_discharge=billed), kind, system, code, source=source)
     _measurements(builder, folder.find("measurement"))
     for chunk in _rows(folder.find("note"), "note", "note", ["note_text"], ["note_id"]):
         builder.add_notes(_events(chunk, "note"), chunk.ids("note_id"), chunk.strings("note_text"))
@@ -69,9 +67,7 @@ def _time(chunk: Chunk, stem: str, *, end_of_day: bool = False) -> np.ndarray:
 
 
 def _events(chunk: Chunk, when: str) -> Events:
-    return Events(
-        chunk.table, _concept(chunk, "visit_occurrence_id"), chunk.ids("person_id"), _time(chunk, when)
-    )
+    return Events(chunk.table, _concept(chunk, "visit_occurrence_id"), chunk.ids("person_id"), _time(chunk, when))
 
 
 def _rows(
@@ -103,9 +99,7 @@ def _person(chunk: Chunk) -> dict[str, object]:
 
 def _visits(folder: Folder) -> Builder:
     births = ["month_of_birth", "day_of_birth", "birth_datetime"]
-    patients = folder.require("person").frame(
-        _person, ["person_id", "year_of_birth"], ["gender_concept_id", *births]
-    )
+    patients = folder.require("person").frame(_person, ["person_id", "year_of_birth"], ["gender_concept_id", *births])
     table = folder.require("visit_occurrence")
     visits = table.frame(
         lambda c: {
@@ -168,15 +162,9 @@ def _with_annotations(cohort: Cohort, table: Table | None) -> Cohort:
             "concept": _concept(chunk, "note_nlp_concept_id"),
         }
 
-    rows = table.frame(
-        convert, ["note_id", "offset", "note_nlp_concept_id"], ["lexical_variant", "term_exists"]
-    )
-    keys = pd.Series(cohort.codes.code.cat.categories, dtype="string")[
-        lambda keys: keys.str.contains("/OMOP/")
-    ]
-    links = pd.DataFrame({"concept": keys.str.replace(".*/", "", regex=True), "code": keys}).reset_index(
-        drop=True
-    )
+    rows = table.frame(convert, ["note_id", "offset", "note_nlp_concept_id"], ["lexical_variant", "term_exists"])
+    keys = pd.Series(cohort.codes.code.cat.categories, dtype="string")[lambda keys: keys.str.contains("/OMOP/")]
+    links = pd.DataFrame({"concept": keys.str.replace(".*/", "", regex=True), "code": keys}).reset_index(drop=True)
     cohort = with_character_spans(cohort, rows, table.name, table.reading)
     return dataclasses.replace(cohort, links=links) if len(cohort.spans) else cohort
 
@@ -184,10 +172,9 @@ def _with_annotations(cohort: Cohort, table: Table | None) -> Cohort:
 def _names(cohort: Cohort, table: Table | None) -> dict[str, str]:
     keys = [key for key in cohort.codes.code.cat.categories if "/OMOP/" in key]
     keys += [f"lab/{item}" for item in cohort.labs.item.cat.categories]
-    wanted, found = {key: key.rpartition("/")[2] for key in keys}, {}
+    wanted = {key: key.rpartition("/")[2] for key in keys}
+    found: dict[str, str] = {}
     for chunk in table.chunks(["concept_id", "concept_name"]) if table else ():
-        chunk = chunk.where(
-            chunk.ids("concept_id").isin(list(wanted.values())) & ~chunk.text("concept_name").isna()
-        )
+        chunk = chunk.where(chunk.ids("concept_id").isin(list(wanted.values())) & ~chunk.text("concept_name").isna())
         found |= dict(zip(chunk.ids("concept_id"), chunk.text("concept_name"), strict=True))
     return {key: found[concept] for key, concept in wanted.items() if concept in found}

@@ -17,9 +17,7 @@ from mpvaa_jax.records.tables import Folder, Table
 _GENDERS = {
     **dict.fromkeys(("m", "male", "man", "8507"), "M"),
     **dict.fromkeys(("f", "female", "woman", "w", "8532"), "F"),
-    **dict.fromkeys(
-        ("u", "o", "x", "?", "0", "8551", "8521", "8570", "unk", "unknown", "unknown/invalid"), None
-    ),
+    **dict.fromkeys(("u", "o", "x", "?", "0", "8551", "8521", "8570", "unk", "unknown", "unknown/invalid"), None),
     **dict.fromkeys(("other", "non-binary", "nonbinary", "intersex", "undisclosed", "not specified"), None),
 }
 _TYPES: dict[str, str | None] = {name: name for name in ("inpatient", "emergency", "outpatient")}
@@ -39,9 +37,7 @@ def genders(chunk: Chunk, name: str) -> pd.Categorical:
 
 
 def read_folder(folder: Folder) -> Cohort:
-    return read_tables(
-        folder.require("visits"), folder.require("codes"), folder.find("labs"), folder.find("notes")
-    )
+    return read_tables(folder.require("visits"), folder.require("codes"), folder.find("labs"), folder.find("notes"))
 
 
 def read_tables(visits: Table, codes: Table, labs: Table | None, notes: Table | None) -> Cohort:
@@ -52,19 +48,13 @@ def read_tables(visits: Table, codes: Table, labs: Table | None, notes: Table | 
             chunk.fail("kind", kind.isna(), "is missing. It must be diagnosis, procedure or medication.")
         builder.add_codes(events, kind, chunk.text("system"), chunk.codes("code"), name=chunk.text("name"))
     for chunk, events in _events(builder, labs, ["item", "value"], ["low", "high"]):
-        item = text.relabel(
-            chunk.text("item"), lambda items: items.str.replace(r"^(\d+)\.0$", r"\1", regex=True)
-        )
+        item = text.relabel(chunk.text("item"), lambda items: items.str.replace(r"^(\d+)\.0$", r"\1", regex=True))
         value = chunk.numbers("value", strict=False)
-        builder.add_labs(
-            events, item, value, chunk.text("value"), chunk.numbers("low"), chunk.numbers("high")
-        )
+        builder.add_labs(events, item, value, chunk.text("value"), chunk.numbers("low"), chunk.numbers("high"))
         named = text.labels(item)[lambda items: items.str.contains("[A-Za-z]{3}")]
         builder.add_names("lab/" + named, named)
     for chunk, events in _events(builder, notes, ["text"], ["note_id"]):
-        builder.add_notes(
-            events, chunk.ids("note_id" if "note_id" in chunk else "visit_id"), chunk.strings("text")
-        )
+        builder.add_notes(events, chunk.ids("note_id" if "note_id" in chunk else "visit_id"), chunk.strings("text"))
     return builder.finish("plain")
 
 

@@ -31,11 +31,7 @@ def detect_format(folder: Folder) -> str:
         return "mimic4"
     if folder.find("admissions", "diagnoses_icd"):
         patients = folder.find("patients")
-        return (
-            "mimic4"
-            if patients and "anchor_age" in patients.columns(["subject_id", "anchor_age"])
-            else "mimic3"
-        )
+        return "mimic4" if patients and "anchor_age" in patients.columns(["subject_id", "anchor_age"]) else "mimic3"
     if folder.find("visit_occurrence", "person"):
         return "omop"
     if folder.find("codes"):
@@ -50,9 +46,7 @@ def detect_format(folder: Folder) -> str:
 
 def read_folder(path: str | os.PathLike[str], options: DataConfig) -> Cohort:
     if "://" in str(path):
-        raise InputError(
-            f"Data is read from local folders, not from {path}. Copy it here, or mount the bucket."
-        )
+        raise InputError(f"Data is read from local folders, not from {path}. Copy it here, or mount the bucket.")
     root = Path(path).expanduser().resolve()
     if not root.is_dir():
         raise InputError(
@@ -61,16 +55,12 @@ def read_folder(path: str | os.PathLike[str], options: DataConfig) -> Cohort:
             else f"The data folder {path} does not exist."
         )
     files = {name: getattr(options, name) for name in ("lexicon", "annotations")}
-    options = dataclasses.replace(
-        options, **{name: os.path.abspath(file) for name, file in files.items() if file}
-    )
+    options = dataclasses.replace(options, **{name: os.path.abspath(file) for name, file in files.items() if file})
 
     def read() -> Cohort:
         folder = Folder(root, Reading(options))
         cohort = _READERS[detect_format(folder) if options.format == "auto" else options.format](folder)
-        return dataclasses.replace(
-            add_concepts(cohort, folder.reading), synthetic=(root / SYNTHETIC_MARKER).exists()
-        )
+        return dataclasses.replace(add_concepts(cohort, folder.reading), synthetic=(root / SYNTHETIC_MARKER).exists())
 
     cohort = cache.cached(root, options, read) if options.cache else read()
     return dataclasses.replace(cohort, origin={"path": str(root), "options": dataclasses.asdict(options)})

@@ -53,10 +53,7 @@ def _stamps(seconds: np.ndarray | pd.Series) -> np.ndarray:
 def _words(numbers: Int[np.ndarray, " words"], ending: str) -> np.ndarray:
     count, mixed = len(_SYLLABLES), numbers * 7919 + 13
     return (
-        _SYLLABLES[mixed % count]
-        + _SYLLABLES[mixed // count % count]
-        + _SYLLABLES[mixed // count**2 % count]
-        + ending
+        _SYLLABLES[mixed % count] + _SYLLABLES[mixed // count % count] + _SYLLABLES[mixed // count**2 % count] + ending
     )
 
 
@@ -98,14 +95,10 @@ def _histories(patients: int, rng: np.random.Generator) -> tuple[_Visits, pd.Dat
         "GENDER": rng.choice(["M", "F"], patients),
         "DOB": _stamps((start[first] - age * YEAR) // DAY * DAY),
     }
-    return _Visits(pd.DataFrame(ids | {"start": start, "end": start + stay}), active, looming), pd.DataFrame(
-        people
-    )
+    return _Visits(pd.DataFrame(ids | {"start": start, "end": start + stay}), active, looming), pd.DataFrame(people)
 
 
-def _draw_codes(
-    visits: _Visits, kind: str, size: int, severity: np.ndarray, rng: np.random.Generator
-) -> pd.DataFrame:
+def _draw_codes(visits: _Visits, kind: str, size: int, severity: np.ndarray, rng: np.random.Generator) -> pd.DataFrame:
     """Long-tailed ranks. Half of the draws come from the codes that go with one of the visit's conditions."""
     conditions = len(_CONDITIONS)
     visit = np.repeat(np.arange(len(severity)), rng.poisson(_KINDS[kind][1] * severity))
@@ -126,8 +119,7 @@ def _labs(visits: _Visits, rng: np.random.Generator) -> dict[str, pd.DataFrame]:
     visit, item = np.nonzero(rng.random((len(visits.table), _LAB_ITEMS)) < 0.6)
     condition = item % len(_CONDITIONS)
     value = np.round(
-        10.0 * (1 + item)
-        + (1 + item) * (rng.normal(size=len(item)) + 1.5 * visits.looming[visit, condition]),
+        10.0 * (1 + item) + (1 + item) * (rng.normal(size=len(item)) + 1.5 * visits.looming[visit, condition]),
         1,
     )
     columns = {
@@ -152,8 +144,7 @@ def _notes(visits: _Visits, named: pd.DataFrame, rng: np.random.Generator) -> pd
         CHARTDATE=_stamps(visits.table.end // DAY * DAY),
         CATEGORY="Discharge summary",
         ISERROR="",
-        TEXT='Synthetic summary for [**Name**], "not a real patient".\n\n'
-        + body.reindex(rows, fill_value=""),
+        TEXT='Synthetic summary for [**Name**], "not a real patient".\n\n' + body.reindex(rows, fill_value=""),
     )
 
 
@@ -189,9 +180,7 @@ def synthetic_tables(patients: int, seed: int) -> dict[str, pd.DataFrame]:
             tables[f"D_ICD_{plural}"] = pd.DataFrame({"ICD9_CODE": codes, "LONG_TITLE": names})
 
     weighed, _ = spans(rows, rows + (rng.random(len(rows)) < 0.9))
-    weight = np.round(
-        rng.normal(74, 12, patients)[visits.table.SUBJECT_ID - 10_000] + 14 * visits.active[:, 2], 1
-    )
+    weight = np.round(rng.normal(74, 12, patients)[visits.table.SUBJECT_ID - 10_000] + 14 * visits.active[:, 2], 1)
     charted = {
         "ITEMID": 226512,
         "CHARTTIME": visits.during(weighed, rng),
@@ -199,25 +188,15 @@ def synthetic_tables(patients: int, seed: int) -> dict[str, pd.DataFrame]:
         "ERROR": 0,
     }
     tables["CHARTEVENTS"] = visits.ids(weighed).assign(**charted)
-    return (
-        tables | _labs(visits, rng) | {"NOTEEVENTS": _notes(visits, pd.concat(named, ignore_index=True), rng)}
-    )
+    return tables | _labs(visits, rng) | {"NOTEEVENTS": _notes(visits, pd.concat(named, ignore_index=True), rng)}
 
 
 def write_synthetic(folder: Path, patients: int, seed: int) -> None:
     """Writes only into an empty folder, or over an earlier synthetic cohort."""
-    if (
-        folder.exists()
-        and not (folder / SYNTHETIC_MARKER).exists()
-        and (folder.is_file() or any(folder.iterdir()))
-    ):
-        raise InputError(
-            f"{folder} is not empty, and holds no synthetic cohort to replace. Choose a new folder."
-        )
+    if folder.exists() and not (folder / SYNTHETIC_MARKER).exists() and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(f"{folder} is not empty, and holds no synthetic cohort to replace. Choose a new folder.")
     tables = synthetic_tables(patients, seed)
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / SYNTHETIC_MARKER).write_text(
-        f"Synthetic records, of no real person: {patients} patients, seed {seed}.\n"
-    )
+    (folder / SYNTHETIC_MARKER).write_text(f"Synthetic records, of no real person: {patients} patients, seed {seed}.\n")
     for name, table in tables.items():
         table.to_csv(folder / f"{name}.csv", index=False)

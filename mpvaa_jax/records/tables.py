@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -33,7 +34,7 @@ _FREE_TEXT = {
     "description",
     "lexical_variant",
 }
-TableLike = str | os.PathLike[str] | pd.DataFrame
+TableLike: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
 
 @dataclass
@@ -127,11 +128,7 @@ class _Part:
         for columns in self._batches(names):
             for name, values in columns.items():
                 is_text = pa.types.is_string(values.type) or pa.types.is_large_string(values.type)
-                if (
-                    is_text
-                    and values.nbytes > limit
-                    and (pc.max(pc.binary_length(values)).as_py() or 0) > limit
-                ):
+                if is_text and values.nbytes > limit and (pc.max(pc.binary_length(values)).as_py() or 0) > limit:
                     raise InputError(
                         f"{self.label}: a value of {name} is longer than data.max_field_bytes ({limit:,}). "
                         "Look for a quote that is not closed, or raise the limit."
@@ -187,9 +184,7 @@ class Folder:
             folders = [self.path]
             for parent in parents:
                 folders = [p for f in folders for p in f.iterdir() if p.name.lower() == parent and p.is_dir()]
-            entries = sorted(
-                p for f in folders for p in f.iterdir() if SUFFIX.sub("", p.name).lower() == stem
-            )
+            entries = sorted(p for f in folders for p in f.iterdir() if SUFFIX.sub("", p.name).lower() == stem)
             found = [p for p in entries if (_parts(p) if p.is_dir() else SUFFIX.search(p.name))]
             # An unpacked file beside its own archive is one table.
             found = [p for p in found if not (p.suffix.lower() == ".gz" and p.with_suffix("") in found)]

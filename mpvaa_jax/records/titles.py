@@ -32,9 +32,7 @@ def phrases(name: str, kind: str) -> list[str]:
     found = []
     for form in (name, _QUALIFIER.split(name)[0]):
         phrase = _DANGLING.sub("", " ".join(re.findall(r"[^\W_]+", _FILLER.sub(" ", form))))
-        vague = all(
-            word.removesuffix("s") in _VAGUE or word in _VAGUE or word.isdigit() for word in phrase.split()
-        )
+        vague = all(word.removesuffix("s") in _VAGUE or word in _VAGUE or word.isdigit() for word in phrase.split())
         if len(phrase) >= _SHORTEST and not vague and phrase not in found:
             found.append(phrase)
     return found

@@ -85,9 +85,7 @@ class Matcher:
         """For each phrase, the first that has the same words."""
         for depth in range(lengths.max(initial=0)):
             alive = np.flatnonzero(lengths > depth)
-            node[alive], edges = pd.factorize(
-                node[alive] * len(self._spellings) + words.word[firsts[alive] + depth]
-            )
+            node[alive], edges = pd.factorize(node[alive] * len(self._spellings) + words.word[firsts[alive] + depth])
             ending = alive[lengths[alive] == depth + 1]
             phrase = np.full(len(edges), len(phrases))
             np.minimum.at(phrase, node[ending], ending)
@@ -113,9 +111,7 @@ class Matcher:
         return pd.DataFrame({"start": start, "stop": start + length[start], "phrase": found[start]})
 
 
-def _leftmost(
-    start: Int[np.ndarray, " matches"], stop: Int[np.ndarray, " matches"]
-) -> Bool[np.ndarray, " matches"]:
+def _leftmost(start: Int[np.ndarray, " matches"], stop: Int[np.ndarray, " matches"]) -> Bool[np.ndarray, " matches"]:
     """A greedy pass from the left, run on all clusters of overlapping matches side by side."""
     kept = start >= np.concatenate([[0], np.maximum.accumulate(stop)[:-1]])[: len(start)]
     following = np.searchsorted(start, stop)

@@ -50,9 +50,7 @@ def write_atomically(path: epath.Path, content: str | bytes) -> None:
 
 def new_run_path() -> str:
     stem = time.strftime("runs/%Y%m%d-%H%M%S")
-    return next(
-        path for n in itertools.count(1) if not os.path.exists(path := stem + (f"-{n}" if n > 1 else ""))
-    )
+    return next(path for n in itertools.count(1) if not os.path.exists(path := stem + (f"-{n}" if n > 1 else "")))
 
 
 def library_versions() -> dict[str, str]:
@@ -129,9 +127,7 @@ class RunFolder:
     def parts(self) -> dict[str, str]:
         path = self.path / "patients" / "split.csv"
         if not path.exists():
-            raise InputError(
-                f"{self.path} has no patients/split.csv, so it cannot tell who the model trained on."
-            )
+            raise InputError(f"{self.path} has no patients/split.csv, so it cannot tell who the model trained on.")
         table = pd.read_csv(io.BytesIO(path.read_bytes()), dtype=str, keep_default_na=False)
         return dict(zip(table.patient_id, table.part, strict=True))
 
@@ -145,6 +141,4 @@ class RunFolder:
         return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
     def write_log(self, records: list[dict[str, Any]]) -> None:
-        write_atomically(
-            self.path / "metrics.jsonl", "".join(json.dumps(record) + "\n" for record in records)
-        )
+        write_atomically(self.path / "metrics.jsonl", "".join(json.dumps(record) + "\n" for record in records))

@@ -52,9 +52,7 @@ class Series:
             if (self.folder / str(step)).exists():
                 self._remove(step)
             with _checkpointer() as checkpointer:
-                checkpointer.save(
-                    self.folder / str(step), tree | {_CHECKSUM: np.array(_checksum(tree), np.uint32)}
-                )
+                checkpointer.save(self.folder / str(step), tree | {_CHECKSUM: np.array(_checksum(tree), np.uint32)})
         except (OSError, ValueError) as error:
             self._sweep()
             reason = str(error).splitlines()[0][:200]
@@ -88,9 +86,7 @@ class Series:
             if whole:
                 yield step, tree
             else:
-                warn(
-                    f"{self.folder / str(step)} is damaged. Falling back to the one before it, if there is one."
-                )
+                warn(f"{self.folder / str(step)} is damaged. Falling back to the one before it, if there is one.")
 
     def latest(self) -> tuple[int, dict[str, Any]] | None:
         return next(self.latest_first(), None)

@@ -42,16 +42,13 @@ def _matrix(facts: Facts, used: Bool[np.ndarray, " owners"], columns: int) -> sp
     return incidence(owner[used[owner]], facts.value[used[owner]], (len(used), columns))
 
 
-def _code_features(
-    timeline: Timeline, view: View, visits: np.ndarray, codes: sparse.csr_array
-) -> sparse.csr_array:
+def _code_features(timeline: Timeline, view: View, visits: np.ndarray, codes: sparse.csr_array) -> sparse.csr_array:
     """Which features each code occurs with. `codes` is visits by codes."""
     count = len(timeline.vocabulary.features[view])
     if view != "notes":
         features = _matrix(timeline.features[view], visits, count)
         return binary(
-            codes.T
-            @ (features[:, : demographics.dice_features(timeline.config)] if view == "dem" else features)
+            codes.T @ (features[:, : demographics.dice_features(timeline.config)] if view == "dem" else features)
         )
     tokens = timeline.tokens
     contexts, token = _matrix(timeline.contexts, visits[tokens.owner], count), np.arange(len(tokens.value))
@@ -81,18 +78,14 @@ def _whitened(
 ) -> Float[np.ndarray, "codes rank"]:
     """An orthogonal basis, of unit variance, for the leading left singular directions of Â X."""
     rank = min(_RANK, len(adjacency))
-    basis = np.linalg.qr(adjacency @ (similarity @ rng.standard_normal((len(adjacency), rank), np.float32)))[
-        0
-    ]
+    basis = np.linalg.qr(adjacency @ (similarity @ rng.standard_normal((len(adjacency), rank), np.float32)))[0]
     left, strength, _ = np.linalg.svd((basis.T @ adjacency) @ similarity, full_matrices=False)
     # Directions at the level of rounding error are noise, and stay out.
     return (basis @ left) * (strength > 1e-6 * strength[0]) * np.float32(len(adjacency) ** 0.5)
 
 
 @jax.jit
-def _outputs(
-    weights: dict[str, Array], inputs: Array, rows: Float[Array, "rows codes"]
-) -> Float[Array, "rows width"]:
+def _outputs(weights: dict[str, Array], inputs: Array, rows: Float[Array, "rows codes"]) -> Float[Array, "rows width"]:
     return (rows @ jax.nn.relu(inputs @ weights["w0"])) @ weights["w1"]
 
 
@@ -136,9 +129,7 @@ def fit_cohort_graph(
     for view in views:
         inputs = jnp.asarray(_whitened(adjacency, _dice(_code_features(timeline, view, visits, codes)), rng))
         shapes = {"w0": (inputs.shape[1], width), "w1": (width, width)}
-        weights = {
-            k: rng.standard_normal(shape, np.float32) * shape[0] ** -0.5 for k, shape in shapes.items()
-        }
+        weights = {k: rng.standard_normal(shape, np.float32) * shape[0] ** -0.5 for k, shape in shapes.items()}
         state = weights, optax.adam(_LEARNING_RATE).init(weights)
         for _ in range(steps):
             sample = np.sort(rng.choice(count, min(_SAMPLE, count), replace=False))

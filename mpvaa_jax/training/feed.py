@@ -86,9 +86,7 @@ class Topology:
 class Feeder:
     """Every host plans the whole step, so all agree on its rounds, and each packs only its own rows."""
 
-    def __init__(
-        self, timeline: Timeline, profile: Profile, config: Config, topology: Topology, size: int
-    ) -> None:
+    def __init__(self, timeline: Timeline, profile: Profile, config: Config, topology: Topology, size: int) -> None:
         """`size` is the number of histories in an epoch."""
         self._timeline, self._topology, self._rows = timeline, topology, config.runtime.rows_per_device
         self._graphs = config.graph.scope == "patient"
@@ -117,9 +115,7 @@ class Feeder:
         for first in range(0, len(rows), self._at_once):
             numbers = (first + self._topology.host * own + np.arange(own)).reshape(-1, self._rows)
             chosen = [[rows[n][1] if n < len(rows) else last[:0] for n in device] for device in numbers]
-            packed = [
-                stack([pack(histories, row, row, rows[first][0]) for row in device]) for device in chosen
-            ]
+            packed = [stack([pack(histories, row, row, rows[first][0]) for row in device]) for device in chosen]
             rounds.append(Round(stack(packed), numbers.astype(np.int32)))
         with_next = np.count_nonzero(histories.sizes[:, TABLES.index("targets")])
         return Work(rounds, np.array([sizes[:, 1].sum(), with_next, len(rows)], np.float32))

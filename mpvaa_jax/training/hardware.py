@@ -24,9 +24,7 @@ def connect(runtime: RuntimeConfig) -> Topology:
         options: dict[str, Any] = {}
         if runtime.coordinator:
             if not 0 <= runtime.host_index < runtime.hosts:
-                raise InputError(
-                    "With runtime.coordinator, set runtime.hosts and a runtime.host_index below it."
-                )
+                raise InputError("With runtime.coordinator, set runtime.hosts and a runtime.host_index below it.")
             options = {
                 "coordinator_address": runtime.coordinator,
                 "num_processes": runtime.hosts,
@@ -39,9 +37,7 @@ def connect(runtime: RuntimeConfig) -> Topology:
         jax.config.update("jax_enable_preemption_service", False)
         jax.distributed.initialize(**options)
     if runtime.attention == "fused" and (jax.default_backend() != "gpu" or runtime.dtype != "bfloat16"):
-        raise InputError(
-            "runtime.attention=fused is cuDNN's kernel: it needs a GPU and runtime.dtype=bfloat16."
-        )
+        raise InputError("runtime.attention=fused is cuDNN's kernel: it needs a GPU and runtime.dtype=bfloat16.")
     return Topology(jax.local_device_count(), jax.process_count(), jax.process_index())
 
 

@@ -42,13 +42,9 @@ def first_params(
         )
         journal.log(0, "graph", **{f"edge_auroc_{view}": value for view, value in graph.auroc.items()})
         if min(graph.auroc.values(), default=1) < 0.6:
-            warn(
-                f"A cohort-wide graph autoencoder predicts held-out edges little better than chance: {graph.auroc}."
-            )
+            warn(f"A cohort-wide graph autoencoder predicts held-out edges little better than chance: {graph.auroc}.")
         params["graph"] = {"table": graph.tables}
     # No learned weight reads the sketch, so a run that starts from another fits its own.
     if model.learned < model.width:
-        params["sketch"] = fit_sketch(
-            timeline, training, model.views, model.width - model.learned, config.seed
-        )
+        params["sketch"] = fit_sketch(timeline, training, model.views, model.width - model.learned, config.seed)
     return from_first_host(params)

@@ -22,9 +22,7 @@ def resumed_state(phase: Phase, item: dict[str, Any]) -> State:
     state = phase.start(item["params"])
     leaves = [item["optimizer"][path] for path in _by_path(state.optimizer)]
     average = state.average and {name: item["average"][name] for name in state.average}
-    return state._replace(
-        optimizer=jax.tree.unflatten(jax.tree.structure(state.optimizer), leaves), average=average
-    )
+    return state._replace(optimizer=jax.tree.unflatten(jax.tree.structure(state.optimizer), leaves), average=average)
 
 
 class Journal:
@@ -90,6 +88,4 @@ def check_tensorboard() -> None:
     try:
         import tensorboardX  # noqa: F401
     except ImportError:
-        raise InputError(
-            "runtime.tensorboard needs the extra: pip install 'mpvaa-jax[tensorboard]'."
-        ) from None
+        raise InputError("runtime.tensorboard needs the extra: pip install 'mpvaa-jax[tensorboard]'.") from None

@@ -45,9 +45,7 @@ class Loop:
                         trace.enter_context(jax.profiler.trace(self.profile_dir))
                     elif step == first + _PROFILE_AFTER + runtime.profile_steps:
                         trace.close()
-                state, tally, report = phase.stepper.step(
-                    state, tally, work, step, step - base, self.stop_request()
-                )
+                state, tally, report = phase.stepper.step(state, tally, work, step, step - base, self.stop_request())
                 *parts, signal = to_host(report)
                 done = step + 1
                 if not np.isfinite(parts).all():
@@ -62,21 +60,15 @@ class Loop:
                     values = _named(np.mean(losses, axis=0), "")
                     values["tokens_per_second"] = round(tokens / (time.perf_counter() - since))
                     if epoch_ends:
-                        values |= {"epoch": (done - base) // self.sampler.steps} | self._validate(
-                            phase, state, done
-                        )
-                        status = (
-                            f", validation {values['validation_loss']:.3f}" if len(self.validation) else ""
-                        )
+                        values |= {"epoch": (done - base) // self.sampler.steps} | self._validate(phase, state, done)
+                        status = f", validation {values['validation_loss']:.3f}" if len(self.validation) else ""
                     self.journal.log(done, phase.name, **values)
                     if saves or signal:
                         self.journal.checkpoint(done, state)
                     losses, tokens, since = [], 0.0, time.perf_counter()
                 advance(done - base, f"loss {sum(parts):.3f}{status}")
                 if signal:
-                    raise Interrupted(
-                        f"Stopped at step {done}, which is saved. The same command resumes.", int(signal)
-                    )
+                    raise Interrupted(f"Stopped at step {done}, which is saved. The same command resumes.", int(signal))
         return to_host(state)
 
     def _validate(self, phase: Phase, state: State, step: int) -> dict[str, float]:

@@ -31,9 +31,7 @@ class Phase:
         trains = {"graph": self.graph, "sketch": False}
         trained = {k: v for k, v in params.items() if trains.get(k, self.name == "model")}
         frozen = {k: v for k, v in params.items() if k not in trained}
-        return State(
-            trained, frozen, jax.jit(self.stepper.optimizer.init)(trained), trained if self.averaged else None
-        )
+        return State(trained, frozen, jax.jit(self.stepper.optimizer.init)(trained), trained if self.averaged else None)
 
 
 def _optimizer(config: TrainConfig, steps: int) -> optax.GradientTransformation:
@@ -42,15 +40,9 @@ def _optimizer(config: TrainConfig, steps: int) -> optax.GradientTransformation:
     if config.schedule == "cosine":
         schedule = optax.cosine_decay_schedule(rate, steps - warmup, alpha=0.02)
     if warmup:
-        schedule = optax.join_schedules(
-            [optax.linear_schedule(rate / warmup, rate, warmup), schedule], [warmup]
-        )
-    adam = optax.adamw(
-        schedule, weight_decay=config.weight_decay, mask=lambda p: jax.tree.map(lambda x: x.ndim > 1, p)
-    )
-    return optax.chain(
-        optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(), adam
-    )
+        schedule = optax.join_schedules([optax.linear_schedule(rate / warmup, rate, warmup), schedule], [warmup])
+    adam = optax.adamw(schedule, weight_decay=config.weight_decay, mask=lambda p: jax.tree.map(lambda x: x.ndim > 1, p))
+    return optax.chain(optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(), adam)
 
 
 def plan_phases(network: MPVAA, epoch_steps: int, *, pretrain: bool = True) -> list[Phase]:
@@ -74,7 +66,5 @@ def plan_phases(network: MPVAA, epoch_steps: int, *, pretrain: bool = True) -> l
     model = Stepper(of_model, _optimizer(config.train, steps), config.seed, average)
     return [
         Phase("graph", range(first), graph, graph=True),
-        Phase(
-            "model", range(first, first + steps), model, graph=not config.graph.frozen, averaged=average > 0
-        ),
+        Phase("model", range(first, first + steps), model, graph=not config.graph.frozen, averaged=average > 0),
     ]

@@ -65,9 +65,7 @@ def _profile(timeline: Timeline, sampler: Sampler, training: np.ndarray, config:
     whole = whole[training[cohort.visit_patient[whole.visit]] & has_code(cohort, whole)]
     visits = whole.visit - timeline.first_visit[whole.visit]
     tokens = timeline.tokens.first[whole.visit + 1] - timeline.tokens.first[timeline.first_visit[whole.visit]]
-    heavy: Cuts = whole[
-        np.union1d(*(np.argsort(-size, kind="stable")[: _PROFILED // 8] for size in (visits, tokens)))
-    ]
+    heavy: Cuts = whole[np.union1d(*(np.argsort(-size, kind="stable")[: _PROFILED // 8] for size in (visits, tokens)))]
     typical = Profile.measure(timeline, sampler.epoch(0)[:_PROFILED], training, graphs=graphs)
     largest = np.maximum(typical.largest, Profile.measure(timeline, heavy, training, graphs=graphs).largest)
     return dataclasses.replace(typical, largest=largest.tolist())
@@ -81,12 +79,8 @@ def check_resumable(run: RunFolder, cohort: Cohort, config: Config) -> None:
         if value != stored[key] and not key.startswith(_MAY_CHANGE)
     ]
     if not run.source:
-        raise InputError(
-            f"{run.path} holds a model only. To train on from it, set train.init_from and a new --out."
-        )
-    tables = [
-        name for name, digest in run.source["fingerprint"].items() if cohort.fingerprint[name] != digest
-    ]
+        raise InputError(f"{run.path} holds a model only. To train on from it, set train.init_from and a new --out.")
+    tables = [name for name, digest in run.source["fingerprint"].items() if cohort.fingerprint[name] != digest]
     if tables:
         changed.append(f"the data set differs in its {', '.join(tables)}")
     if config.train.epochs < stored["train.epochs"]:

@@ -37,9 +37,7 @@ class Tally(NamedTuple):
 def replicate(tree: Any) -> Any:
     """A copy on each of this host's devices."""
     count = jax.local_device_count()
-    return jax.pmap(lambda x: x, _DEVICES)(
-        jax.tree.map(lambda x: np.broadcast_to(x, (count, *np.shape(x))), tree)
-    )
+    return jax.pmap(lambda x: x, _DEVICES)(jax.tree.map(lambda x: np.broadcast_to(x, (count, *np.shape(x))), tree))
 
 
 def to_host(tree: Any) -> Any:
@@ -47,13 +45,11 @@ def to_host(tree: Any) -> Any:
 
 
 class Stepper:
-    def __init__(
-        self, loss: RowLoss, optimizer: optax.GradientTransformation, seed: int, average: float
-    ) -> None:
+    def __init__(self, loss: RowLoss, optimizer: optax.GradientTransformation, seed: int, average: float) -> None:
         self._loss, self.optimizer, self._seed, self._average = loss, optimizer, seed, average
         self.accumulate = jax.pmap(self._accumulate, _DEVICES, donate_argnums=0)
         self._update = jax.pmap(self._apply, _DEVICES, donate_argnums=(0, 1))
-        self._score = jax.pmap(lambda *args: jax.lax.psum(self._sums(*args, None), _DEVICES), _DEVICES)
+        self._score = jax.pmap(lambda params, rows: jax.lax.psum(self._sums(params, rows, None), _DEVICES), _DEVICES)
         self.empty = jax.pmap(lambda params: Tally(optax.tree.zeros_like(params), jnp.zeros(3)), _DEVICES)
 
     def _sums(self, params: Params, rows: Round, step: Int[Array, ""] | None) -> Float[Array, " 3"]:
@@ -65,7 +61,7 @@ class Stepper:
 
         if len(rows.numbers) == 1:
             return one(*jax.tree.map(lambda x: x[0], rows))
-        return jax.vmap(one)(*rows).sum(axis=0)
+        return jax.vmap(one)(rows.batch, jnp.asarray(rows.numbers)).sum(axis=0)
 
     def _accumulate(
         self, tally: Tally, params: Params, frozen: Params, rows: Round, totals: Array, step: Array
@@ -84,17 +80,13 @@ class Stepper:
         average: Any = state.average
         if average is not None:
             # Early on the average forgets faster, so that it is not dominated by the initial weights.
-            average = optax.incremental_update(
-                params, average, jnp.maximum(1 - self._average, 9 / (count + 10))
-            )
+            average = optax.incremental_update(params, average, jnp.maximum(1 - self._average, 9 / (count + 10)))
         report = jnp.append(losses, jax.lax.pmax(signal, _DEVICES))
         return State(params, state.frozen, optimizer, average), optax.tree.zeros_like(tally), report
 
     def gather(self, tally: Tally, state: State, work: Work, step: int) -> Tally:
         for rows in work.rounds:
-            tally = self.accumulate(
-                tally, state.params, state.frozen, rows, _each(work.totals), _each(np.int32(step))
-            )
+            tally = self.accumulate(tally, state.params, state.frozen, rows, _each(work.totals), _each(np.int32(step)))
         return tally
 
     def step(

@@ -90,30 +90,19 @@ def _fit(run: RunFolder, timeline: Timeline, config: Config, topology: Topology)
 
     step, item = run.checkpoints.latest() or (0, None)
     if len(set(hardware.from_every_host(step))) > 1:
-        raise TrainingError(
-            f"The hosts see different checkpoints in {run.path}. It must be shared by all of them."
-        )
+        raise TrainingError(f"The hosts see different checkpoints in {run.path}. It must be shared by all of them.")
     if step >= phases[-1].steps.stop:
         reporter().say(f"{run.path} is finished at step {step:,}. Raise train.epochs to train it further.")
         return False
     _describe(timeline, sampler, validation, config, topology, step)
 
-    journal = Journal(
-        run, step if item else -1, writes=topology.host == 0, tensorboard=config.runtime.tensorboard
-    )
+    journal = Journal(run, step if item else -1, writes=topology.host == 0, tensorboard=config.runtime.tensorboard)
     with contextlib.closing(journal), hardware.stop_requests() as stop_request:
-        if item:
-            params = item["params"]
-        else:
-            params = first_params(network, feeder.layout, timeline, parts == "train", journal)
-        loop = Loop(
-            config, sampler, feeder, validation.cuts, journal, stop_request, str(run.path / "profile")
-        )
+        params = item["params"] if item else first_params(network, feeder.layout, timeline, parts == "train", journal)
+        loop = Loop(config, sampler, feeder, validation.cuts, journal, stop_request, str(run.path / "profile"))
         for phase in phases:
             if step < phase.steps.stop:
-                state = (
-                    resumed_state(phase, item) if item and step > phase.steps.start else phase.start(params)
-                )
+                state = resumed_state(phase, item) if item and step > phase.steps.start else phase.start(params)
                 state = loop.run(phase, state, step)
                 params, step, item = state.params | state.frozen, phase.steps.stop, None
     return True
@@ -133,11 +122,7 @@ def _describe(
     for view in config.model.views:
         if not len(timeline.features[view].value):
             rows = {"dem": 0, "lab": len(cohort.labs), "notes": len(cohort.notes)}[view]
-            why = (
-                "no feature has views.min_term_patients patients"
-                if rows
-                else "the cohort has no such records"
-            )
+            why = "no feature has views.min_term_patients patients" if rows else "the cohort has no such records"
             warn(f"The {view} view is off: {why}.")
     if len(timeline.unknown):
         reporter().say(

@@ -28,9 +28,7 @@ def open_donor(config: Config) -> RunFolder | None:
 def grow_vocabulary(old: Vocabulary, new: Vocabulary) -> Vocabulary:
     """The old codes and features keep their places and their bins, and the new ones follow."""
     if old.annotated != new.annotated and old.features["notes"] and new.features["notes"]:
-        raise InputError(
-            "train.init_from: only one of the two runs reads notes through a lexicon or annotations."
-        )
+        raise InputError("train.init_from: only one of the two runs reads notes through a lexicon or annotations.")
     names = dict(zip(old.codes, old.names, strict=True))
     counts = dict(zip(old.codes, old.patients, strict=True))
     for code, name, patients in zip(new.codes, new.names, new.patients, strict=True):
@@ -38,9 +36,7 @@ def grow_vocabulary(old: Vocabulary, new: Vocabulary) -> Vocabulary:
     place = {code: number for number, code in enumerate(names)}
     dictionary = dict(old.dictionary)
     for phrase, codes in new.dictionary.items():
-        dictionary[phrase] = sorted(
-            {*dictionary.get(phrase, ()), *(place[new.codes[code]] for code in codes)}
-        )
+        dictionary[phrase] = sorted({*dictionary.get(phrase, ()), *(place[new.codes[code]] for code in codes)})
     return dataclasses.replace(
         old,
         codes=list(names),

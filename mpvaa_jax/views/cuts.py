@@ -61,9 +61,7 @@ def at_moments(cohort: Cohort, moments: pd.DataFrame) -> Cuts:
         foreign = (visit >= 0) & (moments.patient_id != owner).fillna(False).to_numpy(bool)
         if foreign.any():
             row = moments[foreign].iloc[0]
-            raise InputError(
-                f"Visit {row.visit_id!r} is listed for patient {row.patient_id!r}, but is another's."
-            )
+            raise InputError(f"Visit {row.visit_id!r} is listed for patient {row.patient_id!r}, but is another's.")
         return Cuts(visit, cohort.visits.end.to_numpy()[visit])
     patient, time = cohort.patient_ids.get_indexer(moments.patient_id), moments.time.to_numpy()
     order = cohort.visit_patient + 1j * cohort.visits.start.to_numpy()
@@ -88,15 +86,9 @@ def cuts_at(cohort: Cohort, at: TableLike) -> tuple[Cuts, pd.Index]:
         )
     known = has_code(cohort, cuts)
     if not known.any():
-        raise InputError(
-            f"None of the {len(cuts):,} requested histories has a code. Check the ids and the times."
-        )
+        raise InputError(f"None of the {len(cuts):,} requested histories has a code. Check the ids and the times.")
     if not known.all():
-        warn(
-            f"{(~known).sum():,} of {len(cuts):,} histories get no vector: no such id, or no code known by then."
-        )
+        warn(f"{(~known).sum():,} of {len(cuts):,} histories get no vector: no such id, or no code known by then.")
     cuts = cuts[known]
-    ids = cohort.visits.iloc[cuts.visit].assign(
-        time=dates.timestamps(cuts.time) if cohort.dated else cuts.time
-    )
+    ids = cohort.visits.iloc[cuts.visit].assign(time=dates.timestamps(cuts.time) if cohort.dated else cuts.time)
     return cuts, ids.astype({"patient_id": str, "visit_id": str}).set_index(columns).index

@@ -33,9 +33,7 @@ class Histories:
         return len(self.sizes)
 
 
-def visits_of(
-    timeline: Timeline, cuts: Cuts
-) -> tuple[Int[np.ndarray, " visits"], Int[np.ndarray, " visits"]]:
+def visits_of(timeline: Timeline, cuts: Cuts) -> tuple[Int[np.ndarray, " visits"], Int[np.ndarray, " visits"]]:
     """Each history's visits: the cut's number, and the row in `cohort.visits`."""
     return spans(timeline.first_visit[cuts.visit], cuts.visit + 1)
 
@@ -78,9 +76,7 @@ def select_tokens(
     first = offsets(np.bincount(owner, minlength=len(visit)))
     end = offsets(np.bincount(cut[owner], minlength=len(cuts)))[1:][cut[owner]]
     limit = timeline.config.max_tokens
-    fits = (end - first[owner] <= limit) | (
-        (first[owner + 1] == end) & (np.arange(len(row)) - first[owner] < limit)
-    )
+    fits = (end - first[owner] <= limit) | ((first[owner + 1] == end) & (np.arange(len(row)) - first[owner] < limit))
     return cut[owner][fits], visit[owner][fits], row[fits]
 
 
@@ -154,6 +150,4 @@ def build_histories(
         owners["targets"], columns["targets.code"] = ahead[asked], timeline.tokens.value[fact]
 
     sizes = [np.bincount(owners.get(table, np.zeros(0, int)), minlength=len(cuts)) for table in TABLES]
-    return Histories(
-        columns, np.stack(sizes, axis=1), timeline.patient_hash[timeline.cohort.visit_patient[cuts.visit]]
-    )
+    return Histories(columns, np.stack(sizes, axis=1), timeline.patient_hash[timeline.cohort.visit_patient[cuts.visit]])

@@ -31,10 +31,7 @@ def describe(cohort: Cohort, config: ViewsConfig) -> dict[str, Any]:
     counts = cohort.codes.code.value_counts(sort=False).sort_values(ascending=False, kind="stable")
     kind = split_keys(list(counts.index)).kind.to_numpy(str)
     visit, end = cohort.codes.visit.to_numpy(), visits.end.to_numpy()
-    has = {
-        name: np.bincount(getattr(cohort, name).visit, minlength=len(visits)) > 0
-        for name in ("labs", "notes")
-    }
+    has = {name: np.bincount(getattr(cohort, name).visit, minlength=len(visits)) > 0 for name in ("labs", "notes")}
     has |= {name: visits[name].notna().to_numpy() for name in ("age", "gender", "weight_kg", "height_cm")}
     coverage = {f"visits_with_{name}": float(mask[coded].mean()) for name, mask in has.items()}
     coverage["codes_with_a_name"] = float(np.mean([key in cohort.names for key in counts.index]))

@@ -46,11 +46,9 @@ def fit(
     slices = []
     for start in range(0, len(labs), _PASS_ROWS):
         part = slice(start, start + _PASS_ROWS)
-        rows = np.flatnonzero(used[part] & ~np.isnan(value[part])).astype(np.int32)
+        rows: np.ndarray = np.flatnonzero(used[part] & ~np.isnan(value[part])).astype(np.int32)
         own = item[part][rows]
-        slices.append(
-            (start, rows[np.argsort(own, kind="stable")], offsets(np.bincount(own, minlength=len(items))))
-        )
+        slices.append((start, rows[np.argsort(own, kind="stable")], offsets(np.bincount(own, minlength=len(items)))))
     for number, name in enumerate(items):
         rows = np.concatenate(
             [start + np.int64(0) + r[first[number] : first[number + 1]] for start, r, first in slices]

@@ -39,9 +39,7 @@ class Profile:
     def measure(
         cls, timeline: Timeline, cuts: Cuts, training: Bool[np.ndarray, " patients"], *, graphs: bool
     ) -> "Profile":
-        sizes = [
-            needs(build_histories(timeline, cuts[part], graphs=graphs)) for part in windows(timeline, cuts)
-        ]
+        sizes = [needs(build_histories(timeline, cuts[part], graphs=graphs)) for part in windows(timeline, cuts)]
         mean, largest = np.concatenate(sizes).mean(axis=0), np.concatenate(sizes).max(axis=0)
         # A next visit is any visit.
         codes = np.diff(timeline.tokens.first)[training[timeline.cohort.visit_patient]]

@@ -37,9 +37,7 @@ def _read(cohort: Cohort, phrases: list[str], annotated: bool) -> Iterator[_Bloc
         matches = matcher.find(words)
         matches["concept"] = names.to_numpy(object)[matches.pop("phrase")]
         spellings = pd.Series(words.spellings, dtype="string")
-        term = text.categorical(
-            words.word, spellings.mask(spellings.str.fullmatch(rf"\d.*|{STOP_WORDS}") | annotated)
-        )
+        term = text.categorical(words.word, spellings.mask(spellings.str.fullmatch(rf"\d.*|{STOP_WORDS}") | annotated))
         covering = matches
         if annotated:
             own = cohort.spans.iloc[slice(*cohort.spans.note.searchsorted([first, first + len(texts)]))]
@@ -82,9 +80,7 @@ def encode(
     window: int,
 ) -> tuple[Facts, Facts]:
     """Each visit's terms, and each token's context. `links` ties the cohort's concepts to vocabulary codes."""
-    named = pd.DataFrame(
-        [(p, code) for p, codes in dictionary.items() for code in codes], columns=["concept", "code"]
-    )
+    named = pd.DataFrame([(p, code) for p, codes in dictionary.items() for code in codes], columns=["concept", "code"])
     links = pd.concat([named, links]).astype({"concept": "string", "code": np.int64})
     links = links.assign(concept=(_CONCEPT + links.concept).astype(object))
     token_keys = (tokens.owner << 32) | tokens.value
@@ -101,11 +97,7 @@ def encode(
         steps = np.arange(window)
         near = np.concatenate([start[:, None] - 1 - steps, stop[:, None] + steps], axis=1)
         place = np.clip(near, 0, len(feature) - 1)
-        valid = (
-            (token_keys[token] == key)[:, None]
-            & (near == place)
-            & (block.note[place] == block.note[start, None])
-        )
+        valid = (token_keys[token] == key)[:, None] & (near == place) & (block.note[place] == block.note[start, None])
         mention, place = np.nonzero(valid)[0], place[valid]
         contexts.append(Facts.of(token[mention], feature[place], time[block.note[place]], len(token_keys)))
     return Facts.merge(terms), Facts.merge(contexts)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import ArrayLike, Bool, Float, Int, UInt32
+from jaxtyping import Bool, Float, Int, UInt32
 
 from mpvaa_jax.arrays import offsets, spans
 from mpvaa_jax.views.histories import TABLES, Histories
@@ -27,10 +27,10 @@ class Layout(NamedTuple):
 class Edges(NamedTuple):
     """A sparse matrix. Only the first `used` entries cost time; the rest have weight 0."""
 
-    senders: Int[ArrayLike, "*rows edges"]
-    receivers: Int[ArrayLike, "*rows edges"]
-    weights: Float[ArrayLike, "*rows edges views"]
-    used: Int[ArrayLike, "*rows"]
+    senders: Int[Any, "*rows edges"]
+    receivers: Int[Any, "*rows edges"]
+    weights: Float[Any, "*rows edges views"]
+    used: Int[Any, "*rows"]
 
 
 class Batch(NamedTuple):
@@ -65,20 +65,17 @@ class Batch(NamedTuple):
 
     def arrays(self) -> dict[str, Any]:
         """A flat dict, for an exported function or `numpy.savez`."""
-        flat = {}
+        flat: dict[str, Any] = {}
         for name, value in self._asdict().items():
             flat |= (
-                {f"{name}.{k}": v for k, v in value._asdict().items()}
-                if isinstance(value, Edges)
-                else {name: value}
+                {f"{name}.{k}": v for k, v in value._asdict().items()} if isinstance(value, Edges) else {name: value}
             )
         return flat
 
     @classmethod
     def from_arrays(cls, flat: Mapping[str, Any]) -> "Batch":
         values: list[Any] = [
-            flat[name] if name in flat else Edges(*(flat[f"{name}.{k}"] for k in Edges._fields))
-            for name in cls._fields
+            flat[name] if name in flat else Edges(*(flat[f"{name}.{k}"] for k in Edges._fields)) for name in cls._fields
         ]
         return cls(*values)
 
@@ -124,9 +121,7 @@ def pack(
     def column(name: str, points_to: str = "", fill: int = 0, dtype: type = np.int32) -> np.ndarray:
         table = name.split(".")[0]
         if name not in histories.columns:
-            return padded(
-                np.zeros((0, 3) if name == "pairs.weight" else 0), getattr(layout, table), fill, dtype
-            )
+            return padded(np.zeros((0, 3) if name == "pairs.weight" else 0), getattr(layout, table), fill, dtype)
         values = histories.columns[name][rows[table]]
         return padded(
             values + shift[points_to][slot[table]] if points_to else values,

@@ -24,9 +24,9 @@ def _counts(histories: Histories, codes: int, features: int) -> sparse.csr_array
     columns, (tokens, visits, facts) = histories.columns, histories.sizes.T[:3]
     token, fact = (np.repeat(np.arange(len(histories)), sizes) for sizes in (tokens, facts))
     latest = columns["visits.recency"][columns["tokens.visit"]] == 0
-    weight = (
-        np.log1p(columns["tokens.repeats"]) / columns["tokens.repeats"] + LATEST_BONUS * latest
-    ) / np.sqrt(visits[token])
+    weight = (np.log1p(columns["tokens.repeats"]) / columns["tokens.repeats"] + LATEST_BONUS * latest) / np.sqrt(
+        visits[token]
+    )
     blocks = [
         sparse.csr_array((weight, (token, columns["tokens.code"])), (len(histories), codes)),
         sparse.csr_array(
@@ -52,9 +52,7 @@ def fit_sketch(
     cuts = cuts[training[cohort.visit_patient[cuts.visit]] & has_code(cohort, cuts)]
     cuts = cuts[np.random.default_rng(seed).permutation(len(cuts))[:_SAMPLE_CUTS]]
     cuts = cuts[
-        : np.searchsorted(
-            np.cumsum(token_bounds(timeline, cuts).clip(max=timeline.config.max_tokens)), _SAMPLE_TOKENS
-        )
+        : np.searchsorted(np.cumsum(token_bounds(timeline, cuts).clip(max=timeline.config.max_tokens)), _SAMPLE_TOKENS)
         + 1
     ]
     sizes = np.array([len(timeline.vocabulary.codes), *timeline.vocabulary.feature_counts, 1])

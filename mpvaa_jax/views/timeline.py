@@ -53,9 +53,7 @@ class Timeline:
                 hint = " It read concepts from data.lexicon or data.annotations." * (
                     view == "notes" and self.vocabulary.annotated
                 )
-                warn(
-                    f"The model trained with the {view} view, but this cohort has none of its features.{hint}"
-                )
+                warn(f"The model trained with the {view} view, but this cohort has none of its features.{hint}")
 
 
 def encode(cohort: Cohort, vocabulary: Vocabulary, config: ViewsConfig) -> Timeline:
@@ -93,9 +91,5 @@ def _by_source(cohort: Cohort, vocabulary: Vocabulary) -> Int[np.ndarray, " rows
     systems = {"ICD9", "ICD10", "NDC", *split_keys(vocabulary.codes[1:]).system} - {"OMOP", "GROUP"}
     found = np.array([vocabulary.find([key.replace("{}", s, 1) for key in keys.categories]) for s in systems])
     single = np.where((found > 0).sum(axis=0) == 1, found.max(axis=0), 0)
-    best = (
-        sources.assign(found=text.per_row(keys, single, 0))
-        .groupby(["visit", "code"], observed=True)
-        .found.max()
-    )
+    best = sources.assign(found=text.per_row(keys, single, 0)).groupby(["visit", "code"], observed=True).found.max()
     return best.reindex(pd.MultiIndex.from_frame(cohort.codes[["visit", "code"]]), fill_value=0).to_numpy()

@@ -49,9 +49,7 @@ class Vocabulary:
         if self.icd_stems:
             icd9 = parts.system == "ICD9"
             stem = parts.code.str[:3].mask(icd9 & parts.code.str.startswith("E"), parts.code.str[:4])
-            grouped = grouped.mask(
-                icd9 | (parts.system == "ICD10"), parts.kind + "/" + parts.system + "/" + stem
-            )
+            grouped = grouped.mask(icd9 | (parts.system == "ICD10"), parts.kind + "/" + parts.system + "/" + stem)
         if self.groups:
             table = pd.DataFrame(self.groups, dtype="string")
             row = look_up(keys, table)
@@ -63,9 +61,7 @@ class Vocabulary:
         return np.maximum(pd.Index(self.codes, dtype=object).get_indexer(self.grouped(keys)), 0)
 
 
-def fit_vocabulary(
-    cohort: Cohort, training: Bool[np.ndarray, " patients"], config: ViewsConfig
-) -> Vocabulary:
+def fit_vocabulary(cohort: Cohort, training: Bool[np.ndarray, " patients"], config: ViewsConfig) -> Vocabulary:
     visits = training[cohort.visit_patient]
     rows = cohort.codes[visits[cohort.codes.visit.to_numpy()]]
     if rows.empty:
@@ -81,9 +77,7 @@ def fit_vocabulary(
         if (listed < 0).all():
             raise InputError(f"views.grouping: {config.grouping} lists none of the cohort's codes.")
         if (listed < 0).any():
-            warn(
-                f"views.grouping does not list {(listed < 0).sum():,} of {len(keys):,} codes, which stay ungrouped."
-            )
+            warn(f"views.grouping does not list {(listed < 0).sum():,} of {len(keys):,} codes, which stay ungrouped.")
         columns = table[["kind", "system", "code", "group"]].astype(object)
         blank = dataclasses.replace(blank, groups=columns.where(columns.notna(), None).to_dict("list"))
         titled = table["name"].fillna(table.group).to_numpy(object)[listed[listed >= 0]]
@@ -103,11 +97,7 @@ def fit_vocabulary(
     )
     lab_features, lab_edges = labs.fit(cohort, visits, config)
     seen = [*rows.code.unique(), *(f"lab/{item}" for item in lab_edges)]
-    dictionary = (
-        _dictionary(vocabulary, {key: names[key] for key in seen if key in names})
-        if len(cohort.notes)
-        else {}
-    )
+    dictionary = _dictionary(vocabulary, {key: names[key] for key in seen if key in names}) if len(cohort.notes) else {}
     features = {
         "dem": dict.fromkeys(demographics.feature_names(config), int(training.sum())),
         "lab": lab_features,
@@ -120,9 +110,7 @@ def _dictionary(vocabulary: Vocabulary, names: dict[str, str]) -> dict[str, list
     keys = [key for key in names if not key.startswith("lab/")]
     code = dict(zip(keys, vocabulary.find(keys).tolist(), strict=True))
     pairs = sorted(
-        (phrase, code.get(key, 0))
-        for key, name in names.items()
-        for phrase in titles.phrases(name, key.split("/")[0])
+        (phrase, code.get(key, 0)) for key, name in names.items() for phrase in titles.phrases(name, key.split("/")[0])
     )
     named: dict[str, set[int]] = defaultdict(set)
     for (_, number), first in zip(pairs, Matcher([phrase for phrase, _ in pairs]).same_as, strict=True):
