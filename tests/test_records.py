@@ -297,3 +297,19 @@ def test_the_cache_is_used_and_rebuilt_when_stale_or_damaged(tmp_path, frames, m
     with pytest.warns(mpvaa.DataWarning, match="inside the data folder"):
         mpvaa.read(folder, cache_dir=folder / "cache")
     assert sorted(folder.rglob("*")) == listed
+
+
+def test_lab_items_and_values_as_spreadsheets_leave_them(tmp_path):
+    cohort = read(tmp_path, labs="visit_id,item,value\n10,Urea,１２\n11,UREA,1 200\n20,urea,#DIV/0!\n")
+    assert list(zip(cohort.labs.item, cohort.labs.value, strict=True)) == [("urea", 12), ("urea", 1200)]
+    assert cohort.dropped == {"labs: no item or value": 1}
+
+
+def test_spreadsheet_serials_are_not_taken_as_an_order_silently(tmp_path):
+    visits = "patient_id,visit_id,start\n1,10,43831.5\n"
+    with pytest.warns(mpvaa.DataWarning, match="data.date_format=excel"):
+        read(tmp_path, visits=visits)
+    assert (
+        read(tmp_path, {"date_format": "excel"}, visits=visits).visits.start[0]
+        == pd.Timestamp("2020-01-01 12:00").timestamp()
+    )

@@ -128,7 +128,7 @@ def test_the_transformer_works_in_pipelines(model, cohort, family):
     embedder = mpvaa.PatientEmbedder(cohort, model)
     assert (
         cross_val_score(
-            make_pipeline(embedder, LogisticRegression()), family.index, family, cv=3, error_score="raise"
+            make_pipeline(embedder, LogisticRegression()), list(family.index), family, cv=3, error_score="raise"
         ).min()
         > 0.9
     )
@@ -202,5 +202,6 @@ def test_an_export_can_leave_rare_terms_out(model, cohort, tmp_path):
     shared = mpvaa.export(model, tmp_path / "shared", min_patients=fewest)
     assert "procedure" not in (tmp_path / "shared" / "vocabulary.json").read_text()
     assert min(shared.vocabulary.features["notes"].values()) >= fewest
-    pd.testing.assert_frame_equal(shared.embed_codes(), model.embed_codes().loc[shared.embed_codes().index])
+    kept = [model.vocabulary.codes.index(key) for key in shared.vocabulary.codes]
+    np.testing.assert_array_equal(shared.params["code_vectors"], np.asarray(model.params["code_vectors"])[kept])
     assert np.isfinite(shared.embed(cohort)).all(axis=None)

@@ -20,7 +20,7 @@ from mpvaa_jax.records import Cohort
 from mpvaa_jax.runs.folder import PathLike
 from mpvaa_jax.views.histories import select_tokens
 
-_LONGEST_WALK = 256
+_LONGEST_WALK = 192
 """A longer history's codes are added several at a time, and share the change."""
 Vector = Float[np.ndarray, " width"]
 
@@ -54,14 +54,13 @@ def _linear(probe: Any, width: int) -> tuple[Vector, float]:
                 f"A probe is a fitted linear model or {width} weights, not an array of shape {np.shape(probe)}."
             )
         return np.asarray(probe, float), 0.0
-    check = np.random.default_rng(0).normal(size=width)
-    points = np.vstack([np.zeros(width), np.eye(width), check])
+    checks = np.random.default_rng(0).normal(size=(16, width))
+    points = np.vstack([np.zeros(width), np.eye(width), checks])
     names = getattr(probe, "feature_names_in_", None)
     values = np.asarray(decide(points if names is None else pd.DataFrame(points, columns=names)), float).squeeze()
-    weights = values[1:-1] - values[0]
-    if values.ndim != 1 or not np.isclose(
-        weights @ check + values[0], values[-1], atol=1e-3 * (1 + np.abs(weights).sum())
-    ):
+    weights = values[1 : width + 1] - values[0]
+    tolerance = 1e-4 * (1 + np.abs(weights).sum())
+    if values.ndim != 1 or not np.allclose(checks @ weights + values[0], values[width + 1 :], atol=tolerance):
         raise InputError(
             "The probe must give one score that is linear in the vector, as a binary logistic regression does."
         )
@@ -75,7 +74,7 @@ def explain(
     *,
     other: str | None = None,
     probe: Any = None,
-    orders: int = 8,
+    orders: int = 16,
     seed: int = 0,
 ) -> Explanation:
     """Explains the length of the patient's vector, its cosine similarity to `other`'s, or a linear `probe`'s score."""
@@ -141,4 +140,8 @@ def _shapley(
     partial = model.batches_at(batches.timeline, batches.cuts[np.zeros(orders * steps, int)])
     partial = dataclasses.replace(partial, keep=lambda cut, token: joined_at[cut // steps, token] <= cut % steps)
     gains = np.diff((model.vectors(partial) @ direction).reshape(orders, steps), axis=1, prepend=0)
-    return np.mean([gain[own] / np.bincount(own)[own] for gain, own in zip(gains, joins, strict=True)], axis=0)
+    # Whichever code comes first gains what any history would. All share that, or luck would decide who gets it.
+    common = gains[:, 0].mean()
+    gains[:, 0] -= common
+    own = [gain[step] / np.bincount(step)[step] for gain, step in zip(gains, joins, strict=True)]
+    return np.mean(own, axis=0) + common / len(row)

@@ -201,7 +201,9 @@ class Model:
 
     def embed_codes(self) -> pd.DataFrame:
         """A vector for each code of the vocabulary, indexed by kind, system, code and name."""
-        # The paper's recipe has no vector for a code outside a patient's graph, except in eq. 20's head.
-        vectors = self.params["counts"]["codes"] if self.config.model.count_path else self.params["head"]["kernel"].T
+        # A code has no input vector outside a patient's graph. What predicts it says what it goes with.
+        heads = [self.params["head"], *([self.params["forecast"]["head"]] if "forecast" in self.params else [])]
+        centred = [np.asarray(head["kernel"] - head["kernel"].mean(axis=1, keepdims=True)).T for head in heads]
+        vectors = np.hstack([table / np.sqrt(np.square(table).sum(axis=1).mean()) for table in centred])
         ids = split_keys(self.vocabulary.codes).assign(name=self.vocabulary.names).astype(str)
         return vector_table(np.asarray(vectors), pd.MultiIndex.from_frame(ids)).iloc[1:]

@@ -16,6 +16,8 @@ from mpvaa_jax.records.placing import Events, Placer
 from mpvaa_jax.records.tables import Reading
 
 PLAUSIBLE = {"age": (0.0, 130.0), "weight_kg": (0.2, 700.0), "height_cm": (20.0, 275.0)}
+_NO_RESULT = r"_+|#[A-Za-z/0]+[!?]"
+"""A masked value, or a spreadsheet's error."""
 _VISIT_COLUMNS = {
     "patient_id": "string", "visit_id": "string", "start": float, "end": float, "age": float,
     "gender": "string", "weight_kg": float, "height_cm": float, "type": "string", "died": bool,
@@ -113,6 +115,7 @@ class Builder:
         """Of several names for a key the first in the alphabet stays, whatever the order of the rows."""
         pairs = pd.DataFrame({"key": keys, "name": names}).drop_duplicates().dropna()
         for key, name in zip(pairs.key, pairs["name"], strict=True):
+            key = key.lower() if key.startswith("lab/") else key
             self.names[key] = min(name, self.names.get(key, name))
 
     def add_labs(
@@ -125,9 +128,9 @@ class Builder:
         high: Float[np.ndarray, " rows"] | None = None,
     ) -> None:
         """`words` is the result as text, and is used where `value` is NaN."""
-        numeric = ~np.isnan(value)
+        item, numeric = text.relabel(item, lambda items: items.str.lower()), ~np.isnan(value)
         words = pd.Categorical.from_codes(np.where(numeric, -1, words.codes), dtype=words.dtype, validate=False)
-        words = text.relabel(words, lambda v: text.without_missing(v.str.lower()).mask(v.str.fullmatch("_+")))
+        words = text.relabel(words, lambda v: text.without_missing(v.str.lower()).mask(v.str.fullmatch(_NO_RESULT)))
         level = np.full(len(value), NO_RANGE, np.int8)
         if low is not None and high is not None:
             level[numeric & ~(np.isnan(low) & np.isnan(high))] = NORMAL

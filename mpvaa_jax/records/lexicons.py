@@ -47,6 +47,7 @@ def read_lexicon(path: Path, keys: pd.Index, reading: Reading) -> tuple[pd.DataF
     terms = rows.dropna(subset=["term", "concept"]).drop_duplicates(["term", "concept"])
     # Matching ignores letter case, so "AS" (aortic stenosis) would mark every "as".
     trivial = terms.term.str.lower().str.fullmatch(rf"\W*(?:{STOP_WORDS}|no|not|all|can|may|\d+)\W*")
+    trivial |= terms.term.str.lower().isin(("disease", "disorder", "syndrome", "finding"))
     if trivial.any():
         reading.dropped["lexicon: term is a common word or a number"] += int(trivial.sum())
     # Of the concepts that share a term the first wins, so those that name one of the cohort's codes go first.

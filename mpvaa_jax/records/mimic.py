@@ -111,7 +111,11 @@ def join_patients(visits: pd.DataFrame, patients: pd.DataFrame, table: Table) ->
 def _system(chunk: Chunk) -> pd.Categorical:
     if "icd_version" not in chunk:
         return text.constant("ICD9", len(chunk))
-    return one_of(chunk, "icd_version", {"9": "ICD9", "10": "ICD10"}, "9 or 10")
+    system = one_of(chunk, "icd_version", {"9": "ICD9", "10": "ICD10"}, "9 or 10")
+    unversioned = system.isna() & ~chunk.codes("icd_code").isna()
+    if unversioned.any():
+        chunk.fail("icd_version", unversioned, "is missing, and the same code can be in both ICD-9 and ICD-10.")
+    return system
 
 
 def _add_icd(builder: Builder, folder: Folder, prefix: str, columns: list[str]) -> None:

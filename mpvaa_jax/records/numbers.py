@@ -12,10 +12,14 @@ _PLAIN = r"[-+]?(?:\d+\{mark}?\d*|\{mark}\d+)(?:[eE][-+]?\d+)?"
 
 def _read(text: pd.Series, mark: str) -> Float[np.ndarray, " values"]:
     group = "," if mark == "." else "."
-    text = text.str.replace("\u2212", "-").str.replace(r"(\d)[ '’\xa0" + "\u202f" + r"](\d{3})", r"\1\2", regex=True)
+    text = (
+        text.str.normalize("NFKC")
+        .str.replace("\u2212", "-")
+        .str.replace(r"(\d)[ '’\xa0" + "\u202f" + r"](\d{3})", r"\1\2", regex=True)
+    )
     valid = text.str.fullmatch(f"(?:{_GROUPED}|{_PLAIN})".format(group=group, mark=mark))
     plain = text.where(valid).str.replace(group, "").str.replace(mark, ".")
-    return pd.to_numeric(plain).to_numpy(np.float64, na_value=np.nan)
+    return pd.to_numeric(plain, errors="coerce").to_numpy(np.float64, na_value=np.nan)
 
 
 def decimal_marks(text: pd.Series) -> set[str]:

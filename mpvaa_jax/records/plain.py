@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from mpvaa_jax.errors import InputError
+from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.records import text
 from mpvaa_jax.records.builder import Builder
 from mpvaa_jax.records.chunks import Chunk
@@ -20,6 +20,8 @@ _GENDERS = {
     **dict.fromkeys(("u", "o", "x", "?", "0", "8551", "8521", "8570", "unk", "unknown", "unknown/invalid"), None),
     **dict.fromkeys(("other", "non-binary", "nonbinary", "intersex", "undisclosed", "not specified"), None),
 }
+_SPREADSHEET_DAYS = (25_569, 54_789)
+"""1970 to 2050."""
 _TYPES: dict[str, str | None] = {name: name for name in ("inpatient", "emergency", "outpatient")}
 _KINDS: dict[str, str | None] = {name: name for name in KINDS}
 
@@ -77,6 +79,8 @@ def _visits(table: Table) -> Builder:
 
     optional = ["end", "age", "gender", "weight_kg", "height_cm", "type", "died"]
     visits = table.frame(convert, ["patient_id", "visit_id", "start"], optional)
+    if any(numeric) and visits.start.dropna().between(*_SPREADSHEET_DAYS).all():
+        warn("The visits' start is read as an order. If it holds a spreadsheet's dates, set data.date_format=excel.")
     return Builder(table.reading, table.name, visits, dated=not any(numeric))
 
 

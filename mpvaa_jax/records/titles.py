@@ -2,12 +2,15 @@
 
 import re
 
+from mpvaa_jax.records.words import POSSESSIVE
+
 _ASIDE = re.compile(r"\([^)]*\)|\[[^\]]*\]|\*[^*]*\*")
 _FILLER = re.compile(
     r"\b(?:not (?:elsewhere classified|otherwise specified)|nos|nec|unspecified(?: type| site)?|"
     r"other(?: and| specified)?|(?:initial|subsequent) encounter|(?:personal )?history of)\b"
 )
 _QUALIFIER = re.compile(r",|;|:| - |\b(?:without|with|due to|not stated|except|in diseases|in conditions)\b")
+_MODIFIER = re.compile(r"\b(?:essential|benign|acquired|primary|acute|chronic)\b")
 _DOSE = re.compile(
     r"\b\d+(?:\.\d+)? ?(?:%|(?:mg|mcg|ml|g|meq|unt|units?|hr|actuat)\b)(?:/\w+)?|"
     r"\b(?:oral|tablet|capsule|injection|injectable|solution|suspension|extended release|hcl|flush|liquid)\b"
@@ -19,20 +22,24 @@ _VAGUE = frozenset(
     "operation examination therapy test screening finding status problem effect history left right "
     "bag vial syringe water time length hold comment specimen normal type open closed primary secondary "
     "late early mild moderate severe multiple single head neck back chest hand foot knee elbow shoulder "
-    "blood urine heart lung liver kidney skin pulse".split()
+    "blood urine heart lung liver kidney skin pulse forearm site syndrome personal family contact activity "
+    "accident counseling prescription exercise enzyme vitamin endocrine fusion incision excision perfusion".split()
 )
 _SHORTEST = 4
 
 
+def is_vague(phrase: str) -> bool:
+    return all(word in _VAGUE or word.removesuffix("s") in _VAGUE or word.isdigit() for word in phrase.split())
+
+
 def phrases(name: str, kind: str) -> list[str]:
-    """From the fullest to the shortest: "Congestive heart failure, unspecified" gives its first three words."""
-    name = _ASIDE.sub(" ", name.lower())
+    """From the fullest to the shortest: "Benign essential hypertension" is also looked for as its last word."""
+    name = _ASIDE.sub(" ", re.sub(POSSESSIVE, "", name.lower()))
     if kind == "medication":
         name = _DOSE.sub(" ", name)
-    found = []
-    for form in (name, _QUALIFIER.split(name)[0]):
+    head, found = _QUALIFIER.split(name)[0], []
+    for form in (name, head, _MODIFIER.sub(" ", head)):
         phrase = _DANGLING.sub("", " ".join(re.findall(r"[^\W_]+", _FILLER.sub(" ", form))))
-        vague = all(word.removesuffix("s") in _VAGUE or word in _VAGUE or word.isdigit() for word in phrase.split())
-        if len(phrase) >= _SHORTEST and not vague and phrase not in found:
+        if len(phrase) >= _SHORTEST and not is_vague(phrase) and phrase not in found:
             found.append(phrase)
     return found

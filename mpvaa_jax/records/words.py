@@ -19,9 +19,10 @@ STOP_WORDS = (
 )
 """A pattern of the words that say nothing alone."""
 _REMOVED = r"\[\*\*[^\]]*\*\*\]"
-_WORD = re.compile(_REMOVED + r"|([^\W_]+)")
+POSSESSIVE = r"['’][sS]\b"
+_WORD = re.compile(rf"{_REMOVED}|{POSSESSIVE}|([^\W_]+)")
 _BREAK = "qqbreakqq"
-_SEPARATOR = r"[^\pL\pN]+"
+_SEPARATOR = r"[^\pL\pN'’]+|['’]"
 _BLOCK_BYTES = 4 << 20
 
 
@@ -45,7 +46,7 @@ class Words:
     def of(cls, texts: Iterable[str] | pd.Series) -> "Words":
         lower = pc.utf8_lower(pa.chunked_array([pa.array(texts, pa.large_string())]).combine_chunks())
         lower = pc.replace_substring_regex(lower, _REMOVED + r"|[.,]\s|[;:!?]|\n\s*\n", f" {_BREAK} ")
-        lists = pc.split_pattern(pc.replace_substring_regex(lower, _SEPARATOR, " "), " ")
+        lists = pc.split_pattern(pc.replace_substring_regex(lower, f"{POSSESSIVE}|{_SEPARATOR}", " "), " ")
         encoded = pc.dictionary_encode(lists.flatten())
         raw = pd.Series(encoded.dictionary, dtype="string")
         merged, spellings = pd.factorize(singular(raw).mask(raw.isin(["", _BREAK])))

@@ -53,6 +53,9 @@ class Series:
                 self._remove(step)
             with _checkpointer() as checkpointer:
                 checkpointer.save(self.folder / str(step), tree | {_CHECKSUM: np.array(_checksum(tree), np.uint32)})
+            # Orbax writes the absolute path into its marker, and a run folder is meant to be moved and shared.
+            if (marker := self.folder / str(step) / "commit_success.txt").exists():
+                marker.write_text("Complete.\n")
         except (OSError, ValueError) as error:
             self._sweep()
             reason = str(error).splitlines()[0][:200]
