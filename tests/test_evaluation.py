@@ -1,6 +1,8 @@
+import dataclasses
 import json
 import shutil
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -163,8 +165,6 @@ def test_changing_test_patients_changes_nothing_that_was_fitted(own, cohort, fra
 
 
 def test_a_data_sets_own_split_cannot_put_training_patients_in_the_test(own, cohort):
-    import dataclasses
-
     honest = mpvaa.evaluate(own, cohort, tasks=HEART)
     assert (
         mpvaa.evaluate(own, dataclasses.replace(cohort, parts=dict.fromkeys(cohort.patient_ids, "test")), tasks=HEART)
@@ -237,10 +237,6 @@ def test_a_researchers_own_vectors_and_method_get_the_same_evaluation(own, cohor
 
 @pytest.mark.parametrize("name", [name for name in ABLATIONS if name not in ("no-lab", "no-notes")])
 def test_each_ablation_removes_what_it_names(model, cohort, name):
-    import dataclasses
-
-    import jax
-
     batch = next(iter(model.batches(cohort)))
     changed = dataclasses.replace(model, config=ablated(model.config, name))
     shapes, rng = (

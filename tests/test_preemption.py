@@ -95,7 +95,7 @@ def test_two_hosts_stop_together_survive_a_kill_and_hand_over_to_other_devices(f
             "train.epochs=1",
             "train.batch_size=48",
             "runtime.row_tokens=128",
-            "graph.steps=0",
+            "graph.scope=none",
         )
 
     assert on_two_hosts(arguments("whole")) == [0, 0]

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROOT, TINY, cli, python
+from helpers import ROOT, TINY, cli, python, write_frames
 from sklearn.base import clone
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
@@ -83,8 +83,6 @@ def test_removing_the_top_codes_moves_the_score_more_than_removing_random_ones(m
 
 
 def test_the_explanation_page_is_offline_and_escapes_the_data(model, frames, tmp_path):
-    from helpers import write_frames
-
     frames["visits"].loc[frames["visits"].patient_id == "pt0003x", "patient_id"] = "<script>$x"
     assert (
         cli(

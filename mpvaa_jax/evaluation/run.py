@@ -43,7 +43,9 @@ def evaluate_model(
     compare: Sequence[str] | str,
     own: Mapping[str, Any],
 ) -> dict[str, Any]:
-    run = RunFolder.open(str(model.path))
+    if model.path is None:
+        raise InputError("This model has no run folder, which evaluation needs for its split. Use mpvaa.train.")
+    run = RunFolder.open(model.path)
     folder = RunFolder(out).path if out else run.path / "eval"
     compared = _compared(compare, own)
     if not run.source:

@@ -40,7 +40,7 @@ def read_mimic3(folder: Folder) -> Cohort:
     age = (visits.start - visits.born) / YEAR
     builder = Builder(folder.reading, "admissions", visits.assign(age=age.mask(age > 200, _MASKED_AGE)))
     _add_icd(builder, folder, "", ["icd9_code"])
-    _add_drugs(builder, folder.find("prescriptions"), "startdate")
+    _add_drugs(builder, folder.expect("prescriptions"), "startdate")
     _add_labs(builder, folder.find("labevents"), folder.find("d_labitems"))
     _add_weights(builder, folder.find("chartevents"), folder.find("inputevents_mv"))
     for chunk in _chunks(
@@ -66,7 +66,7 @@ def read_mimic4(folder: Folder) -> Cohort:
     age = pd.DatetimeIndex(timestamps(visits.start.to_numpy())).year - visits.born
     builder = Builder(folder.reading, "admissions", visits.assign(age=age))
     _add_icd(builder, folder, hosp, ["icd_code", "icd_version"])
-    _add_drugs(builder, folder.find(f"{hosp}prescriptions"), "starttime")
+    _add_drugs(builder, folder.expect(f"{hosp}prescriptions"), "starttime")
     _add_labs(builder, folder.find(f"{hosp}labevents"), folder.find(f"{hosp}d_labitems"))
     _add_outpatient_measures(builder, folder.find(f"{hosp}omr"))
     _add_weights(builder, folder.find("icu/chartevents", "chartevents"), folder.find("icu/inputevents", "inputevents"))
@@ -121,7 +121,7 @@ def _system(chunk: Chunk) -> pd.Categorical:
 def _add_icd(builder: Builder, folder: Folder, prefix: str, columns: list[str]) -> None:
     for kind, plural in _ICD_TABLES.items():
         name = f"{prefix}{plural}_icd"
-        table = folder.require(name) if kind == "diagnosis" else folder.find(name)
+        table = folder.require(name) if kind == "diagnosis" else folder.expect(name)
         listed, used = set(), set()
         for chunk in _chunks(folder.find(f"{prefix}d_icd_{plural}"), [*columns, "long_title"]):
             keys = text.combine([text.constant(kind, len(chunk)), _system(chunk), chunk.codes(columns[0])], code_keys)

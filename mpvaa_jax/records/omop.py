@@ -36,7 +36,7 @@ _BILLING_TYPES = ["32821", "32810"]
 def read_folder(folder: Folder) -> Cohort:
     builder = _visits(folder)
     for name, kind, stem, when in _EVENTS:
-        for chunk in _rows(folder.find(name), stem, when, [f"{stem}_concept_id"], [f"{stem}_source_value"]):
+        for chunk in _rows(folder.expect(name), stem, when, [f"{stem}_concept_id"], [f"{stem}_source_value"]):
             concept, source = _concept(chunk, f"{stem}_concept_id"), chunk.codes(f"{stem}_source_value")
             mapped = ~concept.isna()
             events = _events(chunk, when)

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from mpvaa_jax.config import DataConfig
-from mpvaa_jax.errors import InputError
+from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.records.chunks import Chunk
 from mpvaa_jax.records.delimited import DelimitedFile, column_name
 
@@ -193,6 +193,13 @@ class Folder:
             if found:
                 return Table.of(found[0], stem, self.reading)
         return None
+
+    def expect(self, name: str) -> Table | None:
+        """A table of codes that a data set nearly always has, so that its absence is worth a warning."""
+        table = self.find(name)
+        if table is None:
+            warn(f"{self.path} has no {name} table, so the cohort has none of its codes.")
+        return table
 
     def require(self, name: str, *others: str) -> Table:
         table = self.find(name, *others)
