@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, NoReturn
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.errors import InputError
@@ -69,7 +68,12 @@ class Chunk:
         if name not in self:
             return text.constant(None, len(self))
         strings = self.strings(name)
-        return text.from_arrow(strings if only is None else pc.if_else(pa.array(only), strings, None))
+        if only is None:
+            return text.from_arrow(strings)
+        some = text.from_arrow(strings.filter(pa.array(only)))
+        codes = np.full(len(self), -1, some.codes.dtype)
+        codes[only] = some.codes
+        return pd.Categorical.from_codes(codes, dtype=some.dtype, validate=False)
 
     def codes(self, name: str) -> pd.Categorical:
         """Text in which NULL and its like are missing, and whole floats are written as integers."""

@@ -4,7 +4,7 @@ import codecs
 import csv
 import io
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -85,7 +85,9 @@ class DelimitedFile:
             if self.columns.count(name) > 1:
                 raise InputError(f"{path} has two columns named {name}. Remove or rename one.")
 
-    def batches(self, names: Sequence[str], multiline: Collection[str] = ()) -> Iterator[dict[str, pa.Array]]:
+    def batches(
+        self, names: Sequence[str], multiline: Collection[str] = ()
+    ) -> Generator[dict[str, pa.Array], None, None]:
         """The named columns as strings. Only `multiline` columns may hold line breaks."""
         keys = {name: f"c{self.columns.index(name)}" for name in names}
         ragged: list[pyarrow.csv.InvalidRow] = []

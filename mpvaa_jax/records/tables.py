@@ -1,9 +1,12 @@
 """The one table layer: finds a table in a folder, and streams it in chunks of typed columns."""
 
+import contextlib
+import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
@@ -21,6 +24,7 @@ from mpvaa_jax.records.delimited import DelimitedFile, column_name
 
 SUFFIX = re.compile(r"\.(?:[ct]sv(?:\.gz)?|parquet)$", re.IGNORECASE)
 _CHUNK_ROWS = 1 << 18
+_BATCHES_A_CHUNK = 5
 _FREE_TEXT = {
     "text",
     "note_text",
@@ -142,7 +146,7 @@ class _Part:
     def _batches(self, names: Sequence[str]) -> Iterator[dict[str, pa.Array]]:
         headers = {name: self._headers[self.columns.index(name)] for name in names}
         if self._text:
-            yield from self._text.batches(names, _FREE_TEXT)
+            yield from _read_ahead(self._text.batches(names, _FREE_TEXT))
         elif isinstance(self._source, pd.DataFrame):
             yield {name: _arrow(self._source.iloc[:, self.columns.index(name)]) for name in names}
         else:
@@ -152,6 +156,20 @@ class _Part:
                     yield {name: _decoded(batch[header]) for name, header in headers.items()}
             except (pa.ArrowException, OSError) as error:
                 raise InputError(f"{self.label} is truncated or damaged ({error}). Copy it again.") from None
+
+
+def _read_ahead(batches: Generator[dict[str, pa.Array], None, None]) -> Iterator[dict[str, pa.Array]]:
+    """Parses the next few batches on another thread, and joins them: each chunk has a fixed cost."""
+
+    def some() -> dict[str, pa.Array]:
+        found = list(itertools.islice(batches, _BATCHES_A_CHUNK))
+        return {name: pa.concat_arrays([batch[name] for batch in found]) for name in found[0]} if found else {}
+
+    with contextlib.closing(batches), ThreadPoolExecutor(1) as pool:
+        pending = pool.submit(some)
+        while columns := pending.result():
+            pending = pool.submit(some)
+            yield columns
 
 
 def _decoded(values: pa.Array | pa.ChunkedArray) -> pa.Array:

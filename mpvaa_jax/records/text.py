@@ -33,7 +33,7 @@ def from_arrow(strings: pa.Array) -> pd.Categorical:
     if pc.any(pc.ends_with(names, '"')).as_py():
         names = pc.replace_substring_regex(names, r'^=?"([^"]*)"$', r"\1")
     names = pc.if_else(pc.equal(names, ""), None, names)
-    return categorical(encoded.indices.fill_null(-1).to_numpy(), pd.Series(names, dtype="string"))
+    return categorical(encoded.indices.fill_null(-1).to_numpy(), pd.Series(pd.arrays.ArrowStringArray(names)))
 
 
 def relabel(column: pd.Categorical, change: Callable[[pd.Series], pd.Series]) -> pd.Categorical:

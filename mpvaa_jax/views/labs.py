@@ -1,6 +1,6 @@
 """The `lab` view (§2.1.3): (item, value) pairs, with numbers binned by the row's range or by quantile."""
 
-import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,8 @@ from mpvaa_jax.records import Cohort, text
 from mpvaa_jax.views.facts import Facts
 
 _LEVELS = ("low", "normal", "high")
-_PASS_ROWS = 2_000_000
+_PASS_ROWS = 1_200_000
+_THREADS = 2
 _MOST_PASSES = 24
 
 
@@ -55,7 +56,9 @@ def fit(
         )
         if not len(rows):
             continue
-        patients = len(pd.unique(patient[visit[rows]]))
+        seen = np.zeros(len(cohort.patient_ids), bool)
+        seen[patient[visit[rows]]] = True
+        patients = int(np.count_nonzero(seen))
         edges[name] = _edges(value[rows], config.lab_bins)
         ranged = level[rows] >= 0
         bins = [] if ranged.all() else [f"q{place}" for place in range(len(edges[name]) + 1)]
@@ -77,9 +80,8 @@ def encode(cohort: Cohort, features: pd.Index, edges: dict[str, list[float]]) ->
         limits[: len(edges.get(name, ())), number] = edges.get(name, ())
     slots = [*_LEVELS, *(f"q{place}" for place in range(most + 1))]
     table = features.get_indexer([f"{name}={slot}" for name in items for slot in slots]).astype(np.int32)
-    parts = []
-    passes = min(len(labs) // _PASS_ROWS + 1, _MOST_PASSES)
-    for first, stop in itertools.pairwise(np.linspace(0, visits, passes + 1).astype(np.int32)):
+
+    def some_visits(first: int, stop: int) -> Facts:
         rows = np.flatnonzero((visit >= first) & (visit < stop))
         item = labs.item.array.codes[rows].astype(np.int32)
         value, level = labs.value.to_numpy()[rows], labs.level.to_numpy()[rows]
@@ -88,5 +90,8 @@ def encode(cohort: Cohort, features: pd.Index, edges: dict[str, list[float]]) ->
         worded = np.isnan(value)
         names = _text_features(cohort, rows[worded])
         feature[worded] = text.per_row(names, features.get_indexer(names.categories), -1)
-        parts.append(Facts.of(visit[rows], feature, labs.time.to_numpy()[rows], visits))
-    return Facts.merge(parts)
+        return Facts.of(visit[rows], feature, labs.time.to_numpy()[rows], visits)
+
+    cuts = np.linspace(0, visits, min(len(labs) // _PASS_ROWS + 1, _MOST_PASSES) + 1).astype(np.int32)
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return Facts.merge(list(pool.map(some_visits, cuts[:-1], cuts[1:])))
