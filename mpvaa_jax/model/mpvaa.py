@@ -1,6 +1,7 @@
 """The whole network: graph vectors (eq. 3), encoders, mixed pooling, fusion (eq. 18), decoder and head (eq. 20)."""
 
-from typing import Any, NamedTuple
+import operator
+from typing import Any, NamedTuple, cast
 
 import flax.linen as nn
 import jax
@@ -16,6 +17,8 @@ from mpvaa_jax.model.gcn import CohortTable, PatientGCN
 from mpvaa_jax.model.messages import gather_sum
 from mpvaa_jax.model.pooling import MixedPooling
 from mpvaa_jax.views import Batch
+
+_WIDE = 256
 
 
 class Encoded(NamedTuple):
@@ -81,6 +84,7 @@ class MPVAA(nn.Module):
         # One encoder a view, each with its own weights, compiled once.
         axes: Any = {"params": 0, "attention": 0}
         self.encoders = nn.vmap(Encoder, axes, {"params": True, "dropout": True}, in_axes=(1, None))(*shape)
+        self.layer_options = shape
         self.pooling = MixedPooling(model.pooling)
         pooled = hidden * (2 if model.pooling in ("concat", "slots") else 1)
         self.fusion = self.param("fusion", nn.initializers.lecun_normal(batch_axis=0), (views, pooled, model.learned))
@@ -122,12 +126,26 @@ class MPVAA(nn.Module):
             x, own = x + positions[:, None], own + positions
         return x, own
 
+    def _states(
+        self, x: Float[Array, "tokens views hidden"], segment: Int[Array, " tokens"]
+    ) -> Float[Array, "views tokens hidden"]:
+        # On a CPU, wide encoders run faster one after another than batched, which pays for compiling each.
+        apart = jax.default_backend() == "cpu" and x.shape[-1] >= _WIDE
+        if not apart or self.is_initializing() or self.is_mutable_collection("attention"):
+            return self.encoders(x, segment)
+        encoder, states = Encoder(*self.layer_options, parent=None), []  # type: ignore[misc]
+        for view in range(x.shape[1]):
+            own = jax.tree.map(operator.itemgetter(view), self.encoders.variables)
+            rngs = {"dropout": self.make_rng("dropout")} if self.has_rng("dropout") else {}
+            states.append(encoder.apply(own, x[:, view], segment, rngs=rngs))
+        return jnp.stack(cast(list[Array], states))
+
     def encode(self, batch: Batch, mix: Float[Array, " slots"]) -> Encoded:
         """`mix` is each history's λ, which its views share."""
         model, segment = self.config.model, segments(batch)
         x, inputs = self._tokens(batch)
         x = self._dropout(x)
-        pooled = jax.vmap(lambda states: self.pooling(states, segment, mix))(self.encoders(x, segment))
+        pooled = jax.vmap(lambda states: self.pooling(states, segment, mix))(self._states(x, segment))
         parts = model.pooled_scale * jnp.einsum("vsp,vpw->svw", pooled, self.fusion)
         parts = jnp.pad(parts, ((0, 0), (0, 1), (0, 0)))
         if model.count_path:
