@@ -42,7 +42,7 @@ def plain_visits(frames, patient, keys):
 @pytest.mark.parametrize(("seed", "kernel"), [(0, "blocked"), (1, "blocked"), (2, "dense")])
 def test_equations_2_to_21(seed, kernel, monkeypatch):
     if seed == 1:
-        monkeypatch.setattr("mpvaa_jax.model.mpvaa._WIDE", 8)
+        monkeypatch.setattr("mpvaa_jax.model.mpvaa.WIDE", 8)
     frames, rng = frames_of(PATIENTS, seed), np.random.default_rng(seed)
     cohort = mpvaa.Cohort.from_frames(**frames)
     config = mpvaa.load_config(

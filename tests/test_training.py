@@ -59,6 +59,16 @@ def test_gradients_agree_on_one_and_four_devices_and_however_rows_are_laid(tmp_p
     )
 
 
+@pytest.mark.parametrize("options", [None, {"an_option_that_xla_lacks": "1"}])
+def test_the_cpu_path_for_wide_models_gives_the_same_gradients(monkeypatch, options):
+    expected = gradients()
+    for module in ("model.mpvaa", "training.phases"):
+        monkeypatch.setattr(f"mpvaa_jax.{module}.WIDE", 8)
+    if options:
+        monkeypatch.setattr("mpvaa_jax.training.step._WIDE_CPU_OPTIONS", options)
+    np.testing.assert_allclose(gradients(), expected, atol=2e-5)
+
+
 def test_bfloat16_keeps_float32_gradients_close_to_the_exact_ones():
     exact, rounded = gradients(), gradients(dtype="bfloat16")
     assert rounded.dtype == np.float32

@@ -18,7 +18,8 @@ from mpvaa_jax.model.messages import gather_sum
 from mpvaa_jax.model.pooling import MixedPooling
 from mpvaa_jax.views import Batch
 
-_WIDE = 256
+WIDE = 256
+"""From this width on, matmuls are most of a layer's time."""
 
 
 class Encoded(NamedTuple):
@@ -130,7 +131,7 @@ class MPVAA(nn.Module):
         self, x: Float[Array, "tokens views hidden"], segment: Int[Array, " tokens"]
     ) -> Float[Array, "views tokens hidden"]:
         # On a CPU, wide encoders run faster one after another than batched, which pays for compiling each.
-        apart = jax.default_backend() == "cpu" and x.shape[-1] >= _WIDE
+        apart = jax.default_backend() == "cpu" and x.shape[-1] >= WIDE
         if not apart or self.is_initializing() or self.is_mutable_collection("attention"):
             return self.encoders(x, segment)
         encoder, states = Encoder(*self.layer_options, parent=None), []  # type: ignore[misc]

@@ -12,6 +12,7 @@ from mpvaa_jax.config import TrainConfig
 from mpvaa_jax.embedding.model import Params
 from mpvaa_jax.model import MPVAA
 from mpvaa_jax.model.losses import graph_loss, next_visit_loss, reconstruction_loss
+from mpvaa_jax.model.mpvaa import WIDE
 from mpvaa_jax.model.pooling import draw_mix
 from mpvaa_jax.training.step import Keys, State, Stepper
 from mpvaa_jax.views import Batch
@@ -63,7 +64,7 @@ def plan_phases(network: MPVAA, epoch_steps: int, *, pretrain: bool = True) -> l
     first = config.graph.steps if config.graph.scope == "patient" and pretrain else 0
     steps, average = config.train.epochs_for(epoch_steps) * epoch_steps, config.train.average
     graph = Stepper(of_graph, optax.adam(config.graph.learning_rate), config.seed, 0.0)
-    model = Stepper(of_model, _optimizer(config.train, steps), config.seed, average)
+    model = Stepper(of_model, _optimizer(config.train, steps), config.seed, average, wide=config.model.hidden >= WIDE)
     return [
         Phase("graph", range(first), graph, graph=True),
         Phase("model", range(first, first + steps), model, graph=not config.graph.frozen, averaged=average > 0),

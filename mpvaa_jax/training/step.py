@@ -15,6 +15,8 @@ from mpvaa_jax.views import Batch
 
 _DEVICES = "devices"
 """Every pmap names its axis alike: arrays from one that did not would compile the step a second time."""
+_WIDE_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
+"""XLA's CPU library is its fastest at matmuls, but slower than its own code at reductions."""
 Keys = tuple[PRNGKeyArray, PRNGKeyArray]
 """For λ, and for dropout."""
 RowLoss = Callable[[Params, Batch, Keys | None], Float[Array, " 3"]]
@@ -44,10 +46,30 @@ def to_host(tree: Any) -> Any:
     return jax.tree.map(lambda x: np.array(x.addressable_shards[0].data).reshape(x.shape[1:]), tree)
 
 
+def _compiled_with(mapped: Any, options: dict[str, str]) -> Any:
+    """Falls back to the usual compilation on a JAX that does not know the options."""
+    programs: dict[Any, Any] = {}
+
+    def call(*args: Any) -> Any:
+        shapes = tuple(np.shape(leaf) for leaf in jax.tree.leaves(args))
+        if shapes not in programs:
+            try:
+                programs[shapes] = mapped.lower(*args).compile(compiler_options=options)
+            except jax.errors.JaxRuntimeError:
+                programs[shapes] = mapped
+        return programs[shapes](*args)
+
+    return call
+
+
 class Stepper:
-    def __init__(self, loss: RowLoss, optimizer: optax.GradientTransformation, seed: int, average: float) -> None:
+    def __init__(
+        self, loss: RowLoss, optimizer: optax.GradientTransformation, seed: int, average: float, *, wide: bool = False
+    ) -> None:
         self._loss, self.optimizer, self._seed, self._average = loss, optimizer, seed, average
         self.accumulate = jax.pmap(self._accumulate, _DEVICES, donate_argnums=0)
+        if wide and jax.default_backend() == "cpu" and jax.process_count() == 1:
+            self.accumulate = _compiled_with(self.accumulate, _WIDE_CPU_OPTIONS)
         self._update = jax.pmap(self._apply, _DEVICES, donate_argnums=(0, 1))
         self._score = jax.pmap(lambda params, rows: jax.lax.psum(self._sums(params, rows, None), _DEVICES), _DEVICES)
         self.empty = jax.pmap(lambda params: Tally(optax.tree.zeros_like(params), jnp.zeros(3)), _DEVICES)
