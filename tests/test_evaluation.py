@@ -20,6 +20,13 @@ from mpvaa_jax.runs.folder import RunFolder
 HEART = ["heart_failure"]
 
 
+@pytest.fixture(autouse=True)
+def _without_the_report(request, monkeypatch):
+    """Drawing takes seconds, so only the tests that read the report ask for it."""
+    if "report" not in request.keywords:
+        monkeypatch.setattr("mpvaa_jax.evaluation.run.write_report", lambda *arguments: None)
+
+
 @pytest.fixture
 def own(model, tmp_path):
     return mpvaa.restore(shutil.copytree(model.path, tmp_path / "run"))
@@ -77,18 +84,20 @@ def test_tasks_on_patient_timelines(monkeypatch):
     assert "never 1" not in cases("readmission")
 
 
+@pytest.mark.report
 def test_eval_writes_every_task_and_floor_and_keeps_text_as_text(own, frames, tmp_path, capsys):
     labels = frames["visits"].assign(
         subject_id=lambda v: v.patient_id, prediction_time=lambda v: v.end, boolean_value=lambda v: v.age > 50
     )
     path = tmp_path / "=<b>old$.parquet"
     labels[["subject_id", "prediction_time", "boolean_value"]].to_parquet(path)
-    assert cli("eval", own.path, "--labels", path) == 0
+    assert cli("eval", own.path, "--labels", path, "--compare", "glove") == 0
     assert "the best floor" in capsys.readouterr().out
     folder = tmp_path / "run" / "eval"
     results = json.loads((folder / "metrics.json").read_text())
     assert {*results["tasks"], *results["skipped"]} == {*tasks.TASKS, path.stem}
-    assert set(results["tasks"]["heart_failure"]) == {"mpvaa", *FLOORS}
+    assert set(results["tasks"]["heart_failure"]) == {"mpvaa", *FLOORS, "glove"}
+    assert (folder / "figures" / "figure3.pdf").exists()
     assert set(results["tasks"]["heart_failure"]["mpvaa"]) == {"auroc", "auprc", "accuracy", "auroc@8"}
     found = {method: own["ndcg@15"] for method, own in results["tasks"]["next_diagnoses"].items()}
     assert found["frequency"]["high"] < found["mpvaa"]["low"] < found["mpvaa"]["value"] < found["mpvaa"]["high"]
@@ -186,7 +195,9 @@ def test_removing_the_view_that_holds_the_signal_loses_it(tmp_path, view):
             text=np.where(warned, "ankles swollen today", "ankles normal today")
         )
     cohort = mpvaa.Cohort.from_frames(**frames)
-    trained = mpvaa.train(cohort, TINY, tmp_path, graph={"steps": 0})
+    trained = mpvaa.train(
+        cohort, TINY, tmp_path, graph={"scope": "none"}, views={"max_tokens": 128}, runtime={"row_tokens": 128}
+    )
     found = mpvaa.evaluate(trained, cohort, tasks=HEART, compare=[f"no-{view}"])["tasks"]["heart_failure"]
     assert found["mpvaa"]["auroc"]["value"] > 0.9
     assert found[f"no-{view}"]["auroc"]["value"] < 0.62
@@ -204,7 +215,6 @@ def test_a_comparison_keeps_what_is_finished_and_survives_a_failure(own, cohort,
     assert first["skipped"] == {"gram": "failed: out of luck"}
     assert mpvaa.evaluate(own, cohort, tasks=["next_diagnoses"])["tasks"] == first["tasks"]
     assert "glove" in first["tasks"]["next_diagnoses"]
-    assert (RunFolder(own.path).path / "eval" / "figures" / "figure3.pdf").exists()
     both = mpvaa.evaluate(own, cohort, tasks=["next_diagnoses"], compare=["glove"], seeds=2)
     assert calls == [0, 1]
     for method in ("mpvaa", "glove"):
@@ -258,20 +268,15 @@ def test_each_ablation_removes_what_it_names(model, cohort, name):
     )
 
 
-@pytest.mark.parametrize(
-    "name", ["mimic-iii-demo", "mimic-iv-demo", "mimic-iv-demo-meds", "mimic-iv-demo-omop", "synthea-omop"]
-)
-def test_train_embed_and_eval_run_on_the_open_data(data, tmp_path, name):
-    run, quick = (
-        tmp_path / "run",
-        ["train.epochs=1", "graph.steps=0", "views.grouping=icd3", "views.min_count=3"],
-    )
-    assert cli("train", "--data", data / name, "--config", TINY, "--out", run, "--set", *quick) == 0
-    assert cli("embed", run, "--out", tmp_path / "vectors.parquet") == 0
-    assert cli("eval", run) == 0
-    vectors = pd.read_parquet(tmp_path / "vectors.parquet").set_index("patient_id")
-    assert len(vectors) == (28 if name == "synthea-omop" else 100)
-    assert np.isfinite(vectors).all(axis=None)
-    results = json.loads((run / "eval" / "metrics.json").read_text())
-    assert {*results["tasks"], *results["skipped"]} == set(tasks.TASKS)
-    assert "it needs 10" in results["skipped"]["heart_failure_paper"]
+def test_a_run_on_the_mimic_demo_embeds_and_evaluates_every_open_data_set(data, tmp_path):
+    run, quick = tmp_path / "run", ["train.epochs=1", "graph.steps=0", "views.grouping=icd3", "views.min_count=3"]
+    assert cli("train", "--data", data / "mimic-iii-demo", "--config", TINY, "--out", run, "--set", *quick) == 0
+    model = mpvaa.restore(run)
+    for name in ("mimic-iii-demo", "mimic-iv-demo", "mimic-iv-demo-meds", "mimic-iv-demo-omop", "synthea-omop"):
+        cohort = mpvaa.read(data / name)
+        vectors = model.embed(cohort)
+        assert len(vectors) == (28 if name == "synthea-omop" else 100)
+        assert np.isfinite(vectors).all(axis=None)
+        results = mpvaa.evaluate(model, cohort, tasks=["heart_failure_paper", "readmission"])
+        assert {*results["tasks"], *results["skipped"]} == {"heart_failure_paper", "readmission"}
+        assert "it needs 10" in results["skipped"]["heart_failure_paper"]

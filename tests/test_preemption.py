@@ -96,6 +96,9 @@ def test_two_hosts_stop_together_survive_a_kill_and_hand_over_to_other_devices(f
             "train.batch_size=48",
             "runtime.row_tokens=128",
             "graph.scope=none",
+            "model.views=dem",
+            "views.max_tokens=128",
+            "model.dropout=0",
         )
 
     assert on_two_hosts(arguments("whole")) == [0, 0]

@@ -142,7 +142,9 @@ def test_the_transformer_works_in_pipelines(model, cohort, family):
 
 
 def test_the_transformer_trains_on_the_patients_it_is_given_alone(cohort, family):
-    config = mpvaa.load_config(TINY, train={"epochs": 1}, graph={"steps": 0})
+    config = mpvaa.load_config(
+        TINY, train={"epochs": 1}, graph={"scope": "none"}, views={"max_tokens": 128}, runtime={"row_tokens": 128}
+    )
     fitted = mpvaa.PatientEmbedder(cohort, config=config).fit(family.index[family != "8"])
     assert {key[15] for key in fitted.model_.vocabulary.codes if key.startswith("diagnosis")} == set("4567")
     assert np.isfinite(fitted.transform(family.index)).all()

@@ -14,7 +14,7 @@ from steps import gradients, setting_up
 import mpvaa_jax as mpvaa
 from mpvaa_jax.runs import lock
 from mpvaa_jax.runs.folder import RunFolder
-from mpvaa_jax.training.step import Stepper
+from mpvaa_jax.training.step import Stepper, _compiled_with
 
 
 @pytest.fixture
@@ -39,6 +39,7 @@ def test_the_graph_autoencoder_learns_and_is_then_frozen(cohort, tmp_path):
         "model": {"width": 10, "layers": 1},
         "views": {"max_tokens": 128},
         "graph": {"steps": 150, "learning_rate": 0.02},
+        "runtime": {"row_tokens": 128},
     }
     mpvaa.train(cohort, "paper", tmp_path, train={"epochs": 2}, **small)
     run = RunFolder(tmp_path)
@@ -59,14 +60,15 @@ def test_gradients_agree_on_one_and_four_devices_and_however_rows_are_laid(tmp_p
     )
 
 
-@pytest.mark.parametrize("options", [None, {"an_option_that_xla_lacks": "1"}])
-def test_the_cpu_path_for_wide_models_gives_the_same_gradients(monkeypatch, options):
+def test_the_cpu_path_for_wide_models_gives_the_same_gradients(monkeypatch):
     expected = gradients()
     for module in ("model.mpvaa", "training.phases"):
         monkeypatch.setattr(f"mpvaa_jax.{module}.WIDE", 8)
-    if options:
-        monkeypatch.setattr("mpvaa_jax.training.step._WIDE_CPU_OPTIONS", options)
     np.testing.assert_allclose(gradients(), expected, atol=2e-5)
+
+
+def test_a_compiler_option_that_xla_lacks_is_done_without():
+    assert _compiled_with(jax.pmap(lambda x: x + 1), {"no_such_option": "1"})(np.ones(1)).tolist() == [2]
 
 
 def test_bfloat16_keeps_float32_gradients_close_to_the_exact_ones():

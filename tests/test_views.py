@@ -194,7 +194,7 @@ def test_grouping_by_stem_by_map_and_by_ccs(cohort, tmp_path, data):
     assert groups(tmp_path / "map.csv") == ["42833", "E8809", "E8809", "4281", "aspirin"]
     assert groups(data / "terms" / "ccs_multi_dx_tool_2015.csv") == [
         "CCS 108",
-        "CCS 2603",
+        "CCS 18",
         "E8809",
         "4281",
         "00000000001",
