@@ -16,7 +16,7 @@ from mpvaa_jax.progress import reporter
 from mpvaa_jax.records.sources import read_folder
 from mpvaa_jax.records.synthetic import write_synthetic
 
-_DEMO_PATIENTS = 400
+_DEMO_PATIENTS = 300
 
 
 def train(args: argparse.Namespace) -> None:

@@ -179,6 +179,7 @@ class Builder:
 
     def finish(self, format: str, **details: Any) -> Cohort:
         self.settle_measures()
+        pa.default_memory_pool().release_unused()
         rows = self._table("codes")
         codes = rows.groupby(["visit", "code"], observed=True).time.min().reset_index()
         self.count("codes", "repeat of a code within its visit", np.arange(len(rows)) >= len(codes))

@@ -24,7 +24,7 @@ from mpvaa_jax.records.delimited import DelimitedFile, column_name
 
 SUFFIX = re.compile(r"\.(?:[ct]sv(?:\.gz)?|parquet)$", re.IGNORECASE)
 _CHUNK_ROWS = 1 << 18
-_BATCHES_A_CHUNK = 5
+_BATCHES_A_CHUNK = 3
 _FREE_TEXT = {
     "text",
     "note_text",
