@@ -41,6 +41,18 @@ def _pattern(segment: Int[Array, " tokens"], causal: bool, window: int) -> Patte
     return Pattern(first, place if causal else last)
 
 
+def _with_log_counts(
+    query: Array, key: Array, value: Array, counts: Float[Array, " tokens"]
+) -> tuple[Array, Array, Array]:
+    """One more feature adds the log of its key's count to each score, so that no kernel needs a bias."""
+
+    def extended(x: Array, feature: Array | float) -> Array:
+        return jnp.concatenate([x, jnp.broadcast_to(feature, (*x.shape[:2], 1)).astype(x.dtype)], axis=-1)
+
+    depth, logs = query.shape[-1], jnp.log(counts.clip(1))[:, None, None]
+    return extended(query * (1 + 1 / depth) ** 0.5, (depth + 1) ** 0.5), extended(key, logs), extended(value, 0)
+
+
 def attend(
     query: Float[Array, "tokens heads depth"],
     key: Float[Array, "tokens heads depth"],
@@ -50,8 +62,15 @@ def attend(
     causal: bool = False,
     window: int = 0,
     compute: Compute = Compute(),
+    counts: Float[Array, " tokens"] | None = None,
 ) -> Float[Array, "tokens heads depth"]:
-    """Eq. 4. A token sees its own run of equal `segment` ids (-1 is padding), within `window` places if set."""
+    """Eq. 4. A token sees its own run of equal `segment` ids (-1 is padding), within `window` places if set.
+
+    With `counts`, each token is attended to as that many copies of itself would be.
+    """
+    if counts is not None:
+        wider = _with_log_counts(query, key, value, counts)
+        return attend(*wider, segment, causal=causal, window=window, compute=compute)[..., : value.shape[-1]]
     pattern, kernel = _pattern(segment, causal, window), compute.kernel
     if kernel == "auto":
         backend = jax.default_backend()
@@ -84,6 +103,7 @@ class MultiHeadAttention(nn.Module):
         x: Float[Array, "tokens width"],
         segment: Int[Array, " tokens"] | None = None,
         memory: Float[Array, "tokens *slots width"] | None = None,
+        counts: Float[Array, " tokens"] | None = None,
     ) -> Float[Array, "tokens width"]:
         """With a `slots` axis in `memory`, each token attends to its own slots alone."""
         tokens, width = x.shape
@@ -102,9 +122,12 @@ class MultiHeadAttention(nn.Module):
         if memory.ndim == 3:
             out = jax.nn.dot_product_attention(query[:, None], key, value)
         else:
-            out = attend(query, key, value, segment, causal=self.causal, window=self.window, compute=self.compute)
+            out = attend(
+                query, key, value, segment, causal=self.causal, window=self.window, compute=self.compute, counts=counts
+            )
             if self.is_mutable_collection("attention") and not self.is_initializing():
                 scores = jnp.einsum("qhd,khd->hqk", query, key) * query.shape[-1] ** -0.5
+                scores += 0 if counts is None else jnp.log(counts.clip(1))[None, None]
                 sees = _pattern(segment, self.causal, self.window).sees(jnp.arange(tokens))
                 self.sow("attention", "weights", jax.nn.softmax(jnp.where(sees[None], scores, HIDDEN)).mean(axis=0))
         return dense("out")(out.reshape(tokens, width))

@@ -7,6 +7,8 @@ from jaxtyping import Array, Float, Int
 from mpvaa_jax.model.attention import Compute, MultiHeadAttention
 
 Tokens = Float[Array, "tokens width"]
+Copies = Float[Array, " tokens"] | None
+"""How many equal tokens each one stands for."""
 
 
 class Layer(nn.Module):
@@ -35,8 +37,8 @@ class Layer(nn.Module):
 
 class EncoderLayer(Layer):
     @nn.compact
-    def __call__(self, x: Tokens, segment: Int[Array, " tokens"] | None) -> Tokens:
-        attended = self.attention("attention", causal=False)(x, segment)
+    def __call__(self, x: Tokens, segment: Int[Array, " tokens"] | None, counts: Copies = None) -> Tokens:
+        attended = self.attention("attention", causal=False)(x, segment, counts=counts)
         return self.feed_forward(self.add_and_norm("attention_norm", x, attended))
 
 
@@ -46,11 +48,11 @@ class Encoder(Layer):
     layers: int = 1
 
     @nn.compact
-    def __call__(self, x: Tokens, segment: Int[Array, " tokens"] | None = None) -> Tokens:
+    def __call__(self, x: Tokens, segment: Int[Array, " tokens"] | None = None, counts: Copies = None) -> Tokens:
         kind = nn.remat(EncoderLayer) if self.compute.remat else EncoderLayer
         for number in range(self.layers):
             layer = kind(self.heads, self.feedforward, self.dropout, self.window, self.compute, name=f"layer_{number}")
-            x = layer(x, segment)
+            x = layer(x, segment, counts)
         return x
 
 

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple, cast
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import jraph
 from jaxtyping import Array, Float, Int
 
 from mpvaa_jax.config import VIEWS, Config
 from mpvaa_jax.model.attention import Compute, bounds
 from mpvaa_jax.model.counts import CountPath, Forecast, Spread
 from mpvaa_jax.model.decoder import MultiViewDecoder
-from mpvaa_jax.model.encoder import Encoder, sinusoids
+from mpvaa_jax.model.encoder import Copies, Encoder, sinusoids
 from mpvaa_jax.model.gcn import CohortTable, PatientGCN
 from mpvaa_jax.model.messages import gather_sum
 from mpvaa_jax.model.pooling import MixedPooling
@@ -20,6 +21,7 @@ from mpvaa_jax.views import Batch
 
 WIDE = 256
 """From this width on, matmuls are most of a layer's time."""
+States = Float[Array, "views tokens hidden"]
 
 
 class Encoded(NamedTuple):
@@ -58,6 +60,8 @@ class MPVAA(nn.Module):
     features: int
     block: int = 64
     """The block size of attention: about half a typical history suits it."""
+    merge: bool = True
+    """Whether the encoders compute equal tokens once. The result is the same either way."""
 
     def setup(self) -> None:
         model, runtime = self.config.model, self.config.runtime
@@ -84,7 +88,7 @@ class MPVAA(nn.Module):
             self.learned_spread, self.forecast_spread = Spread(model.learned), Spread(self.codes)
         # One encoder a view, each with its own weights, compiled once.
         axes: Any = {"params": 0, "attention": 0}
-        self.encoders = nn.vmap(Encoder, axes, {"params": True, "dropout": True}, in_axes=(1, None))(*shape)
+        self.encoders = nn.vmap(Encoder, axes, {"params": True, "dropout": True}, in_axes=(1, None, None))(*shape)
         self.layer_options = shape
         self.pooling = MixedPooling(model.pooling)
         pooled = hidden * (2 if model.pooling in ("concat", "slots") else 1)
@@ -104,15 +108,19 @@ class MPVAA(nn.Module):
         """Eq. 3 before its softmax, which is where the graph autoencoder's loss is taken."""
         return self.graph(batch)
 
-    def _tokens(self, batch: Batch) -> tuple[Float[Array, "tokens views hidden"], Float[Array, "tokens hidden"]]:
+    def _graph_vectors(self, batch: Batch) -> Float[Array, "nodes views hidden"]:
+        """Eq. 3: for each group in a history's own graph, else for each token."""
+        graph = self.config.graph
+        if graph.scope == "none":
+            return jnp.zeros((len(batch.code), len(self.views), self.config.model.hidden))
+        z = self.graph(batch) if graph.scope == "patient" else self.graph()[batch.code]  # type: ignore[call-arg]
+        return graph.scale * (nn.softmax(z) if graph.output == "softmax" else jax.nn.standardize(z, epsilon=1e-6))
+
+    def _tokens(
+        self, batch: Batch, nodes: Float[Array, "nodes views hidden"]
+    ) -> tuple[Float[Array, "tokens views hidden"], Float[Array, "tokens hidden"]]:
         """The encoders' inputs, and the decoder's."""
-        model, graph = self.config.model, self.config.graph
-        x = jnp.zeros((len(batch.code), len(self.views), model.hidden))
-        if graph.scope != "none":
-            local = graph.scope == "patient"
-            z = self.graph(batch) if local else self.graph()[batch.code]  # type: ignore[call-arg]
-            z = nn.softmax(z) if graph.output == "softmax" else jax.nn.standardize(z, epsilon=1e-6)
-            x = graph.scale * (z[batch.group] if local else z)
+        model, x = self.config.model, nodes[batch.group] if self.config.graph.scope == "patient" else nodes
         own = self.code_vectors[batch.code] if model.code_vectors else x[:, 0]
         if model.code_vectors:
             x += own[:, None]
@@ -127,26 +135,42 @@ class MPVAA(nn.Module):
             x, own = x + positions[:, None], own + positions
         return x, own
 
+    def _groups_are_alike(self) -> bool:
+        """As published, nothing tells the tokens of one group apart, in any layer of an encoder."""
+        model = self.config.model
+        marked = model.code_vectors or model.recency or model.raw_features or model.positions or model.window
+        return self.config.graph.scope == "patient" and not marked and not (model.dropout and self.has_rng("dropout"))
+
+    def _merged_states(self, batch: Batch, nodes: Float[Array, "groups views hidden"]) -> States:
+        segment = segments(batch)
+        counts = jraph.segment_sum((segment >= 0) * 1.0, batch.group, len(nodes))
+        return self._states(nodes, jraph.segment_max(segment, batch.group, len(nodes)).clip(-1), counts)[:, batch.group]
+
     def _states(
-        self, x: Float[Array, "tokens views hidden"], segment: Int[Array, " tokens"]
-    ) -> Float[Array, "views tokens hidden"]:
-        # On a CPU, wide encoders run faster one after another than batched, which pays for compiling each.
-        apart = jax.default_backend() == "cpu" and x.shape[-1] >= WIDE
+        self, x: Float[Array, "tokens views hidden"], segment: Int[Array, " tokens"], counts: Copies = None
+    ) -> States:
+        # On a CPU, wide encoders of whole rows run faster one after another than batched, which pays for compiling each.
+        apart = jax.default_backend() == "cpu" and x.shape[-1] >= WIDE and counts is None
         if not apart or self.is_initializing() or self.is_mutable_collection("attention"):
-            return self.encoders(x, segment)
+            return self.encoders(x, segment, counts)
         encoder, states = Encoder(*self.layer_options, parent=None), []  # type: ignore[misc]
         for view in range(x.shape[1]):
             own = jax.tree.map(operator.itemgetter(view), self.encoders.variables)
             rngs = {"dropout": self.make_rng("dropout")} if self.has_rng("dropout") else {}
-            states.append(encoder.apply(own, x[:, view], segment, rngs=rngs))
+            states.append(encoder.apply(own, x[:, view], segment, counts, rngs=rngs))
         return jnp.stack(cast(list[Array], states))
 
     def encode(self, batch: Batch, mix: Float[Array, " slots"]) -> Encoded:
         """`mix` is each history's λ, which its views share."""
         model, segment = self.config.model, segments(batch)
-        x, inputs = self._tokens(batch)
-        x = self._dropout(x)
-        pooled = jax.vmap(lambda states: self.pooling(states, segment, mix))(self._states(x, segment))
+        nodes = self._graph_vectors(batch)
+        x, inputs = self._tokens(batch, nodes)
+        # Whoever asks for attention weights wants them token by token.
+        if self.merge and self._groups_are_alike() and not self.is_mutable_collection("attention"):
+            states = self._merged_states(batch, nodes)
+        else:
+            states = self._states(self._dropout(x), segment)
+        pooled = jax.vmap(lambda own: self.pooling(own, segment, mix))(states)
         parts = model.pooled_scale * jnp.einsum("vsp,vpw->svw", pooled, self.fusion)
         parts = jnp.pad(parts, ((0, 0), (0, 1), (0, 0)))
         if model.count_path:
