@@ -3,6 +3,9 @@
 `vs_padded` pads each batch to its longest history. `vs_tuned` sorts the same patients by length, pads
 by about a tenth, and runs the head on real tokens only. Both add gradients up over pieces of a batch,
 which keeps them in memory. PyTorch's inputs are prepared before its clock starts; ours are not.
+
+Our encoders compute equal tokens once, and PyTorch's compute each. `matmul_share` takes no credit for
+the work that this saves, and the `unmerged_` figures are those of our step with it turned off.
 """
 
 import argparse
@@ -17,11 +20,12 @@ from common import report, seconds, synthetic
 import mpvaa_jax as mpvaa
 from mpvaa_jax.config import parse_settings
 from mpvaa_jax.embedding.model import build_network
-from mpvaa_jax.training.feed import Feeder, Sampler, Topology, ahead
+from mpvaa_jax.training.feed import Feeder, Round, Sampler, Topology, ahead
 from mpvaa_jax.training.initial import random_params
-from mpvaa_jax.training.phases import plan_phases
+from mpvaa_jax.training.phases import Phase, plan_phases
 from mpvaa_jax.training.step import replicate
-from mpvaa_jax.views.histories import build_histories, token_bounds
+from mpvaa_jax.views.cuts import Cuts
+from mpvaa_jax.views.histories import TABLES, build_histories, token_bounds
 from mpvaa_jax.views.layouts import Profile
 from mpvaa_jax.views.timeline import encode
 from mpvaa_jax.views.vocabulary import fit_vocabulary
@@ -29,24 +33,51 @@ from mpvaa_jax.views.vocabulary import fit_vocabulary
 PIECE_TOKENS = 4096
 
 
-def useful_flops(lengths: np.ndarray, config: mpvaa.Config, codes: int) -> float:
-    """Matmuls of real tokens, forward and backward, with attention inside each patient and causal where it is."""
+def useful_flops(tokens: np.ndarray, encoded: np.ndarray, config: mpvaa.Config, codes: int) -> float:
+    """Matmuls of real tokens, forward and backward, with attention inside each patient and causal where it is.
+
+    For each patient, the decoder reads `tokens` and the encoders `encoded`.
+    """
     d, layers, inner = config.model.width, config.model.layers, 2 * config.model.feedforward
-    weights = layers * d * d * (3 * (4 + inner) + 8 + inner) + d * codes
-    # The graph is frozen, so the first projections of the four stacks need no gradient for their input.
-    dense = (6 * weights - 2 * 4 * 3 * d * d) * lengths.sum()
-    return float(dense + 12 * d * layers * (3 * lengths**2 + lengths * (lengths + 1)).sum())
+
+    def dense(square_matrices: int) -> int:
+        # The graph is frozen, so a stack's first three projections need no gradient for their input.
+        return d * d * (6 * layers * square_matrices - 2 * 3)
+
+    encoders = 3 * (dense(4 + inner) * encoded + 12 * d * layers * encoded**2)
+    decoder = (dense(8 + inner) + 6 * d * codes) * tokens + 12 * d * layers * tokens * (tokens + 1)
+    return float((encoders + decoder).sum())
 
 
-def matmul_rate(dtype: str) -> float:
-    """The best of a few large products, in FLOPs a second."""
+def matmul_rates(dtype: str) -> tuple[float, float]:
+    """FLOPs a second of a few large products: the best single one, and the mean for the shape that does best."""
     rates, multiply = [], jax.jit(jnp.matmul)
     for m, k, n in ((2048, 2048, 2048), (4096, 512, 4096), (4096, 4096, 4096)):
         a, b = jnp.ones((m, k), dtype), jnp.ones((k, n), dtype)
-        rates.append(
-            2 * m * k * n / min(seconds(lambda a=a, b=b: multiply(a, b).block_until_ready()) for _ in range(4))
-        )
-    return max(rates)
+        times = [seconds(lambda a=a, b=b: multiply(a, b).block_until_ready()) for _ in range(9)][1:]
+        rates.append((2 * m * k * n / min(times), 2 * m * k * n / np.mean(times)))
+    best, mean = np.max(rates, axis=0) * jax.local_device_count()
+    return best, mean
+
+
+def jax_seconds(phase: Phase, params, feeder: Feeder, batches: list[Cuts], prefetch: int) -> tuple[float, float]:
+    """The time of the steps, and how much of it went on waiting for input."""
+    state = replicate(phase.start(params))
+    tally, warm = phase.stepper.empty(state.params), [feeder.work(cuts) for cuts in batches]
+    once = warm[0]._replace(rounds=list({shape_of(rows): rows for work in warm for rows in work.rounds}.values()))
+    state, tally, done = jax.block_until_ready(phase.stepper.step(state, tally, once, 0, 0))
+    start = ready = time.perf_counter()
+    waited = 0.0
+    for step, work in enumerate(ahead(lambda step: feeder.work(batches[step]), range(len(batches)), prefetch)):
+        waited += time.perf_counter() - ready
+        state, tally, done = phase.stepper.step(state, tally, work, step, step)
+        done.block_until_ready()
+        ready = time.perf_counter()
+    return ready - start, waited
+
+
+def shape_of(rows: Round) -> str:
+    return str(jax.tree.map(np.shape, rows))
 
 
 def torch_seconds(model, batches, *, tuned: bool) -> float:
@@ -107,27 +138,18 @@ def main() -> None:
     real, shapes, padded = 0.0, set(), 0
     for step in range(sampler.steps):
         work = feeder.work(sampler.step(step))
-        shapes |= {str(jax.tree.map(np.shape, rows)) for rows in work.rounds}
+        shapes |= set(map(shape_of, work.rounds))
         real, padded = real + work.totals[0], padded + sum(rows.batch.code.size for rows in work.rounds)
 
     print("Timing JAX", file=sys.stderr)
-    state = replicate(phase.start(params))
-    tally, steps = phase.stepper.empty(state.params), range(args.batches)
-    few = sampler.step(0)[:4]
-    loss = float(phase.stepper.score(state.params | state.frozen, [feeder.work(few)]).sum())
-    warm = [feeder.work(sampler.step(step)) for step in steps]
-    once = list({rows.batch.code.shape: rows for work in warm for rows in work.rounds}.values())
-    state, tally, done = jax.block_until_ready(phase.stepper.step(state, tally, warm[0]._replace(rounds=once), 0, 0))
-    start = ready = time.perf_counter()
-    waited = 0.0
-    for step, work in enumerate(ahead(lambda step: feeder.work(sampler.step(step)), steps, config.runtime.prefetch)):
-        waited += time.perf_counter() - ready
-        state, tally, done = phase.stepper.step(state, tally, work, step, step)
-        done.block_until_ready()
-        ready = time.perf_counter()
-    ours, rate = ready - start, matmul_rate(config.runtime.dtype) * jax.local_device_count()
-    lengths = np.concatenate([token_bounds(timeline, sampler.step(step)) for step in steps])
-    del state, tally
+    few, steps = sampler.step(0)[:4], [sampler.step(step) for step in range(args.batches)]
+    loss = float(phase.stepper.score(replicate(params), [feeder.work(few)]).sum())
+    ours, waited = jax_seconds(phase, params, feeder, steps, config.runtime.prefetch)
+    rate, mean_rate = matmul_rates(config.runtime.dtype)
+    unmerged_phase = plan_phases(network.clone(merge=False), sampler.steps)[1]
+    unmerged, _ = jax_seconds(unmerged_phase, params, feeder, steps, config.runtime.prefetch)
+    sizes = np.concatenate([build_histories(timeline, cuts).sizes for cuts in steps])
+    lengths, groups = (sizes[:, TABLES.index(table)] for table in ("tokens", "groups"))
 
     model = mpvaa.Model(config, timeline.vocabulary, profile, jax.device_put(params), 0)
     one, many = cohort.select(cohort.patient_ids[:1]), cohort.select(cohort.patient_ids[:128])
@@ -135,7 +157,11 @@ def main() -> None:
     results = {
         "tokens_per_second": lengths.sum() / ours,
         "matmul_gflops": rate / 1e9,
-        "matmul_share": useful_flops(lengths, config, network.codes) / ours / rate,
+        "mean_matmul_gflops": mean_rate / 1e9,
+        "matmul_share": useful_flops(lengths, groups if network.merges() else lengths, config, network.codes)
+        / ours
+        / rate,
+        "unmerged_matmul_share": useful_flops(lengths, lengths, config, network.codes) / unmerged / rate,
         "padding_share": float(1 - real / padded),
         "input_wait_share": waited / ours,
         "training_shapes": len(shapes),
@@ -153,7 +179,7 @@ def main() -> None:
         torch.set_flush_denormal(True)
         rival, batches = (
             TorchMPVAA(params, config.model.heads),
-            [patients(sampler.step(step)) for step in steps],
+            [patients(cuts) for cuts in steps],
         )
         sizes = token_bounds(timeline, few)
         theirs = (
@@ -164,7 +190,8 @@ def main() -> None:
             sys.exit(f"The two models differ: a loss of {loss} in JAX and {theirs} in PyTorch.")
         results["loss_difference"] = f"{abs(theirs - loss):.1e}"
         for name in ("tuned", "padded"):
-            results[f"vs_{name}"] = torch_seconds(rival, batches, tuned=name == "tuned") / ours
+            took = torch_seconds(rival, batches, tuned=name == "tuned")
+            results |= {f"vs_{name}": took / ours, f"unmerged_vs_{name}": took / unmerged}
     report(results, as_json=args.json)
 
 

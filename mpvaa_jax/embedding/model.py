@@ -36,7 +36,7 @@ Params = dict[str, Any]
 
 
 def build_network(config: Config, vocabulary: Vocabulary, profile: Profile) -> MPVAA:
-    block = 32 if profile.mean[1] < 24 else 128
+    block = 32 if profile.mean[1] < 24 else 64 if profile.mean[1] < 256 else 128
     return MPVAA(config, len(vocabulary.codes), sum(vocabulary.feature_counts), block)
 
 

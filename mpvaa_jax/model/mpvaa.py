@@ -135,11 +135,12 @@ class MPVAA(nn.Module):
             x, own = x + positions[:, None], own + positions
         return x, own
 
-    def _groups_are_alike(self) -> bool:
+    @nn.nowrap
+    def merges(self, *, training: bool = True) -> bool:
         """As published, nothing tells the tokens of one group apart, in any layer of an encoder."""
         model = self.config.model
         marked = model.code_vectors or model.recency or model.raw_features or model.positions or model.window
-        return self.config.graph.scope == "patient" and not marked and not (model.dropout and self.has_rng("dropout"))
+        return self.merge and self.config.graph.scope == "patient" and not (marked or (training and model.dropout))
 
     def _merged_states(self, batch: Batch, nodes: Float[Array, "groups views hidden"]) -> States:
         segment = segments(batch)
@@ -149,7 +150,7 @@ class MPVAA(nn.Module):
     def _states(
         self, x: Float[Array, "tokens views hidden"], segment: Int[Array, " tokens"], counts: Copies = None
     ) -> States:
-        # On a CPU, wide encoders of whole rows run faster one after another than batched, which pays for compiling each.
+        # On a CPU, wide encoders of a whole row run faster in turn than batched, which pays for compiling each.
         apart = jax.default_backend() == "cpu" and x.shape[-1] >= WIDE and counts is None
         if not apart or self.is_initializing() or self.is_mutable_collection("attention"):
             return self.encoders(x, segment, counts)
@@ -166,7 +167,7 @@ class MPVAA(nn.Module):
         nodes = self._graph_vectors(batch)
         x, inputs = self._tokens(batch, nodes)
         # Whoever asks for attention weights wants them token by token.
-        if self.merge and self._groups_are_alike() and not self.is_mutable_collection("attention"):
+        if self.merges(training=self.has_rng("dropout")) and not self.is_mutable_collection("attention"):
             states = self._merged_states(batch, nodes)
         else:
             states = self._states(self._dropout(x), segment)

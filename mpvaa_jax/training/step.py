@@ -1,6 +1,7 @@
 """The training step, pmapped over all devices. This is the only file that knows about pmap."""
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,8 @@ _DEVICES = "devices"
 """Every pmap names its axis alike: arrays from one that did not would compile the step a second time."""
 _WIDE_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
 """XLA's CPU library is its fastest at matmuls, but slower than its own code at reductions."""
+_WIDE_CPU_ROUNDS = 8
+"""On a CPU each call gets fresh scratch memory, and touching it is a tenth of a round. So rounds share a call."""
 Keys = tuple[PRNGKeyArray, PRNGKeyArray]
 """For λ, and for dropout."""
 RowLoss = Callable[[Params, Batch, Keys | None], Float[Array, " 3"]]
@@ -62,14 +65,24 @@ def _compiled_with(mapped: Any, options: dict[str, str]) -> Any:
     return call
 
 
+def _bundles(rounds: list[Round], size: int) -> Iterator[tuple[Round, int]]:
+    """Rounds of one shape along a second axis of length `size`, and how many of those are to be run."""
+    for _, group in itertools.groupby(rounds, lambda rows: jax.tree.map(np.shape, rows)):
+        alike = list(group)
+        for some in (alike[first : first + size] for first in range(0, len(alike), size)):
+            yield jax.tree.map(lambda *x: np.stack(x, axis=1), *some, *some[:1] * (size - len(some))), len(some)
+
+
 class Stepper:
     def __init__(
         self, loss: RowLoss, optimizer: optax.GradientTransformation, seed: int, average: float, *, wide: bool = False
     ) -> None:
         self._loss, self.optimizer, self._seed, self._average = loss, optimizer, seed, average
         self.accumulate = jax.pmap(self._accumulate, _DEVICES, donate_argnums=0)
+        self._bundled = None
         if wide and jax.default_backend() == "cpu" and jax.process_count() == 1:
-            self.accumulate = _compiled_with(self.accumulate, _WIDE_CPU_OPTIONS)
+            mapped = jax.pmap(self._accumulate_bundle, _DEVICES, donate_argnums=0)
+            self._bundled = _compiled_with(mapped, _WIDE_CPU_OPTIONS)
         self._update = jax.pmap(self._apply, _DEVICES, donate_argnums=(0, 1))
         self._score = jax.pmap(lambda params, rows: jax.lax.psum(self._sums(params, rows, None), _DEVICES), _DEVICES)
         self.empty = jax.pmap(lambda params: Tally(optax.tree.zeros_like(params), jnp.zeros(3)), _DEVICES)
@@ -95,6 +108,14 @@ class Stepper:
 
         return optax.tree.add(tally, Tally(*jax.grad(objective, has_aux=True)(params)))
 
+    def _accumulate_bundle(
+        self, tally: Tally, params: Params, frozen: Params, bundle: Round, count: Array, totals: Array, step: Array
+    ) -> Tally:
+        def add(number: Array, so_far: Tally) -> Tally:
+            return self._accumulate(so_far, params, frozen, jax.tree.map(lambda x: x[number], bundle), totals, step)
+
+        return jax.lax.fori_loop(0, count, add, tally)
+
     def _apply(self, state: State, tally: Tally, count: Array, signal: Array) -> tuple[State, Tally, Array]:
         gradients, losses = jax.lax.psum(tally, _DEVICES)
         updates, optimizer = self.optimizer.update(gradients, state.optimizer, state.params)
@@ -107,8 +128,13 @@ class Stepper:
         return State(params, state.frozen, optimizer, average), optax.tree.zeros_like(tally), report
 
     def gather(self, tally: Tally, state: State, work: Work, step: int) -> Tally:
-        for rows in work.rounds:
-            tally = self.accumulate(tally, state.params, state.frozen, rows, _each(work.totals), _each(np.int32(step)))
+        shared = _each(work.totals), _each(np.int32(step))
+        if self._bundled:
+            for bundle, count in _bundles(work.rounds, _WIDE_CPU_ROUNDS):
+                tally = self._bundled(tally, state.params, state.frozen, bundle, _each(np.int32(count)), *shared)
+        else:
+            for rows in work.rounds:
+                tally = self.accumulate(tally, state.params, state.frozen, rows, *shared)
         return tally
 
     def step(
