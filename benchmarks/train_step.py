@@ -5,7 +5,7 @@ by about a tenth, and runs the head on real tokens only. Both add gradients up o
 which keeps them in memory. PyTorch's inputs are prepared before its clock starts; ours are not.
 
 Our encoders compute equal tokens once, and PyTorch's compute each. `matmul_share` takes no credit for
-the work that this saves, and the `unmerged_` figures are those of our step with it turned off.
+the work that this saves, and `--unmerged` adds the same figures for our step with it turned off.
 """
 
 import argparse
@@ -49,15 +49,14 @@ def useful_flops(tokens: np.ndarray, encoded: np.ndarray, config: mpvaa.Config, 
     return float((encoders + decoder).sum())
 
 
-def matmul_rates(dtype: str) -> tuple[float, float]:
-    """FLOPs a second of a few large products: the best single one, and the mean for the shape that does best."""
+def matmul_rate(dtype: str) -> float:
+    """The best of a few large products, in FLOPs a second on all devices."""
     rates, multiply = [], jax.jit(jnp.matmul)
     for m, k, n in ((2048, 2048, 2048), (4096, 512, 4096), (4096, 4096, 4096)):
         a, b = jnp.ones((m, k), dtype), jnp.ones((k, n), dtype)
-        times = [seconds(lambda a=a, b=b: multiply(a, b).block_until_ready()) for _ in range(9)][1:]
-        rates.append((2 * m * k * n / min(times), 2 * m * k * n / np.mean(times)))
-    best, mean = np.max(rates, axis=0) * jax.local_device_count()
-    return best, mean
+        times = [seconds(lambda a=a, b=b: multiply(a, b).block_until_ready()) for _ in range(9)]
+        rates.append(2 * m * k * n / min(times))
+    return max(rates) * jax.local_device_count()
 
 
 def jax_seconds(phase: Phase, params, feeder: Feeder, batches: list[Cuts], prefetch: int) -> tuple[float, float]:
@@ -116,6 +115,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="end with one line of JSON")
     parser.add_argument("--patients", type=int, default=7499)
     parser.add_argument("--batches", type=int, default=2)
+    parser.add_argument("--unmerged", action="store_true", help="also time our step with every token encoded")
     parser.add_argument("--no-torch", action="store_true", help="leave out the PyTorch baseline, which runs on the CPU")
     parser.add_argument("--set", nargs="+", default=[], metavar="section.key=value")
     args = parser.parse_args()
@@ -145,11 +145,14 @@ def main() -> None:
     few, steps = sampler.step(0)[:4], [sampler.step(step) for step in range(args.batches)]
     loss = float(phase.stepper.score(replicate(params), [feeder.work(few)]).sum())
     ours, waited = jax_seconds(phase, params, feeder, steps, config.runtime.prefetch)
-    rate, mean_rate = matmul_rates(config.runtime.dtype)
-    unmerged_phase = plan_phases(network.clone(merge=False), sampler.steps)[1]
-    unmerged, _ = jax_seconds(unmerged_phase, params, feeder, steps, config.runtime.prefetch)
+    rate, times = matmul_rate(config.runtime.dtype), {"": ours}
+    if args.unmerged:
+        unmerged = plan_phases(network.clone(merge=False), sampler.steps)[1]
+        times["unmerged_"], _ = jax_seconds(unmerged, params, feeder, steps, config.runtime.prefetch)
     sizes = np.concatenate([build_histories(timeline, cuts).sizes for cuts in steps])
     lengths, groups = (sizes[:, TABLES.index(table)] for table in ("tokens", "groups"))
+    encoded = {"": groups if network.merges() else lengths, "unmerged_": lengths}
+    flops = {way: useful_flops(lengths, own, config, network.codes) for way, own in encoded.items()}
 
     model = mpvaa.Model(config, timeline.vocabulary, profile, jax.device_put(params), 0)
     one, many = cohort.select(cohort.patient_ids[:1]), cohort.select(cohort.patient_ids[:128])
@@ -157,11 +160,7 @@ def main() -> None:
     results = {
         "tokens_per_second": lengths.sum() / ours,
         "matmul_gflops": rate / 1e9,
-        "mean_matmul_gflops": mean_rate / 1e9,
-        "matmul_share": useful_flops(lengths, groups if network.merges() else lengths, config, network.codes)
-        / ours
-        / rate,
-        "unmerged_matmul_share": useful_flops(lengths, lengths, config, network.codes) / unmerged / rate,
+        **{f"{way}matmul_share": flops[way] / took / rate for way, took in times.items()},
         "padding_share": float(1 - real / padded),
         "input_wait_share": waited / ours,
         "training_shapes": len(shapes),
@@ -191,7 +190,7 @@ def main() -> None:
         results["loss_difference"] = f"{abs(theirs - loss):.1e}"
         for name in ("tuned", "padded"):
             took = torch_seconds(rival, batches, tuned=name == "tuned")
-            results |= {f"vs_{name}": took / ours, f"unmerged_vs_{name}": took / unmerged}
+            results |= {f"{way}vs_{name}": took / own for way, own in times.items()}
     report(results, as_json=args.json)
 
 

@@ -44,6 +44,12 @@ def test_blocked_attention_and_its_gradients_match_a_masked_softmax(causal, wind
     np.testing.assert_allclose(*(jax.jit(with_gradients, static_argnums=0)(f) for f in (blocked, plain)), atol=1e-5)
 
 
+def test_a_token_with_a_count_is_attended_to_as_its_copies_are():
+    counts, segment, inputs = np.array([3, 1, 2, 7, 1]), np.array([0, 0, 0, 1, 1]), normal(3, 5, 2, 4)
+    copies = attend(*inputs.repeat(counts, axis=1), segment.repeat(counts))
+    np.testing.assert_allclose(attend(*inputs, segment, counts=counts * 1.0).repeat(counts, axis=0), copies, atol=1e-5)
+
+
 def test_windowed_attention_takes_memory_linear_in_the_length():
     def memory(tokens):
         x, encoder = jax.ShapeDtypeStruct((tokens, 16), jnp.float32), Encoder(heads=2, window=32)

@@ -1,10 +1,12 @@
 """The packed, grouped JAX path against the plain equations."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
 from helpers import frames_of
+from jax.flatten_util import ravel_pytree
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax.model import MPVAA
@@ -39,15 +41,12 @@ def plain_visits(frames, patient, keys):
     return visits
 
 
-@pytest.mark.parametrize(("seed", "kernel"), [(0, "blocked"), (1, "blocked"), (2, "dense")])
-def test_equations_2_to_21(seed, kernel, monkeypatch):
-    if seed == 1:
-        monkeypatch.setattr("mpvaa_jax.model.mpvaa.WIDE", 8)
+def packed(seed, kernel, **model):
     frames, rng = frames_of(PATIENTS, seed), np.random.default_rng(seed)
     cohort = mpvaa.Cohort.from_frames(**frames)
     config = mpvaa.load_config(
         "paper",
-        model={"width": 8, "heads": 2, "layers": 2},
+        model={"width": 8, "heads": 2, "layers": 2} | model,
         views={"min_term_patients": 1},
         runtime={"attention": kernel},
     )
@@ -62,10 +61,17 @@ def test_equations_2_to_21(seed, kernel, monkeypatch):
     shapes = jax.eval_shape(network.init, jax.random.key(0), batch, mix)["params"]
     params = jax.tree.map(lambda shape: rng.normal(0, 0.5, shape.shape).astype(np.float32), shapes)
     params["graph"]["w0"] *= 0.5
+    return frames, cohort, vocabulary, network, params, batch, mix
+
+
+@pytest.mark.parametrize(("seed", "kernel", "merge"), [(0, "blocked", True), (1, "blocked", False), (2, "dense", True)])
+def test_equations_2_to_21(seed, kernel, merge, monkeypatch):
+    monkeypatch.setattr("mpvaa_jax.model.mpvaa.WIDE", 8)
+    frames, cohort, vocabulary, network, params, batch, mix = packed(seed, kernel)
 
     @jax.jit
     def run(params, batch):
-        bound = network.bind({"params": params})
+        bound = network.clone(merge=merge).bind({"params": params})
         return (
             bound.graph_logits(batch)[batch.group],
             bound.encode(batch, mix).vector,
@@ -80,3 +86,33 @@ def test_equations_2_to_21(seed, kernel, monkeypatch):
         own = batch.slot == slot
         for found, wanted in zip((logits[own], vectors[slot], -losses[own]), expected, strict=True):
             np.testing.assert_allclose(found, wanted, atol=1e-5, rtol=1e-5)
+
+
+def test_encoding_equal_tokens_once_changes_no_gradient():
+    *_, network, params, batch, mix = packed(3, "dense", layers=1)
+    assert network.merges()
+    assert (batch.group_size > 0).sum() < 0.7 * (batch.slot < PATIENTS).sum()
+
+    def gradients(network):
+        found = jax.jit(
+            jax.grad(lambda p: jnp.sin(network.apply({"params": p}, batch, mix, method="encode").vector).sum())
+        )
+        return ravel_pytree(found(params))[0]
+
+    expected = gradients(network.clone(merge=False))
+    np.testing.assert_allclose(gradients(network), expected, atol=1e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"code_vectors": True},
+        {"recency": 2},
+        {"raw_features": True},
+        {"positions": True},
+        {"window": 2},
+        {"dropout": 0.1},
+    ],
+)
+def test_tokens_that_can_differ_are_not_merged(change):
+    assert not MPVAA(mpvaa.load_config("paper", model=change), 5, 5).merges()
