@@ -6,12 +6,12 @@ from jaxtyping import Array, Float
 from scipy import sparse
 
 from mpvaa_jax.baselines.study import Embedder, Study
-from mpvaa_jax.baselines.trainer import Weights, fit
+from mpvaa_jax.baselines.trainer import Weights, fit, pairs_a_step
 from mpvaa_jax.baselines.visits import Visits, from_code_vectors
 from mpvaa_jax.errors import InputError
 
 _CAP, _POWER = 100.0, 0.75
-_PAIRS = 2048
+_FEWEST_PAIRS = 2048
 
 
 def loss(weights: Weights, batch: tuple[Array, Array, Array]) -> Float[Array, ""]:
@@ -33,7 +33,7 @@ def fit_glove(study: Study, rows: sparse.csr_array) -> Float[np.ndarray, "column
 
     # Validation patients' counts are on another scale, so a fixed sample of these pairs stands in for them.
     def sample(rng: np.random.Generator, part: str) -> tuple[np.ndarray, ...]:
-        drawn = rng.choice(pairs, _PAIRS)
+        drawn = rng.choice(pairs, pairs_a_step(len(pairs), _FEWEST_PAIRS))
         return counts.row[drawn], counts.col[drawn], counts.data[drawn]
 
     weights = {

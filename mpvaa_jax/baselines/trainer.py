@@ -17,6 +17,12 @@ Sample = Callable[[np.random.Generator, str], Any]
 """Draws a batch from the patients of one part."""
 _CHECKS = 10
 _VALIDATION_BATCHES = 8
+_MOST_PAIRS = 32_768
+
+
+def pairs_a_step(examples: int, fewest: int) -> int:
+    """A hundredth of the examples, so that a large cohort's are gone over as often as a small one's."""
+    return int(np.clip(examples // 100, fewest, _MOST_PAIRS))
 
 
 def dense_weights(rng: np.random.Generator, inputs: int, outputs: int) -> Weights:

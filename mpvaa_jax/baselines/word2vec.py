@@ -6,11 +6,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mpvaa_jax.baselines.study import Embedder, Study
-from mpvaa_jax.baselines.trainer import Weights, fit
+from mpvaa_jax.baselines.trainer import Weights, fit, pairs_a_step
 from mpvaa_jax.baselines.visits import Visits, from_code_vectors
 
 _NEGATIVES, _POWER = 5, 0.75
-_PAIRS = 512
+_FEWEST_PAIRS = 512
 
 
 def loss(weights: Weights, batch: tuple[Array, Array, Array]) -> Float[Array, ""]:
@@ -29,10 +29,11 @@ def noise_distribution(counts: Float[np.ndarray, " codes"]) -> Float[np.ndarray,
 
 def word2vec(study: Study) -> Embedder:
     visits, rng = Visits.of(study), np.random.default_rng(study.config.seed)
-    noise = noise_distribution(visits.codes[visits.of_part["train"]].sum(axis=0).astype(float))
+    counts = visits.codes[visits.of_part["train"]].sum(axis=0).astype(float)
+    noise, size = noise_distribution(counts), pairs_a_step(int(counts.sum()), _FEWEST_PAIRS)
 
     def sample(rng: np.random.Generator, part: str) -> tuple[np.ndarray, ...]:
-        return *visits.code_pairs(rng, part, _PAIRS), rng.choice(visits.count, (_PAIRS, _NEGATIVES), p=noise)
+        return *visits.code_pairs(rng, part, size), rng.choice(visits.count, (size, _NEGATIVES), p=noise)
 
     own = (rng.random((visits.count, study.width), np.float32) - 0.5) / study.width**0.5
     return from_code_vectors(study, fit(study, loss, {"own": own, "context": np.zeros_like(own)}, sample, 0.01)["own"])
