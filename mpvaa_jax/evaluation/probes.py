@@ -17,9 +17,9 @@ from sklearn.utils.sparsefuncs import mean_variance_axis
 from mpvaa_jax.baselines.study import Vectors
 
 # The penalty on the sum of losses, for vectors scaled to a mean variance of 1.
-LOGISTIC_PENALTIES = (1e5, 3e4, 1e4, 3e3, 1e3, 3e2, 1e2, 1e1, 1.0)
-RIDGE_PENALTIES = (1e6, 1e5, 3e4, 1e4, 3e3, 1e3, 3e2, 1e2, 1e1, 1.0)
-SOFTMAX_PENALTIES = (1e3, 2e2, 4e1, 8.0, 1.0)
+LOGISTIC_PENALTIES = (1e5, 3e4, 1e4, 3e3, 1e3, 3e2, 1e2, 1e1, 1.0, 0.1, 0.01)
+RIDGE_PENALTIES = (1e6, 1e5, 3e4, 1e4, 3e3, 1e3, 3e2, 1e2, 1e1, 1.0, 0.1, 0.01)
+SOFTMAX_PENALTIES = (1e3, 2e2, 4e1, 8.0, 1.0, 0.1, 0.01)
 _EXACT_SIDE = 6000
 _SOFTMAX_SIDE = 1024
 _SOFTMAX_ITERATIONS = 15
