@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 from scipy import sparse
 
-from mpvaa_jax.arrays import hash_ids, spans
+from mpvaa_jax.arrays import hash_ids
 from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.records import text
 from mpvaa_jax.records.codemaps import in_code_list, read_code_list
@@ -20,6 +20,7 @@ from mpvaa_jax.splits import PARTS
 from mpvaa_jax.views.cuts import Cuts, at_moments, at_visits, has_code, next_visits
 from mpvaa_jax.views.facts import Facts
 from mpvaa_jax.views.graphs import binary, incidence
+from mpvaa_jax.views.histories import count_matrix
 
 FEWEST_TEST_CASES = 10
 READMISSION_DAYS = 30
@@ -95,13 +96,6 @@ class _Cases:
     def part(self) -> np.ndarray:
         return self.study.parts[self.study.cohort.visit_patient[self.cuts.visit]]
 
-    def past(self, facts: Facts, columns: int, fade: float = 1.0) -> sparse.csr_array:
-        """In how many visits each case has had each value, a visit counting `fade` times the one after it."""
-        cut, visit = spans(self.study.timeline.first_visit[self.cuts.visit], self.cuts.visit + 1)
-        asked, row = facts.known(visit, self.cuts.time[cut])
-        weight = np.maximum(fade ** (self.cuts.visit[cut] - visit)[asked], 1e-6)
-        return sparse.csr_array((weight, (cut[asked], facts.value[row])), shape=(len(self.cuts), columns))
-
     def visits_so_far(self) -> Float[np.ndarray, " cases"]:
         return self.cuts.visit - self.study.timeline.first_visit[self.cuts.visit] + 1.0
 
@@ -154,7 +148,7 @@ def _heart_failure(study: Study, name: str) -> Task:
             "after balancing",
             (table.groupby(["part", "label"]).order.rank(method="first") <= each).to_numpy(),
         )
-    share = cases.past(outcome, 1).toarray()[:, 0] / cases.visits_so_far()
+    share = count_matrix(study.timeline, cases.cuts, outcome, 1).toarray()[:, 0] / cases.visits_so_far()
     return cases.task(name, question, has[following[cases.cuts.visit]], share)
 
 
@@ -172,7 +166,8 @@ def _diagnoses(study: Study, name: str) -> Task:
         old, new = (by_visit @ np.asarray(keys.str.contains(f"/{s}/"), float) > 0 for s in ("ICD9", "ICD10"))
         crosses = old[cases.cuts.visit] & ~new[cases.cuts.visit] & new[following[cases.cuts.visit]]
         cases.keep("that do not cross from ICD-9 to ICD-10", ~crosses)
-    past, truth = cases.past(facts, len(keys), fade=0.8), by_visit[following[cases.cuts.visit]]
+    past = count_matrix(study.timeline, cases.cuts, facts, len(keys), fade=0.8)
+    truth = by_visit[following[cases.cuts.visit]]
     if new_only:
         truth = truth - truth.multiply(binary(past.copy()))
         truth.eliminate_zeros()

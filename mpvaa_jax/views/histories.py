@@ -38,12 +38,12 @@ def visits_of(timeline: Timeline, cuts: Cuts) -> tuple[Int[np.ndarray, " visits"
     return spans(timeline.first_visit[cuts.visit], cuts.visit + 1)
 
 
-def count_matrix(timeline: Timeline, cuts: Cuts, facts: Facts, columns: int) -> sparse.csr_array:
-    """In how many visits each history has each of the facts' values."""
+def count_matrix(timeline: Timeline, cuts: Cuts, facts: Facts, columns: int, fade: float = 1.0) -> sparse.csr_array:
+    """In how many visits each history has each of the facts' values, a visit counting `fade` times the one after it."""
     cut, visit = visits_of(timeline, cuts)
     asked, row = facts.known(visit, cuts.time[cut])
-    ones = np.ones(len(row), np.float32)
-    return sparse.csr_array((ones, (cut[asked], facts.value[row])), shape=(len(cuts), columns))
+    weight = np.maximum(fade ** (cuts.visit[cut] - visit), 1e-6)[asked]
+    return sparse.csr_array((weight, (cut[asked], facts.value[row])), shape=(len(cuts), columns))
 
 
 def token_bounds(timeline: Timeline, cuts: Cuts) -> Int[np.ndarray, " cuts"]:
