@@ -14,7 +14,8 @@ from steps import gradients, setting_up
 import mpvaa_jax as mpvaa
 from mpvaa_jax.runs import lock
 from mpvaa_jax.runs.folder import RunFolder
-from mpvaa_jax.training.step import Stepper, _compiled_with
+from mpvaa_jax.training.start import begin
+from mpvaa_jax.training.step import Stepper, _compiled_with, replicate
 
 
 @pytest.fixture
@@ -64,6 +65,7 @@ def test_the_cpu_path_for_wide_models_gives_the_same_gradients(monkeypatch):
     expected = gradients()
     for module in ("model.mpvaa", "training.phases"):
         monkeypatch.setattr(f"mpvaa_jax.{module}.WIDE", 8)
+    monkeypatch.setattr("mpvaa_jax.training.step._WIDE_CPU_ROUNDS", 3)
     np.testing.assert_allclose(gradients(), expected, atol=2e-5)
 
 
@@ -82,18 +84,10 @@ def test_bfloat16_keeps_float32_gradients_close_to_the_exact_ones():
 )
 def test_the_step_lowers_for_accelerators(platform, kernel):
     phase, state, work = setting_up(dtype="bfloat16", attention=kernel, rows_per_device=2)
-    stepper, rows = phase.stepper, jax.tree.map(lambda x: x[0], work.rounds[0])
-
-    def step(state, rows):
-        tally = jax.tree.map(lambda x: x[0], zeros)
-        tally = stepper._accumulate(tally, state.params, state.frozen, rows, work.totals, 0)
-        return jax.vmap(stepper._apply, (None, 0, None, None), axis_name="devices")(
-            state, jax.tree.map(lambda x: x[None], tally), 0.0, 0.0
-        )
-
-    zeros = stepper.empty(jax.tree.map(lambda x: x[None], state.params))
-    lowered = jax.export.export(jax.jit(step), platforms=[platform])
-    assert "bf16" in lowered(*jax.tree.map(np.asarray, (state, rows))).mlir_module()
+    state = replicate(state)
+    step = jax.jit(lambda state, tally, rounds: phase.stepper.step(state, tally, work._replace(rounds=rounds), 0, 0))
+    lowered = jax.export.export(step, platforms=[platform])(state, phase.stepper.empty(state.params), work.rounds[:1])
+    assert "bf16" in lowered.mlir_module()
 
 
 def test_fused_attention_agrees_with_dense_on_a_gpu():
@@ -211,6 +205,24 @@ def test_training_can_start_from_another_run_and_grow_the_vocabulary(model, tmp_
     assert RunFolder(tmp_path / "a").parts == RunFolder(model.path).parts
     with pytest.raises(mpvaa.InputError, match=r"that run has model\.width=16"):
         mpvaa.train(old, TINY, tmp_path / "b", train=train, model={"width": 32})
+
+
+def test_a_run_that_starts_from_an_export_takes_its_map_of_codes(model, cohort, run, tmp_path):
+    groups = {"kind": [None], "system": [None], "code": ["5001"], "group": ["mine"]}
+    stored = RunFolder(run)
+    stored.write("vocabulary.json", stored.read("vocabulary.json") | {"groups": groups})
+    stored.write("config.json", stored.read("config.json") | {"views": {"grouping": "stored in the vocabulary"}})
+
+    def vocabulary(name, grouping):
+        config = stored.config.replace({"train.init_from": run, "views.grouping": grouping})
+        return begin(RunFolder(tmp_path / name), cohort, config).vocabulary
+
+    for name in ("mine", "other"):
+        (tmp_path / f"{name}.csv").write_text(f"code,group\n5001,{name}\n")
+    assert vocabulary("a", "").codes == [*model.vocabulary.codes, "diagnosis/GROUP/mine"]
+    assert vocabulary("b", "stored in the vocabulary") == vocabulary("c", tmp_path / "mine.csv") == vocabulary("d", "")
+    with pytest.raises(mpvaa.InputError, match="grouped codes by another map"):
+        vocabulary("e", tmp_path / "other.csv")
 
 
 def test_a_history_of_4096_codes_trains_and_embeds_whole(tmp_path):

@@ -13,8 +13,9 @@ from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.runs.lock import LOCK_FILE
 from mpvaa_jax.splits import split_patients
 from mpvaa_jax.training.feed import Sampler
-from mpvaa_jax.training.transfer import grow_vocabulary, open_donor
+from mpvaa_jax.training.transfer import grow_vocabulary, inherited_groups, open_donor
 from mpvaa_jax.views.cuts import Cuts, at_patients, has_code
+from mpvaa_jax.views.histories import token_bounds
 from mpvaa_jax.views.layouts import Profile
 from mpvaa_jax.views.timeline import Timeline, encode
 from mpvaa_jax.views.vocabulary import fit_vocabulary
@@ -41,7 +42,7 @@ def begin(run: RunFolder, cohort: Cohort, config: Config) -> Timeline:
     inherited = donor.parts if donor and donor.source else {}
     parts = split_patients(cohort, config.split, inherited)
     training = (parts == "train").to_numpy()
-    vocabulary = fit_vocabulary(cohort, training, config.views)
+    vocabulary = fit_vocabulary(cohort, training, config.views, inherited_groups(donor, config))
     if donor:
         vocabulary = grow_vocabulary(donor.vocabulary, vocabulary)
     timeline = encode(cohort, vocabulary, config.views)
@@ -64,7 +65,7 @@ def _profile(timeline: Timeline, sampler: Sampler, training: np.ndarray, config:
     whole = at_patients(cohort)
     whole = whole[training[cohort.visit_patient[whole.visit]] & has_code(cohort, whole)]
     visits = whole.visit - timeline.first_visit[whole.visit]
-    tokens = timeline.tokens.first[whole.visit + 1] - timeline.tokens.first[timeline.first_visit[whole.visit]]
+    tokens = token_bounds(timeline, whole)
     heavy: Cuts = whole[np.union1d(*(np.argsort(-size, kind="stable")[: _PROFILED // 8] for size in (visits, tokens)))]
     typical = Profile.measure(timeline, sampler.epoch(0)[:_PROFILED], training, graphs=graphs)
     largest = np.maximum(typical.largest, Profile.measure(timeline, heavy, training, graphs=graphs).largest)

@@ -18,6 +18,7 @@ from mpvaa_jax.views import demographics, labs, notes
 
 UNKNOWN = "unknown//"
 """The key of code 0, which stands for all of a visit's codes that the vocabulary lacks."""
+Groups = dict[str, list[str | None]]
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Vocabulary:
     annotated: bool
     """Whether note terms come from a lexicon or annotations, and not from `dictionary` and plain words."""
     icd_stems: bool
-    groups: dict[str, list[str | None]]
+    groups: Groups
     """The user's map, as the columns kind, system, code and group."""
 
     @property
@@ -61,7 +62,10 @@ class Vocabulary:
         return np.maximum(pd.Index(self.codes, dtype=object).get_indexer(self.grouped(keys)), 0)
 
 
-def fit_vocabulary(cohort: Cohort, training: Bool[np.ndarray, " patients"], config: ViewsConfig) -> Vocabulary:
+def fit_vocabulary(
+    cohort: Cohort, training: Bool[np.ndarray, " patients"], config: ViewsConfig, groups: Groups | None = None
+) -> Vocabulary:
+    """`groups` is another vocabulary's map, to use in place of reading `views.grouping`."""
     visits = training[cohort.visit_patient]
     rows = cohort.codes[visits[cohort.codes.visit.to_numpy()]]
     if rows.empty:
@@ -71,8 +75,8 @@ def fit_vocabulary(cohort: Cohort, training: Bool[np.ndarray, " patients"], conf
     blank = Vocabulary([UNKNOWN], [""], [0], {}, {}, {}, len(cohort.spans) > 0, config.grouping == "icd3", {})
     names = dict(cohort.names)
     keys = cohort.codes.code.cat.categories
-    if config.grouping and not blank.icd_stems:
-        table = read_groups(config.grouping)
+    if groups or (config.grouping and not blank.icd_stems):
+        table = pd.DataFrame(groups | {"name": None}, dtype="string") if groups else read_groups(config.grouping)
         listed = look_up(keys, table)
         if (listed < 0).all():
             raise InputError(f"views.grouping: {config.grouping} lists none of the cohort's codes.")
