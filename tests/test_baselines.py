@@ -135,6 +135,22 @@ def test_gloves_loss_is_weighted_least_squares_on_log_counts():
         )
 
 
+@pytest.mark.parametrize("module", [glove, word2vec])
+def test_a_cohort_with_more_pairs_gets_larger_batches(study, module, monkeypatch):
+    sizes = []
+
+    def fit(study, loss, weights, sample, rate):
+        sizes.append(len(sample(np.random.default_rng(0), "train")[0]))
+        return weights
+
+    monkeypatch.setattr(module, "fit", fit)
+    monkeypatch.setattr(module, "_FEWEST_PAIRS", 1)
+    for patients in (20, 400):
+        parts = np.where(np.arange(len(study.parts)) < patients, "train", "test")
+        BASELINES[module.__name__.rpartition(".")[2]](Study(study.cohort, parts, study.config))
+    assert sizes[1] > 3 * sizes[0] > 0
+
+
 def test_skip_gram_pushes_negatives_away():
     weights = {"own": np.array([[2.0]]), "context": np.array([[1.0], [0.5], [-1]])}
     assert word2vec.loss(weights, ([0], [0], np.array([[1, 2]]))) == pytest.approx(

@@ -9,6 +9,8 @@ from helpers import ROOT, cli, frames_of
 import mpvaa_jax as mpvaa
 from mpvaa_jax.model import MPVAA
 from mpvaa_jax.model.losses import reconstruction_loss
+from mpvaa_jax.views.histories import build_histories
+from mpvaa_jax.views.sketch import _counts
 
 
 def embed(model, frames, at="visits", **options):
@@ -85,6 +87,15 @@ def test_swapping_pooled_vectors_between_patients_raises_the_loss(model, cohort)
             others + loss(batch, np.where(batch.mask, (slots + 1) % filled, slots)),
         )
     assert others > 1.02 * own
+
+
+def test_the_sketch_is_applied_to_the_counts_that_it_was_fitted_on(model, cohort):
+    batches, weights = model.batches(cohort), model.params["sketch"]
+    histories = build_histories(batches.timeline, batches.cuts, graphs=False)
+    counts = _counts(histories, len(weights["codes"]), len(weights["features"]))
+    parts = model.collect(batches, lambda batch: model.compiled(model.params, batch, key=None).parts)
+    expected = counts @ np.vstack([weights[name] for name in ("codes", "features", "length")])
+    np.testing.assert_allclose(parts[:, :-1, model.config.model.learned :].sum(axis=1), expected, atol=1e-5)
 
 
 def test_a_time_sees_only_what_was_known_by_then(model):
