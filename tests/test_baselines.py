@@ -22,7 +22,7 @@ from mpvaa_jax.baselines import (
     word2vec,
 )
 from mpvaa_jax.baselines.study import Study
-from mpvaa_jax.baselines.trainer import dense_weights
+from mpvaa_jax.baselines.trainer import dense_weights, recurrent_weights
 from mpvaa_jax.splits import split_patients
 from mpvaa_jax.training.cohort_graph import fit_cohort_graph
 from mpvaa_jax.views.cuts import Cuts
@@ -222,8 +222,16 @@ def test_the_lstm_decoder_sees_the_visits_only_through_the_encoders_state():
         np.array([2]),
         lstm_ae._PerView(),
     )
-    weights = jax.jit(network.init)(jax.random.key(0), x, lengths)
+    weights = recurrent_weights(network, 0, x, lengths)
     reach = (
         np.abs(jax.jit(jax.grad(lambda x: network.apply(weights, x, lengths)[1][0, 0, 1].sum()))(x)).sum(axis=-1)[0] > 0
     )
     assert reach.tolist() == [[False, True, False]] * 2 + [[False] * 3] * 2
+
+
+def test_recurrent_kernels_start_orthogonal_without_a_factorisation_that_can_deadlock():
+    inputs, network = (np.zeros((1, 2, 3, 5), np.float32), np.array([2])), lstm_ae._PerView()
+    assert "lapack" not in jax.jit(network.init).lower(jax.random.key(0), *inputs).as_text()
+    weights = recurrent_weights(network, 0, *inputs)["params"]
+    kernels = np.array([weights[f"OptimizedLSTMCell_{n}"][f"h{gate}"]["kernel"] for n in (0, 1) for gate in "ifgo"])
+    np.testing.assert_allclose(kernels @ kernels.mT, np.broadcast_to(np.eye(5), (8, 3, 5, 5)), atol=1e-5)

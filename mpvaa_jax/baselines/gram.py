@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from mpvaa_jax.baselines.glove import fit_glove
 from mpvaa_jax.baselines.study import Embedder, Study
-from mpvaa_jax.baselines.trainer import BATCH, Weights, dense, dense_weights, fit
+from mpvaa_jax.baselines.trainer import BATCH, RECURRENT, Weights, dense, dense_weights, fit, recurrent_weights
 from mpvaa_jax.baselines.visits import Visits, from_code_vectors
 from mpvaa_jax.records.codemaps import look_up, read_groups
 from mpvaa_jax.views.graphs import incidence
@@ -55,7 +55,7 @@ def gram(study: Study) -> Embedder:
     visits, rng, width = Visits.of(study), np.random.default_rng(study.config.seed), study.width
     nodes = ancestry(study.timeline.vocabulary.codes, study.config.eval.hierarchy)
     above = incidence(np.nonzero(nodes >= 0)[0], nodes[nodes >= 0], (len(nodes), nodes.max() + 1))
-    gru = nn.RNN(nn.GRUCell(width))
+    gru = nn.RNN(nn.GRUCell(width, recurrent_kernel_init=RECURRENT))
 
     def loss(weights: Weights, batch: tuple[Array, Array]) -> Float[Array, ""]:
         history, following = batch
@@ -73,7 +73,7 @@ def gram(study: Study) -> Embedder:
         "child": dense_weights(rng, width, _ATTENTION_WIDTH),
         "ancestor": dense_weights(rng, width, _ATTENTION_WIDTH),
         "score": rng.standard_normal(_ATTENTION_WIDTH, np.float32) * 0.1,
-        "gru": jax.jit(gru.init)(jax.random.key(study.config.seed), jnp.zeros((1, 1, width))),
+        "gru": recurrent_weights(gru, study.config.seed, jnp.zeros((1, 1, width))),
         "out": dense_weights(rng, width, visits.count),
     }
     return from_code_vectors(study, np.asarray(code_vectors(fit(study, loss, weights, sample), nodes)))

@@ -1,5 +1,6 @@
 """LSTM-AE: for each view, an LSTM autoencoder of the sequence of visits. A history is the mean of the views' states."""
 
+import functools
 from typing import Any
 
 import flax.linen as nn
@@ -10,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from mpvaa_jax.baselines.fusions import view_tables
 from mpvaa_jax.baselines.study import Embedder, Study
-from mpvaa_jax.baselines.trainer import Weights, fit
+from mpvaa_jax.baselines.trainer import RECURRENT, Weights, fit, recurrent_weights
 from mpvaa_jax.baselines.visits import Known, Visits, over_histories
 
 _VISITS = 8
@@ -24,8 +25,9 @@ class _Autoencoder(nn.Module):
     def __call__(self, x: Float[Array, "batch visits width"], lengths: Int[Array, " batch"]) -> tuple[Array, Array]:
         """The encoder's last state, and the visits rebuilt from that state alone."""
         width = x.shape[-1]
-        carry, _ = nn.RNN(nn.OptimizedLSTMCell(width), return_carry=True)(x, seq_lengths=lengths)
-        states: Any = nn.RNN(nn.OptimizedLSTMCell(width))(jnp.zeros((*x.shape[:2], 1)), initial_carry=carry)
+        cell = functools.partial(nn.OptimizedLSTMCell, width, recurrent_kernel_init=RECURRENT)
+        carry, _ = nn.RNN(cell(), return_carry=True)(x, seq_lengths=lengths)
+        states: Any = nn.RNN(cell())(jnp.zeros((*x.shape[:2], 1)), initial_carry=carry)
         return carry[1], nn.Dense(width)(states)
 
 
@@ -52,7 +54,7 @@ def lstm_ae(study: Study) -> Embedder:
     def sample(rng: np.random.Generator, part: str) -> tuple[np.ndarray, np.ndarray]:
         return sequences(visits.codes, visits.leading_up_to(visits.draw(rng, part, _BATCH), _VISITS))
 
-    weights = jax.jit(_PerView().init)(jax.random.key(study.config.seed), *sample(np.random.default_rng(0), "train"))
+    weights = recurrent_weights(_PerView(), study.config.seed, *sample(np.random.default_rng(0), "train"))
     weights = fit(study, _loss, weights, sample)
     encode = jax.jit(lambda weights, *batch: _PerView().apply(weights, *batch)[0].mean(axis=1))
 

@@ -3,15 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
+import flax.linen as nn
 import jax
 import numpy as np
 import optax
+from flax import traverse_util
 from jaxtyping import Array, Float
 
 from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.errors import TrainingError
 
 BATCH = 128
+RECURRENT = nn.initializers.normal(1.0)
 Weights = dict[str, Any]
 Sample = Callable[[np.random.Generator, str], Any]
 """Draws a batch from the patients of one part."""
@@ -30,6 +33,23 @@ def dense_weights(rng: np.random.Generator, inputs: int, outputs: int) -> Weight
         "w": rng.standard_normal((inputs, outputs), np.float32) * inputs**-0.5,
         "b": np.zeros(outputs, np.float32),
     }
+
+
+def recurrent_weights(network: nn.Module, seed: int, *inputs: Any) -> Any:
+    """Initial weights for cells made with `recurrent_kernel_init=RECURRENT`, whose kernels become orthogonal.
+
+    NumPy does that, because on a CPU two of JAX's batched QR factorisations at once can deadlock its threads.
+    """
+
+    def orthogonal(path: tuple[str, ...], values: np.ndarray) -> np.ndarray:
+        if path[-1] != "kernel" or not path[-2].startswith("h"):
+            return values
+        q, r = np.linalg.qr(values)
+        return q * np.sign(np.diagonal(r, axis1=-2, axis2=-1))[..., None, :]
+
+    return traverse_util.path_aware_map(
+        orthogonal, jax.device_get(jax.jit(network.init)(jax.random.key(seed), *inputs))
+    )
 
 
 def dense(weights: Weights, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
