@@ -126,6 +126,7 @@ def test_eval_writes_every_task_and_floor_and_keeps_text_as_text(own, frames, tm
 def test_spreadsheet_cells_stay_text_and_numbers_stay_numbers():
     table = pd.DataFrame({"id": ["=1+1", "-123", "@x", "-a"], "value": -1.5})
     assert spreadsheet_csv(table).split()[1:] == ["'=1+1,-1.5", "-123,-1.5", "'@x,-1.5", "'-a,-1.5"]
+    assert spreadsheet_csv(pd.DataFrame({"mixed": [7499, 2.66]}, dtype=object)).split()[1:] == ["7499", "2.66"]
 
 
 def test_shuffled_labels_score_at_chance(own):

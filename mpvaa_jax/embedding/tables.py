@@ -43,7 +43,12 @@ def spreadsheet_csv(table: pd.DataFrame) -> str:
         risky = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
         return f"'{cell}" if risky and not str(cell).removeprefix("-").isdecimal() else cell
 
-    worded = {name: table[name].map(defuse) for name in table if not pd.api.types.is_numeric_dtype(table[name])}
+    # As objects, so that the whole numbers of a mixed column do not become floats.
+    worded = {
+        name: pd.Series([defuse(cell) for cell in table[name]], table.index, object)
+        for name in table
+        if not pd.api.types.is_numeric_dtype(table[name])
+    }
     return table.assign(**worded).rename(columns=defuse).to_csv(index=False, lineterminator="\n")
 
 
