@@ -213,7 +213,15 @@ def test_visit_encoders_start_from_glove_and_differ_in_depth(study, monkeypatch)
     ]
     monkeypatch.setattr(visit_encoders, "fit", lambda study, loss, weights, sample: weights)
     untrained = Study(study.cohort, study.parts, study.config)
-    np.testing.assert_allclose(vectors(untrained, "lin", "q"), vectors(study, "glove", "q"), atol=1e-6)
+    start, own = vectors(untrained, "lin", "q"), vectors(study, "glove", "q")
+    np.testing.assert_allclose(start / np.linalg.norm(start), own / np.linalg.norm(own), atol=1e-6)
+
+
+def test_the_large_sums_of_long_visits_do_not_kill_the_mlps_units(study, monkeypatch):
+    large = 30 * (glove.glove_vectors(study) + 1)
+    monkeypatch.setattr(visit_encoders, "glove_vectors", lambda study: large)
+    codes = vectors(Study(study.cohort, study.parts, study.config), "nl-mlp", "p")
+    assert (codes.std(axis=0) > 0).mean() > 0.7
 
 
 def test_the_lstm_decoder_sees_the_visits_only_through_the_encoders_state():

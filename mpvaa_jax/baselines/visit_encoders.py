@@ -22,6 +22,13 @@ def encode(weights: Weights, codes: Any, activations: int) -> Float[Array, "visi
     return jax.nn.relu(dense(weights["second"], x)) if activations == 2 else x
 
 
+def _start(study: Study) -> Float[np.ndarray, "codes width"]:
+    """GloVe's vectors, shrunk until a visit's sum is of unit size. The sum of a long visit's would kill most ReLUs."""
+    vectors, visits = glove_vectors(study), Visits.of(study)
+    sums = visits.codes[visits.of_part["train"]] @ vectors
+    return vectors / max(1.0, float(np.sqrt(np.square(sums).mean())))
+
+
 def _encoder(study: Study, activations: int) -> Embedder:
     visits, rng = Visits.of(study), np.random.default_rng(study.config.seed)
 
@@ -37,7 +44,7 @@ def _encoder(study: Study, activations: int) -> Embedder:
         "second": dense_weights(rng, study.width, study.width),
         "out": dense_weights(rng, study.width, visits.count),
     }
-    weights = fit(study, loss, {"codes": glove_vectors(study)} | layers, sample)
+    weights = fit(study, loss, {"codes": _start(study)} | layers, sample)
     return over_histories(study, lambda known: known.mean(np.asarray(encode(weights, known.codes, activations))))
 
 

@@ -19,7 +19,7 @@ from mpvaa_jax.progress import reporter
 from mpvaa_jax.runs.folder import write_atomically
 from mpvaa_jax.views.cuts import Cuts
 
-_SCORING_VERSION = 2
+_SCORING_VERSION = 3
 """Raise it when a probe, a metric or a baseline changes, so that kept scores are computed again."""
 
 
