@@ -41,7 +41,7 @@ def recurrent_weights(network: nn.Module, seed: int, *inputs: Any) -> Any:
     NumPy does that, because on a CPU two of JAX's batched QR factorisations at once can deadlock its threads.
     """
 
-    def orthogonal(path: tuple[str, ...], values: np.ndarray) -> np.ndarray:
+    def orthogonal(path: tuple[Any, ...], values: np.ndarray) -> np.ndarray:
         if path[-1] != "kernel" or not path[-2].startswith("h"):
             return values
         q, r = np.linalg.qr(values)
