@@ -64,5 +64,6 @@ def test_ridge_and_softmax_probes(cases, width, dense):
             probe.predict(x), Ridge(penalty).fit(plain, np.eye(4)[label]).predict(plain), atol=2e-3
         )
     for penalty, probe in zip(probes.SOFTMAX_PENALTIES, probes._softmax_path(*arguments), strict=True):
-        expected = LogisticRegression(C=1 / penalty, tol=1e-8, max_iter=1000).fit(plain, label).predict_proba(plain)
+        reference = probes._penalised(LogisticRegression(tol=1e-8, max_iter=1000), penalty)
+        expected = reference.fit(plain, label).predict_proba(plain)
         np.testing.assert_allclose(softmax(probe.predict(x), axis=1), expected, atol=2e-2)

@@ -77,6 +77,11 @@ def scalings(x: Vectors) -> list[Scaling]:
     ]
 
 
+def _penalised(model: LogisticRegression, penalty: float) -> LogisticRegression:
+    """scikit-learn takes the penalty as `alpha` from 1.10, and before that its inverse as `C`."""
+    return model.set_params(alpha=penalty) if hasattr(model, "alpha") else model.set_params(C=1 / penalty)
+
+
 def logistic_probe(x: Vectors, labels: Bool[np.ndarray, " cases"], judge: Judge) -> Probe:
     """It predicts log odds."""
 
@@ -85,7 +90,7 @@ def logistic_probe(x: Vectors, labels: Bool[np.ndarray, " cases"], judge: Judge)
         for penalty in LOGISTIC_PENALTIES:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", ConvergenceWarning)
-                model.set_params(C=1 / penalty).fit(scaled, labels)
+                _penalised(model, penalty).fit(scaled, labels)
             yield scaling.linear(model.coef_[0].astype(np.float32), float(model.intercept_[0]), f"logistic {penalty:g}")
 
     return best_of(map(path, scalings(x)), judge)
