@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.experimental.compilation_cache import compilation_cache
 
 from mpvaa_jax.config import RuntimeConfig
 from mpvaa_jax.errors import InputError
@@ -36,6 +37,11 @@ def connect(runtime: RuntimeConfig) -> Topology:
         # JAX's own preemption service would take SIGTERM for itself.
         jax.config.update("jax_enable_preemption_service", False)
         jax.distributed.initialize(**options)
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        # Only the first host would find its programs there, which saves no time. And on JAX 0.12 the collectives
+        # of a loaded program wait forever for those of a freshly compiled one.
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
     if runtime.attention == "fused" and (jax.default_backend() != "gpu" or runtime.dtype != "bfloat16"):
         raise InputError("runtime.attention=fused is cuDNN's kernel: it needs a GPU and runtime.dtype=bfloat16.")
     return Topology(jax.local_device_count(), jax.process_count(), jax.process_index())
