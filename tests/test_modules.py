@@ -94,6 +94,13 @@ def test_no_decoder_position_depends_on_its_own_or_a_later_input():
     np.testing.assert_array_equal(reach > 0, (source < output) & (segment[source] == segment[output]))
 
 
+def test_the_first_gradient_of_a_deep_decoder_is_of_ordinary_size():
+    decoder, x, fused = MultiViewDecoder(heads=2, layers=3), normal(5, 16), normal(1, 16)
+    params = jax.jit(decoder.init)(KEY, x, fused)
+    gradients = jax.jit(jax.grad(lambda p: (decoder.apply(p, x, fused) * normal(5, 16, seed=1)).mean()))(params)
+    assert max(np.abs(leaf).max() for leaf in jax.tree.leaves(gradients)) < 10
+
+
 def test_gcn_matches_jraphs_graph_convolution():
     upper = np.triu(np.random.default_rng(0).random((70, 70)) < 0.4, 1)
     senders, receivers = np.nonzero(upper | upper.T)

@@ -9,9 +9,17 @@ from mpvaa_jax.model.encoder import Layer, Tokens
 
 
 class DecoderLayer(Layer):
+    offset: bool = False
+    """Starts the first norm's bias off zero.
+
+    A sequence's first input is zero, and with zero biases so is that token's state at every later norm, each of
+    which then multiplies its gradient by 1,000. Float32 bears that in one layer, but Adam overflows on three.
+    """
+
     @nn.compact
     def __call__(self, x: Tokens, segment: Int[Array, " tokens"], gate: Float[Array, "tokens *slots width"]) -> Tokens:
-        own = self.add_and_norm("attention_norm", x, self.attention("attention", causal=True)(x, segment))
+        bias = nn.initializers.normal(0.1) if self.offset else nn.initializers.zeros
+        own = self.add_and_norm("attention_norm", x, self.attention("attention", causal=True)(x, segment), bias)
         # C is made of the decoder's own states, so this attention must be causal too.
         cross_view = gate if gate.ndim == 3 else gate * own
         attended = self.attention("view_attention", causal=True)(own, segment, cross_view)
@@ -40,7 +48,7 @@ class MultiViewDecoder(Layer):
             fused = nn.softmax(jnp.tanh(fused)) * (x.shape[-1] if self.scaled_gate else 1)
         gate = fused.astype(self.compute.dtype)[segment]
         kind = nn.remat(DecoderLayer) if self.compute.remat else DecoderLayer
+        options = self.heads, self.feedforward, self.dropout, self.window, self.compute
         for number in range(self.layers):
-            layer = kind(self.heads, self.feedforward, self.dropout, self.window, self.compute, name=f"layer_{number}")
-            x = layer(x, segment, gate)
+            x = kind(*options, offset=number == 0 and self.layers > 1, name=f"layer_{number}")(x, segment, gate)
         return x

@@ -2,6 +2,7 @@
 
 import flax.linen as nn
 import jax.numpy as jnp
+from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float, Int
 
 from mpvaa_jax.model.attention import Compute, MultiHeadAttention
@@ -23,10 +24,10 @@ class Layer(nn.Module):
     def attention(self, name: str, *, causal: bool) -> MultiHeadAttention:
         return MultiHeadAttention(self.heads, causal, self.window, self.compute, name=name)
 
-    def add_and_norm(self, name: str, x: Tokens, change: Tokens) -> Tokens:
+    def add_and_norm(self, name: str, x: Tokens, change: Tokens, bias: Initializer = nn.initializers.zeros) -> Tokens:
         """Eqs. 8, 10, 15 and 17. Dropout is on when `apply` is given a `dropout` key."""
         change = nn.Dropout(self.dropout, deterministic=not self.has_rng("dropout"))(change)
-        return nn.LayerNorm(dtype=self.compute.dtype, use_fast_variance=False, name=name)(x + change)
+        return nn.LayerNorm(dtype=self.compute.dtype, bias_init=bias, use_fast_variance=False, name=name)(x + change)
 
     def feed_forward(self, x: Tokens) -> Tokens:
         """Eqs. 9-10 and 16-17."""
