@@ -196,9 +196,9 @@ def test_removing_the_view_that_holds_the_signal_loses_it(tmp_path, view):
             text=np.where(warned, "ankles swollen today", "ankles normal today")
         )
     cohort = mpvaa.Cohort.from_frames(**frames)
-    trained = mpvaa.train(
-        cohort, TINY, tmp_path, graph={"scope": "none"}, views={"max_tokens": 128}, runtime={"row_tokens": 128}
-    )
+    small = {"graph": {"scope": "none"}, "views": {"max_tokens": 128}, "runtime": {"row_tokens": 128}}
+    quick = {"train": {"epochs": 2}, "model": {"dropout": 0}, "eval": {"draws": 1}}
+    trained = mpvaa.train(cohort, TINY, tmp_path, **small, **quick)
     found = mpvaa.evaluate(trained, cohort, tasks=HEART, compare=[f"no-{view}"])["tasks"]["heart_failure"]
     assert found["mpvaa"]["auroc"]["value"] > 0.9
     assert found[f"no-{view}"]["auroc"]["value"] < 0.62
