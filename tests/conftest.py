@@ -16,8 +16,9 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.environ["MPVAA_TEST_SCRATC
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 # The plain emitters compile in two thirds of the time. Later versions of XLA abort on their flag.
-_plain_emitters = " --xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else ""
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _plain_emitters)
+if version("jaxlib").startswith("0.10."):
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 from helpers import TINY, frames_of, write_frames
