@@ -14,8 +14,9 @@ from steps import gradients, setting_up
 import mpvaa_jax as mpvaa
 from mpvaa_jax.runs import lock
 from mpvaa_jax.runs.folder import RunFolder
+from mpvaa_jax.training.journal import Journal
 from mpvaa_jax.training.start import begin
-from mpvaa_jax.training.step import Stepper, _compiled_with, replicate
+from mpvaa_jax.training.step import State, Stepper, _compiled_with, replicate
 
 
 @pytest.fixture
@@ -170,6 +171,13 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_checkpoint(c
         mpvaa.train(cohort, TINY, tmp_path, train={"checkpoint_every": 3})
     assert mpvaa.restore(tmp_path).step == 9
     assert np.isfinite(mpvaa.restore(tmp_path).embed(cohort)).all(axis=None)
+
+
+def test_an_overflowed_moment_is_named_and_not_saved(tmp_path):
+    journal = Journal(RunFolder(tmp_path), 0, writes=True, tensorboard=False)
+    with pytest.raises(mpvaa.TrainingError, match="optimizer's moment is not finite at step 7"):
+        journal.checkpoint(7, replicate(State({"w": np.ones(2)}, {}, {"nu": np.array([1, np.inf])}, None)))
+    assert not RunFolder(tmp_path).checkpoints.steps()
 
 
 def test_two_trainers_cannot_share_a_folder(cohort, run, tmp_path):

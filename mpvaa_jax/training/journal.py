@@ -71,16 +71,16 @@ class Journal:
             self._board.close()
 
 
-def not_finite(step: int) -> TrainingError:
+def not_finite(step: int, what: str = "The loss") -> TrainingError:
     return TrainingError(
-        f"The loss is not finite at step {step}, so training stopped. The last good checkpoint is kept. "
+        f"{what} is not finite at step {step}, so training stopped. The last good checkpoint is kept. "
         "Start a new run with a lower train.learning_rate, or with train.clip_norm set."
     )
 
 
 def _finite(tree: Any, step: int) -> Any:
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)):
-        raise not_finite(step)
+        raise not_finite(step, "A weight or an optimizer's moment")
     return tree
 
 
