@@ -43,3 +43,7 @@ for epoch in range(5):
     print(f"epoch {epoch + 1}: loss {np.mean(values):.3f}")
 
 tuned = model.with_params(params["encoder"])  # It embeds, explains and exports like any other model.
+vectors = tuned.embed(cohort)
+if not np.isfinite(vectors).all(axis=None):
+    sys.exit("Fine-tuning diverged: some vectors are not finite. Lower the learning rates.")
+print(f"The fine-tuned model gives {len(vectors):,} finite vectors of width {tuned.width}.", file=sys.stderr)

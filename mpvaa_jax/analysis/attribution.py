@@ -2,7 +2,8 @@
 
 A code's contribution is its Shapley value, estimated by adding the history's codes one at a time in
 random orders. Every partial history is embedded for real, with graphs of its own. The views need no
-estimate, since the patient vector is a sum over them (eq. 18).
+estimate, since the patient vector is a sum over them (eq. 18). A view's encoder reads the codes too, so
+a view is credited only with what changes when its own features are taken away.
 """
 
 import dataclasses
@@ -81,7 +82,7 @@ def explain(
     if (other is not None and probe is not None) or orders < 1:
         raise InputError("Give `other` or `probe`, not both, and at least one order.")
     batches = model.batches(cohort.select([str(patient)]))
-    parts = model.collect(batches, lambda batch: model.compiled(model.params, batch, key=None).parts)[0].astype(float)
+    parts = _parts(model, batches)
     vector, baseline = parts.sum(axis=0), 0.0
     length = max(float(np.linalg.norm(vector)), 1e-12)
     if probe is not None:
@@ -111,21 +112,35 @@ def explain(
             "contribution": _shapley(model, batches, row, direction, orders, seed),
         }
     )
-    views = pd.Series(
-        parts @ direction,
-        pd.Index([*model.config.model.views, "code counts", "forecast"], name="view"),
-        name="contribution",
-    )
     return Explanation(
         subject=subject,
         score=float(vector @ direction + baseline),
         baseline=baseline,
         codes=codes.sort_values("contribution", ascending=False, kind="stable"),
         visits=codes.groupby("visit_id", sort=False).contribution.sum(),
-        views=views[parts.any(axis=1)],
+        views=_view_contributions(model, batches, parts, direction),
         _model=model,
         _batches=batches,
     )
+
+
+def _parts(model: Model, batches: Batches) -> Float[np.ndarray, "terms width"]:
+    return model.collect(batches, lambda batch: model.compiled(model.params, batch, key=None).parts)[0].astype(float)
+
+
+def _view_contributions(
+    model: Model, batches: Batches, parts: Float[np.ndarray, "terms width"], direction: Vector
+) -> pd.Series:
+    """What each view's features add, then what the encoders make of the codes alone, then the other terms."""
+    views = model.config.model.views
+    codes_alone = dataclasses.replace(batches, timeline=batches.timeline.without_features())
+    from_codes = _parts(model, codes_alone)[: len(views)]
+    terms = dict(zip(views, parts[: len(views)] - from_codes, strict=True)) | {"encoded codes": from_codes.sum(axis=0)}
+    for name, part in zip(("code counts", "forecast"), parts[len(views) :], strict=True):
+        if part.any():
+            terms[name] = part
+    contributions = pd.Series({name: term @ direction for name, term in terms.items()}, name="contribution")
+    return contributions.rename_axis("view")
 
 
 def _shapley(

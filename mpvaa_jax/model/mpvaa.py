@@ -193,7 +193,9 @@ class MPVAA(nn.Module):
         if forecast is not None:
             codes: Array = self.sketch.get_variable("params", "codes")
             # The sketch scales the codes' counts, and the forecast has a scale of its own.
-            unit = codes / jnp.linalg.norm(codes, axis=-1).max()
+            # The root comes last, because the length of a zero row, such as the unknown code's, has no gradient.
+            longest_squared = jnp.square(codes).sum(axis=-1).max()
+            unit = codes / jnp.sqrt(jnp.where(longest_squared > 0, longest_squared, 1))
             scale = self.config.model.forecast_scale * self.forecast_spread.factor()
             ahead = jnp.where(batch.mask[:, None], scale * _root_shares(forecast) @ unit, 0)
         return jnp.concatenate([parts, ahead[:, None]], axis=1)

@@ -21,6 +21,10 @@ from mpvaa_jax.views.timeline import Timeline
 
 T = TypeVar("T")
 _SMALLEST_TAIL = 256
+_HIDING = 0.25
+"""A step hides a code of n training patients with a chance of 0.25 / (0.25 + n)."""
+_HIDING_STREAM = 1
+"""Keeps those draws apart from the order of an epoch, which has the same seed."""
 
 
 class Round(NamedTuple):
@@ -89,6 +93,7 @@ class Feeder:
     def __init__(self, timeline: Timeline, profile: Profile, config: Config, topology: Topology, size: int) -> None:
         """`size` is the number of histories in an epoch."""
         self._timeline, self._topology, self._rows = timeline, topology, config.runtime.rows_per_device
+        self._config = config
         self._graphs = config.graph.scope == "patient"
         self._following = next_visits(timeline.cohort) if config.model.predicts_next_visit else None
         step_tokens = 1.2 * min(config.train.batch_size, size) * profile.mean[1]
@@ -100,8 +105,20 @@ class Feeder:
         if self._at_once == 1 and step_tokens > tokens >= 4 * _SMALLEST_TAIL:
             self.tail = profile.layout(round_up(tokens / 4, TOKEN_STEP), room=0)
 
-    def work(self, cuts: Cuts) -> Work:
-        histories = build_histories(self._timeline, cuts, graphs=self._graphs, following=self._following)
+    def hidden_codes(self, step: int) -> Bool[np.ndarray, " codes"] | None:
+        """The codes that a training step reads as the unknown code, which is how that code is trained.
+
+        Rare codes are hidden most often, since the codes that a model has never seen are rare ones too.
+        None is hidden where codes have no vector of their own, as in the paper.
+        """
+        if not self._config.model.code_vectors:
+            return None
+        patients = np.array(self._timeline.vocabulary.patients)
+        rng = np.random.default_rng([self._config.seed, step, _HIDING_STREAM])
+        return rng.random(len(patients)) < _HIDING / (_HIDING + patients)
+
+    def work(self, cuts: Cuts, hidden: Bool[np.ndarray, " codes"] | None = None) -> Work:
+        histories = build_histories(self._timeline, cuts, graphs=self._graphs, following=self._following, hidden=hidden)
         sizes = needs(histories)
         layout = widen(self.layout, sizes)
         rows = [(layout, row) for row in first_fit(sizes, layout)]

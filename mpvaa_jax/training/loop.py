@@ -11,7 +11,7 @@ import numpy as np
 from mpvaa_jax.config import Config
 from mpvaa_jax.errors import Interrupted
 from mpvaa_jax.progress import reporter
-from mpvaa_jax.training.feed import Feeder, Sampler, ahead
+from mpvaa_jax.training.feed import Feeder, Sampler, Work, ahead
 from mpvaa_jax.training.journal import Journal, not_finite
 from mpvaa_jax.training.phases import Phase
 from mpvaa_jax.training.step import State, replicate, to_host
@@ -35,7 +35,11 @@ class Loop:
         """Trains from step `first` to the end of the phase."""
         state, base, runtime = replicate(state), phase.steps.start, self.config.runtime
         tally, steps = phase.stepper.empty(state.params), range(first, phase.steps.stop)
-        works = ahead(lambda step: self.feeder.work(self.sampler.step(step - base)), steps, runtime.prefetch)
+
+        def work_of(step: int) -> Work:
+            return self.feeder.work(self.sampler.step(step - base), self.feeder.hidden_codes(step))
+
+        works = ahead(work_of, steps, runtime.prefetch)
         losses, tokens, since, status = [], 0.0, time.perf_counter(), ""
         title = "Training" if phase.name == "model" else "Graph autoencoder"
         with reporter().task(title, len(phase.steps)) as advance, contextlib.ExitStack() as trace:

@@ -98,7 +98,10 @@ def _fit(run: RunFolder, timeline: Timeline, config: Config, topology: Topology)
 
     journal = Journal(run, step if item else -1, writes=topology.host == 0, tensorboard=config.runtime.tensorboard)
     with contextlib.closing(journal), hardware.stop_requests() as stop_request:
-        params = item["params"] if item else first_params(network, feeder.layout, timeline, parts == "train", journal)
+        if item:
+            params = item["params"]
+        else:
+            params = first_params(network, feeder.layout, timeline, parts == "train", sampler.cuts, journal)
         loop = Loop(config, sampler, feeder, validation.cuts, journal, stop_request, str(run.path / "profile"))
         for phase in phases:
             if step < phase.steps.stop:

@@ -80,6 +80,13 @@ def select_tokens(
     return cut[owner][fits], visit[owner][fits], row[fits]
 
 
+def _distinct_in_order(*keys: Int[np.ndarray, " rows"]) -> Int[np.ndarray, " distinct"]:
+    """One row for each combination of the keys, sorted by the first key, then by the second, and so on."""
+    order = np.lexsort(keys[::-1])
+    differs = np.diff(np.stack(keys)[:, order], prepend=-1).any(axis=0)
+    return order[differs]
+
+
 def build_histories(
     timeline: Timeline,
     cuts: Cuts,
@@ -87,10 +94,20 @@ def build_histories(
     graphs: bool = True,
     following: Int[np.ndarray, " visits"] | None = None,
     keep: TokenFilter | None = None,
+    hidden: Bool[np.ndarray, " codes"] | None = None,
 ) -> Histories:
-    """Every cut must have a code. With `following`, each visit's next, the next visit's codes come along."""
+    """Every cut must have a code. With `following`, each visit's next, the next visit's codes come along.
+
+    The `hidden` codes are read as if the vocabulary lacked them.
+    """
+    if hidden is None:
+        hidden = np.zeros(len(timeline.vocabulary.codes), bool)
     token_history, source_visit, row = select_tokens(timeline, cuts, keep)
     code = timeline.tokens.value[row]
+    if hidden[code].any():
+        code = np.where(hidden[code], 0, code)
+        kept = _distinct_in_order(token_history, source_visit, code)
+        token_history, source_visit, row, code = (column[kept] for column in (token_history, source_visit, row, code))
     token_visit, keys = pd.factorize((token_history << 32) | source_visit)
     visit_history, visit_row = keys >> 32, keys & 0xFFFFFFFF
     visit_counts = np.bincount(visit_history, minlength=len(cuts))
@@ -122,9 +139,10 @@ def build_histories(
     if graphs:
         published = found[0][1] < demographics.dice_features(timeline.config)
         token, fact = timeline.contexts.known(row, cuts.time[token_history])
+        named = code[token] > 0  # No note can mention the unknown code.
         dem, contexts = (
             (found[0][0][published], found[0][1][published]),
-            (token, timeline.contexts.value[fact]),
+            (token[named], timeline.contexts.value[fact[named]]),
         )
         graph = build_graphs(visit_history, token_visit, concept, dem, found[1], contexts)
         owners |= {
@@ -147,7 +165,8 @@ def build_histories(
     if following is not None:
         ahead = np.flatnonzero(following[cuts.visit] >= 0)
         asked, fact = timeline.tokens.known(following[cuts.visit[ahead]], np.full(len(ahead), np.inf))
-        owners["targets"], columns["targets.code"] = ahead[asked], timeline.tokens.value[fact]
+        target = timeline.tokens.value[fact]
+        owners["targets"], columns["targets.code"] = ahead[asked], np.where(hidden[target], 0, target)
 
     sizes = [np.bincount(owners.get(table, np.zeros(0, int)), minlength=len(cuts)) for table in TABLES]
     return Histories(columns, np.stack(sizes, axis=1), timeline.patient_hash[timeline.cohort.visit_patient[cuts.visit]])

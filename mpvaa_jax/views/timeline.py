@@ -1,5 +1,6 @@
 """A Cohort in a vocabulary's numbers: what each visit holds, and when it became known."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 
@@ -38,6 +39,11 @@ class Timeline:
     @functools.cached_property
     def patient_hash(self) -> UInt32[np.ndarray, " patients"]:
         return hash_ids(self.cohort.patient_ids).astype(np.uint32)
+
+    def without_features(self) -> "Timeline":
+        """The same codes, with no demographics, labs or notes."""
+        features = dict.fromkeys(VIEWS, Facts.none(len(self.cohort.visits)))
+        return dataclasses.replace(self, features=features, contexts=Facts.none(len(self.tokens.value)))
 
     def warn_about_gaps(self, views: tuple[View, ...]) -> None:
         """Says what a trained model cannot use here."""
