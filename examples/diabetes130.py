@@ -41,8 +41,14 @@ def convert(source: Path, out: Path) -> None:
 
     out.mkdir(parents=True, exist_ok=True)
     tables = {"visits": visits, "codes": codes[["visit_id", "kind", "system", "code", "name"]], "labs": labs}
-    for name, table in (tables | {"readmitted": labels}).items():
-        table.to_csv(out / f"{name}.csv", index=False)
+    tables["readmitted"] = labels
+    contents = {name: table.to_csv(index=False).encode() for name, table in tables.items()}
+    for name, content in contents.items():
+        path = out / f"{name}.csv"
+        if path.exists() and path.read_bytes() != content:
+            raise FileExistsError(f"{path} holds something else, and would be overwritten. Choose a new folder.")
+    for name, table in tables.items():
+        (out / f"{name}.csv").write_bytes(contents[name])
         print(f"{out / name}.csv: {len(table):,} rows")
 
 
@@ -54,4 +60,7 @@ if __name__ == "__main__":
     found = sorted(args.source.glob("diabetic_data.csv*")) if args.source.is_dir() else [args.source]
     if not found or not found[0].is_file():
         parser.error(f"there is no diabetic_data.csv at {args.source}")
-    convert(found[0], args.out)
+    try:
+        convert(found[0], args.out)
+    except FileExistsError as error:
+        parser.error(str(error))

@@ -7,6 +7,7 @@ default never changes: recipes change in `configs/`, and a new field defaults to
 import dataclasses
 import math
 import os
+import re
 import tomllib
 import typing
 import zoneinfo
@@ -188,6 +189,16 @@ class Config:
 
     def replace(self, changes: Mapping[str, Any]) -> "Config":
         """A copy with some settings changed, given as dotted keys or as nested tables."""
+        changed, before = self._with(changes), self.flat()
+        check_limits({key: value for key, value in changed.flat().items() if value != before[key]})
+        return changed
+
+    @classmethod
+    def from_stored(cls, settings: Mapping[str, Any]) -> "Config":
+        """The config that a run stored. The limits on new settings do not apply, so that every run opens."""
+        return cls()._with(settings)
+
+    def _with(self, changes: Mapping[str, Any]) -> "Config":
         values = self.flat()
         for key, value in _exact_epochs(_flatten(changes)).items():
             if key not in _TYPES:
@@ -214,6 +225,44 @@ _POSITIVE = (
     "runtime.rows_per_device", "runtime.prefetch", "eval.bootstraps", "eval.draws", "eval.seeds",
     "eval.baseline_steps",
 )  # fmt: skip
+
+LIMITS = {
+    "data.max_field_bytes": 2_000_000_000,
+    "views.lab_bins": 1_000,
+    "views.note_window": 1_000,
+    "views.max_tokens": 1_048_576,
+    "graph.steps": 1_000_000_000,
+    "model.width": 65_536,
+    "model.layers": 256,
+    "model.feedforward": 256,
+    "model.window": 1_000_000_000,
+    "model.recency": 1_048_576,
+    "train.epochs": 1_000_000,
+    "runtime.rows_per_device": 4_096,
+    "runtime.prefetch": 10_000,
+    "runtime.hosts": 100_000,
+    "eval.bootstraps": 1_000_000,
+    "eval.draws": 100_000,
+    "eval.seeds": 1_000,
+    "eval.baseline_steps": 1_000_000_000,
+}
+"""The largest value of each setting that sizes an array or a loop. A larger one is a slip of the hand."""
+
+
+def check_limits(settings: Mapping[str, Any]) -> None:
+    """Refuses settings, given by dotted key, that could only fail once the work had started."""
+    for key, limit in LIMITS.items():
+        if settings.get(key, 0) > limit:
+            raise InputError(f"{key} must be at most {limit:,}, not {settings[key]:,}.")
+    if pattern := settings.get("data.date_format"):
+        import pandas as pd
+
+        try:
+            pd.to_datetime(["no date"], format=pattern, errors="coerce")
+        except (ValueError, re.error) as error:
+            raise InputError(
+                f"data.date_format={pattern} is not a strptime pattern such as %d/%m/%y, nor excel or unix: {error}."
+            ) from None
 
 
 def load_config(source: "str | os.PathLike[str] | Config" = "default", **changes: Any) -> Config:

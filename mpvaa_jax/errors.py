@@ -13,6 +13,10 @@ class TrainingError(RuntimeError):
     """Training cannot go on. The last good checkpoint is kept."""
 
 
+class ReadError(TrainingError, OSError):
+    """The storage failed while a checkpoint was read. The checkpoint may be whole, and is left as it is."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped training, after a checkpoint was saved."""
 

@@ -1,4 +1,5 @@
 import os
+import shutil
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
@@ -57,3 +58,9 @@ def cohort(folder):
 def model(cohort, tmp_path_factory):
     """The `default` recipe, small. Tests copy its folder before they change it."""
     return mpvaa.train(cohort, TINY, tmp_path_factory.mktemp("runs") / "tiny")
+
+
+@pytest.fixture
+def run(model, tmp_path):
+    """A copy of the model's run folder, to change freely."""
+    return shutil.copytree(model.path, tmp_path / "run", ignore=shutil.ignore_patterns("eval"))

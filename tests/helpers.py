@@ -103,3 +103,14 @@ def cli(*args):
     from mpvaa_jax.cli import main
 
     return main([str(arg) for arg in args])
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def plant(folder, *names, text="mine"):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder

@@ -1,8 +1,8 @@
 import pytest
-from helpers import TINY, cli, python, write_files
+from helpers import ROOT, TINY, cli, python, write_files
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.config import parse_settings
+from mpvaa_jax.config import LIMITS, parse_settings
 
 
 def test_paper_is_the_published_method_and_what_an_old_run_falls_back_to():
@@ -49,6 +49,12 @@ def test_a_file_and_settings_lay_over_default(tmp_path):
         (["--set", "train.epochs=0"], "train.epochs must be above 0"),
         (["--set", "model.dropout=nan"], "model.dropout must be 0 or more"),
         (["--set", "split.fractions=0.5,0.2,0.2"], "add up to 1"),
+        (["--set", "model.width=100000000"], "model.width must be at most 65,536"),
+        (["--set", "views.max_tokens=1000000000"], "views.max_tokens must be at most 1,048,576"),
+        (["--set", "data.max_field_bytes=3000000000"], "data.max_field_bytes must be at most 2,000,000,000"),
+        (["--set", "eval.bootstraps=1000000000"], "eval.bootstraps must be at most"),
+        (["--set", "data.date_format=%Q"], "data.date_format=%Q is not a strptime pattern"),
+        (["--set", "data.date_format=%d%d"], "data.date_format=%d%d is not a strptime pattern"),
         (["--set", "epochs"], "--set takes section.key=value"),
         (["--config", "papr"], "Did you mean 'paper'?"),
         (["--format", "mimic5"], "Did you mean"),
@@ -76,3 +82,28 @@ from jax._src import xla_bridge
 print("backends", xla_bridge.backends_are_initialized())
 """
     assert python("-c", script).stdout.endswith("backends False\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["synth", "new", "--patients", 1_000_000_000], "from 1 to 5,000,000 patients"),
+        (["explain", "absent", "--patient", "a", "--top", -1], "--top must be 0 or more"),
+        (["similar", "absent", "--patient", "a", "--top", 0], "--top must be at least 1"),
+    ],
+)
+def test_a_flag_out_of_range_is_refused_before_anything_is_read(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    assert cli(*arguments) == 2
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_largest_field_limit_still_reads(folder, cohort):
+    assert mpvaa.read(folder, max_field_bytes=LIMITS["data.max_field_bytes"]).fingerprint == cohort.fingerprint
+
+
+def test_the_docs_state_every_limit():
+    text = (ROOT / "docs" / "configuration.md").read_text().partition("## Limits")[2]
+    for key, limit in LIMITS.items():
+        assert any(f"`{key}`" in line and f"| {limit:,} |" in line for line in text.splitlines()), key

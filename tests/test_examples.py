@@ -7,6 +7,9 @@ import subprocess
 import sys
 import zipfile
 
+import jax
+import numpy as np
+import optax
 import pandas as pd
 import pytest
 from helpers import ROOT, TINY, python
@@ -39,6 +42,23 @@ def test_fine_tune(run_example):
     assert losses[-1] < 0.8 * losses[0]
 
 
+@pytest.mark.parametrize("config", ["demo", "paper"])
+def test_gradients_and_fine_tuning_are_finite_on_real_records(data, tmp_path, monkeypatch, config):
+    records = data / "mimic-iii-demo"
+    cohort = mpvaa.read(records)
+    small = {"train": {"epochs": 1}, "graph": {"steps": 1}, "views": {"max_tokens": 256}}
+    narrow = {"model": {"width": 10, "layers": 1}} if config == "paper" else {}
+    model = mpvaa.train(cohort, config, tmp_path, runtime={"row_tokens": 1024}, **small, **narrow)
+    gradient = jax.jit(jax.grad(lambda params, batch: (model.apply(params, batch) ** 2).sum()))
+    for batch in model.batches(cohort):
+        assert 0 < optax.tree.norm(gradient(model.params, batch)) < np.inf
+    if config == "demo":
+        monkeypatch.setattr(sys, "argv", ["fine_tune.py", model.path, str(records)])
+        tuned = runpy.run_path(str(EXAMPLES / "fine_tune.py"), run_name="__main__")["tuned"]
+        assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tuned.params))
+        assert 0 < np.abs(tuned.embed(cohort) - model.embed(cohort)).max(axis=None) < np.inf
+
+
 def test_orbax_only(model):
     summary, first = python(EXAMPLES / "orbax_only.py", model.path).stdout.splitlines()
     assert summary == f"300 patients, width 16, from step {model.step}; mpvaa_jax imported: False"
@@ -56,6 +76,9 @@ def test_diabetes130(data, tmp_path):
     assert "diagnosis/ICD9/038" in cohort.codes.code.cat.categories
     assert not labels.visit_id.astype(str).isin(cohort.visits.visit_id[cohort.visits.died]).any()
     assert 0.11 < labels.label.mean() < 0.12
+    (tmp_path / "labs.csv").write_text("mine")
+    assert python(EXAMPLES / "diabetes130.py", data / "diabetes-130", tmp_path, check=False).returncode == 2
+    assert (tmp_path / "labs.csv").read_text() == "mine"
 
 
 PAGES = [

@@ -64,6 +64,16 @@ def test_attributions_add_up_to_the_score(model, cohort, family):
         )
 
 
+@pytest.mark.parametrize(("view", "table"), [("notes", "notes"), ("lab", "labs")])
+def test_a_view_is_credited_with_its_own_records_alone(model, cohort, frames, view, table):
+    patient = cohort.visits.patient_id[getattr(cohort, table).visit[0]]
+    assert abs(mpvaa.explain(model, cohort, patient, orders=1).views[view]) > 1e-3
+    del frames[table]
+    found = mpvaa.explain(model, mpvaa.Cohort.from_frames(**frames), patient, orders=1)
+    assert found.views[view] == 0
+    assert found.views.sum() == pytest.approx(found.score, abs=1e-4)
+
+
 def test_removing_the_top_codes_moves_the_score_more_than_removing_random_ones(model, cohort, frames):
     rng, codes = np.random.default_rng(0), frames["codes"]
     weights, patients = rng.normal(size=16), frames["visits"].patient_id.value_counts().index[:12]

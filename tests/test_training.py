@@ -1,6 +1,6 @@
+import dataclasses
 import errno
 import json
-import shutil
 import threading
 
 import jax
@@ -15,13 +15,10 @@ import mpvaa_jax as mpvaa
 from mpvaa_jax.runs import lock
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.training.journal import Journal
-from mpvaa_jax.training.start import begin
+from mpvaa_jax.training.start import prepare
 from mpvaa_jax.training.step import State, Stepper, _compiled_with, replicate
-
-
-@pytest.fixture
-def run(model, tmp_path):
-    return shutil.copytree(model.path, tmp_path / "run", ignore=shutil.ignore_patterns("eval"))
+from mpvaa_jax.views.cuts import at_visits
+from mpvaa_jax.views.histories import build_histories
 
 
 def assert_same_params(left, right):
@@ -142,6 +139,7 @@ def test_a_damaged_newest_checkpoint_falls_back_and_ends_the_same(cohort, run, d
     with pytest.warns(mpvaa.DataWarning, match="is damaged. Falling back"):
         mpvaa.train(cohort, TINY, run)
     assert_same_params(RunFolder(run).checkpoints.latest(), (step, expected))
+    assert (run / "checkpoints" / f"{step}.damaged").is_dir()
 
 
 def test_a_full_disk_leaves_the_last_good_checkpoint(model, cohort, run, monkeypatch):
@@ -221,16 +219,16 @@ def test_a_run_that_starts_from_an_export_takes_its_map_of_codes(model, cohort, 
     stored.write("vocabulary.json", stored.read("vocabulary.json") | {"groups": groups})
     stored.write("config.json", stored.read("config.json") | {"views": {"grouping": "stored in the vocabulary"}})
 
-    def vocabulary(name, grouping):
+    def vocabulary(grouping):
         config = stored.config.replace({"train.init_from": run, "views.grouping": grouping})
-        return begin(RunFolder(tmp_path / name), cohort, config).vocabulary
+        return prepare(cohort, config).timeline.vocabulary
 
     for name in ("mine", "other"):
         (tmp_path / f"{name}.csv").write_text(f"code,group\n5001,{name}\n")
-    assert vocabulary("a", "").codes == [*model.vocabulary.codes, "diagnosis/GROUP/mine"]
-    assert vocabulary("b", "stored in the vocabulary") == vocabulary("c", tmp_path / "mine.csv") == vocabulary("d", "")
+    assert vocabulary("").codes == [*model.vocabulary.codes, "diagnosis/GROUP/mine"]
+    assert vocabulary("stored in the vocabulary") == vocabulary(tmp_path / "mine.csv") == vocabulary("")
     with pytest.raises(mpvaa.InputError, match="grouped codes by another map"):
-        vocabulary("e", tmp_path / "other.csv")
+        vocabulary(tmp_path / "other.csv")
 
 
 def test_a_history_of_4096_codes_trains_and_embeds_whole(tmp_path):
@@ -246,3 +244,30 @@ def test_a_history_of_4096_codes_trains_and_embeds_whole(tmp_path):
     long = mpvaa.train(cohort, "paper", tmp_path, train={"epochs": 1}, split={"fractions": [1, 0, 0]}, **changes)
     assert [int((batch.slot == 0).sum()) for batch in long.batches(cohort)] == [4096]
     assert np.abs(long.embed(cohort) - long.embed(mpvaa.Cohort.from_frames(visits, codes[64:]))).max(axis=None) > 1e-5
+
+
+def test_the_unknown_code_is_trained_and_nothing_untrained_adds_a_random_vector(model):
+    assert model.config.views.min_count == 1
+    features = [f"{view}/{name}" for view, names in model.vocabulary.features.items() for name in names]
+    outpatient, inpatient = features.index("dem/type=2"), features.index("dem/type=0")
+    for table in (model.params["feature_vectors"], model.params["counts"]["features"]):
+        assert table[inpatient].any()
+        assert not table[outpatient].any()
+    # No history that has a next visit is longer than three visits.
+    assert np.any(model.params["recency"], axis=1).tolist() == [True] * 3 + [False] * 5
+    # These rows start at zero too, so only training can have moved them.
+    for table in (model.params["code_vectors"], model.params["counts"]["codes"]):
+        assert table[0].any()
+
+
+def test_a_hidden_code_is_read_as_an_unseen_one_is(model, cohort, frames):
+    hidden = np.array([key.startswith("diagnosis/ICD9/5") for key in model.vocabulary.codes])
+    frames["codes"]["code"] = frames["codes"].code.str.replace("^5", "1", regex=True)
+    frames["notes"]["text"] = "nothing"
+    renamed = mpvaa.Cohort.from_frames(**frames)
+    original = dataclasses.replace(cohort, notes=renamed.notes)
+    cuts = at_visits(cohort)
+    expected = build_histories(model.timeline(renamed), cuts)
+    found = build_histories(model.timeline(original), cuts, hidden=hidden)
+    assert (expected.columns["tokens.code"] == 0).any()
+    assert_same_params(found.columns, expected.columns)

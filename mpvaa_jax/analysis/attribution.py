@@ -17,8 +17,8 @@ from jaxtyping import Float
 
 from mpvaa_jax.embedding import Batches, Model
 from mpvaa_jax.errors import InputError
+from mpvaa_jax.files import PathLike
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.runs.folder import PathLike
 from mpvaa_jax.views.histories import select_tokens
 
 _LONGEST_WALK = 192

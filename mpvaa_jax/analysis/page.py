@@ -14,9 +14,9 @@ from matplotlib.figure import Figure
 from mpvaa_jax import pages
 from mpvaa_jax.config import VIEWS
 from mpvaa_jax.embedding import Batches, Model
+from mpvaa_jax.files import PathLike, write_atomically
 from mpvaa_jax.model import MPVAA
 from mpvaa_jax.records import dates
-from mpvaa_jax.runs.folder import PathLike, write_atomically
 from mpvaa_jax.views.histories import build_histories
 from mpvaa_jax.views.layouts import widen
 from mpvaa_jax.views.packing import needs, pack

@@ -26,6 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except (TrainingError, OSError) as error:
         return _fail(f"error: {error}", 1)
+    except MemoryError as error:
+        return _fail(f"error: out of memory ({error}). Use a smaller model, batch or cohort.", 1)
     except Interrupted as stop:
         return _fail(str(stop), 128 + stop.signal)
     except KeyboardInterrupt:

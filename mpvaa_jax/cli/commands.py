@@ -12,6 +12,7 @@ from mpvaa_jax.cli import settings
 from mpvaa_jax.cli.console import print_table, printable
 from mpvaa_jax.config import Config, load_config
 from mpvaa_jax.errors import InputError
+from mpvaa_jax.files import check_output_file
 from mpvaa_jax.progress import reporter
 from mpvaa_jax.records.sources import read_folder
 from mpvaa_jax.records.synthetic import write_synthetic
@@ -21,6 +22,7 @@ _DEMO_PATIENTS = 300
 
 def train(args: argparse.Namespace) -> None:
     from mpvaa_jax.runs.folder import RunFolder, new_run_path
+    from mpvaa_jax.training.start import check_own
     from mpvaa_jax.training.trainer import train_run
 
     run = RunFolder(args.out or new_run_path())
@@ -36,6 +38,7 @@ def train(args: argparse.Namespace) -> None:
     if not args.out and (config.runtime.distributed or config.runtime.coordinator):
         raise InputError("With several hosts, give the same --out on each.")
 
+    check_own(run)
     if args.data or (run.started and not run.source.get("built_in")):
         cohort = settings.read(args.data or settings.own_data(run), config)
         model = train_run(cohort, config, run)
@@ -60,8 +63,13 @@ def train(args: argparse.Namespace) -> None:
 
 
 def eval(args: argparse.Namespace) -> None:
+    from mpvaa_jax.evaluation.outputs import output_folder, output_names
     from mpvaa_jax.runs.folder import RunFolder
 
+    run = RunFolder.open(args.run)
+    folder = RunFolder(args.out).path if args.out else run.path / "eval"
+    output_folder(folder).check(output_names({}))
+    run.log()  # A damaged log is refused before the records are read.
     config, cohort = settings.run_and_data(args, "eval")
     options = dataclasses.asdict(config.eval)
     results = mpvaa.evaluate(
@@ -88,14 +96,14 @@ def eval(args: argparse.Namespace) -> None:
         ]
         print_table(title, ["method", *names], cells)
     print_table("Skipped", ["name", "reason"], results["skipped"].items())
-    folder = args.out or RunFolder(args.run).path / "eval"
-    print(f"\nResults: {folder}/metrics.json\nReport:  {folder}/report.html")
+    print(f"\nResults: {args.out or folder}/metrics.json\nReport:  {args.out or folder}/report.html")
 
 
 def embed(args: argparse.Namespace) -> None:
-    from mpvaa_jax.embedding.tables import check_table_path, write_table
+    from mpvaa_jax.embedding.tables import check_table_path, is_vector_table, write_table
 
     check_table_path(args.out)
+    check_output_file(args.out, [*settings.inputs(args), args.at], is_vector_table)
     cohort = settings.run_and_data(args)[1]
     table = mpvaa.restore(args.run).embed(cohort, args.at, view=args.view)
     write_table(table, args.out)
@@ -154,6 +162,8 @@ def _print_frame(title: str, frame: Any) -> None:
 
 
 def similar(args: argparse.Namespace) -> None:
+    if args.top < 1:
+        raise InputError(f"--top must be at least 1, not {args.top}.")
     cohort = None if args.code else settings.run_and_data(args)[1]
     found = mpvaa.similar(mpvaa.restore(args.run), cohort, args.patient, code=args.code, top=args.top)
     if args.json:
@@ -163,6 +173,12 @@ def similar(args: argparse.Namespace) -> None:
 
 
 def explain(args: argparse.Namespace) -> None:
+    if args.top < 0:
+        raise InputError(f"--top must be 0 or more, not {args.top}.")
+    if args.out:
+        from mpvaa_jax.pages import is_own_page
+
+        check_output_file(args.out, settings.inputs(args), is_own_page)
     cohort = settings.run_and_data(args)[1]
     found = mpvaa.explain(mpvaa.restore(args.run), cohort, args.patient, other=args.other)
     print(

@@ -1,6 +1,7 @@
 """Which config and which records a command works with."""
 
 import argparse
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -48,7 +49,7 @@ def for_reading(args: argparse.Namespace, stored: Config, *sections: str) -> Con
 
 def own_data(run: "RunFolder") -> str:
     """The folder that a run trained on."""
-    if (run.path / SYNTHETIC_COPY).exists():
+    if run.source.get("built_in") and (run.path / SYNTHETIC_COPY).exists():
         return str(run.path / SYNTHETIC_COPY)
     path = run.source.get("path")
     if not path:
@@ -66,7 +67,7 @@ def read(path: str, config: Config) -> Cohort:
     return cohort
 
 
-def run_and_data(args: argparse.Namespace, *sections: str) -> tuple[Config, Cohort]:
+def _run_config_and_data(args: argparse.Namespace, *sections: str) -> tuple["RunFolder", Config, str]:
     from mpvaa_jax.runs.folder import RunFolder
 
     run = RunFolder.open(args.run)
@@ -76,5 +77,18 @@ def run_and_data(args: argparse.Namespace, *sections: str) -> tuple[Config, Coho
         stored = stored.replace(
             {k: v for k, v in Config().flat().items() if k.startswith("data.") and k != "data.lexicon"}
         )
-    config = for_reading(args, stored, *sections)
-    return config, read(args.data or own_data(run), config)
+    return run, for_reading(args, stored, *sections), args.data or own_data(run)
+
+
+def inputs(args: argparse.Namespace) -> list[str]:
+    """The files and folders that a command on a run reads, or that the run was made from."""
+    run, config, data = _run_config_and_data(args)
+    named = [args.config, config.data.lexicon, config.data.annotations, config.split.file, run.source.get("path")]
+    named += config.views.grouping.split(os.pathsep)
+    return [str(run.path), data, *filter(None, named)]
+
+
+def run_and_data(args: argparse.Namespace, *sections: str) -> tuple[Config, Cohort]:
+    run, config, data = _run_config_and_data(args, *sections)
+    run.check_model_files()
+    return config, read(data, config)

@@ -13,7 +13,8 @@ from mpvaa_jax.config import Config, DataConfig, EvalConfig, RuntimeConfig
 from mpvaa_jax.embedding.model import Model
 from mpvaa_jax.embedding.reindex import carry_over
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.runs.folder import PathLike, RunFolder, library_versions
+from mpvaa_jax.files import PathLike, check_writable
+from mpvaa_jax.runs.folder import RunFolder, library_versions
 from mpvaa_jax.views import Batch, Vocabulary
 from mpvaa_jax.views.packing import blank
 
@@ -83,6 +84,7 @@ def export(model: Model, out: PathLike, *, min_patients: int = 1) -> Model:
     target = Path(out).expanduser().absolute()
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise InputError(f"{out} already exists and is not empty. Export to a new folder.")
+    check_writable(target.parent)
     if min_patients < 1:
         raise InputError(f"min_patients must be at least 1, not {min_patients}.")
     vocabulary = _without_rare(model.vocabulary, min_patients)
@@ -104,7 +106,7 @@ def export(model: Model, out: PathLike, *, min_patients: int = 1) -> Model:
     with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
         run = RunFolder(Path(scratch, "model"))
         run.write_model(shared.config, vocabulary, shared.profile)
-        run.best.save(shared.step, {"params": shared.params, "loss": np.inf}, keep=1)
+        run.best.replace(shared.step, {"params": shared.params, "loss": np.inf})
         (run.path / "README.md").write_text(card)
         (run.path / FUNCTION_FILE).write_bytes(_serialised(shared))
         os.replace(run.path, target)

@@ -15,8 +15,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from mpvaa_jax.arrays import round_up
 from mpvaa_jax.config import Config, RuntimeConfig
 from mpvaa_jax.embedding.batches import Batches
+from mpvaa_jax.embedding.reindex import fits_vocabulary
 from mpvaa_jax.embedding.tables import vector_table
 from mpvaa_jax.errors import InputError, unknown
+from mpvaa_jax.files import PathLike
 from mpvaa_jax.model import MPVAA
 from mpvaa_jax.model.mpvaa import Encoded
 from mpvaa_jax.model.pooling import draw_mix
@@ -24,7 +26,7 @@ from mpvaa_jax.progress import reporter
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.codes import split_keys
 from mpvaa_jax.records.tables import TableLike
-from mpvaa_jax.runs.folder import PathLike, RunFolder
+from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.views import Batch, Vocabulary
 from mpvaa_jax.views.cuts import Cuts, cuts_at
 from mpvaa_jax.views.histories import warn_about_long
@@ -38,6 +40,11 @@ Params = dict[str, Any]
 def build_network(config: Config, vocabulary: Vocabulary, profile: Profile) -> MPVAA:
     block = 32 if profile.mean[1] < 24 else 64 if profile.mean[1] < 256 else 128
     return MPVAA(config, len(vocabulary.codes), sum(vocabulary.feature_counts), block)
+
+
+def check_vocabulary(run: RunFolder, params: Params) -> None:
+    if not fits_vocabulary(params, run.vocabulary):
+        raise run.damaged("vocabulary.json", "it has other numbers of codes or features than the checkpoint")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,12 +62,16 @@ class Model:
     @classmethod
     def restore(cls, path: PathLike) -> "Model":
         run = RunFolder.open(path)
-        found = run.best.latest() or run.checkpoints.latest()
+        config, vocabulary, profile = run.config, run.vocabulary, run.profile
+        found = run.model_item()
+        if found is None and run.holds_results:
+            raise InputError(f"{path} has no checkpoint that is whole. Put back a good copy, or train a new run.")
         if found is None:
-            raise InputError(f"{path} has no checkpoint that is whole. Run `mpvaa train --out {path}` to make one.")
+            raise InputError(f"{path} has no checkpoint yet. Run `mpvaa train --out {path}` to make one.")
         step, item = found
+        check_vocabulary(run, item["params"])
         params = jax.tree.map(jnp.asarray, item.get("average", item["params"]))
-        return cls(run.config, run.vocabulary, run.profile, params, step, str(run.path))
+        return cls(config, vocabulary, profile, params, step, str(run.path))
 
     def __repr__(self) -> str:
         return f"Model(width {self.width}, {len(self.vocabulary.codes) - 1:,} codes, step {self.step:,})"

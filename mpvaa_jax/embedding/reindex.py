@@ -1,14 +1,16 @@
 """Moves a model's parameters to another vocabulary: a grown one, or one without rare terms."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from flax import traverse_util
 
 from mpvaa_jax.config import VIEWS
-from mpvaa_jax.embedding.model import Model, Params
 from mpvaa_jax.views import Vocabulary
+
+if TYPE_CHECKING:
+    from mpvaa_jax.embedding.model import Model, Params
 
 _CODE_AXES = {
     "graph/w0": 0, "graph/table": 0, "code_vectors": 0, "counts/codes": 0, "sketch/codes": 0, "head/kernel": 1,
@@ -22,7 +24,14 @@ def _feature_keys(vocabulary: Vocabulary) -> list[str]:
     return [f"{view}/{name}" for view in VIEWS for name in vocabulary.features[view]]
 
 
-def carry_over(donor: Model, vocabulary: Vocabulary, fresh: Params | None = None) -> Params:
+def fits_vocabulary(params: dict[str, Any], vocabulary: Vocabulary) -> bool:
+    """Whether the parameters have a row for each of the vocabulary's codes and features."""
+    flat = traverse_util.flatten_dict(params, sep="/")
+    sizes = ((_CODE_AXES, len(vocabulary.codes)), (_FEATURE_AXES, sum(vocabulary.feature_counts)))
+    return all(flat[path].shape[axis] == size for axes, size in sizes for path, axis in axes.items() if path in flat)
+
+
+def carry_over(donor: "Model", vocabulary: Vocabulary, fresh: "Params | None" = None) -> "Params":
     """The donor's parameters in another vocabulary's order. What the donor lacks comes from `fresh`."""
     codes = pd.Index(donor.vocabulary.codes).get_indexer(vocabulary.codes)
     features = pd.Index(_feature_keys(donor.vocabulary)).get_indexer(_feature_keys(vocabulary))

@@ -2,15 +2,18 @@
 
 import io
 import json
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet
 from etils import epath
 from jaxtyping import Float
 
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.runs.folder import PathLike, RunFolder, write_atomically
+from mpvaa_jax.files import PathLike, write_atomically
+from mpvaa_jax.runs.folder import RunFolder
 
 _SUFFIXES = (".parquet", ".csv", ".npz")
 
@@ -22,14 +25,14 @@ def vector_table(vectors: Float[np.ndarray, "rows width"], ids: pd.Index) -> pd.
 def store_embeddings(run: RunFolder, step: int, table: pd.DataFrame) -> None:
     # Orbax refuses arrays of strings, so the ids are the bytes of a JSON list.
     ids = np.frombuffer(json.dumps(table.index.tolist()).encode(), np.uint8)
-    run.embeddings.save(step, {"vectors": table.to_numpy(), "patient_ids": ids}, keep=1)
+    run.embeddings.replace(step, {"vectors": table.to_numpy(), "patient_ids": ids})
 
 
 def load_embeddings(path: PathLike) -> pd.DataFrame:
-    """The vectors of the cohort that the run trained on. It needs neither the model nor the data."""
+    """The vectors of the cohort that the run trained on. It needs no data, and runs no model."""
     run = RunFolder.open(path)
-    found, best = run.embeddings.latest(), run.best.steps()
-    if found is None or (best and found[0] not in best):
+    found, model = run.embeddings.latest(), run.model_item()
+    if found is None or (model and found[0] != model[0]):
         problem = "no stored embeddings" if found is None else f"embeddings from step {found[0]}, which are stale"
         raise InputError(f"{path} has {problem}. `mpvaa train --out {path}` finishes the run and stores them.")
     ids = pd.Index(json.loads(found[1]["patient_ids"].tobytes()), name="patient_id")
@@ -55,6 +58,20 @@ def spreadsheet_csv(table: pd.DataFrame) -> str:
 def check_table_path(path: PathLike) -> None:
     if Path(path).suffix.lower() not in _SUFFIXES or Path(path).is_dir():
         raise InputError(f"--out must be a file whose name ends in {', '.join(_SUFFIXES)}, not {path}.")
+
+
+def is_vector_table(path: Path) -> bool:
+    """Whether a file has the columns or arrays that `write_table` gives one."""
+    try:
+        if path.suffix.lower() == ".npz":
+            with zipfile.ZipFile(path) as arrays:
+                return {"vectors.npy", "patient_id.npy"} <= set(arrays.namelist())
+        is_csv = path.suffix.lower() == ".csv"
+        columns = list(pd.read_csv(path, nrows=0)) if is_csv else pyarrow.parquet.read_schema(path).names
+    except (ValueError, zipfile.BadZipFile):
+        return False
+    values = [name for name in columns if name not in ("patient_id", "visit_id", "time")]
+    return bool(values) and values == [f"e{number}" for number in range(len(values))]
 
 
 def write_table(table: pd.DataFrame, path: PathLike) -> None:

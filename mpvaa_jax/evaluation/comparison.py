@@ -15,8 +15,8 @@ from mpvaa_jax.evaluation.methods import digest
 from mpvaa_jax.evaluation.probes import logistic_probe
 from mpvaa_jax.evaluation.scoring import Score, Scorer
 from mpvaa_jax.evaluation.tasks import Task
+from mpvaa_jax.files import write_atomically
 from mpvaa_jax.progress import reporter
-from mpvaa_jax.runs.folder import write_atomically
 from mpvaa_jax.views.cuts import Cuts
 
 _SCORING_VERSION = 3

@@ -3,34 +3,25 @@
 from typing import Any
 
 import pandas as pd
-from etils import epath
 from matplotlib.figure import Figure
 
 from mpvaa_jax import pages
-from mpvaa_jax.baselines import BASELINES
 from mpvaa_jax.embedding.tables import spreadsheet_csv
 from mpvaa_jax.evaluation import figures
 from mpvaa_jax.evaluation.floors import FLOORS
-from mpvaa_jax.evaluation.methods import ABLATIONS
+from mpvaa_jax.evaluation.outputs import PAPER_FIGURES, RANKING_METRICS, REPORT_FILE
 from mpvaa_jax.evaluation.summary import Scores
-from mpvaa_jax.runs.folder import write_atomically
+from mpvaa_jax.files import OutputFolder
 
 PAPER_COHORT = {
     "patients": 7499, "visits": 19_911, "visits a patient": 2.66, "diagnoses a visit": 13.1,
     "most diagnoses in a visit": 39, "distinct codes": 11_135, "distinct diagnosis codes": 4894,
     "distinct procedure codes": 2032, "distinct medication codes": 4209,
 }  # fmt: skip
-_BINARY, _RANKING = ("auroc", "accuracy", "auprc"), ("ndcg@5", "ndcg@15", "ndcg@25")
-_PAPER_FIGURES = (
-    (2, "Heart failure, against the baselines", "heart_failure_paper", _BINARY, tuple(BASELINES)),
-    (3, "Next diagnoses, against the baselines", "next_diagnoses", _RANKING, tuple(BASELINES)),
-    (4, "Heart failure, against the ablations", "heart_failure_paper", _BINARY, ABLATIONS),
-    (5, "Next diagnoses, against the ablations", "next_diagnoses", _RANKING, ABLATIONS),
-)
 
 
 def write_report(
-    folder: epath.Path,
+    output: OutputFolder,
     results: dict[str, Any],
     scores: Scores,
     log: list[dict[str, Any]],
@@ -41,8 +32,8 @@ def write_report(
     def save(name: str, figure: Figure) -> str:
         png = pages.picture(figure, "png")
         for suffix, data in (("png", png), ("pdf", pages.picture(figure, "pdf"))):
-            write_atomically(folder / "figures" / f"{name}.{suffix}", data)
-            written.add(f"{name}.{suffix}")
+            output.write(f"figures/{name}.{suffix}", data)
+            written.add(f"figures/{name}.{suffix}")
         return pages.data_address(png)
 
     tasks, curves, comparisons = results["tasks"], {}, []
@@ -51,21 +42,21 @@ def write_report(
             binary = "auroc" in metrics["mpvaa"]
             shown = [method for method in metrics if method == "mpvaa" or method in FLOORS]
             figure = (
-                figures.binary_task(metrics, scores[name]) if binary else figures.intervals(metrics, shown, _RANKING)
+                figures.binary_task(metrics, scores[name])
+                if binary
+                else figures.intervals(metrics, shown, RANKING_METRICS)
             )
             curves[name] = save(f"task_{name}", figure)
-        for number, title, task, names, rivals in _PAPER_FIGURES:
+        for number, title, task, names, rivals in PAPER_FIGURES:
             present = tasks.get(task, {})
             if any(method in present for method in rivals):
                 methods = [method for method in ("mpvaa", *rivals, "history", "counts") if method in present]
                 comparisons.append((number, title, save(f"figure{number}", figures.intervals(present, methods, names))))
         training = save("training", figures.training(log, patients))
     # Figures of an earlier evaluation would no longer match metrics.json.
-    for path in (folder / "figures").iterdir():
-        if path.name not in written and path.name.startswith(("task_", "figure")) and path.suffix in (".png", ".pdf"):
-            path.unlink()
+    output.remove_others("figures", written)
     for name, table in _tables(results).items():
-        write_atomically(folder / "tables" / f"{name}.csv", spreadsheet_csv(table))
+        output.write(f"tables/{name}.csv", spreadsheet_csv(table))
     page = pages.render(
         "report.html",
         results=results,
@@ -74,7 +65,7 @@ def write_report(
         training=training,
         paper=PAPER_COHORT,
     )
-    write_atomically(folder / "report.html", page)
+    output.write(REPORT_FILE, page)
 
 
 def _tables(results: dict[str, Any]) -> dict[str, pd.DataFrame]:

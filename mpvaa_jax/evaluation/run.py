@@ -21,12 +21,14 @@ from mpvaa_jax.errors import InputError, unknown, warn
 from mpvaa_jax.evaluation.comparison import Comparison, Entry
 from mpvaa_jax.evaluation.floors import FLOORS, count_vectors
 from mpvaa_jax.evaluation.methods import ABLATIONS, PAPER_ABLATIONS, digest, of_model, of_user, retrained
+from mpvaa_jax.evaluation.outputs import METRICS_FILE, output_folder, output_names
 from mpvaa_jax.evaluation.report import write_report
 from mpvaa_jax.evaluation.scoring import Score
 from mpvaa_jax.evaluation.summary import Scores, describe_cohort, summarise
 from mpvaa_jax.evaluation.tasks import TASKS, Task, Unsupported, label_task
+from mpvaa_jax.files import PathLike
 from mpvaa_jax.records import Cohort, dates
-from mpvaa_jax.runs.folder import PathLike, RunFolder, write_atomically
+from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.splits import split_patients
 from mpvaa_jax.views.cuts import at_patients, has_code
 
@@ -46,7 +48,9 @@ def evaluate_model(
     if model.path is None:
         raise InputError("This model has no run folder, which evaluation needs for its split. Use mpvaa.train.")
     run = RunFolder.open(model.path)
-    folder = RunFolder(out).path if out else run.path / "eval"
+    folder, log = _results_folder(model, run, config, out), run.log()
+    output = output_folder(folder)
+    output.check(output_names({}))
     compared = _compared(compare, own)
     if not run.source:
         warn(f"{run.path} does not say who the model trained on. If they are in this cohort, the results are too good.")
@@ -59,7 +63,10 @@ def evaluate_model(
         Comparison(study, tasks, folder / "scores"),
         Scores({task.name: {} for task in tasks}),
     )
-    for name, entries in _entries(model, study, folder, own).items():
+    methods = _entries(model, study, folder, own)
+    shown = [name for name, entries in methods.items() if name in compared or any(map(comparison.kept, entries))]
+    output.check(output_names({task.name: shown for task in tasks}))
+    for name, entries in methods.items():
         required = name == "mpvaa" or name in FLOORS or name in own
         try:
             found = [comparison.score(e) if required or name in compared else comparison.kept(e) for e in entries]
@@ -80,14 +87,35 @@ def evaluate_model(
         "trained_on_next_visit": [*(["mpvaa"] if config.model.predicts_next_visit else []), *USE_NEXT_VISIT],
         "cohort": describe_cohort(study),
     }
-    write_atomically(folder / "metrics.json", json.dumps(results, indent=1, allow_nan=False) + "\n")
+    output.write(METRICS_FILE, json.dumps(results, indent=1, allow_nan=False) + "\n")
     for task in tasks:
         if task.name not in TASKS and cohort.dated:
-            _write_predictions(
-                folder / "predictions" / f"{task.name}.parquet", cohort, task, scores[task.name]["mpvaa"][0]
-            )
-    write_report(folder, results, scores, run.log(), _map(model, study))
+            output.write(f"predictions/{task.name}.parquet", _predictions(cohort, task, scores[task.name]["mpvaa"][0]))
+    write_report(output, results, scores, log, _map(model, study))
     return results
+
+
+def _weights_digest(params: Any) -> str:
+    return digest(*map(np.asarray, jax.tree.leaves(params)))
+
+
+def _results_folder(model: Model, run: RunFolder, config: Config, out: PathLike | None) -> epath.Path:
+    """`out`, else `RUN/eval`. A model with other parameters than the run's own gets a folder of its own."""
+    stored = run.model_item()
+    weights = _weights_digest(model.params)
+    is_the_runs = stored is not None and weights == _weights_digest(stored[1].get("average", stored[1]["params"]))
+    if not is_the_runs and config.eval.seeds > 1:
+        raise InputError(
+            "eval.seeds would average this model with runs trained from scratch, but its parameters are not the "
+            "ones that its run stored. Evaluate it with one seed."
+        )
+    if out:
+        return RunFolder(out).path
+    if is_the_runs:
+        return run.path / "eval"
+    folder = run.path / "eval-changed" / weights
+    warn(f"These parameters are not the ones that the run stored, so their results go to {folder}.")
+    return folder
 
 
 def _compared(compare: Sequence[str] | str, own: Mapping[str, Any]) -> list[str]:
@@ -141,7 +169,7 @@ def _entries(model: Model, study: Study, folder: epath.Path, own: Mapping[str, A
     seeds = range(config.seed, config.seed + config.eval.seeds)
     recipe = (config.graph, config.model, config.train)
     budget = (config.model.width, config.eval.baseline_steps, config.eval.hierarchy)
-    weights = digest(*map(np.asarray, jax.tree.leaves(model.params)))
+    weights = _weights_digest(model.params)
 
     def counts(study: Study) -> Any:
         return functools.partial(count_vectors, study)
@@ -158,7 +186,7 @@ def _entries(model: Model, study: Study, folder: epath.Path, own: Mapping[str, A
     }
 
 
-def _write_predictions(path: epath.Path, cohort: Cohort, task: Task, score: Score) -> None:
+def _predictions(cohort: Cohort, task: Task, score: Score) -> bytes:
     """The test cases, in the schema of meds-evaluation."""
     test = task.rows("test")
     ids = cohort.visits.patient_id.iloc[task.cuts.visit[test]]
@@ -171,7 +199,7 @@ def _write_predictions(path: epath.Path, cohort: Cohort, task: Task, score: Scor
     }
     buffer = io.BytesIO()
     pd.DataFrame(table).to_parquet(buffer, index=False)
-    write_atomically(path, buffer.getvalue())
+    return buffer.getvalue()
 
 
 def _map(model: Model, study: Study) -> pd.DataFrame:

@@ -3,10 +3,12 @@
 import base64
 import io
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import jinja2
 import matplotlib
+from etils import epath
 from matplotlib.figure import Figure
 
 __all__: list[str] = []
@@ -36,6 +38,11 @@ def picture(figure: Figure, format: str) -> bytes:
 
 def data_address(png: bytes) -> str:
     return "data:image/png;base64," + base64.b64encode(png).decode()
+
+
+def is_own_page(path: Path | epath.Path) -> bool:
+    """Whether a file is a page that `render` made."""
+    return path.exists() and b"Made by mpvaa-jax, for research." in path.read_bytes()
 
 
 def render(template: str, **values: Any) -> str:

@@ -16,6 +16,7 @@ import pyarrow.parquet
 
 from mpvaa_jax.config import DataConfig
 from mpvaa_jax.errors import DataWarning, warn
+from mpvaa_jax.files import files_under
 from mpvaa_jax.records.cohort import Cohort
 
 _TABLES = ("visits", "codes", "labs", "notes", "spans", "links", "sources")
@@ -32,8 +33,7 @@ def _digest(value: object) -> str:
 
 
 def _stamps(path: Path) -> list[tuple[object, ...]]:
-    walk = (Path(top, name) for top, _, names in os.walk(path, followlinks=True) for name in names)
-    files = sorted(file for file in (walk if path.is_dir() else [path]) if file.exists())
+    files = sorted(files_under(path))
     return [(str(file), (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
 
 

@@ -17,6 +17,7 @@ from mpvaa_jax.errors import InputError
 _HEAD_BYTES = 1 << 18
 _HEAD_LINES = 50
 _BLOCK_BYTES = 8 << 20
+_LARGEST_BLOCK_BYTES = 2**31 - 1
 _LAST_ROW = "\x1aend of file\x1a"
 
 
@@ -110,7 +111,7 @@ class DelimitedFile:
                 pyarrow.csv.ReadOptions(
                     column_names=[f"c{number}" for number in range(len(self.columns))],
                     skip_rows=self._skip_lines,
-                    block_size=max(_BLOCK_BYTES, 4 * self._options.max_field_bytes),
+                    block_size=min(max(_BLOCK_BYTES, 4 * self._options.max_field_bytes), _LARGEST_BLOCK_BYTES),
                     use_threads=False,
                 ),
                 pyarrow.csv.ParseOptions(

@@ -11,7 +11,7 @@ from mpvaa_jax.records.tables import Reading, Table, TableLike
 
 def read_moments(source: TableLike, cohort: Cohort, *, labelled: bool) -> pd.DataFrame:
     """Columns patient_id, then time or visit_id, and label (NaN where missing) if asked for."""
-    options = Config().replace({"data": cohort.origin.get("options", {})}).data
+    options = Config.from_stored({"data": cohort.origin.get("options", {})}).data
     table = Table.of(source, "labels" if labelled else "times", Reading(options))
     names = (
         ["patient_id", "subject_id"],

@@ -4,18 +4,23 @@ Every patient, code name and note in it is made up.
 """
 
 import dataclasses
+import re
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from etils import epath
 from jaxtyping import Bool, Int
 
 from mpvaa_jax.arrays import offsets, spans
 from mpvaa_jax.errors import InputError
+from mpvaa_jax.files import OutputFolder
 from mpvaa_jax.records.dates import DAY, YEAR, timestamps
 from mpvaa_jax.records.sources import SYNTHETIC_MARKER
 
 PAPER_PATIENTS = 7499
+MOST_PATIENTS = 5_000_000
+_MARKER_TEXT = "Synthetic records, of no real person: {} patients, seed {}.\n"
 # For each kind: the paper's number of codes, and about how many draws make a visit.
 _KINDS = {"diagnosis": (4894, 10.0), "procedure": (2032, 4.5), "medication": (4209, 43.0)}
 _CONDITIONS = (
@@ -148,11 +153,16 @@ def _notes(visits: _Visits, named: pd.DataFrame, rng: np.random.Generator) -> pd
     )
 
 
-def synthetic_tables(patients: int, seed: int) -> dict[str, pd.DataFrame]:
-    if patients < 1 or seed < 0:
+def _check_size(patients: int, seed: int) -> None:
+    if not 1 <= patients <= MOST_PATIENTS or seed < 0:
         raise InputError(
-            f"A synthetic cohort needs at least 1 patient and a seed of 0 or more, not {patients} and {seed}."
+            f"A synthetic cohort needs from 1 to {MOST_PATIENTS:,} patients and a seed of 0 or more, "
+            f"not {patients:,} and {seed}."
         )
+
+
+def synthetic_tables(patients: int, seed: int) -> dict[str, pd.DataFrame]:
+    _check_size(patients, seed)
     rng = np.random.default_rng(seed)
     visits, people = _histories(patients, rng)
     rows, severity = np.arange(len(visits.table)), rng.lognormal(-0.06, 0.45, len(visits.table))
@@ -191,12 +201,26 @@ def synthetic_tables(patients: int, seed: int) -> dict[str, pd.DataFrame]:
     return tables | _labs(visits, rng) | {"NOTEEVENTS": _notes(visits, pd.concat(named, ignore_index=True), rng)}
 
 
+def _file_names() -> list[str]:
+    return [SYNTHETIC_MARKER, *(f"{name}.csv" for name in synthetic_tables(1, 0))]
+
+
+def _written_without_a_ledger(folder: epath.Path) -> list[str]:
+    """Users mark their own synthetic records with a file of the same name, so its text must be ours too."""
+    marker = folder / SYNTHETIC_MARKER
+    is_ours = marker.exists() and re.fullmatch(_MARKER_TEXT.format(r"\d+", r"\d+").encode(), marker.read_bytes())
+    return _file_names() if is_ours else []
+
+
 def write_synthetic(folder: Path, patients: int, seed: int) -> None:
-    """Writes only into an empty folder, or over an earlier synthetic cohort."""
-    if folder.exists() and not (folder / SYNTHETIC_MARKER).exists() and (folder.is_file() or any(folder.iterdir())):
+    """Writes only into an empty folder, or over an earlier synthetic cohort that nobody has edited."""
+    _check_size(patients, seed)
+    is_marked = (folder / SYNTHETIC_MARKER).exists()
+    if folder.exists() and not is_marked and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} is not empty, and holds no synthetic cohort to replace. Choose a new folder.")
+    output = OutputFolder(epath.Path(folder), _written_without_a_ledger)
+    output.check(_file_names())
     tables = synthetic_tables(patients, seed)
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / SYNTHETIC_MARKER).write_text(f"Synthetic records, of no real person: {patients} patients, seed {seed}.\n")
+    output.write(SYNTHETIC_MARKER, _MARKER_TEXT.format(patients, seed))
     for name, table in tables.items():
-        table.to_csv(folder / f"{name}.csv", index=False)
+        output.write(f"{name}.csv", table.to_csv(index=False))

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from etils import epath
 
 from mpvaa_jax.errors import InputError
+from mpvaa_jax.files import in_bucket
 
 LOCK_FILE = ".lock"
 _LEASE_SECONDS = 60.0
@@ -21,7 +22,7 @@ def _busy(folder: epath.Path) -> InputError:
 
 @contextlib.contextmanager
 def locked(folder: epath.Path) -> Iterator[None]:
-    if "://" in str(folder):
+    if in_bucket(folder):
         with leased(folder, _LEASE_SECONDS):
             yield
         return

@@ -54,7 +54,7 @@ class Journal:
         """Keeps the parameters if they are the best so far. Without a validation loss the latest are."""
         if self._writes and (loss is None or loss < self._best):
             self._best = math.inf if loss is None else loss
-            self._run.best.save(step, {"params": _finite(to_host(params), step), "loss": self._best}, keep=1)
+            self._run.best.replace(step, {"params": _finite(to_host(params), step), "loss": self._best})
 
     def checkpoint(self, step: int, state: State) -> None:
         if not self._writes:
@@ -62,7 +62,7 @@ class Journal:
         state = _finite(to_host(state), step)
         item = {"params": state.params | state.frozen, "optimizer": _by_path(state.optimizer)}
         self.flush()
-        self._run.checkpoints.save(
+        self._run.checkpoints.append(
             step, item | ({"average": state.average | state.frozen} if state.average else {}), keep=2
         )
 

@@ -1,13 +1,16 @@
 """Opens a run folder for training: starts a new run, or checks that an old one may go on."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from etils import epath
 
-from mpvaa_jax.config import Config
+from mpvaa_jax.config import Config, check_limits
 from mpvaa_jax.errors import InputError
+from mpvaa_jax.files import in_bucket
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.runs.lock import LOCK_FILE
@@ -23,21 +26,54 @@ from mpvaa_jax.views.vocabulary import fit_vocabulary
 # Reading options may change, since the fingerprint says whether the cohort did.
 _MAY_CHANGE = ("data.", "runtime.", "eval.", "train.epochs", "train.min_steps", "train.checkpoint_every")
 _PROFILED = 2048
+_STARTING_FILE = ".mpvaa-starting"
 
 
-def check_unused(run: RunFolder) -> None:
-    """A folder that holds anything but the start of a run is someone's work."""
-    if run.started or not run.path.exists():
+def check_own(run: RunFolder) -> None:
+    """A folder that holds anything but a run, or the marked start of one, is someone's work."""
+    if run.started:
+        versions = RunFolder.open(run.path).read("run.json").get("versions")
+        if run.holds_results or (isinstance(versions, dict) and "mpvaa-jax" in versions):
+            return
+        raise InputError(f"{run.path} is not a run folder: mpvaa did not write its run.json. Choose a new --out.")
+    if not run.path.exists():
         return
     if not run.path.is_dir():
         raise InputError(f"--out {run.path} is a file, not a folder.")
-    names = {entry.name for entry in run.path.iterdir()}
-    if names and LOCK_FILE not in names:
+    # A trainer that has only just taken the lock has written nothing else.
+    names = {entry.name for entry in run.path.iterdir() if not _is_lock(entry)}
+    if names and _STARTING_FILE not in names:
         raise InputError(f"{run.path} is not empty and is not a run folder. Choose a new folder for --out.")
 
 
-def begin(run: RunFolder, cohort: Cohort, config: Config) -> Timeline:
-    """Fits what is fitted before training, and stores it."""
+def _is_lock(entry: epath.Path) -> bool:
+    return entry.name == LOCK_FILE and not entry.is_dir() and (in_bucket(entry) or entry.stat().length == 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    """What is fitted before training."""
+
+    config: Config
+    timeline: Timeline
+    profile: Profile
+    parts: pd.Series
+
+    def store(self, run: RunFolder, on_start: Callable[[], None]) -> None:
+        """Writes it to the run folder, which is marked meanwhile as this program's own."""
+        cohort = self.timeline.cohort
+        (run.path / _STARTING_FILE).write_text("mpvaa is starting a run in this folder.\n")
+        on_start()
+        run.write_patients(
+            self.parts, cohort.origin | {"synthetic": cohort.synthetic, "fingerprint": cohort.fingerprint}
+        )
+        run.write_model(self.config, self.timeline.vocabulary, self.profile)
+        (run.path / _STARTING_FILE).unlink()
+
+
+def prepare(cohort: Cohort, config: Config) -> Start:
+    """Fits what is fitted before training. It writes nothing, so a mistake found here leaves no folder."""
+    check_limits(config.flat())
     donor = open_donor(config)
     inherited = donor.parts if donor and donor.source else {}
     parts = split_patients(cohort, config.split, inherited)
@@ -53,10 +89,8 @@ def begin(run: RunFolder, cohort: Cohort, config: Config) -> Timeline:
         )
     # Whoever the donor trained on stays out of this run's test cases too.
     absent = pd.Series({k: v for k, v in inherited.items() if k not in parts.index}, dtype=object)
-    source = cohort.origin | {"synthetic": cohort.synthetic, "fingerprint": cohort.fingerprint}
-    run.write_patients(pd.concat([parts, absent]).rename("part").rename_axis("patient_id"), source)
-    run.write_model(config, vocabulary, _profile(timeline, sampler, training, config))
-    return timeline
+    parts = pd.concat([parts, absent]).rename("part").rename_axis("patient_id")
+    return Start(config, timeline, _profile(timeline, sampler, training, config), parts)
 
 
 def _profile(timeline: Timeline, sampler: Sampler, training: np.ndarray, config: Config) -> Profile:
@@ -73,6 +107,7 @@ def _profile(timeline: Timeline, sampler: Sampler, training: np.ndarray, config:
 
 
 def check_resumable(run: RunFolder, cohort: Cohort, config: Config) -> None:
+    run.check_model_files()
     stored: dict[str, Any] = run.config.flat()
     changed = [
         f"{key} was {stored[key]!r} and is now {value!r}"
@@ -84,9 +119,16 @@ def check_resumable(run: RunFolder, cohort: Cohort, config: Config) -> None:
     tables = [name for name, digest in run.source["fingerprint"].items() if cohort.fingerprint[name] != digest]
     if tables:
         changed.append(f"the data set differs in its {', '.join(tables)}")
-    if config.train.epochs < stored["train.epochs"]:
-        changed.append(
-            f"train.epochs was {stored['train.epochs']} and may only rise, not fall to {config.train.epochs}"
-        )
     if changed:
         raise InputError(f"{run.path} cannot resume, because {'; '.join(changed)}. Choose a new --out.")
+
+
+def check_not_shortened(run: RunFolder, config: Config, epoch_steps: int) -> None:
+    """Compares the epochs that are really run, since `train.min_steps` adds some on a small cohort."""
+    before, now = run.config.train.epochs_for(epoch_steps), config.train.epochs_for(epoch_steps)
+    if now < before:
+        added = " (train.min_steps adds epochs on a small cohort)" if before > run.config.train.epochs else ""
+        raise InputError(
+            f"{run.path} cannot resume, because it is a run of {before} epochs{added}, "
+            f"and train.epochs may only rise, not fall to {now}. Set it to {before} or more, or choose a new --out."
+        )

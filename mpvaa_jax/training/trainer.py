@@ -2,14 +2,15 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 
 from mpvaa_jax.config import Config
-from mpvaa_jax.embedding.model import Model, build_network
+from mpvaa_jax.embedding.model import Model, build_network, check_vocabulary
 from mpvaa_jax.embedding.tables import store_embeddings, vector_table
 from mpvaa_jax.errors import InputError, TrainingError, warn
+from mpvaa_jax.files import check_writable
 from mpvaa_jax.progress import reporter
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.runs.folder import RunFolder
@@ -20,7 +21,8 @@ from mpvaa_jax.training.initial import first_params
 from mpvaa_jax.training.journal import Journal, check_tensorboard, resumed_state
 from mpvaa_jax.training.loop import Loop
 from mpvaa_jax.training.phases import plan_phases
-from mpvaa_jax.training.start import begin, check_resumable, check_unused
+from mpvaa_jax.training.repair import latest_checkpoint, repair_best
+from mpvaa_jax.training.start import check_not_shortened, check_own, check_resumable, prepare
 from mpvaa_jax.views.cuts import cuts_at
 from mpvaa_jax.views.histories import warn_about_long
 from mpvaa_jax.views.timeline import Timeline, encode
@@ -40,14 +42,9 @@ def train_run(
         check_tensorboard()
     with contextlib.ExitStack() as held:
         timeline = None
-        try:
+        with _failing_together("Host 0 could not open the run folder"):
             if topology.host == 0:
                 timeline = _claim(run, cohort, config, held, on_start)
-        except Exception:
-            hardware.from_every_host(1)
-            raise
-        if any(hardware.from_every_host(0)):
-            raise InputError("Host 0 could not open the run folder. Its own message says why.")
         if topology.host:
             check_resumable(RunFolder.open(run.path), cohort, config)
         timeline = timeline or encode(cohort, run.vocabulary, config.views)
@@ -63,37 +60,68 @@ def train_run(
     return model
 
 
+@contextlib.contextmanager
+def _failing_together(problem: str) -> Iterator[None]:
+    """Makes every host stop if one fails inside the block. The others would wait for it forever."""
+    try:
+        yield
+    except Exception:
+        hardware.from_every_host(1)
+        raise
+    if any(hardware.from_every_host(0)):
+        raise InputError(f"{problem}. Its own message says why.")
+
+
 def _claim(
     run: RunFolder, cohort: Cohort, config: Config, held: contextlib.ExitStack, on_start: Callable[[], None]
-) -> Timeline | None:
-    check_unused(run)
+) -> Timeline:
+    """Locks the folder, and starts a run in it or checks that its run may go on."""
+    check_own(run)
+    check_writable(run.path)
+    # A run that has saved nothing yet starts anew, so a failed first launch never stands in the next one's way.
+    start = None if run.started and run.holds_results else prepare(cohort, config)
     run.path.mkdir(parents=True, exist_ok=True)
     held.enter_context(locked(run.path))
-    if not run.started:
-        on_start()
-        return begin(run, cohort, config)
-    check_resumable(RunFolder.open(run.path), cohort, config)
+    if start and not (run.started and run.holds_results):
+        start.store(run, on_start)
+        return start.timeline
+    check_resumable(run, cohort, config)
+    run.log()  # A damaged log is refused now, and not after the cohort is encoded.
+    timeline = encode(cohort, run.vocabulary, config.views)
+    training = cohort.patient_ids.map(run.parts) == "train"
+    check_not_shortened(run, config, Sampler(timeline, training, config).steps)
+    return timeline
+
+
+def _record_changes(run: RunFolder, cohort: Cohort, config: Config) -> None:
+    """Stores the settings, and the place of the records, that a run resumes with."""
     if config != run.config:
         run.write("config.json", dataclasses.asdict(config))
     if cohort.origin.get("path") not in (None, run.source.get("path")):
         run.write("patients/source.json", run.source | cohort.origin)
-    return None
 
 
 def _fit(run: RunFolder, timeline: Timeline, config: Config, topology: Topology) -> bool:
-    """Says whether there was anything left to do."""
+    """Says whether the run's model may have changed."""
     parts = timeline.cohort.patient_ids.map(run.parts).to_numpy()
     sampler, validation = (Sampler(timeline, parts == part, config) for part in ("train", "validation"))
     feeder = Feeder(timeline, run.profile, config, topology, sampler.size)
     network = build_network(config, run.vocabulary, run.profile)
     phases = plan_phases(network, sampler.steps, pretrain=not config.train.init_from)
 
-    step, item = run.checkpoints.latest() or (0, None)
+    with _failing_together("A host could not read the run's checkpoints"):
+        step, item = latest_checkpoint(run)
+        repaired = False
+        if item:
+            check_vocabulary(run, item["params"])
+        if topology.host == 0:
+            _record_changes(run, timeline.cohort, config)
+            repaired = step >= phases[-1].steps.start + sampler.steps and repair_best(run)
     if len(set(hardware.from_every_host(step))) > 1:
         raise TrainingError(f"The hosts see different checkpoints in {run.path}. It must be shared by all of them.")
     if step >= phases[-1].steps.stop:
         reporter().say(f"{run.path} is finished at step {step:,}. Raise train.epochs to train it further.")
-        return False
+        return repaired
     _describe(timeline, sampler, validation, config, topology, step)
 
     journal = Journal(run, step if item else -1, writes=topology.host == 0, tensorboard=config.runtime.tensorboard)

@@ -35,6 +35,12 @@ class Profile:
     mean: list[float]
     largest: list[int]
 
+    def __post_init__(self) -> None:
+        if not len(self.mean) == len(self.largest) == len(Layout._fields):
+            raise ValueError(f"mean and largest must each have {len(Layout._fields)} numbers")
+        if not all(0 <= size < 2**31 for size in (*self.mean, *self.largest)) or self.mean[1] < 1:
+            raise ValueError("sizes must be from 0 to 2**31, and a history has at least one token")
+
     @classmethod
     def measure(
         cls, timeline: Timeline, cuts: Cuts, training: Bool[np.ndarray, " patients"], *, graphs: bool

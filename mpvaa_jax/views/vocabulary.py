@@ -43,6 +43,21 @@ class Vocabulary:
     def feature_counts(self) -> tuple[int, ...]:
         return tuple(len(self.features[view]) for view in VIEWS)
 
+    def inconsistency(self) -> str:
+        """Says how the fields contradict each other, as those of a damaged file may. Empty if they do not."""
+        if self.codes[:1] != [UNKNOWN] or any(key.count("/") < 2 for key in self.codes):
+            return f"codes must be keys of the form kind/system/code, and start with {UNKNOWN}"
+        if not len(set(self.codes)) == len(self.codes) == len(self.names) == len(self.patients):
+            return "each code must be listed once, with one name and one count of patients"
+        if set(self.features) != set(VIEWS):
+            return f"features must have the views {', '.join(VIEWS)}"
+        if any(not 0 <= code < len(self.codes) for codes in self.dictionary.values() for code in codes):
+            return "the dictionary names a code that is not listed"
+        columns, lengths = set(self.groups), set(map(len, self.groups.values()))
+        if self.groups and (columns != {"kind", "system", "code", "group"} or len(lengths) > 1):
+            return "groups must have the columns kind, system, code and group, all of one length"
+        return ""
+
     def grouped(self, keys: pd.Index | list[str]) -> pd.Index:
         """Each key, or the key of its group."""
         parts = split_keys(keys)

@@ -1,0 +1,174 @@
+"""Writes files without destroying anyone's work.
+
+A command may delete or overwrite only what this program wrote, or the one output file that was named and
+is not an input. Anything else is refused before the work starts.
+"""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import pydantic
+from etils import epath
+
+from mpvaa_jax.errors import InputError
+
+PathLike = str | os.PathLike[str]
+LEDGER_FILE = ".mpvaa-written.json"
+_LEDGER = pydantic.TypeAdapter(dict[str, list[str]])
+
+
+def in_bucket(path: PathLike) -> bool:
+    """Says whether a path is an address such as `gs://bucket/runs`, and not a local one."""
+    return "://" in str(path)
+
+
+def write_atomically(path: epath.Path, content: str | bytes) -> None:
+    """Writes a file so that a reader, or a kill, finds either the old content or the whole of the new.
+
+    Args:
+        path: The file. Its folder is made if it is missing.
+        content: Text, which is written as UTF-8, or bytes.
+    """
+    data = content.encode() if isinstance(content, str) else content
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if in_bucket(path):  # A bucket's objects appear whole.
+        path.write_bytes(data)
+        return
+    partial = path.parent / f".{path.name}.{os.getpid()}.partial"
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def files_under(path: Path) -> Iterator[Path]:
+    """Yields every file in a folder and its subfolders, through links, or the path itself if it is a file."""
+    if path.is_file():
+        yield path
+    for folder, _, names in os.walk(path, followlinks=True):
+        yield from (Path(folder, name) for name in names if Path(folder, name).exists())
+
+
+def check_writable(folder: PathLike) -> None:
+    """Checks that files can be made in a folder, which need not exist yet. It leaves nothing behind.
+
+    Raises:
+        InputError: The folder, or the nearest one above it that exists, is read-only or is a file.
+    """
+    if in_bucket(folder):
+        return
+    wanted = Path(folder).absolute()
+    existing = next(path for path in (wanted, *wanted.parents) if os.path.lexists(path))
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise InputError(f"Cannot write in {existing}: {error.strerror}. Choose another place with --out.") from None
+
+
+def check_output_file(path: PathLike, inputs: Iterable[PathLike], is_earlier_output: Callable[[Path], bool]) -> None:
+    """Checks that a command may write the one file that it was told to.
+
+    Args:
+        path: The output file.
+        inputs: The files and folders that the command reads.
+        is_earlier_output: Says whether a file is of the kind that the command writes. Only such a file, or an
+            empty one, may be replaced inside an input folder.
+
+    Raises:
+        InputError: The file is an input under any name, is a folder, or cannot be written.
+    """
+    if in_bucket(path):
+        return
+    output = Path(path)
+    if output.is_dir():
+        raise InputError(f"--out {path} is a folder. Name a file.")
+    check_writable(output.parent)
+    if not output.exists() or output.stat().st_size == 0:
+        return
+    for source in (Path(name).expanduser() for name in inputs):
+        if not any(output.samefile(file) for file in files_under(source)):
+            continue
+        if source.is_file() or not is_earlier_output(output):
+            raise InputError(f"--out {path} would replace an input of this command ({source}). Name another file.")
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+class OutputFolder:
+    """A folder that the program may share with a user's own files.
+
+    A ledger in the folder holds a digest of each file written here. A file is the program's own only while it
+    has such a digest, so one that the user has edited is theirs.
+
+    Args:
+        path: The folder, which need not exist yet.
+        find_unlisted: For a folder from before there were ledgers, gives the names of the program's files in it.
+    """
+
+    def __init__(self, path: epath.Path, find_unlisted: Callable[[epath.Path], Iterable[str]]) -> None:
+        self.path = path
+        self._find_unlisted = find_unlisted
+
+    def _ledger(self) -> dict[str, list[str]]:
+        ledger = self.path / LEDGER_FILE
+        if not ledger.exists():
+            names = [name for name in self._find_unlisted(self.path) if (self.path / name).exists()]
+            return {name: [_digest((self.path / name).read_bytes())] for name in names}
+        try:
+            return _LEDGER.validate_json(ledger.read_bytes())
+        except pydantic.ValidationError:
+            raise InputError(f"{ledger} is damaged. Delete it, or choose another folder.") from None
+
+    def _store(self, ledger: dict[str, list[str]]) -> None:
+        write_atomically(self.path / LEDGER_FILE, json.dumps(ledger, indent=1))
+
+    def _is_own(self, name: str, ledger: dict[str, list[str]]) -> bool:
+        file = self.path / name
+        return name in ledger and file.exists() and not file.is_dir() and _digest(file.read_bytes()) in ledger[name]
+
+    def check(self, names: Iterable[str]) -> None:
+        """Checks that these files, named relative to the folder, can be written without harm.
+
+        Raises:
+            InputError: One of them exists and is not the program's own, or its folder cannot be written.
+        """
+        check_writable(self.path)
+        ledger = self._ledger()
+        for name in names:
+            file = self.path / name
+            check_writable(file.parent)
+            if (os.path.islink(file) or file.exists()) and not self._is_own(name, ledger):
+                raise InputError(
+                    f"{file} was not written by mpvaa, or has been changed since, and would be overwritten. "
+                    "Move it away, or choose another folder."
+                )
+
+    def write(self, name: str, content: str | bytes) -> None:
+        """Writes one file, named relative to the folder, and lists it.
+
+        Raises:
+            InputError: As `check` does.
+        """
+        self.check([name])
+        data = content.encode() if isinstance(content, str) else content
+        ledger = self._ledger()
+        # Both digests stand while the file changes, so that it is recognised wherever a kill falls.
+        self._store(ledger | {name: [*ledger.get(name, []), _digest(data)]})
+        write_atomically(self.path / name, data)
+        self._store(self._ledger() | {name: [_digest(data)]})
+
+    def remove_others(self, subfolder: str, kept: Iterable[str]) -> None:
+        """Deletes the program's own files directly in a subfolder, apart from the `kept` names."""
+        ledger = self._ledger()
+        for name in ledger.keys() - set(kept):
+            if os.path.dirname(name) == subfolder and self._is_own(name, ledger):
+                (self.path / name).unlink()
+                del ledger[name]
+        self._store(ledger)
