@@ -63,12 +63,29 @@ class _Terminal(Reporter):
 
 
 @contextlib.contextmanager
+def _without_abandoned_reads() -> Iterator[None]:
+    """Orbax gives up a damaged checkpoint with reads in flight, and each would print a traceback over our warning."""
+    usual_hook = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            usual_hook(unraisable)
+
+    sys.unraisablehook = hook
+    try:
+        yield
+    finally:
+        sys.unraisablehook = usual_hook
+
+
+@contextlib.contextmanager
 def showing_progress() -> Iterator[None]:
     terminal = _Terminal()
     with reporting(terminal), warnings.catch_warnings():
         warnings.simplefilter("always", DataWarning)
         warnings.showwarning = terminal.warn  # type: ignore[assignment]
-        yield
+        with _without_abandoned_reads():
+            yield
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
