@@ -17,10 +17,10 @@ from sklearn.preprocessing import StandardScaler
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax.baselines.study import Study
+from mpvaa_jax.batching.cuts import cuts_at
 from mpvaa_jax.evaluation.floors import count_vectors
 from mpvaa_jax.evaluation.tasks import TASKS
 from mpvaa_jax.runs.folder import RunFolder
-from mpvaa_jax.views.cuts import cuts_at
 
 PENALTIES = (1, 10, 100, 1000)
 

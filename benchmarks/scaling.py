@@ -11,7 +11,7 @@ from common import peak_gb, report, seconds, synthetic
 import mpvaa_jax as mpvaa
 from mpvaa_jax.config import VIEWS
 from mpvaa_jax.progress import Reporter, reporting
-from mpvaa_jax.training.cohort_graph import fit_cohort_graph
+from mpvaa_jax.recipes.cohort_graph import fit_cohort_graph
 from mpvaa_jax.views.timeline import encode
 from mpvaa_jax.views.vocabulary import fit_vocabulary
 

@@ -18,15 +18,15 @@ import numpy as np
 from common import report, seconds, synthetic
 
 import mpvaa_jax as mpvaa
+from mpvaa_jax.batching.cuts import Cuts
+from mpvaa_jax.batching.histories import TABLES, build_histories, token_bounds
+from mpvaa_jax.batching.layouts import Profile
 from mpvaa_jax.config import parse_settings
 from mpvaa_jax.embedding.model import build_network
-from mpvaa_jax.training.feed import Feeder, Round, Sampler, Topology, ahead
-from mpvaa_jax.training.initial import random_params
-from mpvaa_jax.training.phases import Phase, plan_phases
+from mpvaa_jax.recipes.history.feed import Feeder, Round, Sampler, Topology, ahead
+from mpvaa_jax.recipes.history.initial import random_params
+from mpvaa_jax.recipes.history.phases import Phase, plan_phases
 from mpvaa_jax.training.step import replicate
-from mpvaa_jax.views.cuts import Cuts
-from mpvaa_jax.views.histories import TABLES, build_histories, token_bounds
-from mpvaa_jax.views.layouts import Profile
 from mpvaa_jax.views.timeline import encode
 from mpvaa_jax.views.vocabulary import fit_vocabulary
 

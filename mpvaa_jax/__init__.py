@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from mpvaa_jax.embedding.model import Model
     from mpvaa_jax.embedding.tables import load_embeddings
     from mpvaa_jax.errors import DataWarning, InputError, TrainingError
+    from mpvaa_jax.estimator import PatientEmbedder
     from mpvaa_jax.records.cohort import Cohort
-    from mpvaa_jax.transformer import PatientEmbedder
 
 __all__ = [
     "Cohort", "Config", "DataWarning", "Explanation", "InputError", "Model", "PatientEmbedder", "TrainingError",
@@ -35,7 +35,7 @@ _MODULES = {
     "embedding.tables": ("load_embeddings",),
     "errors": ("DataWarning", "InputError", "TrainingError"),
     "records.cohort": ("Cohort",),
-    "transformer": ("PatientEmbedder",),
+    "estimator": ("PatientEmbedder",),
 }
 
 

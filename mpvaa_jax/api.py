@@ -8,7 +8,7 @@ from mpvaa_jax.config import Config, load_config
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.sources import read_folder
-from mpvaa_jax.records.tables import TableLike
+from mpvaa_jax.records.tables.table import TableLike
 
 if TYPE_CHECKING:
     from mpvaa_jax.embedding import Model

@@ -10,7 +10,7 @@ from mpvaa_jax.config import SplitConfig
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.splitfile import PARTS, read_split
-from mpvaa_jax.records.tables import Table
+from mpvaa_jax.records.tables.table import Table
 
 __all__ = ["PARTS", "split_patients"]
 

@@ -4,6 +4,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
+import jaxtyping
 import pytest
 
 # Set before JAX starts, and inherited by the processes that tests launch. Most of the suite's time
@@ -22,9 +23,12 @@ if version("jaxlib").startswith("0.10."):
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-from helpers import TINY, frames_of, write_frames
+# Named shapes are checked at every call. The hook must be in place before the package is imported.
+jaxtyping.install_import_hook(os.environ.get("SHAPES", "none").split(","), "shapes.check_arrays")
 
-import mpvaa_jax as mpvaa
+from helpers import TINY, frames_of, write_frames  # noqa: E402
+
+import mpvaa_jax as mpvaa  # noqa: E402
 
 
 @pytest.fixture(scope="session")

@@ -23,9 +23,9 @@ from mpvaa_jax.baselines import (
 )
 from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.baselines.trainer import dense_weights, recurrent_weights
+from mpvaa_jax.batching.cuts import Cuts
+from mpvaa_jax.recipes.cohort_graph import fit_cohort_graph
 from mpvaa_jax.splits import split_patients
-from mpvaa_jax.training.cohort_graph import fit_cohort_graph
-from mpvaa_jax.views.cuts import Cuts
 
 FAMILIES, MEMBERS = 4, 24
 

@@ -7,10 +7,10 @@ import pytest
 from helpers import ROOT, cli, frames_of
 
 import mpvaa_jax as mpvaa
+from mpvaa_jax.batching.histories import build_histories
 from mpvaa_jax.model import MPVAA
-from mpvaa_jax.model.losses import reconstruction_loss
-from mpvaa_jax.views.histories import build_histories
-from mpvaa_jax.views.sketch import _counts
+from mpvaa_jax.recipes.history.losses import reconstruction_loss
+from mpvaa_jax.recipes.history.sketch import _counts
 
 
 def embed(model, frames, at="visits", **options):

@@ -8,7 +8,7 @@ import pytest
 from helpers import codes_by_visit, frames_of, write_files, write_frames
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.records import dates
+from mpvaa_jax.records.tables import dates
 
 VISITS = """patient_id,visit_id,start,end
 1,10,2020-01-13,2020-01-15
@@ -267,7 +267,7 @@ def test_floats_that_lost_digits_are_refused(frames):
 
 
 def test_the_cache_is_used_and_rebuilt_when_stale_or_damaged(tmp_path, frames, monkeypatch):
-    from mpvaa_jax.records import plain
+    from mpvaa_jax.records.formats import plain
 
     folder, cache, reads, original = (
         write_frames(frames, tmp_path / "data"),

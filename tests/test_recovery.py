@@ -136,7 +136,7 @@ def test_a_failed_launch_does_not_refuse_the_corrected_command(model, folder, tm
     assert cli(*command, "train.min_visits=50") == 2
     assert not (tmp_path / "run").exists()
     with monkeypatch.context() as patched:
-        patched.setattr("mpvaa_jax.training.trainer.first_params", too_large)
+        patched.setattr("mpvaa_jax.training.trainer._initial_params", too_large)
         assert cli(*command, "model.width=60000", "split.seed=1") == 1
     assert "out of memory" in capsys.readouterr().err
     assert cli(*command, "model.width=16") == 0

@@ -12,13 +12,14 @@ from helpers import TINY, frames_of, python
 from steps import gradients, setting_up
 
 import mpvaa_jax as mpvaa
+from mpvaa_jax.batching.cuts import at_visits
+from mpvaa_jax.batching.histories import build_histories
 from mpvaa_jax.runs import lock
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.training.journal import Journal
 from mpvaa_jax.training.start import prepare
-from mpvaa_jax.training.step import State, Stepper, _compiled_with, replicate
-from mpvaa_jax.views.cuts import at_visits
-from mpvaa_jax.views.histories import build_histories
+from mpvaa_jax.training.state import State, replicate
+from mpvaa_jax.training.step import Stepper, _compiled_with
 
 
 def assert_same_params(left, right):
@@ -61,7 +62,7 @@ def test_gradients_agree_on_one_and_four_devices_and_however_rows_are_laid(tmp_p
 
 def test_the_cpu_path_for_wide_models_gives_the_same_gradients(monkeypatch):
     expected = gradients()
-    for module in ("model.mpvaa", "training.phases"):
+    for module in ("recipes.history.network", "recipes.history.phases"):
         monkeypatch.setattr(f"mpvaa_jax.{module}.WIDE", 8)
     monkeypatch.setattr("mpvaa_jax.training.step._WIDE_CPU_ROUNDS", 3)
     np.testing.assert_allclose(gradients(), expected, atol=2e-5)
@@ -81,10 +82,9 @@ def test_bfloat16_keeps_float32_gradients_close_to_the_exact_ones():
     ("platform", "kernel"), [("tpu", "dense"), ("tpu", "blocked"), ("cuda", "dense"), ("cuda", "blocked")]
 )
 def test_the_step_lowers_for_accelerators(platform, kernel):
-    phase, state, work = setting_up(dtype="bfloat16", attention=kernel, rows_per_device=2)
-    state = replicate(state)
-    step = jax.jit(lambda state, tally, rounds: phase.stepper.step(state, tally, work._replace(rounds=rounds), 0, 0))
-    lowered = jax.export.export(step, platforms=[platform])(state, phase.stepper.empty(state.params), work.rounds[:1])
+    stepper, state, work = setting_up(dtype="bfloat16", attention=kernel, rows_per_device=2)
+    step = jax.jit(lambda state, sums, rounds: stepper.step(state, sums, work._replace(rounds=rounds), 0))
+    lowered = jax.export.export(step, platforms=[platform])(state, stepper.empty_accumulator(state), work.rounds[:1])
     assert "bf16" in lowered.mlir_module()
 
 
@@ -159,10 +159,9 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(model, cohort, run, monkeyp
 def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_checkpoint(cohort, tmp_path, monkeypatch):
     original = Stepper.step
 
-    def poisoned(self, state, tally, work, step, *rest):
-        return original(
-            self, state, tally, work._replace(totals=work.totals * (np.nan if step == 9 else 1)), step, *rest
-        )
+    def poisoned(self, state, sums, work, step, *rest):
+        totals = dict.fromkeys(work.totals, np.nan) if step == 9 else work.totals
+        return original(self, state, sums, work._replace(totals=totals), step, *rest)
 
     monkeypatch.setattr(Stepper, "step", poisoned)
     with pytest.raises(mpvaa.TrainingError, match="not finite at step 10"):

@@ -7,12 +7,12 @@ import pytest
 from helpers import frames_of
 
 import mpvaa_jax as mpvaa
+from mpvaa_jax.batching.packing import Layout, first_fit
 from mpvaa_jax.config import SplitConfig, ViewsConfig
-from mpvaa_jax.records import titles
-from mpvaa_jax.records.codemaps import in_code_list, read_code_list
-from mpvaa_jax.records.words import Matcher, Words, word_starts
+from mpvaa_jax.records.codes.maps import in_code_list, read_code_list
+from mpvaa_jax.records.notes import titles
+from mpvaa_jax.records.notes.words import Matcher, Words, word_starts
 from mpvaa_jax.splits import split_patients
-from mpvaa_jax.views.packing import Layout, first_fit
 from mpvaa_jax.views.timeline import encode
 from mpvaa_jax.views.vocabulary import fit_vocabulary
 

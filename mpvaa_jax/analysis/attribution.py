@@ -6,7 +6,6 @@ estimate, since the patient vector is a sum over them (eq. 18). A view's encoder
 a view is credited only with what changes when its own features are taken away.
 """
 
-import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,11 +14,11 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from mpvaa_jax.batching.histories import select_tokens
 from mpvaa_jax.embedding import Batches, Model
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import PathLike
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.views.histories import select_tokens
 
 _LONGEST_WALK = 192
 """A longer history's codes are added several at a time, and share the change."""
@@ -133,10 +132,10 @@ def _view_contributions(
 ) -> pd.Series:
     """What each view's features add, then what the encoders make of the codes alone, then the other terms."""
     views = model.config.model.views
-    codes_alone = dataclasses.replace(batches, timeline=batches.timeline.without_features())
+    codes_alone = model.batches_at(batches.timeline.without_features(), batches.cuts)
     from_codes = _parts(model, codes_alone)[: len(views)]
     terms = dict(zip(views, parts[: len(views)] - from_codes, strict=True)) | {"encoded codes": from_codes.sum(axis=0)}
-    for name, part in zip(("code counts", "forecast"), parts[len(views) :], strict=True):
+    for name, part in zip(model.recipe.part_names[len(views) :], parts[len(views) :], strict=True):
         if part.any():
             terms[name] = part
     contributions = pd.Series({name: term @ direction for name, term in terms.items()}, name="contribution")
@@ -152,8 +151,12 @@ def _shapley(
     joins = np.array([r for rank in ranks for r in (rank, len(row) - 1 - rank)][:orders]) * steps // len(row)
     joined_at = np.full((orders, len(batches.timeline.tokens.value)), steps)
     joined_at[:, row] = joins
-    partial = model.batches_at(batches.timeline, batches.cuts[np.zeros(orders * steps, int)])
-    partial = dataclasses.replace(partial, keep=lambda cut, token: joined_at[cut // steps, token] <= cut % steps)
+    partial = model.recipe.batches(
+        batches.timeline,
+        batches.cuts[np.zeros(orders * steps, int)],
+        pd.RangeIndex(orders * steps),
+        keep=lambda cut, token: joined_at[cut // steps, token] <= cut % steps,
+    )
     gains = np.diff((model.vectors(partial) @ direction).reshape(orders, steps), axis=1, prepend=0)
     # Whichever code comes first gains what any history would. All share that, or luck would decide who gets it.
     common = gains[:, 0].mean()

@@ -6,8 +6,8 @@ import pandas as pd
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import InputError, unknown
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.codemaps import in_code_list, read_code_list
-from mpvaa_jax.records.codes import split_keys
+from mpvaa_jax.records.codes.keys import split_keys
+from mpvaa_jax.records.codes.maps import in_code_list, read_code_list
 
 
 def _nearest(vectors: pd.DataFrame, row: int, top: int) -> pd.DataFrame:

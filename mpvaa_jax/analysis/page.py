@@ -1,9 +1,7 @@
 """An explanation as one offline page: the timeline, the views' graphs and the attention."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from etils import epath
@@ -12,14 +10,11 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
 from mpvaa_jax import pages
+from mpvaa_jax.batching.histories import build_histories
 from mpvaa_jax.config import VIEWS
 from mpvaa_jax.embedding import Batches, Model
 from mpvaa_jax.files import PathLike, write_atomically
-from mpvaa_jax.model import MPVAA
-from mpvaa_jax.records import dates
-from mpvaa_jax.views.histories import build_histories
-from mpvaa_jax.views.layouts import widen
-from mpvaa_jax.views.packing import needs, pack
+from mpvaa_jax.records.tables import dates
 
 if TYPE_CHECKING:
     from mpvaa_jax.analysis.attribution import Explanation
@@ -96,22 +91,14 @@ def _attention(weights: Float[np.ndarray, "views tokens tokens"], visit: np.ndar
 
 def write_page(path: PathLike, found: "Explanation", model: Model, batches: Batches) -> None:
     cohort, views = batches.timeline.cohort, model.config.model.views
-    histories, first = build_histories(batches.timeline, batches.cuts), np.zeros(1, int)
-    tokens = len(found.codes)
-    batch = pack(histories, first, first, widen(model.layout, needs(histories))._replace(tokens=tokens))
-
-    @jax.jit
-    def last_layer(params: Any, batch: Any) -> Any:
-        mix = jnp.full(batch.index.shape, 0.5)
-        sown = model.network.apply({"params": params}, batch, mix, method=MPVAA.encode, mutable="attention")[1]
-        return sown["attention"]["encoders"][f"layer_{model.config.model.layers - 1}"]["attention"]["weights"][0]
-
+    histories = build_histories(batches.timeline, batches.cuts)
+    weights = model.recipe.attention(model.params, batches.timeline, batches.cuts)
     visits = cohort.visits.set_index("visit_id").loc[found.visits.index]
     when = np.datetime_as_string(dates.timestamps(visits.start.to_numpy()), "D") if cohort.dated else visits.index
     visits = visits.assign(when=when, contribution=found.visits.to_numpy())
     with pages.style():
         graphs, nodes = _graphs(found, histories.columns, views)
-        attention = _attention(np.asarray(last_layer(model.params, batch)), histories.columns["tokens.visit"], views)
+        attention = _attention(weights, histories.columns["tokens.visit"], views)
         images = [
             pages.data_address(pages.picture(figure, "png")) for figure in (_timeline(found, visits), graphs, attention)
         ]

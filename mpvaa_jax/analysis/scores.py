@@ -1,27 +1,20 @@
 """What the model's own heads say about a patient: likely next diagnoses, and how unusual the record is."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-import jraph
 import numpy as np
 import pandas as pd
-from jaxtyping import Array, Float
 
 from mpvaa_jax.embedding import Model
-from mpvaa_jax.embedding.model import Params
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.model import MPVAA
-from mpvaa_jax.model.losses import reconstruction_loss
+from mpvaa_jax.recipes.protocol import AnyBatch
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.tables import TableLike
-from mpvaa_jax.views import Batch
+from mpvaa_jax.records.tables.table import TableLike
 
 
 def next_diagnoses(model: Model, cohort: Cohort, at: TableLike = "patients", *, top: int = 10) -> pd.DataFrame:
     """Each history's likeliest next diagnoses: rank, code, name and score. Scores order codes, and are not risks."""
-    if not model.config.model.predicts_next_visit:
+    if not model.recipe.forecasts:
         raise InputError("This model did not train with a next-visit loss. The `default` config does.")
     keys = np.array(model.vocabulary.codes, object)
     columns = np.flatnonzero([key.startswith("diagnosis/") for key in keys])
@@ -31,7 +24,7 @@ def next_diagnoses(model: Model, cohort: Cohort, at: TableLike = "patients", *, 
         )
     top = min(top, len(columns))
 
-    def compute(batch: Batch) -> np.ndarray:
+    def compute(batch: AnyBatch) -> np.ndarray:
         scores = jax.nn.softmax(jnp.asarray(model.compiled(model.params, batch, key=None).forecast))
         return np.stack(jax.lax.top_k(scores[:, columns], top), axis=-1)
 
@@ -49,15 +42,7 @@ def next_diagnoses(model: Model, cohort: Cohort, at: TableLike = "patients", *, 
 
 def reconstruction_score(model: Model, cohort: Cohort, at: TableLike = "patients") -> pd.DataFrame:
     """`loss` is eq. 21's mean over a history's codes. `unusual` marks those far above the rest of this cohort."""
-
-    @jax.jit
-    def compute(params: Params, batch: Batch) -> Float[Array, " slots"]:
-        predictions: Any = model.network.apply(
-            {"params": params}, batch, model.encode(params, batch), method=MPVAA.decode
-        )
-        losses = reconstruction_loss(predictions, batch)
-        return jraph.segment_mean(losses, batch.slot, len(batch.index))
-
+    compute = jax.jit(model.recipe.reconstruction_losses)
     batches = model.batches(cohort, at)
     loss = pd.Series(model.collect(batches, lambda batch: compute(model.params, batch)), batches.ids)
     lower, upper = loss.quantile([0.25, 0.75])

@@ -9,7 +9,7 @@ from mpvaa_jax.baselines.study import Embedder, Study
 from mpvaa_jax.baselines.trainer import unit_rows
 from mpvaa_jax.baselines.visits import from_code_vectors
 from mpvaa_jax.config import VIEWS
-from mpvaa_jax.training.cohort_graph import fit_cohort_graph
+from mpvaa_jax.recipes.cohort_graph import fit_cohort_graph
 
 
 def view_tables(study: Study, width: int) -> Float[np.ndarray, "codes views width"]:

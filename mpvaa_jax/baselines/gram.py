@@ -19,8 +19,8 @@ from mpvaa_jax.baselines.glove import fit_glove
 from mpvaa_jax.baselines.study import Embedder, Study
 from mpvaa_jax.baselines.trainer import BATCH, RECURRENT, Weights, dense, dense_weights, fit, recurrent_weights
 from mpvaa_jax.baselines.visits import Visits, from_code_vectors
-from mpvaa_jax.records.codemaps import look_up, read_groups
-from mpvaa_jax.views.graphs import incidence
+from mpvaa_jax.batching.graphs import incidence
+from mpvaa_jax.records.codes.maps import look_up, read_groups
 
 _ATTENTION_WIDTH = 100
 _VISITS = 4

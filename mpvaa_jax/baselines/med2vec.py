@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from mpvaa_jax.baselines.study import Embedder, Study
 from mpvaa_jax.baselines.trainer import BATCH, Weights, dense, dense_weights, fit
 from mpvaa_jax.baselines.visits import Known, Visits, over_histories
-from mpvaa_jax.views.graphs import incidence
+from mpvaa_jax.batching.graphs import incidence
 
 
 def visit_vectors(weights: Weights, codes: Any, demographics: Any) -> Float[Array, "visits width"]:

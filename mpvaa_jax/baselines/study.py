@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Shaped
 
+from mpvaa_jax.batching.cuts import Cuts
 from mpvaa_jax.config import Config
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.views.cuts import Cuts
 from mpvaa_jax.views.timeline import Timeline, encode
 from mpvaa_jax.views.vocabulary import fit_vocabulary
 

@@ -9,10 +9,10 @@ from scipy import sparse
 
 from mpvaa_jax.arrays import offsets
 from mpvaa_jax.baselines.study import Embedder, Study
+from mpvaa_jax.batching.cuts import Cuts, next_visits
+from mpvaa_jax.batching.graphs import incidence
+from mpvaa_jax.batching.histories import select_tokens
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.views.cuts import Cuts, next_visits
-from mpvaa_jax.views.graphs import incidence
-from mpvaa_jax.views.histories import select_tokens
 
 _CUTS_AT_ONCE = 2048
 

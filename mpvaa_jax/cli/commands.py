@@ -111,7 +111,7 @@ def embed(args: argparse.Namespace) -> None:
 
 
 def inspect(args: argparse.Namespace) -> None:
-    from mpvaa_jax.views.inspection import describe
+    from mpvaa_jax.analysis.inspection import describe
 
     config = settings.for_reading(args, load_config(args.config or "default"), "views")
     found = describe(read_folder(args.data, config.data), config.views)

@@ -11,12 +11,10 @@ import numpy as np
 
 from mpvaa_jax.config import Config, DataConfig, EvalConfig, RuntimeConfig
 from mpvaa_jax.embedding.model import Model
-from mpvaa_jax.embedding.reindex import carry_over
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import PathLike, check_writable
 from mpvaa_jax.runs.folder import RunFolder, library_versions
-from mpvaa_jax.views import Batch, Vocabulary
-from mpvaa_jax.views.packing import blank
+from mpvaa_jax.views.vocabulary import Vocabulary
 
 PLATFORMS = ("cpu", "cuda", "tpu")
 FUNCTION_FILE = "embed.jaxexport"
@@ -88,7 +86,8 @@ def export(model: Model, out: PathLike, *, min_patients: int = 1) -> Model:
     if min_patients < 1:
         raise InputError(f"min_patients must be at least 1, not {min_patients}.")
     vocabulary = _without_rare(model.vocabulary, min_patients)
-    shared = Model(_without_paths(model.config), vocabulary, model.profile, carry_over(model, vocabulary), model.step)
+    params = model.recipe.vocabulary_axes.carry_over(model.params, model.vocabulary, vocabulary)
+    shared = Model(_without_paths(model.config), vocabulary, model.profile, params, model.step)
     source = RunFolder(model.path).source if model.path else {}
     card = _CARD.format(
         width=model.width,
@@ -114,14 +113,16 @@ def export(model: Model, out: PathLike, *, min_patients: int = 1) -> Model:
 
 
 def _serialised(model: Model) -> bytes:
+    blank = model.recipe.blank_batch()
+
     def embed(arrays: dict[str, Any]) -> Any:
-        return model.apply(model.params, Batch.from_arrays(arrays))
+        return model.apply(model.params, blank.from_arrays(arrays))
 
     # By default a program records the files that it was traced from, which are paths of this machine.
     setting = "jax_traceback_in_locations_limit"
     before = getattr(jax.config, setting)
     jax.config.update(setting, 0)
     try:
-        return bytes(jax.export.export(jax.jit(embed), platforms=PLATFORMS)(blank(model.layout).arrays()).serialize())
+        return bytes(jax.export.export(jax.jit(embed), platforms=PLATFORMS)(blank.arrays()).serialize())
     finally:
         jax.config.update(setting, before)

@@ -6,45 +6,31 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mpvaa_jax.arrays import round_up
+from mpvaa_jax.batching.batches import Batches
+from mpvaa_jax.batching.cuts import Cuts, cuts_at
+from mpvaa_jax.batching.histories import warn_about_long
 from mpvaa_jax.config import Config, RuntimeConfig
-from mpvaa_jax.embedding.batches import Batches
-from mpvaa_jax.embedding.reindex import fits_vocabulary
 from mpvaa_jax.embedding.tables import vector_table
 from mpvaa_jax.errors import InputError, unknown
 from mpvaa_jax.files import PathLike
-from mpvaa_jax.model import MPVAA
-from mpvaa_jax.model.mpvaa import Encoded
 from mpvaa_jax.model.pooling import draw_mix
 from mpvaa_jax.progress import reporter
+from mpvaa_jax.recipes.axes import Params
+from mpvaa_jax.recipes.choice import recipe_class
+from mpvaa_jax.recipes.protocol import AnyBatch, AnyProfile, Encoding, Recipe
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.codes import split_keys
-from mpvaa_jax.records.tables import TableLike
+from mpvaa_jax.records.codes.keys import split_keys
+from mpvaa_jax.records.tables.table import TableLike
 from mpvaa_jax.runs.folder import RunFolder
-from mpvaa_jax.views import Batch, Vocabulary
-from mpvaa_jax.views.cuts import Cuts, cuts_at
-from mpvaa_jax.views.histories import warn_about_long
-from mpvaa_jax.views.layouts import TOKEN_STEP, Profile
-from mpvaa_jax.views.packing import Layout
 from mpvaa_jax.views.timeline import Timeline, encode
-
-Params = dict[str, Any]
-
-
-def build_network(config: Config, vocabulary: Vocabulary, profile: Profile) -> MPVAA:
-    block = 32 if profile.mean[1] < 24 else 64 if profile.mean[1] < 256 else 128
-    return MPVAA(config, len(vocabulary.codes), sum(vocabulary.feature_counts), block)
-
-
-def check_vocabulary(run: RunFolder, params: Params) -> None:
-    if not fits_vocabulary(params, run.vocabulary):
-        raise run.damaged("vocabulary.json", "it has other numbers of codes or features than the checkpoint")
+from mpvaa_jax.views.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,7 +39,7 @@ class Model:
 
     config: Config
     vocabulary: Vocabulary
-    profile: Profile
+    profile: AnyProfile
     params: Params
     step: int
     path: str | None = None
@@ -69,7 +55,7 @@ class Model:
         if found is None:
             raise InputError(f"{path} has no checkpoint yet. Run `mpvaa train --out {path}` to make one.")
         step, item = found
-        check_vocabulary(run, item["params"])
+        run.check_params(item["params"])
         params = jax.tree.map(jnp.asarray, item.get("average", item["params"]))
         return cls(config, vocabulary, profile, params, step, str(run.path))
 
@@ -85,19 +71,24 @@ class Model:
         return self.config.model.width
 
     @functools.cached_property
-    def network(self) -> MPVAA:
-        """The Flax module. Vectors are computed in float32, wherever and however the model trained."""
-        return build_network(dataclasses.replace(self.config, runtime=RuntimeConfig()), self.vocabulary, self.profile)
+    def recipe(self) -> Recipe:
+        """Vectors are computed in float32, wherever and however the model trained."""
+        config = dataclasses.replace(self.config, runtime=RuntimeConfig())
+        return recipe_class(config)(config, self.vocabulary, self.profile)
 
-    @functools.cached_property
-    def layout(self) -> Layout:
-        return self.profile.layout(round_up(self.config.views.max_tokens, TOKEN_STEP), room=3)
+    @property
+    def network(self) -> nn.Module:
+        return self.recipe.network
+
+    @property
+    def layout(self) -> Any:
+        return self.recipe.layout
 
     def with_params(self, params: Params) -> "Model":
         """The same model with other parameters, such as fine-tuned ones."""
         return dataclasses.replace(self, params=params)
 
-    def encode(self, params: Params, batch: Batch, *, key: PRNGKeyArray | None = None) -> Encoded:
+    def encode(self, params: Params, batch: AnyBatch, *, key: PRNGKeyArray | None = None) -> Encoding:
         """As `apply`, with each view's pooled vector and share beside the patient vector."""
         if jnp.ndim(batch.index) != 1:
             raise InputError(
@@ -106,10 +97,9 @@ class Model:
             )
         params, batch = jax.tree.map(jnp.asarray, (params, batch))
         mix = jnp.full(batch.index.shape, 0.5) if key is None else draw_mix(key, batch.patient)
-        encoded: Any = self.network.apply({"params": params}, batch, mix, method=MPVAA.encode)
-        return encoded
+        return self.recipe.encode(params, batch, mix)
 
-    def apply(self, params: Params, batch: Batch, key: PRNGKeyArray | None = None) -> Float[Array, "slots width"]:
+    def apply(self, params: Params, batch: AnyBatch, key: PRNGKeyArray | None = None) -> Float[Array, "slots width"]:
         """Patient vectors, zero in empty slots. Pure. With a key λ is drawn; without one it is 0.5."""
         return self.encode(params, batch, key=key).vector
 
@@ -123,7 +113,7 @@ class Model:
 
     def batches_at(self, timeline: Timeline, cuts: Cuts, ids: pd.Index | None = None) -> Batches:
         ids = pd.RangeIndex(len(cuts)) if ids is None else ids
-        return Batches(timeline, cuts, ids, self.layout, self.config.graph.scope == "patient", np.arange(len(cuts)))
+        return self.recipe.batches(timeline, cuts, ids)
 
     def batches(
         self,
@@ -142,22 +132,19 @@ class Model:
             if value is not None and (not isinstance(value, int | np.integer) or value < 1):
                 raise InputError(f"{name} must be a whole number above 0, not {value!r}.")
         timeline = self.timeline(cohort)
-        batches = self.batches_at(timeline, *cuts_at(cohort, at))
-        warn_about_long(timeline, batches.cuts)
-        order, layout = batches.order, self.layout
+        cuts, ids = cuts_at(cohort, at)
+        warn_about_long(timeline, cuts)
+        order = None
         if shuffle is not False and shuffle is not None:
-            order = np.random.default_rng(self.config.seed if shuffle is True else shuffle).permutation(order)
-        if batch_size is not None:
-            tokens = max(layout.tokens, min(round_up(1.25 * batch_size * self.profile.mean[1], TOKEN_STEP), 16_384))
-            layout = self.profile.layout(tokens, room=3)._replace(slots=batch_size)
-        return dataclasses.replace(batches, order=order, layout=layout, batch_size=batch_size, devices=devices)
+            order = np.random.default_rng(self.config.seed if shuffle is True else shuffle).permutation(len(cuts))
+        return self.recipe.batches(timeline, cuts, ids, order=order, batch_size=batch_size, devices=devices)
 
     @functools.cached_property
-    def compiled(self) -> Callable[..., Encoded]:
+    def compiled(self) -> Callable[..., Encoding]:
         """`encode` under jit, shared by every method so that each shape compiles once."""
         return jax.jit(self.encode)
 
-    def collect(self, batches: Batches, compute: Callable[[Batch], Any]) -> np.ndarray:
+    def collect(self, batches: Batches, compute: Callable[[AnyBatch], Any]) -> np.ndarray:
         """`compute`'s rows for the filled slots, in the order of `batches.ids`."""
         index, rows, done = [], [], 0
         with reporter().task("Embedding", len(batches.ids)) as advance:
@@ -190,7 +177,7 @@ class Model:
         if view is not None and view not in views:
             raise unknown("view", view, views)
 
-        def compute(batch: Batch) -> Array:
+        def compute(batch: AnyBatch) -> Array:
             encoded = self.compiled(self.params, batch, key=key)
             return encoded.vector if view is None else encoded.pooled[views.index(view)]
 
@@ -205,16 +192,13 @@ class Model:
             raise InputError(f"draws must be at least 2, not {draws}.")
         batches, keys = self.batches(cohort, at), jax.random.split(key, draws)
 
-        def compute(batch: Batch) -> Array:
+        def compute(batch: AnyBatch) -> Array:
             return jnp.stack([self.compiled(self.params, batch, key=one).vector for one in keys]).std(axis=0, ddof=1)
 
         return vector_table(self.collect(batches, compute), batches.ids)
 
     def embed_codes(self) -> pd.DataFrame:
         """A vector for each code of the vocabulary, indexed by kind, system, code and name."""
-        # A code has no input vector outside a patient's graph. What predicts it says what it goes with.
-        heads = [self.params["head"], *([self.params["forecast"]["head"]] if "forecast" in self.params else [])]
-        centred = [np.asarray(head["kernel"] - head["kernel"].mean(axis=1, keepdims=True)).T for head in heads]
-        vectors = np.hstack([table / np.sqrt(np.square(table).sum(axis=1).mean()) for table in centred])
+        vectors = self.recipe.code_vectors(self.params)
         ids = split_keys(self.vocabulary.codes).assign(name=self.vocabulary.names).astype(str)
         return vector_table(np.asarray(vectors), pd.MultiIndex.from_frame(ids)).iloc[1:]

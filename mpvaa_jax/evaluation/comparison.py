@@ -10,6 +10,7 @@ from etils import epath
 from scipy import sparse
 
 from mpvaa_jax.baselines.study import Method, Study, Vectors
+from mpvaa_jax.batching.cuts import Cuts
 from mpvaa_jax.evaluation.floors import boosted_probe
 from mpvaa_jax.evaluation.methods import digest
 from mpvaa_jax.evaluation.probes import logistic_probe
@@ -17,7 +18,6 @@ from mpvaa_jax.evaluation.scoring import Score, Scorer
 from mpvaa_jax.evaluation.tasks import Task
 from mpvaa_jax.files import write_atomically
 from mpvaa_jax.progress import reporter
-from mpvaa_jax.views.cuts import Cuts
 
 _SCORING_VERSION = 3
 """Raise it when a probe, a metric or a baseline changes, so that kept scores are computed again."""

@@ -10,9 +10,9 @@ from scipy import sparse
 from sklearn.ensemble import HistGradientBoostingClassifier
 
 from mpvaa_jax.baselines.study import Study, Vectors
+from mpvaa_jax.batching.cuts import Cuts
+from mpvaa_jax.batching.histories import count_matrix, select_tokens
 from mpvaa_jax.evaluation.probes import Judge, Probe, best_of
-from mpvaa_jax.views.cuts import Cuts
-from mpvaa_jax.views.histories import count_matrix, select_tokens
 
 FLOORS = ("frequency", "history", "counts", "counts-gbm")
 _GBM_COLUMNS = 2000

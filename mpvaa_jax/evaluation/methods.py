@@ -9,14 +9,15 @@ import pandas as pd
 from etils import epath
 
 from mpvaa_jax.baselines.study import Embedder, Method, Study
+from mpvaa_jax.batching.cuts import Cuts
+from mpvaa_jax.batching.histories import warn_about_long
 from mpvaa_jax.config import Config
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.records import Cohort, dates
+from mpvaa_jax.records import Cohort
+from mpvaa_jax.records.tables import dates
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.training.trainer import train_run
-from mpvaa_jax.views.cuts import Cuts
-from mpvaa_jax.views.histories import warn_about_long
 
 PAPER_ABLATIONS = ("mmaa", "mmvaa", "vaa", "mpvaa-sin")
 ABLATIONS = (*PAPER_ABLATIONS, "no-graph", "no-dem", "no-lab", "no-notes", "mean-pool")

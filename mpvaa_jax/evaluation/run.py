@@ -15,6 +15,7 @@ from etils import epath
 
 from mpvaa_jax.baselines import BASELINES, USE_NEXT_VISIT
 from mpvaa_jax.baselines.study import Embedder, Study
+from mpvaa_jax.batching.cuts import at_patients, has_code
 from mpvaa_jax.config import Config
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import InputError, unknown, warn
@@ -27,10 +28,10 @@ from mpvaa_jax.evaluation.scoring import Score
 from mpvaa_jax.evaluation.summary import Scores, describe_cohort, summarise
 from mpvaa_jax.evaluation.tasks import TASKS, Task, Unsupported, label_task
 from mpvaa_jax.files import PathLike
-from mpvaa_jax.records import Cohort, dates
+from mpvaa_jax.records import Cohort
+from mpvaa_jax.records.tables import dates
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.splits import split_patients
-from mpvaa_jax.views.cuts import at_patients, has_code
 
 _MAP_PATIENTS = 2000
 

@@ -9,7 +9,7 @@ from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.evaluation.floors import FLOORS
 from mpvaa_jax.evaluation.metrics import interval
 from mpvaa_jax.evaluation.scoring import Score, Scorer, primary_metric
-from mpvaa_jax.records.codes import KINDS, split_keys
+from mpvaa_jax.records.codes.keys import KINDS, split_keys
 from mpvaa_jax.splits import PARTS
 
 Scores = dict[str, dict[str, list[Score]]]

@@ -11,16 +11,16 @@ from scipy import sparse
 
 from mpvaa_jax.arrays import hash_ids
 from mpvaa_jax.baselines.study import Study
-from mpvaa_jax.records import text
-from mpvaa_jax.records.codemaps import in_code_list, read_code_list
-from mpvaa_jax.records.dates import DAY
+from mpvaa_jax.batching.cuts import Cuts, at_moments, at_visits, has_code, next_visits
+from mpvaa_jax.batching.graphs import binary, incidence
+from mpvaa_jax.batching.histories import count_matrix
+from mpvaa_jax.records.codes.maps import in_code_list, read_code_list
 from mpvaa_jax.records.moments import read_moments
-from mpvaa_jax.records.tables import TableLike
+from mpvaa_jax.records.tables import text
+from mpvaa_jax.records.tables.dates import DAY
+from mpvaa_jax.records.tables.table import TableLike
 from mpvaa_jax.splits import PARTS
-from mpvaa_jax.views.cuts import Cuts, at_moments, at_visits, has_code, next_visits
 from mpvaa_jax.views.facts import Facts
-from mpvaa_jax.views.graphs import binary, incidence
-from mpvaa_jax.views.histories import count_matrix
 
 FEWEST_TEST_CASES = 10
 READMISSION_DAYS = 30

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import jraph
 from jaxtyping import Array, Float
 
-from mpvaa_jax.views import Edges
+from mpvaa_jax.batching.packing import Edges
 
 _CHUNK = 1024
 Nodes = Float[Array, "nodes views width"]

@@ -8,6 +8,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from mpvaa_jax.config import Pooling
 
+EVEN_MIX = 0.5
+"""λ where none is drawn, which is its mean."""
+
 
 def draw_mix(key: PRNGKeyArray, patient: UInt32[Array, " slots"]) -> Float[Array, " slots"]:
     """λ for each patient, which depends on nobody else in the batch."""

@@ -9,11 +9,11 @@ import pyarrow as pa
 from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.errors import InputError, warn
-from mpvaa_jax.records import text
-from mpvaa_jax.records.codes import code_keys
+from mpvaa_jax.records.codes.keys import code_keys
 from mpvaa_jax.records.cohort import HIGH, LOW, NO_RANGE, NORMAL, Cohort
 from mpvaa_jax.records.placing import Events, Placer
-from mpvaa_jax.records.tables import Reading
+from mpvaa_jax.records.tables import text
+from mpvaa_jax.records.tables.table import Reading
 
 PLAUSIBLE = {"age": (0.0, 130.0), "weight_kg": (0.2, 700.0), "height_cm": (20.0, 275.0)}
 _NO_RESULT = r"_+|#[A-Za-z/0]+[!?]"

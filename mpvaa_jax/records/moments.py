@@ -4,9 +4,9 @@ import pandas as pd
 
 from mpvaa_jax.config import Config
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.records.chunks import Chunk
 from mpvaa_jax.records.cohort import Cohort
-from mpvaa_jax.records.tables import Reading, Table, TableLike
+from mpvaa_jax.records.tables.chunks import Chunk
+from mpvaa_jax.records.tables.table import Reading, Table, TableLike
 
 
 def read_moments(source: TableLike, cohort: Cohort, *, labelled: bool) -> pd.DataFrame:

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from mpvaa_jax.records import text
-from mpvaa_jax.records.dates import HOUR
+from mpvaa_jax.records.tables import text
+from mpvaa_jax.records.tables.dates import HOUR
 
 
 @dataclass(frozen=True)

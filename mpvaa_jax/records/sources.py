@@ -9,10 +9,11 @@ import pandas as pd
 
 from mpvaa_jax.config import DataConfig
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.records import cache, meds, mimic, omop, plain
+from mpvaa_jax.records import cache
 from mpvaa_jax.records.cohort import Cohort
-from mpvaa_jax.records.concepts import add_concepts
-from mpvaa_jax.records.tables import Folder, Reading, Table
+from mpvaa_jax.records.formats import meds, mimic, omop, plain
+from mpvaa_jax.records.notes.concepts import add_concepts
+from mpvaa_jax.records.tables.table import Folder, Reading, Table
 
 SYNTHETIC_MARKER = "SYNTHETIC.txt"
 _READERS: dict[str, Callable[[Folder], Cohort]] = {

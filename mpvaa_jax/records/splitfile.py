@@ -1,8 +1,8 @@
 """Reads a table that says which patients are for training, validation and test."""
 
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.records.plain import one_of
-from mpvaa_jax.records.tables import Table
+from mpvaa_jax.records.formats.plain import one_of
+from mpvaa_jax.records.tables.table import Table
 
 PARTS = ("train", "validation", "test")
 _SPELLINGS: dict[str, str | None] = {

@@ -15,8 +15,8 @@ from jaxtyping import Bool, Int
 from mpvaa_jax.arrays import offsets, spans
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import OutputFolder
-from mpvaa_jax.records.dates import DAY, YEAR, timestamps
 from mpvaa_jax.records.sources import SYNTHETIC_MARKER
+from mpvaa_jax.records.tables.dates import DAY, YEAR, timestamps
 
 PAPER_PATIENTS = 7499
 MOST_PATIENTS = 5_000_000

@@ -17,10 +17,11 @@ from etils import epath
 from mpvaa_jax.config import Config
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import PathLike, in_bucket, write_atomically
+from mpvaa_jax.recipes.choice import recipe_class
+from mpvaa_jax.recipes.protocol import AnyProfile
 from mpvaa_jax.records.splitfile import PARTS
 from mpvaa_jax.runs.items import Item, Series
-from mpvaa_jax.views import Vocabulary
-from mpvaa_jax.views.layouts import Profile
+from mpvaa_jax.views.vocabulary import Vocabulary
 
 FORMAT_VERSION = 1
 _LIBRARIES = (
@@ -131,7 +132,7 @@ class RunFolder:
     def write(self, name: str, value: Any) -> None:
         write_atomically(self.path / name, json.dumps(value, indent=1, allow_nan=False) + "\n")
 
-    def write_model(self, config: Config, vocabulary: Vocabulary, profile: Profile) -> None:
+    def write_model(self, config: Config, vocabulary: Vocabulary, profile: AnyProfile) -> None:
         """run.json goes last: a folder that has it has the rest."""
         self.write("config.json", dataclasses.asdict(config))
         self.write("vocabulary.json", dataclasses.asdict(vocabulary))
@@ -154,13 +155,18 @@ class RunFolder:
         return vocabulary
 
     @property
-    def profile(self) -> Profile:
-        return self.read_as("shapes.json", Profile)
+    def profile(self) -> AnyProfile:
+        return self.read_as("shapes.json", recipe_class(self.config).profile_type)
 
     def check_model_files(self) -> None:
         """Reads the small files that describe the model, so that a damaged one is refused before any work."""
         for name in ("config", "vocabulary", "profile"):
             getattr(self, name)
+
+    def check_params(self, params: dict[str, Any]) -> None:
+        """Refuses a vocabulary.json that does not go with a checkpoint's parameters."""
+        if not recipe_class(self.config).vocabulary_axes.fit(params, self.vocabulary):
+            raise self.damaged("vocabulary.json", "it has other numbers of codes or features than the checkpoint")
 
     def write_patients(self, parts: pd.Series, source: dict[str, Any]) -> None:
         write_atomically(self.path / "patients" / "split.csv", parts.to_csv(lineterminator="\n"))

@@ -14,7 +14,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from mpvaa_jax.config import RuntimeConfig
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.training.feed import Topology
+from mpvaa_jax.recipes.protocol import Topology
 
 
 def connect(runtime: RuntimeConfig) -> Topology:
@@ -52,6 +52,23 @@ def from_every_host(value: int) -> list[int]:
     if jax.process_count() == 1:
         return [value]
     return np.ravel(multihost_utils.process_allgather(np.int32(value))).tolist()
+
+
+def wait_for_every_host() -> None:
+    """Returns once every host has called it."""
+    from_every_host(0)
+
+
+@contextlib.contextmanager
+def failing_together(problem: str) -> Iterator[None]:
+    """Makes every host stop if one fails inside the block. The others would wait for it forever."""
+    try:
+        yield
+    except Exception:
+        from_every_host(1)
+        raise
+    if any(from_every_host(0)):
+        raise InputError(f"{problem}. Its own message says why.")
 
 
 def from_first_host(tree: Any) -> Any:

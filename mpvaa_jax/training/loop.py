@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import numpy as np
@@ -11,80 +11,133 @@ import numpy as np
 from mpvaa_jax.config import Config
 from mpvaa_jax.errors import Interrupted
 from mpvaa_jax.progress import reporter
-from mpvaa_jax.training.feed import Feeder, Sampler, Work, ahead
+from mpvaa_jax.recipes.protocol import Feed, Losses, Phase, Work
 from mpvaa_jax.training.journal import Journal, not_finite
-from mpvaa_jax.training.phases import Phase
-from mpvaa_jax.training.step import State, replicate, to_host
-from mpvaa_jax.views.cuts import Cuts
+from mpvaa_jax.training.prefetch import prefetch
+from mpvaa_jax.training.state import State, replicate, to_host
+from mpvaa_jax.training.step import Stepper
 
 _LOG_EVERY = 50
-_PROFILE_AFTER = 2
+_STEPS_BEFORE_PROFILE = 2
+"""The first steps compile, and would fill a trace with that."""
+
+
+def _log_values(losses: Losses, prefix: str = "") -> dict[str, float]:
+    """Names the total `loss`, and lists its terms too if more than one counts."""
+    values = {"loss": sum(losses.values())}
+    if np.count_nonzero(list(losses.values())) > 1:
+        values |= losses
+    return {prefix + name: float(value) for name, value in values.items()}
+
+
+@dataclass
+class _RecentSteps:
+    """The steps since the log's last line."""
+
+    losses: list[Losses] = field(default_factory=list)
+    tokens: int = 0
+    since: float = field(default_factory=time.perf_counter)
+
+    def add(self, losses: Losses, work: Work) -> None:
+        self.losses.append(losses)
+        self.tokens += work.tokens
+
+    def log_values(self, loss_names: tuple[str, ...]) -> dict[str, float]:
+        means = {name: sum(losses[name] for losses in self.losses) / len(self.losses) for name in loss_names}
+        return _log_values(means) | {"tokens_per_second": round(self.tokens / (time.perf_counter() - self.since))}
 
 
 @dataclass(frozen=True)
 class Loop:
+    """Trains the phases of one run.
+
+    Attributes:
+        config: The settings of the run.
+        feed: The source of each step's work.
+        journal: Where checkpoints and losses go.
+        stop_request: Gives the number of a signal that has asked the run to stop, or 0.
+        profile_dir: Where a trace goes, if `runtime.profile_steps` asks for one.
+    """
+
     config: Config
-    sampler: Sampler
-    feeder: Feeder
-    validation: Cuts
+    feed: Feed
     journal: Journal
     stop_request: Callable[[], int]
     profile_dir: str
 
-    def run(self, phase: Phase, state: State, first: int) -> State:
-        """Trains from step `first` to the end of the phase."""
-        state, base, runtime = replicate(state), phase.steps.start, self.config.runtime
-        tally, steps = phase.stepper.empty(state.params), range(first, phase.steps.stop)
+    def run(self, phase: Phase, state: State, first_step: int, *, is_last: bool) -> State:
+        """Trains to the end of a phase.
+
+        Args:
+            phase: The phase.
+            state: The state before `first_step`, on the host.
+            first_step: The step to go on from, counted from the start of the run.
+            is_last: Whether this is the run's last phase, which counts epochs and is validated after each.
+
+        Returns:
+            The final state, on the host.
+
+        Raises:
+            TrainingError: A loss or a weight is not finite, or a save failed.
+            Interrupted: A signal asked the run to stop. Its last step is saved.
+        """
+        reporter().say(f"Compiling the step of the {phase.name} phase, which can take a minute or more.")
+        stepper = Stepper(phase, self.config.seed)
+        state = replicate(state)
+        accumulator = stepper.empty_accumulator(state)
+        steps = range(first_step, phase.steps.stop)
 
         def work_of(step: int) -> Work:
-            return self.feeder.work(self.sampler.step(step - base), self.feeder.hidden_codes(step))
+            return self.feed.training_work(step, step - phase.steps.start)
 
-        works = ahead(work_of, steps, runtime.prefetch)
-        losses, tokens, since, status = [], 0.0, time.perf_counter(), ""
-        title = "Training" if phase.name == "model" else "Graph autoencoder"
-        with reporter().task(title, len(phase.steps)) as advance, contextlib.ExitStack() as trace:
-            for step, work in zip(steps, works, strict=True):
-                if runtime.profile_steps and phase.name == "model":
-                    if step == first + _PROFILE_AFTER:
-                        trace.enter_context(jax.profiler.trace(self.profile_dir))
-                    elif step == first + _PROFILE_AFTER + runtime.profile_steps:
-                        trace.close()
-                state, tally, report = phase.stepper.step(state, tally, work, step, step - base, self.stop_request())
-                *parts, signal = to_host(report)
+        recent = _RecentSteps()
+        validation_status = ""
+        with reporter().task(phase.title, len(phase.steps)) as advance, contextlib.ExitStack() as trace:
+            for step, work in zip(steps, prefetch(work_of, steps, self.config.runtime.prefetch), strict=True):
+                if is_last:
+                    self._switch_trace(trace, step - first_step)
+                state, accumulator, report = stepper.step(state, accumulator, work, step, self.stop_request())
+                losses, signal = to_host(report)
                 done = step + 1
-                if not np.isfinite(parts).all():
+                if not np.isfinite(list(losses.values())).all():
                     self.journal.flush()
                     raise not_finite(done)
-                losses.append(parts)
-                tokens += float(work.totals[0])
+                recent.add(losses, work)
 
-                epoch_ends = phase.name == "model" and (done - base) % self.sampler.steps == 0
-                saves = epoch_ends or done == steps.stop or done % self.config.train.checkpoint_every == 0
-                if saves or signal or done % _LOG_EVERY == 0:
-                    values = _named(np.mean(losses, axis=0), "")
-                    values["tokens_per_second"] = round(tokens / (time.perf_counter() - since))
-                    if epoch_ends:
-                        values |= {"epoch": (done - base) // self.sampler.steps} | self._validate(phase, state, done)
-                        status = f", validation {values['validation_loss']:.3f}" if len(self.validation) else ""
+                epochs, steps_into_epoch = divmod(done - phase.steps.start, self.feed.epoch_steps)
+                ends_epoch = is_last and steps_into_epoch == 0
+                is_due = done == steps.stop or done % self.config.train.checkpoint_every == 0
+                saves = ends_epoch or is_due or signal
+                if saves or done % _LOG_EVERY == 0:
+                    values = recent.log_values(phase.loss_names)
+                    if ends_epoch:
+                        values |= {"epoch": epochs} | self._validate(stepper, state, done)
+                    if "validation_loss" in values:
+                        validation_status = f", validation {values['validation_loss']:.3f}"
                     self.journal.log(done, phase.name, **values)
-                    if saves or signal:
+                    if saves:
                         self.journal.checkpoint(done, state)
-                    losses, tokens, since = [], 0.0, time.perf_counter()
-                advance(done - base, f"loss {sum(parts):.3f}{status}")
+                    recent = _RecentSteps()
+                advance(done - phase.steps.start, f"loss {sum(losses.values()):.3f}{validation_status}")
                 if signal:
                     raise Interrupted(f"Stopped at step {done}, which is saved. The same command resumes.", int(signal))
         return to_host(state)
 
-    def _validate(self, phase: Phase, state: State, step: int) -> dict[str, float]:
-        params, values = (state.average or state.params) | state.frozen, {}
-        if len(self.validation):
-            values = _named(phase.stepper.score(params, self.feeder.sweep(self.validation)), "validation_")
+    def _switch_trace(self, trace: contextlib.ExitStack, steps_run: int) -> None:
+        """Starts or ends the profiler's trace, if this is the step to do so."""
+        profile_steps = self.config.runtime.profile_steps
+        if profile_steps and steps_run == _STEPS_BEFORE_PROFILE:
+            trace.enter_context(jax.profiler.trace(self.profile_dir))
+        elif steps_run == _STEPS_BEFORE_PROFILE + profile_steps:
+            trace.close()
+
+    def _validate(self, stepper: Stepper, state: State, step: int) -> dict[str, float]:
+        """Scores the validation patients, if there are any, and saves the parameters if they are the best yet."""
+        params = (state.average or state.params) | state.frozen
+        values = {}
+        if self.feed.validation_patients:
+            values = _log_values(stepper.score(params, self.feed.validation_work()), "validation_")
             if not np.isfinite(values["validation_loss"]):
                 raise not_finite(step)
-        self.journal.offer(step, params, values.get("validation_loss"))
+        self.journal.save_if_best(step, params, values.get("validation_loss"))
         return values
-
-
-def _named(parts: np.ndarray, prefix: str) -> dict[str, float]:
-    named = {"loss": parts.sum()} | ({"reconstruction": parts[0], "next_visit": parts[1]} if parts[1] else {})
-    return {prefix + name: float(value) for name, value in named.items()}

@@ -2,35 +2,33 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
 import pandas as pd
 from etils import epath
 
 from mpvaa_jax.config import Config, check_limits
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.files import in_bucket
+from mpvaa_jax.files import check_writable, in_bucket
+from mpvaa_jax.recipes.choice import recipe_class
+from mpvaa_jax.recipes.protocol import AnyProfile
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.runs.lock import LOCK_FILE
 from mpvaa_jax.splits import split_patients
-from mpvaa_jax.training.feed import Sampler
 from mpvaa_jax.training.transfer import grow_vocabulary, inherited_groups, open_donor
-from mpvaa_jax.views.cuts import Cuts, at_patients, has_code
-from mpvaa_jax.views.histories import token_bounds
-from mpvaa_jax.views.layouts import Profile
 from mpvaa_jax.views.timeline import Timeline, encode
 from mpvaa_jax.views.vocabulary import fit_vocabulary
 
-# Reading options may change, since the fingerprint says whether the cohort did.
-_MAY_CHANGE = ("data.", "runtime.", "eval.", "train.epochs", "train.min_steps", "train.checkpoint_every")
-_PROFILED = 2048
 _STARTING_FILE = ".mpvaa-starting"
 
 
 def check_own(run: RunFolder) -> None:
     """A folder that holds anything but a run, or the marked start of one, is someone's work."""
+    _check_not_anothers(run)
+    check_writable(run.path)
+
+
+def _check_not_anothers(run: RunFolder) -> None:
     if run.started:
         versions = RunFolder.open(run.path).read("run.json").get("versions")
         if run.holds_results or (isinstance(versions, dict) and "mpvaa-jax" in versions):
@@ -56,7 +54,7 @@ class Start:
 
     config: Config
     timeline: Timeline
-    profile: Profile
+    profile: AnyProfile
     parts: pd.Series
 
     def store(self, run: RunFolder, on_start: Callable[[], None]) -> None:
@@ -82,53 +80,8 @@ def prepare(cohort: Cohort, config: Config) -> Start:
     if donor:
         vocabulary = grow_vocabulary(donor.vocabulary, vocabulary)
     timeline = encode(cohort, vocabulary, config.views)
-    sampler = Sampler(timeline, training, config)
-    if not sampler.size:
-        raise InputError(
-            f"No training patient has {config.train.min_visits} or more visits with codes. Lower train.min_visits."
-        )
+    profile = recipe_class(config).measure(config, timeline, training)
     # Whoever the donor trained on stays out of this run's test cases too.
     absent = pd.Series({k: v for k, v in inherited.items() if k not in parts.index}, dtype=object)
     parts = pd.concat([parts, absent]).rename("part").rename_axis("patient_id")
-    return Start(config, timeline, _profile(timeline, sampler, training, config), parts)
-
-
-def _profile(timeline: Timeline, sampler: Sampler, training: np.ndarray, config: Config) -> Profile:
-    """Typical sizes from a sample of what training draws, and the largest from whole training histories."""
-    cohort, graphs = timeline.cohort, config.graph.scope == "patient"
-    whole = at_patients(cohort)
-    whole = whole[training[cohort.visit_patient[whole.visit]] & has_code(cohort, whole)]
-    visits = whole.visit - timeline.first_visit[whole.visit]
-    tokens = token_bounds(timeline, whole)
-    heavy: Cuts = whole[np.union1d(*(np.argsort(-size, kind="stable")[: _PROFILED // 8] for size in (visits, tokens)))]
-    typical = Profile.measure(timeline, sampler.epoch(0)[:_PROFILED], training, graphs=graphs)
-    largest = np.maximum(typical.largest, Profile.measure(timeline, heavy, training, graphs=graphs).largest)
-    return dataclasses.replace(typical, largest=largest.tolist())
-
-
-def check_resumable(run: RunFolder, cohort: Cohort, config: Config) -> None:
-    run.check_model_files()
-    stored: dict[str, Any] = run.config.flat()
-    changed = [
-        f"{key} was {stored[key]!r} and is now {value!r}"
-        for key, value in config.flat().items()
-        if value != stored[key] and not key.startswith(_MAY_CHANGE)
-    ]
-    if not run.source:
-        raise InputError(f"{run.path} holds a model only. To train on from it, set train.init_from and a new --out.")
-    tables = [name for name, digest in run.source["fingerprint"].items() if cohort.fingerprint[name] != digest]
-    if tables:
-        changed.append(f"the data set differs in its {', '.join(tables)}")
-    if changed:
-        raise InputError(f"{run.path} cannot resume, because {'; '.join(changed)}. Choose a new --out.")
-
-
-def check_not_shortened(run: RunFolder, config: Config, epoch_steps: int) -> None:
-    """Compares the epochs that are really run, since `train.min_steps` adds some on a small cohort."""
-    before, now = run.config.train.epochs_for(epoch_steps), config.train.epochs_for(epoch_steps)
-    if now < before:
-        added = " (train.min_steps adds epochs on a small cohort)" if before > run.config.train.epochs else ""
-        raise InputError(
-            f"{run.path} cannot resume, because it is a run of {before} epochs{added}, "
-            f"and train.epochs may only rise, not fall to {now}. Set it to {before} or more, or choose a new --out."
-        )
+    return Start(config, timeline, profile, parts)

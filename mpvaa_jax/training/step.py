@@ -1,4 +1,4 @@
-"""The training step, pmapped over all devices. This is the only file that knows about pmap."""
+"""The training step of any phase of any recipe, pmapped over all devices."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -8,49 +8,35 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
-from mpvaa_jax.embedding.model import Params
-from mpvaa_jax.training.feed import Round, Work
-from mpvaa_jax.views import Batch
+from mpvaa_jax.recipes.axes import Params
+from mpvaa_jax.recipes.protocol import AnyBatch, Keys, Losses, Phase, Round, Work
+from mpvaa_jax.training.state import DEVICE_AXIS, State, for_each_device, to_host
 
-_DEVICES = "devices"
-"""Every pmap names its axis alike: arrays from one that did not would compile the step a second time."""
 _WIDE_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
 """XLA's CPU library is its fastest at matmuls, but slower than its own code at reductions."""
 _WIDE_CPU_ROUNDS = 8
 """On a CPU each call gets fresh scratch memory, and touching it is a tenth of a round. So rounds share a call."""
-Keys = tuple[PRNGKeyArray, PRNGKeyArray]
-"""For λ, and for dropout."""
-RowLoss = Callable[[Params, Batch, Keys | None], Float[Array, " 3"]]
-"""A row's sums, in the order of `Work.totals`, by which they are divided: the loss is their total."""
 
 
-class State(NamedTuple):
-    params: Params
-    """Those that this phase trains."""
-    frozen: Params
-    optimizer: Any
-    average: Params | None
+class GradientAccumulator(NamedTuple):
+    """The sums over the rounds of a step so far, on each device."""
 
-
-class Tally(NamedTuple):
     gradients: Params
-    losses: Float[Array, " 3"]
+    losses: Losses
 
 
-def replicate(tree: Any) -> Any:
-    """A copy on each of this host's devices."""
-    count = jax.local_device_count()
-    return jax.pmap(lambda x: x, _DEVICES)(jax.tree.map(lambda x: np.broadcast_to(x, (count, *np.shape(x))), tree))
+class StepReport(NamedTuple):
+    """What a step tells the loop. It is the same on every device of every host."""
+
+    losses: Losses
+    signal: Any
+    """The largest signal number that any host passed to the step, or 0."""
 
 
-def to_host(tree: Any) -> Any:
-    return jax.tree.map(lambda x: np.array(x.addressable_shards[0].data).reshape(x.shape[1:]), tree)
-
-
-def _compiled_with(mapped: Any, options: dict[str, str]) -> Any:
-    """Falls back to the usual compilation on a JAX that does not know the options."""
+def _compiled_with(mapped: Any, options: dict[str, str]) -> Callable[..., Any]:
+    """Compiles a pmapped function with XLA options, or as usual on a JAX that does not know them."""
     programs: dict[Any, Any] = {}
 
     def call(*args: Any) -> Any:
@@ -66,92 +52,170 @@ def _compiled_with(mapped: Any, options: dict[str, str]) -> Any:
 
 
 def _bundles(rounds: list[Round], size: int) -> Iterator[tuple[Round, int]]:
-    """Rounds of one shape along a second axis of length `size`, and how many of those are to be run."""
+    """Stacks rounds of one shape along a second axis of length `size`, and says how many of them are real."""
     for _, group in itertools.groupby(rounds, lambda rows: jax.tree.map(np.shape, rows)):
         alike = list(group)
-        for some in (alike[first : first + size] for first in range(0, len(alike), size)):
-            yield jax.tree.map(lambda *x: np.stack(x, axis=1), *some, *some[:1] * (size - len(some))), len(some)
+        for first in range(0, len(alike), size):
+            real = alike[first : first + size]
+            filler = real[:1] * (size - len(real))
+            yield jax.tree.map(lambda *leaves: np.stack(leaves, axis=1), *real, *filler), len(real)
 
 
 class Stepper:
-    def __init__(
-        self, loss: RowLoss, optimizer: optax.GradientTransformation, seed: int, average: float, *, wide: bool = False
-    ) -> None:
-        self._loss, self.optimizer, self._seed, self._average = loss, optimizer, seed, average
-        self.accumulate = jax.pmap(self._accumulate, _DEVICES, donate_argnums=0)
-        self._bundled = None
-        if wide and jax.default_backend() == "cpu" and jax.process_count() == 1:
-            mapped = jax.pmap(self._accumulate_bundle, _DEVICES, donate_argnums=0)
-            self._bundled = _compiled_with(mapped, _WIDE_CPU_OPTIONS)
-        self._update = jax.pmap(self._apply, _DEVICES, donate_argnums=(0, 1))
-        self._score = jax.pmap(lambda params, rows: jax.lax.psum(self._sums(params, rows, None), _DEVICES), _DEVICES)
-        self.empty = jax.pmap(lambda params: Tally(optax.tree.zeros_like(params), jnp.zeros(3)), _DEVICES)
+    """Runs the steps of one phase. This is the only class that knows about pmap.
 
-    def _sums(self, params: Params, rows: Round, step: Int[Array, ""] | None) -> Float[Array, " 3"]:
-        def one(batch: Batch, number: Array) -> Array:
+    Every state and accumulator that it takes or gives has a leading axis of devices, as `replicate` makes it.
+
+    Args:
+        phase: The losses and the optimizer.
+        seed: The run's seed, from which each step's keys are folded.
+    """
+
+    def __init__(self, phase: Phase, seed: int) -> None:
+        self._phase = phase
+        self._seed = seed
+        self._mapped_add_round = jax.pmap(self._add_round, DEVICE_AXIS, donate_argnums=0)
+        self._mapped_add_bundle = None
+        if phase.matmul_bound and jax.default_backend() == "cpu" and jax.process_count() == 1:
+            mapped = jax.pmap(self._add_bundle, DEVICE_AXIS, donate_argnums=0)
+            self._mapped_add_bundle = _compiled_with(mapped, _WIDE_CPU_OPTIONS)
+        self._mapped_update = jax.pmap(self._update, DEVICE_AXIS, donate_argnums=(0, 1))
+        self._mapped_score = jax.pmap(self._score, DEVICE_AXIS)
+        self._mapped_zeros = jax.pmap(self._zeros, DEVICE_AXIS)
+
+    def empty_accumulator(self, state: State) -> GradientAccumulator:
+        """Makes the accumulator for a phase's first step. Each step hands on an empty one for the next.
+
+        Args:
+            state: The replicated state.
+
+        Returns:
+            Zeros.
+        """
+        return self._mapped_zeros(state.params)
+
+    def accumulate(self, accumulator: GradientAccumulator, state: State, work: Work, step: int) -> GradientAccumulator:
+        """Adds up the gradients and the losses of a step's rounds.
+
+        Args:
+            accumulator: The sums so far. Its buffers are reused, so it cannot be read afterwards.
+            state: The replicated state.
+            work: This host's rounds.
+            step: The step's number from the start of the run, from which its keys are drawn.
+
+        Returns:
+            The new sums, which differ from device to device.
+        """
+        totals = for_each_device({name: np.float32(work.totals[name]) for name in self._phase.loss_names})
+        steps = for_each_device(np.int32(step))
+        if self._mapped_add_bundle is None:
+            for rows in work.rounds:
+                accumulator = self._mapped_add_round(accumulator, state.params, state.frozen, rows, totals, steps)
+            return accumulator
+        for bundle, count in _bundles(work.rounds, _WIDE_CPU_ROUNDS):
+            counts = for_each_device(np.int32(count))
+            accumulator = self._mapped_add_bundle(
+                accumulator, state.params, state.frozen, bundle, counts, totals, steps
+            )
+        return accumulator
+
+    def step(
+        self, state: State, accumulator: GradientAccumulator, work: Work, step: int, signal: int = 0
+    ) -> tuple[State, GradientAccumulator, StepReport]:
+        """Makes one update.
+
+        Args:
+            state: The replicated state. Its buffers are reused, so it cannot be read afterwards.
+            accumulator: An empty accumulator.
+            work: This host's rounds.
+            step: The step's number, from the start of the run.
+            signal: The signal that has asked this host to stop, or 0.
+
+        Returns:
+            The new state, an empty accumulator, and the report.
+        """
+        accumulator = self.accumulate(accumulator, state, work, step)
+        phase_step = for_each_device(np.float32(step - self._phase.steps.start))
+        return self._mapped_update(state, accumulator, phase_step, for_each_device(np.float32(signal)))
+
+    def score(self, params: Params, works: Iterable[Work]) -> dict[str, float]:
+        """Computes the losses with no keys, so with λ at 0.5 and without dropout.
+
+        Args:
+            params: All of the network's parameters, replicated.
+            works: The examples to score.
+
+        Returns:
+            Each loss's mean over all of them, by name.
+        """
+        sums = dict.fromkeys(self._phase.loss_names, 0.0)
+        totals = dict.fromkeys(self._phase.loss_names, 0.0)
+        for work in works:
+            scored = to_host([self._mapped_score(params, rows) for rows in work.rounds])
+            for name in sums:
+                sums[name] += float(sum(losses[name] for losses in scored))
+                totals[name] += work.totals[name]
+        return {name: sums[name] / max(totals[name], 1) for name in sums}
+
+    # The methods below run under pmap, and so see one device's share.
+
+    def _zeros(self, params: Params) -> GradientAccumulator:
+        losses = {name: jnp.zeros(()) for name in self._phase.loss_names}
+        return GradientAccumulator(optax.tree.zeros_like(params), losses)
+
+    def _loss_sums(self, params: Params, rows: Round, step: Int[Array, ""] | None) -> Losses:
+        def of_row(batch: AnyBatch, row_number: Array) -> Losses:
             if step is None:
-                return self._loss(params, batch, None)
-            mix, dropout = jax.random.split(jax.random.fold_in(jax.random.key(self._seed), step))
-            return self._loss(params, batch, (mix, jax.random.fold_in(dropout, number)))
+                return self._phase.row_losses(params, batch, None)
+            mix_key, dropout_key = jax.random.split(jax.random.fold_in(jax.random.key(self._seed), step))
+            return self._phase.row_losses(params, batch, Keys(mix_key, jax.random.fold_in(dropout_key, row_number)))
 
         if len(rows.numbers) == 1:
-            return one(*jax.tree.map(lambda x: x[0], rows))
-        return jax.vmap(one)(rows.batch, jnp.asarray(rows.numbers)).sum(axis=0)
+            only_row = jax.tree.map(lambda leaf: leaf[0], rows)
+            return of_row(only_row.batch, only_row.numbers)
+        return jax.tree.map(jnp.sum, jax.vmap(of_row)(rows.batch, jnp.asarray(rows.numbers)))
 
-    def _accumulate(
-        self, tally: Tally, params: Params, frozen: Params, rows: Round, totals: Array, step: Array
-    ) -> Tally:
-        # Devices hold unequal numbers of tokens, so each divides by the totals of the whole step.
-        def objective(trained: Params) -> tuple[Array, Array]:
-            losses = self._sums(trained | frozen, rows, step) / totals.clip(1)
-            return losses.sum(), losses
+    def _score(self, params: Params, rows: Round) -> Losses:
+        return jax.lax.psum(self._loss_sums(params, rows, None), DEVICE_AXIS)
 
-        return optax.tree.add(tally, Tally(*jax.grad(objective, has_aux=True)(params)))
+    def _add_round(
+        self, so_far: GradientAccumulator, params: Params, frozen: Params, rows: Round, totals: Losses, step: Array
+    ) -> GradientAccumulator:
+        def objective(trained: Params) -> tuple[Array, Losses]:
+            sums = self._loss_sums(trained | frozen, rows, step)
+            # Devices hold unequal numbers of tokens, so each divides by the totals of the whole step.
+            losses = {name: sums[name] / total.clip(1) for name, total in totals.items()}
+            return jnp.stack(list(losses.values())).sum(), losses
 
-    def _accumulate_bundle(
-        self, tally: Tally, params: Params, frozen: Params, bundle: Round, count: Array, totals: Array, step: Array
-    ) -> Tally:
-        def add(number: Array, so_far: Tally) -> Tally:
-            return self._accumulate(so_far, params, frozen, jax.tree.map(lambda x: x[number], bundle), totals, step)
+        gradients, losses = jax.grad(objective, has_aux=True)(params)
+        return optax.tree.add(so_far, GradientAccumulator(gradients, losses))
 
-        return jax.lax.fori_loop(0, count, add, tally)
+    def _add_bundle(
+        self,
+        so_far: GradientAccumulator,
+        params: Params,
+        frozen: Params,
+        bundle: Round,
+        count: Array,
+        totals: Losses,
+        step: Array,
+    ) -> GradientAccumulator:
+        def add(number: Array, sums: GradientAccumulator) -> GradientAccumulator:
+            rows = jax.tree.map(lambda leaf: leaf[number], bundle)
+            return self._add_round(sums, params, frozen, rows, totals, step)
 
-    def _apply(self, state: State, tally: Tally, count: Array, signal: Array) -> tuple[State, Tally, Array]:
-        gradients, losses = jax.lax.psum(tally, _DEVICES)
-        updates, optimizer = self.optimizer.update(gradients, state.optimizer, state.params)
+        return jax.lax.fori_loop(0, count, add, so_far)
+
+    def _update(
+        self, state: State, accumulator: GradientAccumulator, phase_step: Float[Array, ""], signal: Float[Array, ""]
+    ) -> tuple[State, GradientAccumulator, StepReport]:
+        gradients, losses = jax.lax.psum(accumulator, DEVICE_AXIS)
+        updates, optimizer = self._phase.optimizer.update(gradients, state.optimizer, state.params)
         params: Any = optax.apply_updates(state.params, updates)
         average: Any = state.average
         if average is not None:
             # Early on the average forgets faster, so that it is not dominated by the initial weights.
-            average = optax.incremental_update(params, average, jnp.maximum(1 - self._average, 9 / (count + 10)))
-        report = jnp.append(losses, jax.lax.pmax(signal, _DEVICES))
-        return State(params, state.frozen, optimizer, average), optax.tree.zeros_like(tally), report
-
-    def gather(self, tally: Tally, state: State, work: Work, step: int) -> Tally:
-        shared = _each(work.totals), _each(np.int32(step))
-        if self._bundled:
-            for bundle, count in _bundles(work.rounds, _WIDE_CPU_ROUNDS):
-                tally = self._bundled(tally, state.params, state.frozen, bundle, _each(np.int32(count)), *shared)
-        else:
-            for rows in work.rounds:
-                tally = self.accumulate(tally, state.params, state.frozen, rows, *shared)
-        return tally
-
-    def step(
-        self, state: State, tally: Tally, work: Work, step: int, count: int, signal: int = 0
-    ) -> tuple[State, Tally, Array]:
-        """One update, the `count`th of its phase. Its report is the three losses, and any host's `signal`."""
-        tally = self.gather(tally, state, work, step)
-        return self._update(state, tally, _each(np.float32(count)), _each(np.float32(signal)))
-
-    def score(self, params: Params, works: Iterable[Work]) -> Float[np.ndarray, " 3"]:
-        """The three losses with λ at 0.5 and no dropout."""
-        sums, totals = np.zeros(3), np.zeros(3)
-        for work in works:
-            sums += np.sum(to_host([self._score(params, rows) for rows in work.rounds]), axis=0)
-            totals += work.totals
-        return sums / totals.clip(1)
-
-
-def _each(value: Any) -> np.ndarray:
-    return np.broadcast_to(value, (jax.local_device_count(), *np.shape(value)))
+            newest_share = jnp.maximum(1 - self._phase.average, 9 / (phase_step + 10))
+            average = optax.incremental_update(params, average, newest_share)
+        report = StepReport(losses, jax.lax.pmax(signal, DEVICE_AXIS))
+        return State(params, state.frozen, optimizer, average), optax.tree.zeros_like(accumulator), report

@@ -2,29 +2,29 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 
 import jax
 
+from mpvaa_jax.batching.cuts import cuts_at
 from mpvaa_jax.config import Config
-from mpvaa_jax.embedding.model import Model, build_network, check_vocabulary
+from mpvaa_jax.embedding.model import Model
 from mpvaa_jax.embedding.tables import store_embeddings, vector_table
-from mpvaa_jax.errors import InputError, TrainingError, warn
-from mpvaa_jax.files import check_writable
+from mpvaa_jax.errors import TrainingError, warn
 from mpvaa_jax.progress import reporter
+from mpvaa_jax.recipes.axes import Params
+from mpvaa_jax.recipes.choice import recipe_class
+from mpvaa_jax.recipes.protocol import Donor, Feed, Recipe, Topology
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.runs.lock import locked
 from mpvaa_jax.training import hardware
-from mpvaa_jax.training.feed import Feeder, Sampler, Topology
-from mpvaa_jax.training.initial import first_params
-from mpvaa_jax.training.journal import Journal, check_tensorboard, resumed_state
+from mpvaa_jax.training.journal import Journal, check_tensorboard
 from mpvaa_jax.training.loop import Loop
-from mpvaa_jax.training.phases import plan_phases
-from mpvaa_jax.training.repair import latest_checkpoint, repair_best
-from mpvaa_jax.training.start import check_not_shortened, check_own, check_resumable, prepare
-from mpvaa_jax.views.cuts import cuts_at
-from mpvaa_jax.views.histories import warn_about_long
+from mpvaa_jax.training.resume import check_not_shortened, check_resumable, latest_checkpoint, repair_best
+from mpvaa_jax.training.start import check_own, prepare
+from mpvaa_jax.training.state import first_state, resumed_state
 from mpvaa_jax.views.timeline import Timeline, encode
 
 
@@ -36,61 +36,66 @@ def train_run(
     *,
     store_vectors: bool = True,
 ) -> Model:
-    """`on_start` runs once the folder is this process's own, before a new run is written to it."""
+    """Starts or resumes a run, and trains it to its end. With several hosts, each calls this.
+
+    Args:
+        cohort: The records.
+        config: The settings.
+        run: The run folder, which need not exist yet.
+        on_start: Called once the folder is this process's own, before a new run is written to it.
+        store_vectors: Whether to store the patients' vectors in the folder.
+
+    Returns:
+        The model that was best on validation patients.
+
+    Raises:
+        InputError: The folder is not a run's, is in use, or holds a run of other settings or records.
+        TrainingError: Training diverged, or checkpoints could not be read or saved.
+        Interrupted: A signal asked the run to stop. Its last step is saved.
+    """
     topology = hardware.connect(config.runtime)
     if config.runtime.tensorboard:
         check_tensorboard()
     with contextlib.ExitStack() as held:
-        timeline = None
-        with _failing_together("Host 0 could not open the run folder"):
-            if topology.host == 0:
-                timeline = _claim(run, cohort, config, held, on_start)
-        if topology.host:
-            check_resumable(RunFolder.open(run.path), cohort, config)
-        timeline = timeline or encode(cohort, run.vocabulary, config.views)
-        trained = _fit(run, timeline, config, topology)
-        hardware.from_every_host(0)
+        with hardware.failing_together("Host 0 could not open the run folder"):
+            timeline = _claim(run, cohort, config, held, on_start) if topology.host == 0 else None
+        if timeline is None:
+            timeline = _reopen(RunFolder.open(run.path), cohort, config)
+        changed = _fit(run, timeline, config, topology)
+        hardware.wait_for_every_host()
         model = Model.restore(run.path)
-        if topology.host == 0 and store_vectors:
-            stored = run.embeddings.latest()
-            if trained or stored is None or stored[0] != model.step:
-                batches = model.batches_at(timeline, *cuts_at(cohort, "patients"))
-                store_embeddings(run, model.step, vector_table(model.vectors(batches), batches.ids))
-        hardware.from_every_host(0)
+        if topology.host == 0 and store_vectors and (changed or not _holds_vectors_of(run, model)):
+            cuts, ids = cuts_at(cohort, "patients")
+            vectors = model.vectors(model.batches_at(timeline, cuts, ids))
+            store_embeddings(run, model.step, vector_table(vectors, ids))
+        hardware.wait_for_every_host()
     return model
 
 
-@contextlib.contextmanager
-def _failing_together(problem: str) -> Iterator[None]:
-    """Makes every host stop if one fails inside the block. The others would wait for it forever."""
-    try:
-        yield
-    except Exception:
-        hardware.from_every_host(1)
-        raise
-    if any(hardware.from_every_host(0)):
-        raise InputError(f"{problem}. Its own message says why.")
+def _holds_vectors_of(run: RunFolder, model: Model) -> bool:
+    stored = run.embeddings.latest()
+    return stored is not None and stored[0] == model.step
 
 
 def _claim(
     run: RunFolder, cohort: Cohort, config: Config, held: contextlib.ExitStack, on_start: Callable[[], None]
 ) -> Timeline:
-    """Locks the folder, and starts a run in it or checks that its run may go on."""
+    """Locks the folder for as long as `held` is open, and starts a run in it or checks that its run may go on."""
     check_own(run)
-    check_writable(run.path)
     # A run that has saved nothing yet starts anew, so a failed first launch never stands in the next one's way.
     start = None if run.started and run.holds_results else prepare(cohort, config)
     run.path.mkdir(parents=True, exist_ok=True)
     held.enter_context(locked(run.path))
-    if start and not (run.started and run.holds_results):
-        start.store(run, on_start)
-        return start.timeline
+    # Another trainer may have come and gone while this one prepared.
+    if start is None or (run.started and run.holds_results):
+        return _reopen(run, cohort, config)
+    start.store(run, on_start)
+    return start.timeline
+
+
+def _reopen(run: RunFolder, cohort: Cohort, config: Config) -> Timeline:
     check_resumable(run, cohort, config)
-    run.log()  # A damaged log is refused now, and not after the cohort is encoded.
-    timeline = encode(cohort, run.vocabulary, config.views)
-    training = cohort.patient_ids.map(run.parts) == "train"
-    check_not_shortened(run, config, Sampler(timeline, training, config).steps)
-    return timeline
+    return encode(cohort, run.vocabulary, config.views)
 
 
 def _record_changes(run: RunFolder, cohort: Cohort, config: Config) -> None:
@@ -102,59 +107,75 @@ def _record_changes(run: RunFolder, cohort: Cohort, config: Config) -> None:
 
 
 def _fit(run: RunFolder, timeline: Timeline, config: Config, topology: Topology) -> bool:
-    """Says whether the run's model may have changed."""
-    parts = timeline.cohort.patient_ids.map(run.parts).to_numpy()
-    sampler, validation = (Sampler(timeline, parts == part, config) for part in ("train", "validation"))
-    feeder = Feeder(timeline, run.profile, config, topology, sampler.size)
-    network = build_network(config, run.vocabulary, run.profile)
-    phases = plan_phases(network, sampler.steps, pretrain=not config.train.init_from)
+    """Trains whatever is left, and says whether the run's model may have changed."""
+    recipe = recipe_class(config)(config, run.vocabulary, run.profile)
+    feed = recipe.feed(timeline, timeline.cohort.patient_ids.map(run.parts).to_numpy(), topology)
+    phases = recipe.phases(feed.epoch_steps)
+    last_phase = phases[-1]
 
-    with _failing_together("A host could not read the run's checkpoints"):
-        step, item = latest_checkpoint(run)
-        repaired = False
-        if item:
-            check_vocabulary(run, item["params"])
+    repaired = False
+    with hardware.failing_together("A host could not resume the run"):
+        check_not_shortened(run, config, feed.epoch_steps)
+        step, checkpoint = latest_checkpoint(run)
         if topology.host == 0:
             _record_changes(run, timeline.cohort, config)
-            repaired = step >= phases[-1].steps.start + sampler.steps and repair_best(run)
+            has_ended_an_epoch = step >= last_phase.steps.start + feed.epoch_steps
+            repaired = has_ended_an_epoch and repair_best(run)
     if len(set(hardware.from_every_host(step))) > 1:
         raise TrainingError(f"The hosts see different checkpoints in {run.path}. It must be shared by all of them.")
-    if step >= phases[-1].steps.stop:
+    if step >= last_phase.steps.stop:
         reporter().say(f"{run.path} is finished at step {step:,}. Raise train.epochs to train it further.")
         return repaired
-    _describe(timeline, sampler, validation, config, topology, step)
+    _describe(timeline, feed, config, topology, step)
 
-    journal = Journal(run, step if item else -1, writes=topology.host == 0, tensorboard=config.runtime.tensorboard)
+    journal = Journal(
+        run, step if checkpoint else -1, writes=topology.host == 0, tensorboard=config.runtime.tensorboard
+    )
     with contextlib.closing(journal), hardware.stop_requests() as stop_request:
-        if item:
-            params = item["params"]
-        else:
-            params = first_params(network, feeder.layout, timeline, parts == "train", sampler.cuts, journal)
-        loop = Loop(config, sampler, feeder, validation.cuts, journal, stop_request, str(run.path / "profile"))
+        params = checkpoint["params"] if checkpoint else _initial_params(recipe, run, timeline, config, journal)
+        loop = Loop(config, feed, journal, stop_request, str(run.path / "profile"))
         for phase in phases:
-            if step < phase.steps.stop:
-                state = resumed_state(phase, item) if item and step > phase.steps.start else phase.start(params)
-                state = loop.run(phase, state, step)
-                params, step, item = state.params | state.frozen, phase.steps.stop, None
+            if step >= phase.steps.stop:
+                continue
+            if checkpoint and step > phase.steps.start:
+                state = resumed_state(phase, checkpoint)
+            else:
+                state = first_state(phase, params)
+            checkpoint = None
+            state = loop.run(phase, state, step, is_last=phase is last_phase)
+            params = state.params | state.frozen
+            step = phase.steps.stop
     return True
 
 
-def _describe(
-    timeline: Timeline, sampler: Sampler, validation: Sampler, config: Config, topology: Topology, step: int
-) -> None:
-    cohort, devices = timeline.cohort, topology.devices * topology.hosts
+def _initial_params(recipe: Recipe, run: RunFolder, timeline: Timeline, config: Config, journal: Journal) -> Params:
+    donor = None
+    if config.train.init_from:
+        model = Model.restore(config.train.init_from)
+        donor = Donor(model.params, model.vocabulary)
+    training = timeline.cohort.patient_ids.map(run.parts) == "train"
+    log_at_step_zero = functools.partial(journal.log, 0)
+    return hardware.from_first_host(recipe.initial_params(timeline, training, donor, log_at_step_zero))
+
+
+def _describe(timeline: Timeline, feed: Feed, config: Config, topology: Topology, step: int) -> None:
+    """Says what is about to be trained on, and warns of what cannot be used."""
+    cohort = timeline.cohort
+    devices = topology.devices * topology.hosts
+    action = f"Resuming at step {step:,}" if step else "Training"
     rule = f" with {config.train.min_visits} or more visits" if config.train.min_visits > 1 else ""
     reporter().say(
-        f"{f'Resuming at step {step:,}' if step else 'Training'} on {sampler.patients:,} patients{rule}, validating on "
-        f"{validation.patients:,}: {len(timeline.vocabulary.codes) - 1:,} codes, {sampler.steps:,} steps an epoch, "
-        f"{devices} {jax.default_backend()} device{'s' * (devices > 1)}."
+        f"{action} on {feed.patients:,} patients{rule}, validating on {feed.validation_patients:,}: "
+        f"{len(timeline.vocabulary.codes) - 1:,} codes, {feed.epoch_steps:,} steps an epoch, "
+        f"{devices} {jax.default_backend()} {'devices' if devices > 1 else 'device'}."
     )
-    warn_about_long(timeline, sampler.cuts)
+    feed.warn_about_left_out()
+    records = {"dem": 0, "lab": len(cohort.labs), "notes": len(cohort.notes)}
     for view in config.model.views:
-        if not len(timeline.features[view].value):
-            rows = {"dem": 0, "lab": len(cohort.labs), "notes": len(cohort.notes)}[view]
-            why = "no feature has views.min_term_patients patients" if rows else "the cohort has no such records"
-            warn(f"The {view} view is off: {why}.")
+        if len(timeline.features[view].value):
+            continue
+        why = "no feature has views.min_term_patients patients" if records[view] else "the cohort has no such records"
+        warn(f"The {view} view is off: {why}.")
     if len(timeline.unknown):
         reporter().say(
             f"{len(timeline.unknown):,} of {len(cohort.codes):,} (visit, code) pairs are outside the training "

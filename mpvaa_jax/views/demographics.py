@@ -5,7 +5,7 @@ import pandas as pd
 
 from mpvaa_jax.config import ViewsConfig
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.dates import DAY
+from mpvaa_jax.records.tables.dates import DAY
 from mpvaa_jax.views.facts import Facts
 
 _DECADES = np.arange(10, 100, 10)

@@ -8,7 +8,8 @@ from jaxtyping import Bool, Float
 
 from mpvaa_jax.arrays import offsets
 from mpvaa_jax.config import ViewsConfig
-from mpvaa_jax.records import Cohort, text
+from mpvaa_jax.records import Cohort
+from mpvaa_jax.records.tables import text
 from mpvaa_jax.views.facts import Facts
 
 _LEVELS = ("low", "normal", "high")

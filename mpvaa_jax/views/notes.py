@@ -10,8 +10,9 @@ from jaxtyping import Bool, Int
 
 from mpvaa_jax.arrays import spans
 from mpvaa_jax.config import ViewsConfig
-from mpvaa_jax.records import Cohort, text
-from mpvaa_jax.records.words import STOP_WORDS, Matcher, Words, blocks
+from mpvaa_jax.records import Cohort
+from mpvaa_jax.records.notes.words import STOP_WORDS, Matcher, Words, blocks
+from mpvaa_jax.records.tables import text
 from mpvaa_jax.views.facts import Facts
 
 _CONCEPT = "concept:"

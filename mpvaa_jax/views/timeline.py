@@ -11,8 +11,9 @@ from jaxtyping import Int, UInt32
 from mpvaa_jax.arrays import hash_ids
 from mpvaa_jax.config import VIEWS, View, ViewsConfig
 from mpvaa_jax.errors import warn
-from mpvaa_jax.records import Cohort, text
-from mpvaa_jax.records.codes import split_keys
+from mpvaa_jax.records import Cohort
+from mpvaa_jax.records.codes.keys import split_keys
+from mpvaa_jax.records.tables import text
 from mpvaa_jax.views import demographics, labs, notes
 from mpvaa_jax.views.facts import Facts
 from mpvaa_jax.views.vocabulary import Vocabulary

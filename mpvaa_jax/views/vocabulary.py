@@ -10,10 +10,11 @@ from jaxtyping import Bool, Int
 
 from mpvaa_jax.config import VIEWS, ViewsConfig
 from mpvaa_jax.errors import InputError, warn
-from mpvaa_jax.records import Cohort, titles
-from mpvaa_jax.records.codemaps import look_up, read_groups
-from mpvaa_jax.records.codes import split_keys
-from mpvaa_jax.records.words import Matcher
+from mpvaa_jax.records import Cohort
+from mpvaa_jax.records.codes.keys import split_keys
+from mpvaa_jax.records.codes.maps import look_up, read_groups
+from mpvaa_jax.records.notes import titles
+from mpvaa_jax.records.notes.words import Matcher
 from mpvaa_jax.views import demographics, labs, notes
 
 UNKNOWN = "unknown//"

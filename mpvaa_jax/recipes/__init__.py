@@ -1,0 +1,3 @@
+"""One folder for each network, behind the protocol in `recipes/protocol.py`."""
+
+__all__: list[str] = []

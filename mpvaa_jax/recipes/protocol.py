@@ -1,0 +1,300 @@
+"""What a recipe must provide. Training, embedding and analysis ask it, and never test which recipe it is."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import flax.linen as nn
+import numpy as np
+import optax
+import pandas as pd
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
+
+from mpvaa_jax.batching.batches import Batches
+from mpvaa_jax.batching.cuts import Cuts
+from mpvaa_jax.batching.histories import TokenFilter
+from mpvaa_jax.config import Config
+from mpvaa_jax.recipes.axes import Params, VocabularyAxes
+from mpvaa_jax.views.timeline import Timeline
+from mpvaa_jax.views.vocabulary import Vocabulary
+
+AnyBatch = Any
+"""A recipe's own batch: a NamedTuple of arrays with `index`, `mask`, `arrays()` and `from_arrays(flat)`."""
+AnyProfile = Any
+"""A recipe's own dataclass of the sizes that fix the shape of its batches. A run stores it as shapes.json."""
+Losses = dict[str, Any]
+"""One number for each loss, by the loss's name."""
+
+
+class Keys(NamedTuple):
+    """The random keys of one row of one training step."""
+
+    mix: PRNGKeyArray
+    """For λ. Every row of a step has the same one, and folds each patient's id into it."""
+    dropout: PRNGKeyArray
+
+
+class Encoding(Protocol):
+    """What a network makes of one batch."""
+
+    @property
+    def vector(self) -> Float[Array, "slots width"]:
+        """The patient vectors, which are zero in empty slots."""
+
+    @property
+    def parts(self) -> Float[Array, "slots parts width"]:
+        """Terms that add up to `vector`, in the order of `Recipe.part_names`."""
+
+    @property
+    def pooled(self) -> Float[Array, "views slots pooled"]:
+        """Each view's pooled vector."""
+
+    @property
+    def forecast(self) -> Float[Array, "slots codes"] | None:
+        """The logits of the codes that come next, or None if the network does not forecast."""
+
+
+@dataclass(frozen=True)
+class Topology:
+    """The devices that a run trains on."""
+
+    devices: int = 1
+    """How many this host has."""
+    hosts: int = 1
+    host: int = 0
+    """This host's number, from 0."""
+
+
+class Round(NamedTuple):
+    """What this host's devices work on at once."""
+
+    batch: AnyBatch
+    """Its arrays have the leading axes [devices, rows]."""
+    numbers: Int[Any, "*devices rows"]
+    """Each row's number within its step, from which its dropout is drawn."""
+
+
+class Work(NamedTuple):
+    """One step. Gradients add up over its rounds."""
+
+    rounds: list[Round]
+    totals: Losses
+    """What each loss's sum is divided by, counted over all hosts."""
+    tokens: int
+    """How many real tokens all hosts read, for the log."""
+
+
+class Feed(Protocol):
+    """The work of each step. It is a pure function of the seed and the step, which makes resuming exact."""
+
+    patients: int
+    """How many patients are trained on."""
+    validation_patients: int
+    epoch_steps: int
+
+    def training_work(self, step: int, phase_step: int) -> Work:
+        """Packs this host's rows of one step.
+
+        Args:
+            step: The step's number, from the start of the run.
+            phase_step: Its number from the start of its phase.
+
+        Returns:
+            The step's work.
+        """
+
+    def validation_work(self) -> Iterable[Work]:
+        """Packs every validation example once.
+
+        Returns:
+            The work, in pieces that fit in memory.
+        """
+
+    def warn_about_left_out(self) -> None:
+        """Warns of any training records that the batches leave out."""
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A stretch of training with one objective and one optimizer.
+
+    The last phase of a run is the one that counts epochs, is validated, and yields the model.
+    """
+
+    name: str
+    """Its name in metrics.jsonl."""
+    title: str
+    """Its name on the progress bar."""
+    steps: range
+    """Counted from the start of the run."""
+    loss_names: tuple[str, ...]
+    row_losses: Callable[[Params, AnyBatch, Keys | None], Losses]
+    """Gives each loss's sum over one row. Without keys it draws nothing, which is how validation runs."""
+    optimizer: optax.GradientTransformation
+    trains: Callable[[str], bool]
+    """Says whether a top-level entry of the parameters is trained. The others are frozen."""
+    average: float = 0.0
+    """The decay of a moving average of the weights, or 0 for none."""
+    matmul_bound: bool = False
+    """Whether matmuls take most of a step, which decides how it is compiled for a CPU."""
+
+
+class Donor(NamedTuple):
+    """The model that a new run starts from."""
+
+    params: Params
+    vocabulary: Vocabulary
+
+
+class Recipe(Protocol):
+    """A network, with its batches, its losses, its training phases and its initial weights.
+
+    Args:
+        config: The settings of the run.
+        vocabulary: The codes and features that the network knows.
+        profile: What `measure` gave when the run started.
+    """
+
+    profile_type: ClassVar[type]
+    """The dataclass that `measure` returns."""
+    vocabulary_axes: ClassVar[VocabularyAxes]
+    network: nn.Module
+    layout: Any
+    """The usual shape of a batch when embedding."""
+    part_names: tuple[str, ...]
+    """The names of the terms of `Encoding.parts`. The views come first."""
+    forecasts: bool
+    """Whether an `Encoding` has a forecast."""
+
+    def __init__(self, config: Config, vocabulary: Vocabulary, profile: AnyProfile) -> None: ...
+
+    @staticmethod
+    def measure(config: Config, timeline: Timeline, training: Bool[np.ndarray, " patients"]) -> AnyProfile:
+        """Measures the sizes that fix the shape of a run's batches.
+
+        Args:
+            config: The settings of the run.
+            timeline: The encoded cohort.
+            training: Which patients are for training, [patients].
+
+        Returns:
+            A `profile_type`.
+
+        Raises:
+            InputError: The cohort has nothing that the recipe can train on.
+        """
+
+    def feed(self, timeline: Timeline, parts: Shaped[np.ndarray, " patients"], topology: Topology) -> Feed:
+        """Plans the steps of training.
+
+        Args:
+            timeline: The encoded cohort.
+            parts: Each patient's part of the split, [patients].
+            topology: The devices to lay the rows on.
+
+        Returns:
+            The source of each step's work.
+        """
+
+    def phases(self, epoch_steps: int) -> list[Phase]:
+        """Plans what is trained when.
+
+        Args:
+            epoch_steps: How many steps an epoch has.
+
+        Returns:
+            The phases, each of which starts at the step where the one before it stops.
+        """
+
+    def initial_params(
+        self, timeline: Timeline, training: Bool[np.ndarray, " patients"], donor: Donor | None, log: Callable[..., None]
+    ) -> Params:
+        """Makes the weights that a new run starts from.
+
+        Args:
+            timeline: The encoded cohort.
+            training: Which patients may be learned from, [patients].
+            donor: The model named by `train.init_from`, if there is one.
+            log: Called as `log(phase_name, **values)` to add a line to metrics.jsonl.
+
+        Returns:
+            The parameters, as NumPy arrays.
+        """
+
+    def batches(
+        self,
+        timeline: Timeline,
+        cuts: Cuts,
+        ids: pd.Index,
+        *,
+        order: Int[np.ndarray, " cuts"] | None = None,
+        batch_size: int | None = None,
+        devices: int | None = None,
+        keep: TokenFilter | None = None,
+    ) -> Batches:
+        """Packs histories for `encode`.
+
+        Args:
+            timeline: The encoded cohort.
+            cuts: Where the histories end.
+            ids: A name for each cut.
+            order: The order in which to take the cuts, [cuts]. By default it is their own.
+            batch_size: The most histories in a batch.
+            devices: If given, batches are stacked along a leading axis of this length.
+            keep: Says which tokens each history keeps. By default it keeps all.
+
+        Returns:
+            The batches, which are built as they are needed.
+        """
+
+    def blank_batch(self) -> AnyBatch:
+        """Makes a batch that is all padding.
+
+        Returns:
+            A batch of the usual shape.
+        """
+
+    def encode(self, params: Params, batch: AnyBatch, mix: Float[Array, " slots"]) -> Encoding:
+        """Runs the network up to the patient vectors. It is pure.
+
+        Args:
+            params: The network's parameters.
+            batch: One batch.
+            mix: Each history's λ, [slots].
+
+        Returns:
+            The vectors, and what they are made of.
+        """
+
+    def reconstruction_losses(self, params: Params, batch: AnyBatch) -> Float[Array, " slots"]:
+        """Scores how badly the decoder rebuilds each history. It is pure.
+
+        Args:
+            params: The network's parameters.
+            batch: One batch.
+
+        Returns:
+            Each history's mean loss, [slots].
+        """
+
+    def code_vectors(self, params: Params) -> Float[np.ndarray, "codes code_width"]:
+        """Gives each code a vector that says which codes it goes with.
+
+        Args:
+            params: The network's parameters.
+
+        Returns:
+            The vectors, [codes, code_width], in the vocabulary's order.
+        """
+
+    def attention(self, params: Params, timeline: Timeline, cut: Cuts) -> Float[np.ndarray, "views tokens tokens"]:
+        """Shows where each view's encoder looks in one history.
+
+        Args:
+            params: The network's parameters.
+            timeline: The encoded cohort.
+            cut: One cut.
+
+        Returns:
+            The last layer's weights, averaged over its heads, [views, tokens, tokens].
+        """

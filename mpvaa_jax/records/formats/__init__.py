@@ -1,0 +1,3 @@
+"""One reader for each format. No reader imports another."""
+
+__all__: list[str] = []

@@ -1,0 +1,84 @@
+"""Finds where a run stands, and replaces its best parameters if they are lost."""
+
+import math
+from typing import Any
+
+from mpvaa_jax.config import Config
+from mpvaa_jax.errors import InputError, TrainingError, warn
+from mpvaa_jax.records import Cohort
+from mpvaa_jax.runs.folder import RunFolder
+from mpvaa_jax.runs.items import Item
+
+# Reading options may change, since the fingerprint says whether the cohort did.
+_MAY_CHANGE = ("data.", "runtime.", "eval.", "train.epochs", "train.min_steps", "train.checkpoint_every")
+
+
+def latest_checkpoint(run: RunFolder) -> tuple[int, Item | None]:
+    """Gives the step and the content of the checkpoint to resume from, or 0 and None if there is none yet.
+
+    Raises:
+        TrainingError: There are checkpoints, and none can be read. Training would start again unnoticed.
+    """
+    latest = run.checkpoints.latest()
+    steps = run.checkpoints.steps()
+    if latest is None and steps:
+        raise TrainingError(
+            f"Every checkpoint in {run.checkpoints.folder} is damaged or unreadable "
+            f"(steps {', '.join(map(str, steps))}), so training stopped and left them as they are. "
+            "Put back a good copy, or choose a new --out to train from the start."
+        )
+    if latest is None:
+        return 0, None
+    run.check_params(latest[1]["params"])
+    return latest
+
+
+def repair_best(run: RunFolder) -> bool:
+    """Fills `best/` from the checkpoint with the lowest validation loss, if it holds nothing whole.
+
+    Args:
+        run: A run that has a whole checkpoint and has ended an epoch, so that it has had best parameters.
+
+    Returns:
+        Whether they had to be replaced.
+    """
+    if run.best.latest() is not None:
+        return False
+    losses = {record["step"]: record["validation_loss"] for record in run.log() if "validation_loss" in record}
+    step, checkpoint = min(run.checkpoints.latest_first(), key=lambda pair: losses.get(pair[0], math.inf))
+    params = checkpoint.get("average", checkpoint["params"])
+    run.best.replace(step, {"params": params, "loss": losses.get(step, math.inf)})
+    message = f"{run.best.folder} held no whole parameters, and now holds those of the checkpoint at step {step:,}."
+    if losses and min(losses.values()) < losses.get(step, math.inf):
+        message += f" Step {min(losses, key=losses.__getitem__):,} had a lower validation loss, but is lost."
+    warn(message)
+    return True
+
+
+def check_resumable(run: RunFolder, cohort: Cohort, config: Config) -> None:
+    run.check_model_files()
+    run.log()  # A damaged log is refused now, and not after the cohort is encoded.
+    stored: dict[str, Any] = run.config.flat()
+    changed = [
+        f"{key} was {stored[key]!r} and is now {value!r}"
+        for key, value in config.flat().items()
+        if value != stored[key] and not key.startswith(_MAY_CHANGE)
+    ]
+    if not run.source:
+        raise InputError(f"{run.path} holds a model only. To train on from it, set train.init_from and a new --out.")
+    tables = [name for name, digest in run.source["fingerprint"].items() if cohort.fingerprint[name] != digest]
+    if tables:
+        changed.append(f"the data set differs in its {', '.join(tables)}")
+    if changed:
+        raise InputError(f"{run.path} cannot resume, because {'; '.join(changed)}. Choose a new --out.")
+
+
+def check_not_shortened(run: RunFolder, config: Config, epoch_steps: int) -> None:
+    """Compares the epochs that are really run, since `train.min_steps` adds some on a small cohort."""
+    before, now = run.config.train.epochs_for(epoch_steps), config.train.epochs_for(epoch_steps)
+    if now < before:
+        added = " (train.min_steps adds epochs on a small cohort)" if before > run.config.train.epochs else ""
+        raise InputError(
+            f"{run.path} cannot resume, because it is a run of {before} epochs{added}, "
+            f"and train.epochs may only rise, not fall to {now}. Set it to {before} or more, or choose a new --out."
+        )
