@@ -1,8 +1,9 @@
 # Each target works alone on a fresh clone: it needs only Python 3.11 to 3.13 and make.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test lint
+.PHONY: install demo check test lint reference
 
 install: .venv/installed
 
@@ -15,10 +16,17 @@ demo: install
 	$(BIN)/python train.py --config demo --out runs/demo
 	$(BIN)/python eval.py runs/demo
 
+check: lint
+	$(PYTEST) -m 'not slow'
+
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	$(PYTEST)
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+reference: install
+	$(BIN)/python docs/make_reference.py

@@ -22,11 +22,15 @@ from mpvaa_jax.batching.cuts import Cuts
 from mpvaa_jax.batching.histories import TABLES, build_histories, token_bounds
 from mpvaa_jax.batching.layouts import Profile
 from mpvaa_jax.config import parse_settings
-from mpvaa_jax.embedding.model import build_network
-from mpvaa_jax.recipes.history.feed import Feeder, Round, Sampler, Topology, ahead
+from mpvaa_jax.recipes.history.feed import HistoryFeed
 from mpvaa_jax.recipes.history.initial import random_params
-from mpvaa_jax.recipes.history.phases import Phase, plan_phases
-from mpvaa_jax.training.step import replicate
+from mpvaa_jax.recipes.history.phases import plan_phases
+from mpvaa_jax.recipes.history.recipe import HistoryRecipe
+from mpvaa_jax.recipes.history.sampler import Sampler
+from mpvaa_jax.recipes.protocol import Phase, Round, Topology
+from mpvaa_jax.training.prefetch import prefetch
+from mpvaa_jax.training.state import first_state, replicate
+from mpvaa_jax.training.step import Stepper
 from mpvaa_jax.views.timeline import encode
 from mpvaa_jax.views.vocabulary import fit_vocabulary
 
@@ -59,18 +63,22 @@ def matmul_rate(dtype: str) -> float:
     return max(rates) * jax.local_device_count()
 
 
-def jax_seconds(phase: Phase, params, feeder: Feeder, batches: list[Cuts], prefetch: int) -> tuple[float, float]:
+def jax_seconds(phase: Phase, params, feed: HistoryFeed, batches: list[Cuts], config) -> tuple[float, float]:
     """The time of the steps, and how much of it went on waiting for input."""
-    state = replicate(phase.start(params))
-    tally, warm = phase.stepper.empty(state.params), [feeder.work(cuts) for cuts in batches]
-    once = warm[0]._replace(rounds=list({shape_of(rows): rows for work in warm for rows in work.rounds}.values()))
-    state, tally, done = jax.block_until_ready(phase.stepper.step(state, tally, once, 0, 0))
+    stepper = Stepper(phase, config.seed)
+    state = replicate(first_state(phase, params))
+    sums = stepper.empty_accumulator(state)
+    works = [feed.work(cuts) for cuts in batches]
+    one_of_each_shape = {shape_of(rows): rows for work in works for rows in work.rounds}
+    warm_up = works[0]._replace(rounds=list(one_of_each_shape.values()))
+    state, sums, _ = jax.block_until_ready(stepper.step(state, sums, warm_up, phase.steps.start))
     start = ready = time.perf_counter()
     waited = 0.0
-    for step, work in enumerate(ahead(lambda step: feeder.work(batches[step]), range(len(batches)), prefetch)):
+    prefetched = prefetch(lambda step: feed.work(batches[step]), range(len(batches)), config.runtime.prefetch)
+    for step, work in enumerate(prefetched, phase.steps.start):
         waited += time.perf_counter() - ready
-        state, tally, done = phase.stepper.step(state, tally, work, step, step)
-        done.block_until_ready()
+        state, sums, step_report = stepper.step(state, sums, work, step)
+        jax.block_until_ready(step_report)
         ready = time.perf_counter()
     return ready - start, waited
 
@@ -131,24 +139,26 @@ def main() -> None:
     timeline = encode(cohort, fit_vocabulary(cohort, everyone, config.views), config.views)
     sampler = Sampler(timeline, everyone, config)
     profile = Profile.measure(timeline, sampler.cuts, everyone, graphs=True)
-    feeder = Feeder(timeline, profile, config, Topology(jax.local_device_count()), sampler.size)
-    network = build_network(config, timeline.vocabulary, profile)
-    params, phase = random_params(network, feeder.layout), plan_phases(network, sampler.steps)[1]
+    recipe = HistoryRecipe(config, timeline.vocabulary, profile)
+    feed = recipe.feed(timeline, np.full(len(cohort), "train"), Topology(jax.local_device_count()))
+    network = recipe.network
+    params = random_params(network, feed.layout)
+    phase = recipe.phases(sampler.steps)[-1]
 
     real, shapes, padded = 0.0, set(), 0
     for step in range(sampler.steps):
-        work = feeder.work(sampler.step(step))
+        work = feed.work(sampler.step(step))
         shapes |= set(map(shape_of, work.rounds))
-        real, padded = real + work.totals[0], padded + sum(rows.batch.code.size for rows in work.rounds)
+        real, padded = real + work.tokens, padded + sum(rows.batch.code.size for rows in work.rounds)
 
     print("Timing JAX", file=sys.stderr)
     few, steps = sampler.step(0)[:4], [sampler.step(step) for step in range(args.batches)]
-    loss = float(phase.stepper.score(replicate(params), [feeder.work(few)]).sum())
-    ours, waited = jax_seconds(phase, params, feeder, steps, config.runtime.prefetch)
+    loss = sum(Stepper(phase, config.seed).score(replicate(params), [feed.work(few)]).values())
+    ours, waited = jax_seconds(phase, params, feed, steps, config)
     rate, times = matmul_rate(config.runtime.dtype), {"": ours}
     if args.unmerged:
         unmerged = plan_phases(network.clone(merge=False), sampler.steps)[1]
-        times["unmerged_"], _ = jax_seconds(unmerged, params, feeder, steps, config.runtime.prefetch)
+        times["unmerged_"], _ = jax_seconds(unmerged, params, feed, steps, config)
     sizes = np.concatenate([build_histories(timeline, cuts).sizes for cuts in steps])
     lengths, groups = (sizes[:, TABLES.index(table)] for table in ("tokens", "groups"))
     encoded = {"": groups if network.merges() else lengths, "unmerged_": lengths}

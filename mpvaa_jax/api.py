@@ -1,11 +1,11 @@
 """read, train, restore, evaluate: the steps in order. Each imports what it needs, so `read` needs no JAX."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mpvaa_jax.config import Config, load_config
 from mpvaa_jax.errors import InputError
+from mpvaa_jax.files import PathLike
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.sources import read_folder
 from mpvaa_jax.records.tables.table import TableLike
@@ -13,21 +13,50 @@ from mpvaa_jax.records.tables.table import TableLike
 if TYPE_CHECKING:
     from mpvaa_jax.embedding import Model
 
-PathLike = str | os.PathLike[str]
-
 
 def read(path: PathLike, **options: Any) -> Cohort:
-    """Reads a folder of plain tables, MIMIC-III, MIMIC-IV, MEDS or OMOP. Keywords are the `data.*` options."""
+    """Reads a folder of plain tables, MIMIC-III, MIMIC-IV, MEDS or OMOP.
+
+    Args:
+        path: The folder. Its format is detected.
+        **options: The `data.*` settings, such as `date_order="dmy"`.
+
+    Returns:
+        The records. `cohort.dropped` counts the rows that were left out, by reason.
+
+    Raises:
+        InputError: The folder holds no data set, or a value in it cannot be read. The message says where.
+
+    Examples:
+        >>> cohort = mpvaa.read("data/records")
+        >>> cohort.format, len(cohort)
+        ('plain', 300)
+    """
     return read_folder(path, Config().replace({"data": options}).data)
 
 
 def train(
     cohort: Cohort, config: PathLike | Config = "default", out: PathLike | None = None, **changes: Any
 ) -> "Model":
-    """Trains, or resumes the run in `out`, and returns the model that was best on validation patients.
+    """Trains a model without labels, or resumes the run in `out`. A finished run returns at once.
 
-    Keywords change the config: `train(cohort, "default", seed=1, model={"width": 128})`.
-    Without `out`, the run goes to a new folder under `runs/`.
+    Args:
+        cohort: The records.
+        config: "default", "paper", "demo", "tpu", the path of a TOML file, or a Config.
+        out: The run folder. By default it is a new one under `runs/`.
+        **changes: Settings to change, by section: `seed=1, model={"width": 128}`.
+
+    Returns:
+        The model that was best on validation patients.
+
+    Raises:
+        InputError: A setting is wrong, or `out` holds something other than a run of these settings and records.
+        TrainingError: Training diverged, or checkpoints could not be read or saved.
+
+    Examples:
+        >>> cohort = mpvaa.read("data/records")
+        >>> mpvaa.train(cohort, "small.toml", out="runs/first")
+        Model(width 16, ...)
     """
     from mpvaa_jax.runs.folder import RunFolder, new_run_path
     from mpvaa_jax.training.trainer import train_run
@@ -39,7 +68,18 @@ def train(
 
 
 def restore(path: PathLike) -> "Model":
-    """The model of a run folder, or of an exported one."""
+    """Opens the model of a run folder or of an export. It needs nothing but that folder.
+
+    Args:
+        path: The folder.
+
+    Returns:
+        The model that was best on validation patients.
+
+    Raises:
+        InputError: The folder is no run folder, is from a newer release, or holds no model that is whole.
+        OSError: The storage failed.
+    """
     from mpvaa_jax.embedding import Model
 
     return Model.restore(path)
@@ -56,11 +96,31 @@ def evaluate(
     out: PathLike | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Scores the model beside the floors, writes `RUN/eval/` (or `out`), and returns what metrics.json holds.
+    """Scores a model's vectors beside the floors, on test patients, and writes metrics.json and a report.
 
-    `compare` names baselines and ablations, or is "all". `methods` adds your own, each a DataFrame like
-    `model.embed(cohort, at="visits")`, a function `(cohort, at)` that gives one, or an object with
-    `embed(cohort, at)` and optionally `fit(training_cohort)`. Keywords are the `eval.*` options.
+    Args:
+        model: A model that has a run folder, whose split says who the test patients are.
+        cohort: The records.
+        tasks: The names of built-in tasks. By default, all that the records support are scored.
+        labels: Your own labels, each a task: a file or a DataFrame, a list of them, or a mapping by name.
+        compare: The names of baselines and ablations to train and score too, or "all".
+        methods: Your own methods, by name. Each is a DataFrame like `model.embed(cohort, at="visits")`, a function
+            `(cohort, at)` that gives one, or an object with `embed(cohort, at)` and optionally `fit(training_cohort)`.
+        out: The folder for the results. By default it is `RUN/eval`, or one under `RUN/eval-changed` if the model's
+            parameters are not the run's own.
+        **options: The `eval.*` settings, such as `seeds=3`.
+
+    Returns:
+        What metrics.json holds. `results["tasks"][task][method][metric]` has `value`, `low` and `high`.
+
+    Raises:
+        InputError: A name or a label file is wrong, or the results would overwrite a file of yours.
+
+    Examples:
+        >>> model = mpvaa.restore("runs/first")
+        >>> results = mpvaa.evaluate(model, mpvaa.read("data/records"), tasks=["heart_failure"])
+        >>> sorted(results["tasks"]["heart_failure"]["mpvaa"]["auroc"])
+        ['high', 'low', 'value']
     """
     from mpvaa_jax.evaluation.run import evaluate_model
 

@@ -13,25 +13,51 @@ from mpvaa_jax import api
 from mpvaa_jax.config import Config, load_config
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import InputError
+from mpvaa_jax.files import PathLike
 from mpvaa_jax.records import Cohort
 
 
 class PatientEmbedder(TransformerMixin, BaseEstimator):
-    """Turns rows of ids into vectors: patient ids, or a DataFrame of patient_id with visit_id or time.
+    """A scikit-learn transformer that turns ids into vectors.
 
-    With `model` (a Model or a run folder) `fit` learns nothing. Without it, `fit` trains `config` on the
-    patients that it is given, so that cross-validation keeps each fold's test patients out of training.
+    Its rows are patient ids, or a DataFrame of `patient_id` with `visit_id` or `time`.
+
+    Args:
+        cohort: The records that the ids refer to.
+        model: A Model or a run folder, with which `fit` learns nothing. Without one, `fit` trains on the patients
+            that it is given, so that cross-validation keeps each fold's test patients out of training.
+        config: What to train when there is no `model`, as for `mpvaa.train`.
+
+    Examples:
+        >>> cohort = mpvaa.read("data/records")
+        >>> embedder = mpvaa.PatientEmbedder(cohort, "runs/first")
+        >>> embedder.fit_transform(cohort.patient_ids[:3]).shape
+        (3, 16)
     """
 
     def __init__(
         self,
         cohort: Cohort,
-        model: Model | api.PathLike | None = None,
-        config: api.PathLike | Config = "default",
+        model: Model | PathLike | None = None,
+        config: PathLike | Config = "default",
     ) -> None:
-        self.cohort, self.model, self.config = cohort, model, config
+        self.cohort = cohort
+        self.model = model
+        self.config = config
 
     def fit(self, X: Any, y: Any = None) -> Self:
+        """Opens the given model, or trains one on these patients.
+
+        Args:
+            X: The rows of ids.
+            y: Not used, since training needs no labels.
+
+        Returns:
+            This transformer, with the model as `model_`.
+
+        Raises:
+            InputError: A patient is not in the cohort.
+        """
         if self.model is not None:
             self.model_ = self.model if isinstance(self.model, Model) else api.restore(self.model)
             return self
@@ -44,26 +70,50 @@ class PatientEmbedder(TransformerMixin, BaseEstimator):
         return self
 
     def transform(self, X: Any) -> Float[np.ndarray, "rows width"]:
+        """Embeds rows of ids.
+
+        Args:
+            X: The rows of ids. They may repeat.
+
+        Returns:
+            A vector for each row, [rows, width], in the same order.
+
+        Raises:
+            InputError: A patient is not in the cohort, or a row has no code and so no vector.
+        """
         check_is_fitted(self, "model_")
         ids = _ids(X)
-        table = self.model_.embed(self.cohort.select(ids.patient_id), "patients" if ids.shape[1] == 1 else ids)
-        wanted = len(ids.drop_duplicates()) if ids.shape[1] == 1 else len(ids)
-        if len(table) < wanted:
-            raise InputError(f"{wanted - len(table):,} of the rows have no code, and so no vector. Leave them out.")
-        return (table.loc[ids.patient_id] if ids.shape[1] == 1 else table).to_numpy()
+        cohort = self.cohort.select(ids.patient_id)
+        by_patient = list(ids.columns) == ["patient_id"]
+        table = self.model_.embed(cohort, "patients" if by_patient else ids)
+        expected_rows = ids.patient_id.nunique() if by_patient else len(ids)
+        if len(table) < expected_rows:
+            missing = expected_rows - len(table)
+            raise InputError(f"{missing:,} of the rows have no code, and so no vector. Leave them out.")
+        if by_patient:
+            table = table.loc[ids.patient_id]
+        return table.to_numpy()
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """Names the columns that `transform` gives.
+
+        Args:
+            input_features: Not used.
+
+        Returns:
+            The names e0, e1 and so on, [width].
+        """
         check_is_fitted(self, "model_")
         return np.array([f"e{number}" for number in range(self.model_.width)], object)
 
 
 def _ids(rows: Any) -> pd.DataFrame:
+    """Puts any accepted form of ids in a table of `patient_id`, with `visit_id` or `time` if they are given."""
     if isinstance(rows, pd.MultiIndex):
         rows = rows.to_frame(index=False)
     if isinstance(rows, pd.DataFrame) and "patient_id" in rows:
-        return rows[["patient_id", *[name for name in ("visit_id", "time") if name in rows]]].astype(
-            {"patient_id": str}
-        )
+        columns = [name for name in ("patient_id", "visit_id", "time") if name in rows]
+        return rows[columns].astype({"patient_id": str})
     values = np.asarray(rows)
     if values.ndim not in (1, 2) or values.size != len(values):
         raise InputError(

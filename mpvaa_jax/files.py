@@ -22,7 +22,14 @@ _LEDGER = pydantic.TypeAdapter(dict[str, list[str]])
 
 
 def in_bucket(path: PathLike) -> bool:
-    """Says whether a path is an address such as `gs://bucket/runs`, and not a local one."""
+    """Tells an address such as `gs://bucket/runs` from a local path.
+
+    Args:
+        path: Either kind of path.
+
+    Returns:
+        Whether it is an address.
+    """
     return "://" in str(path)
 
 
@@ -47,7 +54,14 @@ def write_atomically(path: epath.Path, content: str | bytes) -> None:
 
 
 def files_under(path: Path) -> Iterator[Path]:
-    """Yields every file in a folder and its subfolders, through links, or the path itself if it is a file."""
+    """Walks a folder and its subfolders, through links.
+
+    Args:
+        path: A folder, or a single file.
+
+    Yields:
+        Each file.
+    """
     if path.is_file():
         yield path
     for folder, _, names in os.walk(path, followlinks=True):
@@ -55,7 +69,10 @@ def files_under(path: Path) -> Iterator[Path]:
 
 
 def check_writable(folder: PathLike) -> None:
-    """Checks that files can be made in a folder, which need not exist yet. It leaves nothing behind.
+    """Checks that files can be made in a folder. It leaves nothing behind.
+
+    Args:
+        folder: The folder, which need not exist yet.
 
     Raises:
         InputError: The folder, or the nearest one above it that exists, is read-only or is a file.
@@ -134,7 +151,10 @@ class OutputFolder:
         return name in ledger and file.exists() and not file.is_dir() and _digest(file.read_bytes()) in ledger[name]
 
     def check(self, names: Iterable[str]) -> None:
-        """Checks that these files, named relative to the folder, can be written without harm.
+        """Checks that some files can be written without harm.
+
+        Args:
+            names: Their paths, relative to the folder.
 
         Raises:
             InputError: One of them exists and is not the program's own, or its folder cannot be written.
@@ -151,7 +171,11 @@ class OutputFolder:
                 )
 
     def write(self, name: str, content: str | bytes) -> None:
-        """Writes one file, named relative to the folder, and lists it.
+        """Writes one file, and lists it in the ledger.
+
+        Args:
+            name: Its path, relative to the folder.
+            content: Text, which is written as UTF-8, or bytes.
 
         Raises:
             InputError: As `check` does.
@@ -165,7 +189,12 @@ class OutputFolder:
         self._store(self._ledger() | {name: [_digest(data)]})
 
     def remove_others(self, subfolder: str, kept: Iterable[str]) -> None:
-        """Deletes the program's own files directly in a subfolder, apart from the `kept` names."""
+        """Deletes the program's own files that lie directly in a subfolder.
+
+        Args:
+            subfolder: Its path, relative to the folder.
+            kept: The files to spare, by their paths relative to the folder.
+        """
         ledger = self._ledger()
         for name in ledger.keys() - set(kept):
             if os.path.dirname(name) == subfolder and self._is_own(name, ledger):

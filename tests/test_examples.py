@@ -5,7 +5,9 @@ import runpy
 import shutil
 import subprocess
 import sys
+import types
 import zipfile
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -86,8 +88,40 @@ PAGES = [
 ]
 
 
+def check_readme(model, vectors, **others):
+    pd.testing.assert_frame_equal(vectors, mpvaa.load_embeddings(model.path))
+
+
+def check_evaluation(results, **others):
+    auroc = {method: metrics["auroc"]["value"] for method, metrics in results["tasks"]["heart_failure"].items()}
+    difference = results["against_mpvaa"]["heart_failure"]["labs only"]["auroc"]["value"]
+    assert difference == pytest.approx(auroc["labs only"] - auroc["mpvaa"], abs=1e-5)
+    assert auroc["labs only"] not in (0.5, auroc["mpvaa"])
+
+
+def check_python(**names):
+    page = types.SimpleNamespace(**names)
+    pd.testing.assert_frame_equal(page.stored, page.vectors)
+    assert len(page.by_visit) == len(page.cohort.visits)
+    assert page.results["tasks"]["heart_failure"]["mpvaa"]["auroc"]["value"] > 0.6
+    assert page.labs.shape == (20, page.model.config.model.hidden)
+    assert not np.allclose(page.drawn, page.vectors[:20])
+    assert page.spread.max(axis=None) > 0
+    assert len(page.codes) == len(page.model.vocabulary.codes) - 1
+    np.testing.assert_allclose(page.z[page.batch.mask], page.vectors.loc[page.who], atol=1e-4)
+    assert page.found.score == pytest.approx(page.probe.decision_function(page.vectors[:1])[0], abs=1e-3)
+    assert page.patient in Path("patient.html").read_text()
+    assert page.scores.min() > 0.6
+    assert mpvaa.restore("shared-model").vocabulary == page.shared.vocabulary
+    first = page.states[:3]
+    np.testing.assert_allclose(page.pooled[0], 0.3 * first.max(axis=0) + 0.7 * first.mean(axis=0), atol=1e-5)
+
+
+CHECKS = {"README.md": check_readme, "evaluation.md": check_evaluation, "python.md": check_python}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_snippets_of_a_page_run_in_order(page, model, folder, tmp_path, monkeypatch):
+def test_the_snippets_of_a_page_give_what_it_says(page, model, folder, tmp_path, monkeypatch):
     """On small records, and with the small config in place of the one that a snippet names."""
     shutil.copytree(folder, tmp_path / "data" / "records")
     shutil.copytree(model.path, tmp_path / "runs" / "first")
@@ -95,7 +129,13 @@ def test_the_snippets_of_a_page_run_in_order(page, model, folder, tmp_path, monk
     names = {}
     for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(snippet.replace('"default"', repr(str(TINY))), names)
-    assert names.keys() > {"__builtins__"}
+    CHECKS[page.name](**names)
+
+
+def test_the_api_reference_is_up_to_date():
+    made = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))["reference"]()
+    assert (ROOT / "docs" / "api.md").read_text() == made, "Run `make reference`."
+    assert [name for name in mpvaa.__all__ if f"### `{name}" not in made] == []
 
 
 def test_the_docs_name_every_config_key_and_link_only_to_what_exists():

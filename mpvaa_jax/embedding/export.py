@@ -45,29 +45,30 @@ where `arrays` is `batch.arrays()` for a batch of this model's `batches(cohort)`
 
 
 def _without_rare(vocabulary: Vocabulary, fewest: int) -> Vocabulary:
-    kept = [0, *(code for code, patients in enumerate(vocabulary.patients) if code and patients >= fewest)]
-    if len(kept) == 1:
+    """Leaves out the codes, features and phrases that fewer than `fewest` training patients have."""
+    common_codes = [code for code, patients in enumerate(vocabulary.patients) if code and patients >= fewest]
+    if not common_codes:
         raise InputError(f"No code occurs in {fewest} training patients. Lower min_patients.")
-    place = {code: number for number, code in enumerate(kept)}
-    # The demographic bins come from the config, and say nothing about anyone.
-    features = {
-        view: {name: count for name, count in own.items() if count >= fewest or view == "dem"}
-        for view, own in vocabulary.features.items()
-    }
-    items = {name.rpartition("=")[0] for name in features["lab"]}
-    dictionary = {
-        phrase: [place[code] for code in codes if code in place] for phrase, codes in vocabulary.dictionary.items()
-    }
+    kept = [0, *common_codes]  # Code 0 is the unknown code.
+    new_number = {code: number for number, code in enumerate(kept)}
+    features = {}
+    for view, counts in vocabulary.features.items():
+        # The demographic bins come from the config, and say nothing about anyone.
+        features[view] = {name: patients for name, patients in counts.items() if patients >= fewest or view == "dem"}
+    lab_items = {name.rpartition("=")[0] for name in features["lab"]}
+    dictionary = {}
+    for phrase, codes in vocabulary.dictionary.items():
+        kept_codes = [new_number[code] for code in codes if code in new_number]
+        if kept_codes or fewest == 1 or f"concept:{phrase}" in features["notes"]:
+            dictionary[phrase] = kept_codes
     return dataclasses.replace(
         vocabulary,
         codes=[vocabulary.codes[code] for code in kept],
         names=[vocabulary.names[code] for code in kept],
         patients=[vocabulary.patients[code] for code in kept],
         features=features,
-        lab_edges={item: edges for item, edges in vocabulary.lab_edges.items() if item in items},
-        dictionary={
-            p: codes for p, codes in dictionary.items() if codes or fewest == 1 or f"concept:{p}" in features["notes"]
-        },
+        lab_edges={item: edges for item, edges in vocabulary.lab_edges.items() if item in lab_items},
+        dictionary=dictionary,
     )
 
 
@@ -77,8 +78,43 @@ def _without_paths(config: Config) -> Config:
     return config.replace({"split.file": "", "train.init_from": "", "views.grouping": grouping})
 
 
+def _card(model: Model, vocabulary: Vocabulary, fewest: int) -> str:
+    """Fills in the model card, for a model that is shared with this vocabulary."""
+    source = RunFolder(model.path).source if model.path else {}
+    return _CARD.format(
+        width=model.width,
+        version=library_versions()["mpvaa-jax"],
+        origin="synthetic records" if source.get("synthetic") else "health records that are not named here",
+        step=model.step,
+        codes=len(vocabulary.codes) - 1,
+        labs=len(vocabulary.features["lab"]),
+        terms=len(vocabulary.features["notes"]),
+        fewest=fewest,
+        function=FUNCTION_FILE,
+        platforms=", ".join(PLATFORMS),
+    )
+
+
 def export(model: Model, out: PathLike, *, min_patients: int = 1) -> Model:
-    """Writes a new folder, and returns the model in it. Codes and terms of fewer training patients are left out."""
+    """Writes a folder for sharing: the model, its card and its serialised function, and nothing about patients.
+
+    Args:
+        model: The model.
+        out: A new or empty folder.
+        min_patients: Codes and terms of fewer training patients than this are left out, which changes the vectors
+            of the patients who have them.
+
+    Returns:
+        The model in the new folder.
+
+    Raises:
+        InputError: The folder is not empty or cannot be written, or `min_patients` leaves no code.
+
+    Examples:
+        >>> shared = mpvaa.export(mpvaa.restore("runs/first"), "shared-model", min_patients=10)
+        >>> min(shared.vocabulary.patients[1:]) >= 10
+        True
+    """
     target = Path(out).expanduser().absolute()
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise InputError(f"{out} already exists and is not empty. Export to a new folder.")
@@ -88,31 +124,19 @@ def export(model: Model, out: PathLike, *, min_patients: int = 1) -> Model:
     vocabulary = _without_rare(model.vocabulary, min_patients)
     params = model.recipe.vocabulary_axes.carry_over(model.params, model.vocabulary, vocabulary)
     shared = Model(_without_paths(model.config), vocabulary, model.profile, params, model.step)
-    source = RunFolder(model.path).source if model.path else {}
-    card = _CARD.format(
-        width=model.width,
-        version=library_versions()["mpvaa-jax"],
-        origin="synthetic records" if source.get("synthetic") else "health records that are not named here",
-        step=model.step,
-        codes=len(vocabulary.codes) - 1,
-        labs=len(vocabulary.features["lab"]),
-        terms=len(vocabulary.features["notes"]),
-        fewest=min_patients,
-        function=FUNCTION_FILE,
-        platforms=", ".join(PLATFORMS),
-    )
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
         run = RunFolder(Path(scratch, "model"))
         run.write_model(shared.config, vocabulary, shared.profile)
         run.best.replace(shared.step, {"params": shared.params, "loss": np.inf})
-        (run.path / "README.md").write_text(card)
+        (run.path / "README.md").write_text(_card(model, vocabulary, min_patients))
         (run.path / FUNCTION_FILE).write_bytes(_serialised(shared))
         os.replace(run.path, target)
     return Model.restore(target)
 
 
 def _serialised(model: Model) -> bytes:
+    """Lowers the embedding function, with its weights, for every platform."""
     blank = model.recipe.blank_batch()
 
     def embed(arrays: dict[str, Any]) -> Any:
@@ -123,6 +147,7 @@ def _serialised(model: Model) -> bytes:
     before = getattr(jax.config, setting)
     jax.config.update(setting, 0)
     try:
-        return bytes(jax.export.export(jax.jit(embed), platforms=PLATFORMS)(blank.arrays()).serialize())
+        exported = jax.export.export(jax.jit(embed), platforms=PLATFORMS)(blank.arrays())
+        return bytes(exported.serialize())
     finally:
         jax.config.update(setting, before)

@@ -1,17 +1,18 @@
-"""A trained model."""
+"""A trained model, and the ways to get vectors from it."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 
 from mpvaa_jax.batching.batches import Batches
 from mpvaa_jax.batching.cuts import Cuts, cuts_at
@@ -20,7 +21,7 @@ from mpvaa_jax.config import Config, RuntimeConfig
 from mpvaa_jax.embedding.tables import vector_table
 from mpvaa_jax.errors import InputError, unknown
 from mpvaa_jax.files import PathLike
-from mpvaa_jax.model.pooling import draw_mix
+from mpvaa_jax.model.pooling import EVEN_MIX, draw_mix
 from mpvaa_jax.progress import reporter
 from mpvaa_jax.recipes.axes import Params
 from mpvaa_jax.recipes.choice import recipe_class
@@ -32,10 +33,33 @@ from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.views.timeline import Timeline, encode
 from mpvaa_jax.views.vocabulary import Vocabulary
 
+T = TypeVar("T")
+
+
+def _one_behind(items: Iterable[T]) -> Iterator[T]:
+    """Yields each item only once the one after it has been made."""
+    for item, _ in itertools.pairwise(itertools.chain(items, [None])):
+        yield cast(T, item)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """Get one from `mpvaa_jax.train` or `mpvaa_jax.restore`."""
+    """A trained network with its vocabulary. Get one from `mpvaa.train` or `mpvaa.restore`.
+
+    Attributes:
+        config: The settings that it was trained with.
+        vocabulary: The codes and features that it knows.
+        profile: The sizes of its training histories, which fix the shape of its batches.
+        params: Its parameters, as a tree of JAX arrays.
+        step: How many training steps they have had.
+        path: The run folder that it came from, if there is one.
+
+    Examples:
+        >>> model = mpvaa.restore("runs/first")
+        >>> vectors = model.embed(mpvaa.read("data/records"))
+        >>> vectors.shape[1] == model.width
+        True
+    """
 
     config: Config
     vocabulary: Vocabulary
@@ -43,68 +67,133 @@ class Model:
     params: Params
     step: int
     path: str | None = None
-    """The run folder that it came from."""
 
     @classmethod
     def restore(cls, path: PathLike) -> "Model":
+        """Opens the model of a run folder or of an export.
+
+        Args:
+            path: The folder.
+
+        Returns:
+            The model with the best parameters, or with the latest if those are damaged.
+
+        Raises:
+            InputError: The folder is no run folder, is from a newer release, or holds no model that is whole.
+            OSError: The storage failed.
+        """
         run = RunFolder.open(path)
-        config, vocabulary, profile = run.config, run.vocabulary, run.profile
-        found = run.model_item()
-        if found is None and run.holds_results:
+        run.check_model_files()
+        stored = run.model_item()
+        if stored is None and run.holds_results:
             raise InputError(f"{path} has no checkpoint that is whole. Put back a good copy, or train a new run.")
-        if found is None:
+        if stored is None:
             raise InputError(f"{path} has no checkpoint yet. Run `mpvaa train --out {path}` to make one.")
-        step, item = found
+        step, item = stored
         run.check_params(item["params"])
         params = jax.tree.map(jnp.asarray, item.get("average", item["params"]))
-        return cls(config, vocabulary, profile, params, step, str(run.path))
+        return cls(run.config, run.vocabulary, run.profile, params, step, str(run.path))
 
     def __repr__(self) -> str:
         return f"Model(width {self.width}, {len(self.vocabulary.codes) - 1:,} codes, step {self.step:,})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the compiled functions, so that a model can be copied and sent to worker processes."""
+        """Leaves out the compiled functions, so that a model can be copied and sent to worker processes."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     @property
     def width(self) -> int:
+        """The number of entries in a patient vector."""
         return self.config.model.width
 
     @functools.cached_property
     def recipe(self) -> Recipe:
-        """Vectors are computed in float32, wherever and however the model trained."""
+        """The recipe of its network, set to compute in float32 wherever and however the model trained."""
         config = dataclasses.replace(self.config, runtime=RuntimeConfig())
         return recipe_class(config)(config, self.vocabulary, self.profile)
 
     @property
     def network(self) -> nn.Module:
+        """The Flax module."""
         return self.recipe.network
 
     @property
     def layout(self) -> Any:
+        """The usual shape of a batch."""
         return self.recipe.layout
 
     def with_params(self, params: Params) -> "Model":
-        """The same model with other parameters, such as fine-tuned ones."""
+        """Makes the same model with other parameters, such as fine-tuned ones.
+
+        Args:
+            params: A tree of the same structure as `model.params`.
+
+        Returns:
+            The new model. This one is unchanged, and so is the run folder.
+        """
         return dataclasses.replace(self, params=params)
 
     def encode(self, params: Params, batch: AnyBatch, *, key: PRNGKeyArray | None = None) -> Encoding:
-        """As `apply`, with each view's pooled vector and share beside the patient vector."""
+        """Computes what `apply` does, with the pieces that the vectors are made of. It is pure.
+
+        Args:
+            params: The parameters, usually `model.params`.
+            batch: One batch from `model.batches`.
+            key: A PRNG key, from which each patient's λ is drawn. Without one, λ is 0.5.
+
+        Returns:
+            `vector` [slots, width]; `parts` [slots, parts, width], which add up to it; each view's `pooled` vector
+            [views, slots, pooled]; and the `forecast` logits [slots, codes], if the model forecasts.
+
+        Raises:
+            InputError: The batch has a leading axis, which `jax.pmap` or `jax.vmap` should map over.
+        """
         if jnp.ndim(batch.index) != 1:
             raise InputError(
                 f"Expected one batch, with index of shape [slots], not {list(jnp.shape(batch.index))}. "
                 "Map over a leading axis with jax.pmap or jax.vmap."
             )
         params, batch = jax.tree.map(jnp.asarray, (params, batch))
-        mix = jnp.full(batch.index.shape, 0.5) if key is None else draw_mix(key, batch.patient)
+        mix = jnp.full(batch.index.shape, EVEN_MIX) if key is None else draw_mix(key, batch.patient)
         return self.recipe.encode(params, batch, mix)
 
     def apply(self, params: Params, batch: AnyBatch, key: PRNGKeyArray | None = None) -> Float[Array, "slots width"]:
-        """Patient vectors, zero in empty slots. Pure. With a key λ is drawn; without one it is 0.5."""
+        """Computes the vectors of one batch. It is pure, and works under `jit`, `vmap`, `grad` and `pmap`.
+
+        Args:
+            params: The parameters, usually `model.params`.
+            batch: One batch from `model.batches`.
+            key: A PRNG key, from which each patient's λ is drawn. Without one, λ is 0.5.
+
+        Returns:
+            The patient vectors, [slots, width]. They are zero in the slots where `batch.mask` is false.
+
+        Raises:
+            InputError: The batch has a leading axis, which `jax.pmap` or `jax.vmap` should map over.
+
+        Examples:
+            >>> model = mpvaa.restore("runs/first")
+            >>> batches = model.batches(mpvaa.read("data/records"))
+            >>> batch = next(iter(batches))
+            >>> vectors = jax.jit(model.apply)(model.params, batch)[batch.mask]
+            >>> patients = batches.ids[batch.index[batch.mask]]
+            >>> vectors.shape == (len(patients), model.width)
+            True
+        """
         return self.encode(params, batch, key=key).vector
 
     def timeline(self, cohort: Cohort) -> Timeline:
-        """The cohort in this model's vocabulary, with warnings about what it cannot use."""
+        """Encodes a cohort in this model's vocabulary, and warns about what the model cannot use.
+
+        Args:
+            cohort: The records.
+
+        Returns:
+            The encoded cohort, for `batches_at`.
+
+        Raises:
+            InputError: `cohort` is not a Cohort.
+        """
         if not isinstance(cohort, Cohort):
             raise InputError(f"Expected a Cohort, not {type(cohort).__name__}. Use mpvaa.read or Cohort.from_frames.")
         timeline = encode(cohort, self.vocabulary, self.config.views)
@@ -112,6 +201,16 @@ class Model:
         return timeline
 
     def batches_at(self, timeline: Timeline, cuts: Cuts, ids: pd.Index | None = None) -> Batches:
+        """Packs the histories of a cohort that is already encoded.
+
+        Args:
+            timeline: What `model.timeline` gave.
+            cuts: Where the histories end. Each must have a code.
+            ids: A name for each cut. By default they are numbered.
+
+        Returns:
+            The batches.
+        """
         ids = pd.RangeIndex(len(cuts)) if ids is None else ids
         return self.recipe.batches(timeline, cuts, ids)
 
@@ -124,9 +223,21 @@ class Model:
         shuffle: bool | int = False,
         devices: int | None = None,
     ) -> Batches:
-        """Batches for `apply`, with at most `batch_size` histories each.
+        """Packs a cohort's histories for `apply`.
 
-        `shuffle` is True or a seed. `devices` adds a leading axis of that length, for pmap or vmap.
+        Args:
+            cohort: The records.
+            at: Where the histories end: "patients", "visits", or a table of `patient_id` with `time` or `visit_id`,
+                as a DataFrame or a file. A history with no code yet is left out, with a warning.
+            batch_size: The most histories in a batch. A batch also ends when its tokens are full.
+            shuffle: True, or a seed, to take the histories in a random order. Each pass has the same order.
+            devices: If given, batches are stacked along a leading axis of this length, for `pmap` or `vmap`.
+
+        Returns:
+            The batches, which are built as they are needed.
+
+        Raises:
+            InputError: `at` names no history with a code, or a size is not a whole number above 0.
         """
         for name, value in (("batch_size", batch_size), ("devices", devices)):
             if value is not None and (not isinstance(value, int | np.integer) or value < 1):
@@ -144,21 +255,38 @@ class Model:
         """`encode` under jit, shared by every method so that each shape compiles once."""
         return jax.jit(self.encode)
 
-    def collect(self, batches: Batches, compute: Callable[[AnyBatch], Any]) -> np.ndarray:
-        """`compute`'s rows for the filled slots, in the order of `batches.ids`."""
-        index, rows, done = [], [], 0
+    def collect(self, batches: Batches, compute: Callable[[AnyBatch], Any]) -> Shaped[np.ndarray, "histories ..."]:
+        """Calls a function on every batch, and gathers its rows for the slots that are filled.
+
+        Args:
+            batches: Batches without an axis of devices.
+            compute: Gives an array of shape [slots, ...] for a batch.
+
+        Returns:
+            One row for each history, [histories, ...], in the order of `batches.ids`.
+        """
+        rows = []
+        places = []
+        done = 0
         with reporter().task("Embedding", len(batches.ids)) as advance:
-            pending = None
-            for batch in batches:
-                # The device works on one batch while the one before is fetched and the next is packed.
-                pending, ready = (compute(batch), batch.mask), pending
-                rows += [np.asarray(ready[0])[ready[1]]] if ready else []
-                index.append(batch.index[batch.mask])
-                advance(done := done + len(index[-1]), "")
-            rows += [np.asarray(pending[0])[pending[1]]] if pending else []
-        return np.concatenate(rows)[np.argsort(np.concatenate(index))]
+            # The device works on one batch while the one before is fetched and the next is packed.
+            started = ((batch, compute(batch)) for batch in batches)
+            for batch, result in _one_behind(started):
+                rows.append(np.asarray(result)[batch.mask])
+                places.append(batch.index[batch.mask])
+                done += len(places[-1])
+                advance(done, "")
+        return np.concatenate(rows)[np.argsort(np.concatenate(places))]
 
     def vectors(self, batches: Batches) -> Float[np.ndarray, "histories width"]:
+        """Computes the vectors of some batches, with λ at 0.5.
+
+        Args:
+            batches: Batches without an axis of devices.
+
+        Returns:
+            The vectors, [histories, width], in the order of `batches.ids`.
+        """
         return self.collect(batches, lambda batch: self.compiled(self.params, batch, key=None).vector)
 
     def embed(
@@ -169,9 +297,27 @@ class Model:
         view: str | None = None,
         key: PRNGKeyArray | None = None,
     ) -> pd.DataFrame:
-        """One row for each patient, for each visit, or for each row of a table of times.
+        """Turns records into vectors.
 
-        With `view`, that view's pooled vector (eq. 13) in place of the patient vector.
+        Args:
+            cohort: The records.
+            at: Where the histories end: "patients", "visits", or a table of `patient_id` with `time` or `visit_id`,
+                as a DataFrame or a file. A history with no code yet is left out, with a warning.
+            view: "dem", "lab" or "notes", to get that view's pooled vector (eq. 13) in place of the patient vector.
+            key: A PRNG key, from which each patient's λ is drawn. Without one, λ is 0.5.
+
+        Returns:
+            One row for each history, with the float32 columns e0, e1 and so on. The index is `patient_id`, with
+            `visit_id` or `time` as a second level unless `at` is "patients".
+
+        Raises:
+            InputError: `at` names no history with a code, or the model has no such view.
+
+        Examples:
+            >>> model = mpvaa.restore("runs/first")
+            >>> by_visit = model.embed(mpvaa.read("data/records"), at="visits")
+            >>> list(by_visit.index.names), list(by_visit.columns[:2])
+            (['patient_id', 'visit_id'], ['e0', 'e1'])
         """
         views = self.config.model.views
         if view is not None and view not in views:
@@ -187,18 +333,38 @@ class Model:
     def embed_spread(
         self, cohort: Cohort, at: TableLike = "patients", *, key: PRNGKeyArray, draws: int = 16
     ) -> pd.DataFrame:
-        """The standard deviation of each entry of `embed` over draws of λ."""
+        """Measures how much the vectors depend on λ.
+
+        Args:
+            cohort: The records.
+            at: Where the histories end, as for `embed`.
+            key: A PRNG key, which is split into one for each draw.
+            draws: How many times λ is drawn.
+
+        Returns:
+            The standard deviation of each entry over the draws, in a table like `embed`'s.
+
+        Raises:
+            InputError: There are fewer than 2 draws, or `at` names no history with a code.
+        """
         if draws < 2:
             raise InputError(f"draws must be at least 2, not {draws}.")
-        batches, keys = self.batches(cohort, at), jax.random.split(key, draws)
+        batches = self.batches(cohort, at)
+        draw_keys = jax.random.split(key, draws)
 
         def compute(batch: AnyBatch) -> Array:
-            return jnp.stack([self.compiled(self.params, batch, key=one).vector for one in keys]).std(axis=0, ddof=1)
+            drawn = [self.compiled(self.params, batch, key=draw_key).vector for draw_key in draw_keys]
+            return jnp.stack(drawn).std(axis=0, ddof=1)
 
         return vector_table(self.collect(batches, compute), batches.ids)
 
     def embed_codes(self) -> pd.DataFrame:
-        """A vector for each code of the vocabulary, indexed by kind, system, code and name."""
+        """Gives each code of the vocabulary a vector, in which codes that go together lie near each other.
+
+        Returns:
+            One row for each code, indexed by kind, system, code and name. Its width is not the patient vector's.
+        """
         vectors = self.recipe.code_vectors(self.params)
         ids = split_keys(self.vocabulary.codes).assign(name=self.vocabulary.names).astype(str)
-        return vector_table(np.asarray(vectors), pd.MultiIndex.from_frame(ids)).iloc[1:]
+        table = vector_table(vectors, pd.MultiIndex.from_frame(ids))
+        return table.iloc[1:]  # The first is the unknown code.

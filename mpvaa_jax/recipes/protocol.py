@@ -19,7 +19,7 @@ from mpvaa_jax.views.timeline import Timeline
 from mpvaa_jax.views.vocabulary import Vocabulary
 
 AnyBatch = Any
-"""A recipe's own batch: a NamedTuple of arrays with `index`, `mask`, `arrays()` and `from_arrays(flat)`."""
+"""A recipe's own batch: a NamedTuple of arrays that has `index`, `mask`, `patient`, `arrays` and `from_arrays`."""
 AnyProfile = Any
 """A recipe's own dataclass of the sizes that fix the shape of its batches. A run stores it as shapes.json."""
 Losses = dict[str, Any]

@@ -17,26 +17,41 @@ from mpvaa_jax.errors import InputError
 from mpvaa_jax.recipes.protocol import Topology
 
 
+def _join_hosts(runtime: RuntimeConfig) -> None:
+    """Meets the other hosts: at the coordinator's address if one is given, and otherwise as JAX detects them."""
+    options: dict[str, Any] = {}
+    if runtime.coordinator:
+        if not 0 <= runtime.host_index < runtime.hosts:
+            raise InputError("With runtime.coordinator, set runtime.hosts and a runtime.host_index below it.")
+        options = {
+            "coordinator_address": runtime.coordinator,
+            "num_processes": runtime.hosts,
+            "process_id": runtime.host_index,
+            "cluster_detection_method": "deactivate",
+        }
+        if runtime.coordinator.startswith(("127.", "localhost:")):
+            options["coordinator_bind_address"] = runtime.coordinator
+    # JAX's own preemption service would take SIGTERM for itself.
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.distributed.initialize(**options)
+
+
 def connect(runtime: RuntimeConfig) -> Topology:
-    """Must run before anything else starts a JAX backend, if there are several hosts."""
+    """Sets JAX up for a run. With several hosts, it must be called before anything else starts a backend.
+
+    Args:
+        runtime: The `runtime.*` settings.
+
+    Returns:
+        The devices and hosts that there are.
+
+    Raises:
+        InputError: The settings do not suit the hardware, or do not say which host this is.
+    """
     if runtime.compile_cache:
         jax.config.update("jax_compilation_cache_dir", os.path.expanduser(runtime.compile_cache))
     if (runtime.distributed or runtime.coordinator) and not jax.distributed.is_initialized():
-        options: dict[str, Any] = {}
-        if runtime.coordinator:
-            if not 0 <= runtime.host_index < runtime.hosts:
-                raise InputError("With runtime.coordinator, set runtime.hosts and a runtime.host_index below it.")
-            options = {
-                "coordinator_address": runtime.coordinator,
-                "num_processes": runtime.hosts,
-                "process_id": runtime.host_index,
-                "cluster_detection_method": "deactivate",
-            }
-            if runtime.coordinator.startswith(("127.", "localhost:")):
-                options["coordinator_bind_address"] = runtime.coordinator
-        # JAX's own preemption service would take SIGTERM for itself.
-        jax.config.update("jax_enable_preemption_service", False)
-        jax.distributed.initialize(**options)
+        _join_hosts(runtime)
     if jax.process_count() > 1 and jax.default_backend() == "cpu":
         # Only the first host would find its programs there, which saves no time. And on JAX 0.12 the collectives
         # of a loaded program wait forever for those of a freshly compiled one.
@@ -48,7 +63,14 @@ def connect(runtime: RuntimeConfig) -> Topology:
 
 
 def from_every_host(value: int) -> list[int]:
-    """Also a barrier."""
+    """Exchanges one number among the hosts. It returns once every host has called it.
+
+    Args:
+        value: This host's number.
+
+    Returns:
+        Each host's number, in the order of the hosts.
+    """
     if jax.process_count() == 1:
         return [value]
     return np.ravel(multihost_utils.process_allgather(np.int32(value))).tolist()
@@ -61,7 +83,14 @@ def wait_for_every_host() -> None:
 
 @contextlib.contextmanager
 def failing_together(problem: str) -> Iterator[None]:
-    """Makes every host stop if one fails inside the block. The others would wait for it forever."""
+    """Makes every host stop if one fails inside the block. The others would wait for it forever.
+
+    Args:
+        problem: What the other hosts say went wrong.
+
+    Raises:
+        InputError: Another host failed. The host that did raises its own error.
+    """
     try:
         yield
     except Exception:
@@ -72,24 +101,37 @@ def failing_together(problem: str) -> Iterator[None]:
 
 
 def from_first_host(tree: Any) -> Any:
-    """Hosts with different processors may round differently, and must start from the very same weights."""
+    """Gives every host the first one's arrays, since hosts with different processors may round differently.
+
+    Args:
+        tree: This host's arrays.
+
+    Returns:
+        The first host's.
+    """
     return multihost_utils.broadcast_one_to_all(tree) if jax.process_count() > 1 else tree
 
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[Callable[[], int]]:
-    """Turns SIGTERM and Ctrl-C into a number to poll. A second Ctrl-C stops at once."""
-    received = [0]
+    """Turns SIGTERM and Ctrl-C into a number to poll, inside the block. A second Ctrl-C stops at once.
 
-    def note(number: int, frame: object) -> None:
-        if received[0] and number == signal.SIGINT:
+    Yields:
+        A function that gives the number of the latest signal, or 0 if there has been none.
+    """
+    received = 0
+
+    def remember(number: int, frame: object) -> None:
+        nonlocal received
+        if received and number == signal.SIGINT:
             raise KeyboardInterrupt
-        received[0] = number
+        received = number
 
+    # Only the main thread may handle signals.
     watched = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, note) for number in watched}
+    usual_handlers = {number: signal.signal(number, remember) for number in watched}
     try:
-        yield lambda: received[0]
+        yield lambda: received
     finally:
-        for number, handler in before.items():
+        for number, handler in usual_handlers.items():
             signal.signal(number, handler)

@@ -1,4 +1,4 @@
-"""Finds where a run stands, and replaces its best parameters if they are lost."""
+"""Resumes a run: checks that it may go on, finds where it stands, and replaces best parameters that are lost."""
 
 import math
 from typing import Any
@@ -14,10 +14,17 @@ _MAY_CHANGE = ("data.", "runtime.", "eval.", "train.epochs", "train.min_steps", 
 
 
 def latest_checkpoint(run: RunFolder) -> tuple[int, Item | None]:
-    """Gives the step and the content of the checkpoint to resume from, or 0 and None if there is none yet.
+    """Finds the checkpoint to resume from.
+
+    Args:
+        run: The run folder.
+
+    Returns:
+        Its step and its content, or 0 and None if there is none yet.
 
     Raises:
         TrainingError: There are checkpoints, and none can be read. Training would start again unnoticed.
+        InputError: The run's vocabulary does not go with the checkpoint.
     """
     latest = run.checkpoints.latest()
     steps = run.checkpoints.steps()
@@ -29,8 +36,9 @@ def latest_checkpoint(run: RunFolder) -> tuple[int, Item | None]:
         )
     if latest is None:
         return 0, None
-    run.check_params(latest[1]["params"])
-    return latest
+    step, checkpoint = latest
+    run.check_params(checkpoint["params"])
+    return step, checkpoint
 
 
 def repair_best(run: RunFolder) -> bool:
@@ -45,17 +53,30 @@ def repair_best(run: RunFolder) -> bool:
     if run.best.latest() is not None:
         return False
     losses = {record["step"]: record["validation_loss"] for record in run.log() if "validation_loss" in record}
-    step, checkpoint = min(run.checkpoints.latest_first(), key=lambda pair: losses.get(pair[0], math.inf))
-    params = checkpoint.get("average", checkpoint["params"])
-    run.best.replace(step, {"params": params, "loss": losses.get(step, math.inf)})
+    checkpoints = dict(run.checkpoints.latest_first())
+    step = min(checkpoints, key=lambda step: losses.get(step, math.inf))
+    loss = losses.get(step, math.inf)
+    params = checkpoints[step].get("average", checkpoints[step]["params"])
+    run.best.replace(step, {"params": params, "loss": loss})
     message = f"{run.best.folder} held no whole parameters, and now holds those of the checkpoint at step {step:,}."
-    if losses and min(losses.values()) < losses.get(step, math.inf):
-        message += f" Step {min(losses, key=losses.__getitem__):,} had a lower validation loss, but is lost."
+    best_step = min(losses, key=lambda step: losses[step], default=step)
+    if losses.get(best_step, loss) < loss:
+        message += f" Step {best_step:,} had a lower validation loss, but is lost."
     warn(message)
     return True
 
 
 def check_resumable(run: RunFolder, cohort: Cohort, config: Config) -> None:
+    """Checks that a run's files are whole, and that it would go on with the settings and records that it began with.
+
+    Args:
+        run: The run folder.
+        cohort: The records to resume with.
+        config: The settings to resume with.
+
+    Raises:
+        InputError: A file is damaged, the folder is an export, or something has changed. The message says what.
+    """
     run.check_model_files()
     run.log()  # A damaged log is refused now, and not after the cohort is encoded.
     stored: dict[str, Any] = run.config.flat()
@@ -74,8 +95,18 @@ def check_resumable(run: RunFolder, cohort: Cohort, config: Config) -> None:
 
 
 def check_not_shortened(run: RunFolder, config: Config, epoch_steps: int) -> None:
-    """Compares the epochs that are really run, since `train.min_steps` adds some on a small cohort."""
-    before, now = run.config.train.epochs_for(epoch_steps), config.train.epochs_for(epoch_steps)
+    """Compares the epochs that are really run, since `train.min_steps` adds some on a small cohort.
+
+    Args:
+        run: The run folder.
+        config: The settings to resume with.
+        epoch_steps: How many steps an epoch has.
+
+    Raises:
+        InputError: These settings give fewer epochs than the stored ones.
+    """
+    before = run.config.train.epochs_for(epoch_steps)
+    now = config.train.epochs_for(epoch_steps)
     if now < before:
         added = " (train.min_steps adds epochs on a small cohort)" if before > run.config.train.epochs else ""
         raise InputError(

@@ -1,4 +1,4 @@
-"""Opens a run folder for training: starts a new run, or checks that an old one may go on."""
+"""Starts a new run: checks that its folder is free, and fits and stores what comes before training."""
 
 import dataclasses
 from collections.abc import Callable
@@ -23,7 +23,14 @@ _STARTING_FILE = ".mpvaa-starting"
 
 
 def check_own(run: RunFolder) -> None:
-    """A folder that holds anything but a run, or the marked start of one, is someone's work."""
+    """Checks that training may write in a folder: it is new or empty, or holds a run or the marked start of one.
+
+    Args:
+        run: The folder.
+
+    Raises:
+        InputError: It holds someone's work, or cannot be written.
+    """
     _check_not_anothers(run)
     check_writable(run.path)
 
@@ -50,7 +57,14 @@ def _is_lock(entry: epath.Path) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Start:
-    """What is fitted before training."""
+    """What is fitted before training.
+
+    Attributes:
+        config: The settings of the run.
+        timeline: The cohort, encoded in the vocabulary that was fitted.
+        profile: The sizes that fix the shape of batches.
+        parts: Each patient's part of the split, by id.
+    """
 
     config: Config
     timeline: Timeline
@@ -58,19 +72,34 @@ class Start:
     parts: pd.Series
 
     def store(self, run: RunFolder, on_start: Callable[[], None]) -> None:
-        """Writes it to the run folder, which is marked meanwhile as this program's own."""
+        """Writes it to a run folder, which is marked meanwhile as this program's own.
+
+        Args:
+            run: The folder, which the caller has locked.
+            on_start: Called once the folder is marked, to put other files in it.
+        """
         cohort = self.timeline.cohort
         (run.path / _STARTING_FILE).write_text("mpvaa is starting a run in this folder.\n")
         on_start()
-        run.write_patients(
-            self.parts, cohort.origin | {"synthetic": cohort.synthetic, "fingerprint": cohort.fingerprint}
-        )
+        source = cohort.origin | {"synthetic": cohort.synthetic, "fingerprint": cohort.fingerprint}
+        run.write_patients(self.parts, source)
         run.write_model(self.config, self.timeline.vocabulary, self.profile)
         (run.path / _STARTING_FILE).unlink()
 
 
 def prepare(cohort: Cohort, config: Config) -> Start:
-    """Fits what is fitted before training. It writes nothing, so a mistake found here leaves no folder."""
+    """Splits the patients and fits the vocabulary. It writes nothing, so a mistake found here leaves no folder.
+
+    Args:
+        cohort: The records.
+        config: The settings of the run.
+
+    Returns:
+        What was fitted.
+
+    Raises:
+        InputError: The settings do not suit the records, or the run in `train.init_from`.
+    """
     check_limits(config.flat())
     donor = open_donor(config)
     inherited = donor.parts if donor and donor.source else {}
@@ -82,6 +111,6 @@ def prepare(cohort: Cohort, config: Config) -> Start:
     timeline = encode(cohort, vocabulary, config.views)
     profile = recipe_class(config).measure(config, timeline, training)
     # Whoever the donor trained on stays out of this run's test cases too.
-    absent = pd.Series({k: v for k, v in inherited.items() if k not in parts.index}, dtype=object)
-    parts = pd.concat([parts, absent]).rename("part").rename_axis("patient_id")
+    absent = {patient: part for patient, part in inherited.items() if patient not in parts.index}
+    parts = pd.concat([parts, pd.Series(absent, dtype=object)]).rename("part").rename_axis("patient_id")
     return Start(config, timeline, profile, parts)

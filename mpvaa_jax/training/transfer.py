@@ -14,26 +14,62 @@ _MAY_DIFFER = (
 
 
 def open_donor(config: Config) -> RunFolder | None:
+    """Opens the run that `train.init_from` names.
+
+    Args:
+        config: The settings of the new run.
+
+    Returns:
+        That run, or None if none is named.
+
+    Raises:
+        InputError: It is no run folder, or its network or its views differ from the new run's.
+    """
     if not config.train.init_from:
         return None
     donor = RunFolder.open(config.train.init_from)
-    theirs = donor.config.flat()
+    donor_settings = donor.config.flat()
     # A map of codes is stored with the model, so what counts is its content and not its path.
     may_differ = (*_MAY_DIFFER, "views.grouping") if donor.vocabulary.groups else _MAY_DIFFER
     for key, value in config.flat().items():
         fixed = key.startswith(("model.", "views.", "graph.scope", "graph.output")) and key not in may_differ
-        if fixed and value != theirs[key]:
-            raise InputError(f"train.init_from: that run has {key}={theirs[key]!r}, and this one {value!r}.")
+        if fixed and value != donor_settings[key]:
+            raise InputError(f"train.init_from: that run has {key}={donor_settings[key]!r}, and this one {value!r}.")
     return donor
 
 
 def inherited_groups(donor: RunFolder | None, config: Config) -> Groups:
-    """The donor's map of codes, unless this run names one of its own."""
-    return donor.vocabulary.groups if donor and config.views.grouping in ("", donor.config.views.grouping) else {}
+    """Finds the map of codes that a new run takes over.
+
+    Args:
+        donor: The run that it starts from, if there is one.
+        config: The settings of the new run.
+
+    Returns:
+        The donor's map. It is empty if there is no donor, or if the new run names a map of its own.
+    """
+    if donor is None or config.views.grouping not in ("", donor.config.views.grouping):
+        return {}
+    return donor.vocabulary.groups
+
+
+def _grown_features(old: dict[str, int], new: dict[str, int]) -> dict[str, int]:
+    return old | {name: patients for name, patients in new.items() if name not in old}
 
 
 def grow_vocabulary(old: Vocabulary, new: Vocabulary) -> Vocabulary:
-    """The old codes and features keep their places and their bins, and the new ones follow."""
+    """Adds a new cohort's codes and features after a donor's, which keep their places and their bins.
+
+    Args:
+        old: The donor's vocabulary.
+        new: The vocabulary that was fitted on the new cohort.
+
+    Returns:
+        A vocabulary that has the entries of both.
+
+    Raises:
+        InputError: The two group codes differently, or find the terms of notes differently.
+    """
     if old.groups != new.groups:
         raise InputError("train.init_from: that run grouped codes by another map. Unset views.grouping to use its own.")
     if old.annotated != new.annotated and old.features["notes"] and new.features["notes"]:
@@ -41,17 +77,19 @@ def grow_vocabulary(old: Vocabulary, new: Vocabulary) -> Vocabulary:
     names = dict(zip(old.codes, old.names, strict=True))
     counts = dict(zip(old.codes, old.patients, strict=True))
     for code, name, patients in zip(new.codes, new.names, new.patients, strict=True):
-        names[code], counts[code] = names.get(code) or name, max(counts.get(code, 0), patients)
-    place = {code: number for number, code in enumerate(names)}
+        names[code] = names.get(code) or name
+        counts[code] = max(counts.get(code, 0), patients)
+    grown_number = {code: number for number, code in enumerate(names)}
     dictionary = dict(old.dictionary)
-    for phrase, codes in new.dictionary.items():
-        dictionary[phrase] = sorted({*dictionary.get(phrase, ()), *(place[new.codes[code]] for code in codes)})
+    for phrase, new_numbers in new.dictionary.items():
+        added = {grown_number[new.codes[number]] for number in new_numbers}
+        dictionary[phrase] = sorted(added.union(dictionary.get(phrase, ())))
     return dataclasses.replace(
         old,
         codes=list(names),
         names=list(names.values()),
         patients=list(counts.values()),
-        features={view: old.features[view] | new.features[view] | old.features[view] for view in VIEWS},
+        features={view: _grown_features(old.features[view], new.features[view]) for view in VIEWS},
         lab_edges=new.lab_edges | old.lab_edges,
         dictionary=dictionary,
         annotated=old.annotated or new.annotated,
