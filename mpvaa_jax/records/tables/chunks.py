@@ -1,7 +1,8 @@
 """Some rows of a table, read as ids, text, numbers, flags or times. Errors name the file, row and column."""
 
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NoReturn
+import functools
+from collections.abc import Callable
+from typing import NoReturn
 
 import numpy as np
 import pandas as pd
@@ -10,19 +11,37 @@ from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.tables import dates, text
-from mpvaa_jax.records.tables.numbers import decimal_marks, parse_numbers
+from mpvaa_jax.records.tables.conventions import possible_date_orders, possible_decimal_marks
+from mpvaa_jax.records.tables.delimited import Columns
+from mpvaa_jax.records.tables.numbers import cast_numbers, parse_flags, parse_numbers
+from mpvaa_jax.records.tables.parts import Part
 
-if TYPE_CHECKING:
-    from mpvaa_jax.records.tables.table import _Part
-
-_TRUE = ("1", "1.0", "1,0", "1.00", "true", "t", "yes", "y")
-_FALSE = ("0", "0.0", "0,0", "0.00", "false", "f", "no", "n")
+_LONGEST_SHOWN_VALUE = 40
+_SCIENTIFIC_NOTATION = r"^-?\d(?:[.,]\d+e\+?|e\+)\d+$"
+_ZERO_FRACTION = r"^(-?\d+)(?:\.0+|,00?)$"
+_NO_DATE = (
+    "is not a date with a day, a month and a four-digit year. For other spellings set data.date_format "
+    "to a pattern such as %d/%m/%y, or to excel or unix; write time zones as offsets."
+)
 
 
 class Chunk:
-    def __init__(self, part: "_Part", columns: dict[str, pa.Array], rows: Int[np.ndarray, " rows"]) -> None:
-        self._part, self._columns, self._rows = part, columns, rows
-        self._reading, self._options = part.reading, part.reading.options
+    """Some rows of a table, whose columns are given a type when they are asked for.
+
+    A column that the table lacks reads as missing values, and `name in chunk` says whether it is there.
+
+    Args:
+        part: The file or DataFrame that the rows come from.
+        columns: The values of each column, as they are stored.
+        rows: The number of each row in the part, for messages, [rows].
+    """
+
+    def __init__(self, part: Part, columns: Columns, rows: Int[np.ndarray, " rows"]) -> None:
+        self._part = part
+        self._columns = columns
+        self._rows = rows
+        self._reading = part.reading
+        self._options = part.reading.options
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -32,63 +51,116 @@ class Chunk:
 
     @property
     def table(self) -> str:
+        """The name of the table."""
         return self._part.table_name
 
     def where(self, mask: Bool[np.ndarray, " rows"]) -> "Chunk":
+        """Selects rows, and does not count the others as left out.
+
+        Args:
+            mask: Which rows to keep, [rows].
+
+        Returns:
+            Those rows.
+        """
         if mask.all():
             return self
         keep = pa.array(mask)
-        return Chunk(self._part, {name: c.filter(keep) for name, c in self._columns.items()}, self._rows[mask])
+        columns = {name: column.filter(keep) for name, column in self._columns.items()}
+        return Chunk(self._part, columns, self._rows[mask])
 
     def drop(self, mask: Bool[np.ndarray, " rows"], reason: str) -> "Chunk":
-        """Without the masked rows, which are counted under `reason`."""
+        """Leaves rows out, and counts them for the user.
+
+        Args:
+            mask: Which rows to leave out, [rows].
+            reason: What they are counted under, such as "blank row".
+
+        Returns:
+            The other rows.
+        """
         if mask.any():
             self._reading.dropped[f"{self.table}: {reason}"] += int(mask.sum())
         return self.where(~mask)
 
     def blank(self) -> Bool[np.ndarray, " rows"]:
-        if not all(column.null_count for column in self._columns.values()):
+        """Finds the blank rows.
+
+        Returns:
+            Which rows have no value in any column that was read, [rows].
+        """
+        columns = self._columns.values()
+        if any(column.null_count == 0 for column in columns):
             return np.zeros(len(self), bool)
-        return np.all([c.is_null().to_numpy(zero_copy_only=False) for c in self._columns.values()], axis=0)
+        is_null = [column.is_null().to_numpy(zero_copy_only=False) for column in columns]
+        return np.all(is_null, axis=0)
 
     def fail(self, name: str, mask: Bool[np.ndarray, " rows"], problem: str) -> NoReturn:
-        at = int(np.argmax(mask))
-        value = str(self._columns[name][at].as_py() or "") if name in self else ""
+        """Refuses the table because of its first bad value.
+
+        Args:
+            name: The column.
+            mask: Which rows are bad, [rows].
+            problem: The end of a sentence that starts with the value, such as "is not a number."
+
+        Raises:
+            InputError: Always.
+        """
+        first_bad = int(np.argmax(mask))
+        value = str(self._column(name)[first_bad].as_py() or "")
         # A long value in the wrong column may be a note.
-        shown = repr(value) if len(value) <= 40 else f"a value of {len(value)} characters"
-        raise InputError(f"{self._part.label}, data row {self._rows[at]}, column {name}: {shown} {problem}")
+        shown = repr(value) if len(value) <= _LONGEST_SHOWN_VALUE else f"a value of {len(value)} characters"
+        raise InputError(f"{self._part.label}, data row {self._rows[first_bad]}, column {name}: {shown} {problem}")
 
     def strings(self, name: str) -> pa.Array:
-        """The column untouched, for long text."""
-        column = self._columns.get(name, pa.nulls(len(self)))
-        return column if pa.types.is_large_string(column.type) else column.cast(pa.string())
+        """Reads long text, such as notes, without trimming it or looking for repeats.
+
+        Args:
+            name: The column.
+
+        Returns:
+            Its values as Arrow strings.
+        """
+        return text.as_strings(self._column(name))
 
     def text(self, name: str, only: Bool[np.ndarray, " rows"] | None = None) -> pd.Categorical:
-        """Trimmed text. With `only`, the other rows are not looked at, and are missing."""
+        """Reads short text.
+
+        Args:
+            name: The column.
+            only: Which rows to read, [rows]. The others are not looked at, and are missing. By default all are read.
+
+        Returns:
+            The trimmed values. Empty cells are missing.
+        """
         if name not in self:
             return text.constant(None, len(self))
         strings = self.strings(name)
         if only is None:
             return text.from_arrow(strings)
-        some = text.from_arrow(strings.filter(pa.array(only)))
-        codes = np.full(len(self), -1, some.codes.dtype)
-        codes[only] = some.codes
-        return pd.Categorical.from_codes(codes, dtype=some.dtype, validate=False)
+        selected = text.from_arrow(strings.filter(pa.array(only)))
+        codes = np.full(len(self), -1, selected.codes.dtype)
+        codes[only] = selected.codes
+        return pd.Categorical.from_codes(codes, dtype=selected.dtype, validate=False)
 
     def codes(self, name: str) -> pd.Categorical:
-        """Text in which NULL and its like are missing, and whole floats are written as integers."""
-        column = self._columns.get(name)
-        if column is not None and pa.types.is_floating(column.type):
-            values = column.to_numpy(zero_copy_only=False)
-            exact = 2.0 ** (np.finfo(values.dtype).nmant + 1)
-            lossy = ~np.isnan(values) & ((values != np.round(values)) | (np.abs(values) >= exact))
-            if lossy.any():
-                self.fail(name, lossy, "is stored as a float, which loses digits. Load the column as text.")
-            return text.from_arrow(pa.array(values, from_pandas=True).cast(pa.int64()).cast(pa.string()))
+        """Reads codes, in which every character counts.
+
+        Args:
+            name: The column.
+
+        Returns:
+            Text in which NULL and its like are missing. A column that is stored as floats is written as integers.
+
+        Raises:
+            InputError: A value has lost digits, by being stored as a float or in scientific notation.
+        """
+        if pa.types.is_floating(self._column(name).type):
+            return self._floats_as_codes(name)
         values = self.text(name)
-        if text.labels(values).str.isdecimal().all():
+        if _all_digits(values):
             return values
-        mangled = text.matches(values, r"^-?\d(?:[.,]\d+e\+?|e\+)\d+$")
+        mangled = text.matches(values, _SCIENTIFIC_NOTATION)
         if mangled.any() and not self._options.literal_ids:
             self.fail(
                 name,
@@ -99,119 +171,176 @@ class Chunk:
         return text.relabel(values, text.without_missing)
 
     def ids(self, name: str) -> pd.Categorical:
-        """As `codes`, and 142345.0 is 142345."""
+        """Reads ids. They are read as codes are, and 142345.0 is 142345 unless `data.literal_ids` is set.
+
+        Args:
+            name: The column.
+
+        Returns:
+            The ids, as text.
+
+        Raises:
+            InputError: A value has lost digits.
+        """
         values = self.codes(name)
-        if self._options.literal_ids or text.labels(values).str.isdecimal().all():
+        if self._options.literal_ids or _all_digits(values):
             return values
-        return text.relabel(values, lambda ids: ids.str.replace(r"^(-?\d+)(?:\.0+|,00?)$", r"\1", regex=True))
+        return text.relabel(values, lambda ids: ids.str.replace(_ZERO_FRACTION, r"\1", regex=True))
 
     def required_ids(self, name: str) -> pd.Categorical:
+        """Reads ids that every row must have.
+
+        Args:
+            name: The column.
+
+        Returns:
+            The ids, as text.
+
+        Raises:
+            InputError: A value is missing or has lost digits.
+        """
         values = self.ids(name)
         if values.isna().any():
             self.fail(name, values.isna(), "is missing, and every row needs one.")
         return values
 
     def flags(self, name: str) -> Float[np.ndarray, " rows"]:
-        """1, 0, or NaN where missing."""
-        known = dict.fromkeys(_TRUE, 1.0) | dict.fromkeys(_FALSE, 0.0)
-        return self._parsed(name, lambda v: v.str.lower().map(known).to_numpy(float), "is not 1, 0, true or false.")
+        """Reads values that are true or false.
+
+        Args:
+            name: The column.
+
+        Returns:
+            1, 0, or NaN where the value is missing, [rows].
+
+        Raises:
+            InputError: A value is neither.
+        """
+        return self._parsed(name, parse_flags, "is not 1, 0, true or false.")
 
     def numbers(self, name: str, *, strict: bool = True) -> Float[np.ndarray, " rows"]:
-        """NaN where missing, and where a value is no number if not `strict`."""
-        column = self._columns.get(name, pa.nulls(len(self)))
-        # Where commas may be decimal marks, 1.234 cannot be taken at face value.
-        if not self._part.delimiter or (self._part.delimiter == "," and self._options.decimal != ","):
-            try:
-                if not pa.types.is_boolean(column.type) and (self._options.decimal != "," or not _is_text(column)):
-                    values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-                    return np.where(np.isfinite(values), values, np.nan)
-            except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-                pass
-        problem = "is not a number." if strict else ""
-        return self._parsed(name, lambda v: parse_numbers(v, lambda one: self._decimal(name, one)), problem)
+        """Reads numbers, with either decimal mark.
+
+        Args:
+            name: The column.
+            strict: Whether a value that is no number is an error. Otherwise it is missing.
+
+        Returns:
+            The numbers, NaN where missing, [rows].
+
+        Raises:
+            InputError: A value could be read two ways, or is no number although `strict` is set.
+        """
+        column = self._column(name)
+        if self._has_face_value(column):
+            values = cast_numbers(column)
+            if values is not None:
+                return values
+        parse = functools.partial(parse_numbers, settle=functools.partial(self._decimal_mark, name))
+        return self._parsed(name, parse, "is not a number." if strict else None)
 
     def holds_numbers(self, name: str) -> bool:
-        """Whether a column that may hold dates holds plain numbers instead."""
+        """Says whether a column that may hold dates holds plain numbers instead.
+
+        Args:
+            name: The column, which must be there.
+
+        Returns:
+            Whether to read it with `numbers` and not with `times`.
+        """
         if pa.types.is_temporal(self._columns[name].type) or self._options.date_format:
             return False
-        values = text.without_missing(text.labels(self.text(name))).dropna()
-        compact = values.str.fullmatch(r"(?:19|2[0-2])\d\d(?:0[1-9]|1[0-2])[0-3]\d(?:\d{6})?")
-        return bool(values.str.fullmatch(r"[-+]?\d*[.,]?\d+(?:[eE][-+]?\d+)?").all() and not compact.all())
+        values = text.without_missing(text.labels(self.text(name)))
+        return dates.are_plain_numbers(values.dropna())
 
     def times(self, name: str) -> Float[np.ndarray, " rows"]:
-        """Seconds since 1970, NaN where missing."""
-        column = self._columns.get(name, pa.nulls(len(self)))
+        """Reads dates and times. Those with a zone are moved to `data.timezone`, or else to UTC.
+
+        Args:
+            name: The column.
+
+        Returns:
+            Seconds since 1970, NaN where missing, [rows].
+
+        Raises:
+            InputError: A value is no date, or nothing tells whether its day or its month comes first.
+        """
+        column = self._column(name)
         if column.null_count == len(column):
             return np.full(len(self), np.nan)
         if pa.types.is_timestamp(column.type) and column.type.tz:
-            self._reading.zones |= set() if column.type.tz == "UTC" else {"offset"}
-            return dates.wall_clock(dates.seconds(column.to_numpy(zero_copy_only=False)), self._options.timezone)
-        if pa.types.is_temporal(column.type) or (_is_text(column) and not self._options.date_format):
-            try:
-                exact = column.cast(pa.timestamp("us"), safe=False)
+            if column.type.tz != "UTC":
+                self._reading.zones.add("offset")
+            utc = dates.seconds(column.to_numpy(zero_copy_only=False))
+            return dates.wall_clock(utc, self._options.timezone)
+        may_be_iso_text = text.is_text(column) and not self._options.date_format
+        if pa.types.is_temporal(column.type) or may_be_iso_text:
+            times = dates.cast_local_times(column)
+            if times is not None:
                 self._reading.zones.add("local")
-                return exact.cast(pa.int64()).to_numpy(zero_copy_only=False) / 1e6
-            except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-                pass
+                return times
+        return self._parsed(name, functools.partial(self._parse_dates, name), _NO_DATE)
 
-        def parse(values: pd.Series) -> np.ndarray:
-            times, zones = dates.parse_dates(values, self._options, lambda one: self._date_order(name, one))
-            self._reading.zones |= zones
-            return times
+    def _column(self, name: str) -> pa.Array:
+        """Gives a column as it is stored, or nulls if the table lacks it."""
+        return self._columns[name] if name in self else pa.nulls(len(self))
 
-        return self._parsed(
-            name,
-            parse,
-            "is not a date with a day, a month and a four-digit year. For other spellings set data.date_format "
-            "to a pattern such as %d/%m/%y, or to excel or unix; write time zones as offsets.",
-        )
+    def _floats_as_codes(self, name: str) -> pd.Categorical:
+        """Writes a column of floats as integers, and refuses it if that may not give the original digits."""
+        values = self._columns[name].to_numpy(zero_copy_only=False)
+        exact_below = 2.0 ** (np.finfo(values.dtype).nmant + 1)
+        has_fraction = ~np.isnan(values) & (values != np.round(values))
+        lossy = has_fraction | (np.abs(values) >= exact_below)
+        if lossy.any():
+            self.fail(name, lossy, "is stored as a float, which loses digits. Load the column as text.")
+        strings = pa.array(values, from_pandas=True).cast(pa.int64()).cast(pa.string())
+        return text.from_arrow(strings)
 
-    def _parsed(self, name: str, parse: Callable[[pd.Series], np.ndarray], problem: str) -> np.ndarray:
+    def _has_face_value(self, column: pa.Array) -> bool:
+        """Says whether 1.234 can be taken at face value, which it cannot where commas may be decimal marks."""
+        if pa.types.is_boolean(column.type):
+            return False
+        if self._options.decimal == ",":
+            return not self._part.delimiter and not text.is_text(column)
+        return self._part.delimiter in ("", ",")
+
+    def _parsed(
+        self, name: str, parse: Callable[[pd.Series], np.ndarray], problem: str | None
+    ) -> Float[np.ndarray, " rows"]:
+        """Parses each distinct value once. One that `parse` makes NaN is an error if there is a `problem` to name."""
         column = text.relabel(self.text(name), text.without_missing)
         values = text.per_row(column, parse(text.labels(column)), np.nan)
-        bad = np.isnan(values) & ~column.isna()
-        if problem and bad.any():
-            self.fail(name, bad, problem)
+        unreadable = np.isnan(values) & ~column.isna()
+        if problem and unreadable.any():
+            self.fail(name, unreadable, problem)
         return values
 
-    def _whole(self, names: list[str]) -> Iterator[pd.Series]:
-        """The distinct values of these columns, over the whole file."""
-        for chunk in self._part.chunks(names):
-            yield from (text.labels(chunk.text(name)) for name in names)
+    def _parse_dates(self, name: str, values: pd.Series) -> Float[np.ndarray, " values"]:
+        """Parses a column's distinct values, and records which kinds of time they hold."""
+        times, zones = dates.parse_dates(values, self._options, functools.partial(self._date_order, name))
+        self._reading.zones |= zones
+        return times
 
-    def _decimal(self, name: str, example: str) -> str:
-        if self._options.decimal != "auto":
-            return self._options.decimal
-        settled = self._part.settled
-        if name not in settled:
-            settled[name] = set().union(*map(decimal_marks, self._whole([name])))
-        marks = settled[name] or ({"."} if "," not in example and self._part.delimiter != ";" else set())
+    def _decimal_mark(self, name: str, example: str) -> str:
+        """Gives a column's decimal mark, or refuses the example that needs it."""
+        marks = possible_decimal_marks(self._part, name, example)
         if len(marks) != 1:
-            self.fail(
-                name,
-                np.asarray(self.text(name) == example),
-                "is ambiguous: its separator may mark decimals or thousands. Set data.decimal to . or ,",
-            )
+            is_example = np.asarray(self.text(name) == example)
+            problem = "is ambiguous: its separator may mark decimals or thousands. Set data.decimal to . or ,"
+            self.fail(name, is_example, problem)
         return next(iter(marks))
 
     def _date_order(self, name: str, example: str) -> str:
-        if self._options.date_order != "auto":
-            return self._options.date_order
-        settled = self._part.settled
-        if "dates" not in settled:
-            names = [column for column in self._columns if not column.endswith(("text", "value"))]
-            settled["dates"] = set().union(*map(dates.date_orders, self._whole(names)))
-            self._reading.date_orders |= settled["dates"]
-        orders = settled["dates"] or self._reading.date_orders
+        """Gives the file's order of day and month, or refuses the example that needs it."""
+        orders = possible_date_orders(self._part, self._columns)
         if len(orders) != 1:
+            column = self.text(name)
+            is_example = text.per_row(column, text.labels(column).str.startswith(example), False)
             cause = "the dates are written both ways" if orders else "no other date settles it"
-            self.fail(
-                name,
-                text.per_row(self.text(name), text.labels(self.text(name)).str.startswith(example), False),
-                f"is ambiguous: day or month may come first, and {cause}. Set data.date_order to dmy or mdy.",
-            )
+            problem = f"is ambiguous: day or month may come first, and {cause}. Set data.date_order to dmy or mdy."
+            self.fail(name, is_example, problem)
         return next(iter(orders))
 
 
-def _is_text(column: pa.Array) -> bool:
-    return pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
+def _all_digits(column: pd.Categorical) -> bool:
+    return bool(text.labels(column).str.isdecimal().all())

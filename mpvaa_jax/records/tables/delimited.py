@@ -4,156 +4,273 @@ import codecs
 import csv
 import io
 import re
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+from typing_extensions import override
 
 from mpvaa_jax.config import DataConfig
 from mpvaa_jax.errors import InputError
 
+Columns: TypeAlias = dict[str, pa.Array]
+"""Some rows of a table: the values of each column, by its name."""
+
+_DELIMITERS = ",;\t|"
 _HEAD_BYTES = 1 << 18
 _HEAD_LINES = 50
-_BLOCK_BYTES = 8 << 20
+"""The header is looked for in this many lines."""
+_SMALLEST_BLOCK_BYTES = 8 << 20
 _LARGEST_BLOCK_BYTES = 2**31 - 1
-_LAST_ROW = "\x1aend of file\x1a"
+_LONGEST_VALUES_IN_A_BLOCK = 4
+_UTF8_BYTES_PER_BYTE = 3
+"""How much text can grow when it is recoded as UTF-8."""
+_GZIP_SIGNATURE = b"\x1f\x8b"
+_ZIP_SIGNATURE = b"PK\x03\x04"
+_XLS_SIGNATURE = b"\xd0\xcf\x11\xe0"
+_END_MARKER = "\x1aend of file\x1a"
+"""The start of a row that is added after a file's last, to see whether the parser gets there."""
+_INNER_LINE_BREAK = r"\S\s*\n\s*\S"
 
 
 def column_name(header: object) -> str:
-    return re.sub(r"[\s-]+", "_", str(header).strip().strip("\ufeff\"' ").lower())
+    """Gives a header cell the spelling that readers ask for.
+
+    Args:
+        header: The cell, or a DataFrame's column label.
+
+    Returns:
+        It in lower case, without quotes, and with underscores for spaces and hyphens.
+
+    Examples:
+        >>> column_name("'ICD-9-CM CODE'")
+        'icd_9_cm_code'
+    """
+    bare = str(header).strip().strip("\ufeff\"' ")
+    return re.sub(r"[\s-]+", "_", bare.lower())
 
 
 class _Utf8Stream(io.RawIOBase):
-    """A file as UTF-8, followed by `tail`."""
+    """A file, unpacked if it is gzipped, as UTF-8 and followed by `tail`. It ends at once when `stopped` is set."""
 
     def __init__(self, path: Path, encoding: str, tail: bytes = b"") -> None:
         with path.open("rb") as file:
-            gzipped = file.read(2) == b"\x1f\x8b"
-        self._open = lambda: pa.input_stream(str(path), compression="gzip" if gzipped else None)
-        encoding = encoding or self._detect()
-        self._file, self._tail, self.stopped = self._open(), tail, False
+            gzipped = file.read(len(_GZIP_SIGNATURE)) == _GZIP_SIGNATURE
+        compression = "gzip" if gzipped else None
+        if not encoding:
+            with pa.input_stream(str(path), compression=compression) as file:
+                encoding = _detect_utf16(file.read(4))
+        self.stopped = False
+        self._file = pa.input_stream(str(path), compression=compression)
+        self._tail = tail
         try:
             self._decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
         except LookupError:
             raise InputError(f"data.encoding={encoding} is not a known encoding.") from None
 
-    def _detect(self) -> str:
-        """UTF-16, or nothing: UTF-8 and Windows-1252 pass through, and are told apart value by value."""
-        with self._open() as file:
-            start = file.read(4)
-        if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-            return "utf-16"
-        return {start[1::2]: "utf-16-le", start[::2]: "utf-16-be"}.get(b"\0\0", "")
-
+    @override
     def readable(self) -> bool:
         return True
 
+    @override
     def read(self, size: int = -1) -> bytes:
         if self.stopped:
             return b""
-        data = self._file.read(max(2, size // 3) if self._decoder else size)
         if self._decoder:
-            data = self._decoder.decode(data, final=not data).encode()
+            encoded = self._file.read(max(2, size // _UTF8_BYTES_PER_BYTE))
+            data = self._decoder.decode(encoded, final=not encoded).encode()
+        else:
+            data = self._file.read(size)
         if not data:
-            data, self._tail = self._tail, b""
+            data = self._tail
+            self._tail = b""
         return data
 
 
+def _detect_utf16(start: bytes) -> str:
+    """Names the kind of UTF-16 that a file's first four bytes are in, if any.
+
+    UTF-8 and Windows-1252 get no name: they pass through, and are told apart value by value.
+    """
+    if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        return "utf-16"
+    # Without a byte order mark, every other byte of ASCII text is zero.
+    if start[::2] == b"\0\0":
+        return "utf-16-be"
+    if start[1::2] == b"\0\0":
+        return "utf-16-le"
+    return ""
+
+
+class _Header(NamedTuple):
+    """A line, split at one delimiter, that may be the header."""
+
+    line_number: int
+    delimiter: str
+    columns: list[str]
+
+
+def _possible_headers(head: bytes) -> Iterator[_Header]:
+    """Yields each of the top lines, split at each delimiter."""
+    for line_number, raw_line in enumerate(head.splitlines()[:_HEAD_LINES], 1):
+        line = raw_line[: csv.field_size_limit()].decode(errors="replace")
+        line = line.lstrip("\ufeff").replace("\0", "")
+        for delimiter in _DELIMITERS:
+            cells = next(csv.reader([line], delimiter=delimiter), [])
+            yield _Header(line_number, delimiter, [column_name(cell) for cell in cells])
+
+
+def _find_header(head: bytes, expected: Collection[str]) -> _Header:
+    """Prefers the most expected names, then a line that is not blank, then the earliest, then the most columns."""
+
+    def merit(header: _Header) -> tuple[int, bool, int, int]:
+        expected_names = len(set(header.columns) & set(expected))
+        return expected_names, any(header.columns), -header.line_number, len(header.columns)
+
+    return max(_possible_headers(head), key=merit)
+
+
+class _InvalidRows:
+    """Judges the rows whose number of fields is not the header's, as the parser meets them."""
+
+    def __init__(self, delimiter: str) -> None:
+        self._blank_characters = f' \t"\x1a{delimiter}'
+        self.saw_end_marker = False
+        self.first_ragged: pyarrow.csv.InvalidRow | None = None
+
+    def judge(self, row: pyarrow.csv.InvalidRow) -> str:
+        """Tells the parser to skip the end marker and blank rows, and to stop at any other."""
+        if row.text.startswith(_END_MARKER):
+            self.saw_end_marker = True
+            return "skip"
+        if not row.text.strip(self._blank_characters):
+            return "skip"
+        if self.first_ragged is None:
+            self.first_ragged = row
+        return "error"
+
+
 class DelimitedFile:
-    """The header is the first of the top lines that names the most of `expected`."""
+    """A CSV file or one like it, which may be gzipped.
+
+    Args:
+        path: The file.
+        expected: Column names. The header is the first of the top lines that has the most of them.
+        options: The settings, of which `encoding` and `max_field_bytes` matter.
+
+    Attributes:
+        columns: The header's names, as `column_name` spells them.
+        delimiter: A comma, a semicolon, a tab or a bar.
+
+    Raises:
+        InputError: The file is empty, damaged or not text, or has an expected column twice.
+    """
 
     def __init__(self, path: Path, expected: Collection[str], options: DataConfig) -> None:
-        self.path, self._options = path, options
-        try:
-            head = _Utf8Stream(path, options.encoding).read(_HEAD_BYTES)
-        except (OSError, UnicodeError) as error:
-            raise self._unreadable(error) from None
-        if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-            raise InputError(f"{path} is a workbook or an archive, not text. Save the table as CSV.")
-        if not head.strip():
-            raise InputError(f"{path} is empty: it has no header row.")
-        candidates = []
-        for number, line in enumerate(head.splitlines()[:_HEAD_LINES], 1):
-            text = line[: csv.field_size_limit()].decode(errors="replace").lstrip("\ufeff").replace("\0", "")
-            for delimiter in ",;\t|":
-                cells = [column_name(cell) for cell in next(csv.reader([text], delimiter=delimiter), [])]
-                score = (len(set(cells) & set(expected)), any(cells), -number, len(cells))
-                candidates.append((score, number, cells, delimiter))
-        _, self._skip_lines, self.columns, self.delimiter = max(candidates, key=lambda found: found[0])
+        self.path = path
+        self._options = options
+        header = _find_header(self._read_head(), expected)
+        self.columns = header.columns
+        self.delimiter = header.delimiter
+        self._header_line = header.line_number
         for name in expected:
             if self.columns.count(name) > 1:
                 raise InputError(f"{path} has two columns named {name}. Remove or rename one.")
 
-    def batches(
-        self, names: Sequence[str], multiline: Collection[str] = ()
-    ) -> Generator[dict[str, pa.Array], None, None]:
-        """The named columns as strings. Only `multiline` columns may hold line breaks."""
-        keys = {name: f"c{self.columns.index(name)}" for name in names}
-        ragged: list[pyarrow.csv.InvalidRow] = []
-        ended: list[bool] = []
+    def batches(self, names: Sequence[str], multiline: Collection[str] = ()) -> Generator[Columns, None, None]:
+        """Reads some columns from the top, a few megabytes of the file at a time.
 
-        def on_invalid(row: pyarrow.csv.InvalidRow) -> str:
-            if row.text.startswith(_LAST_ROW):
-                ended.append(True)
-            elif row.text.strip(f' \t"\x1a{self.delimiter}'):
-                ragged.append(row)
-                return "error"
-            return "skip"
+        Args:
+            names: The columns, each of which the file must have.
+            multiline: The columns whose values may hold line breaks.
 
-        # An unclosed quote swallows the rest of the file without an error. It would swallow this row too.
-        tail = f"\n{_LAST_ROW}{self.delimiter * len(self.columns)}\n".encode()
-        stream = _Utf8Stream(self.path, self._options.encoding, tail)
+        Yields:
+            The columns as strings, with empty cells null.
+
+        Raises:
+            InputError: A row has the wrong number of fields or is too long, a quote is not closed, or the file is
+                damaged or in another encoding.
+        """
+        keys = {name: _column_key(self.columns.index(name)) for name in names}
+        invalid_rows = _InvalidRows(self.delimiter)
+        # An unclosed quote swallows the rest of the file without an error. It would swallow this row too, which has
+        # one field too many so that `invalid_rows` sees it.
+        last_row = f"\n{_END_MARKER}{self.delimiter * len(self.columns)}\n"
+        stream = _Utf8Stream(self.path, self._options.encoding, tail=last_row.encode())
         try:
-            with pyarrow.csv.open_csv(
-                stream,
-                pyarrow.csv.ReadOptions(
-                    column_names=[f"c{number}" for number in range(len(self.columns))],
-                    skip_rows=self._skip_lines,
-                    block_size=min(max(_BLOCK_BYTES, 4 * self._options.max_field_bytes), _LARGEST_BLOCK_BYTES),
-                    use_threads=False,
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=self.delimiter, newlines_in_values=True, invalid_row_handler=on_invalid
-                ),
-                pyarrow.csv.ConvertOptions(
-                    include_columns=list(keys.values()),
-                    column_types=dict.fromkeys(keys.values(), pa.binary()),
-                    null_values=[""],
-                    strings_can_be_null=True,
-                ),
-            ) as reader:
-                for batch in reader:
+            with self._open_parser(stream, list(keys.values()), invalid_rows) as parser:
+                for batch in parser:
                     yield {name: self._decode(name, batch[key], name in multiline) for name, key in keys.items()}
         except (pa.ArrowInvalid, OSError, UnicodeError) as error:
-            if ragged and _LAST_ROW not in ragged[0].text:
-                raise InputError(
-                    f"{self.path}, row {ragged[0].number}: {ragged[0].actual_columns} fields where the header "
-                    f"has {len(self.columns)}. Quote values that hold {self.delimiter!r}, or fix the row."
-                ) from None
-            raise self._unclosed() if ragged else self._unreadable(error) from None
+            if invalid_rows.first_ragged is not None:
+                raise self._ragged(invalid_rows.first_ragged) from None
+            raise self._unreadable(error) from None
         finally:
             stream.stopped = True
-        if not ended:
+        if not invalid_rows.saw_end_marker:
             raise self._unclosed()
 
+    def _read_head(self) -> bytes:
+        """Reads the start of the file, and refuses one that cannot have a header."""
+        try:
+            head = _Utf8Stream(self.path, self._options.encoding).read(_HEAD_BYTES)
+        except (OSError, UnicodeError) as error:
+            raise self._unreadable(error) from None
+        if head.startswith((_ZIP_SIGNATURE, _XLS_SIGNATURE)):
+            raise InputError(f"{self.path} is a workbook or an archive, not text. Save the table as CSV.")
+        if not head.strip():
+            raise InputError(f"{self.path} is empty: it has no header row.")
+        return head
+
+    def _open_parser(
+        self, stream: _Utf8Stream, keys: list[str], invalid_rows: _InvalidRows
+    ) -> pyarrow.csv.CSVStreamingReader:
+        """Starts Arrow's parser below the header. It gives bytes, which may yet turn out not to be UTF-8."""
+        block_bytes = max(_SMALLEST_BLOCK_BYTES, _LONGEST_VALUES_IN_A_BLOCK * self._options.max_field_bytes)
+        read_options = pyarrow.csv.ReadOptions(
+            column_names=[_column_key(place) for place in range(len(self.columns))],
+            skip_rows=self._header_line,
+            block_size=min(block_bytes, _LARGEST_BLOCK_BYTES),
+            use_threads=False,
+        )
+        parse_options = pyarrow.csv.ParseOptions(
+            delimiter=self.delimiter, newlines_in_values=True, invalid_row_handler=invalid_rows.judge
+        )
+        convert_options = pyarrow.csv.ConvertOptions(
+            include_columns=keys,
+            column_types=dict.fromkeys(keys, pa.binary()),
+            null_values=[""],
+            strings_can_be_null=True,
+        )
+        return pyarrow.csv.open_csv(stream, read_options, parse_options, convert_options)
+
     def _decode(self, name: str, raw: pa.Array, multiline: bool) -> pa.Array:
-        data = raw.buffers()[2]
-        if not multiline and data is not None and b"\n" in data.to_pybytes():
-            inner = pc.match_substring_regex(raw, r"\S\s*\n\s*\S")
-            if pc.any(inner).as_py():
-                raise InputError(f"{self.path}: a value of {name} runs over several lines. Close its quote.")
+        """Turns a column of bytes into strings."""
+        if not multiline and _has_inner_line_break(raw):
+            raise InputError(f"{self.path}: a value of {name} runs over several lines. Close its quote.")
         try:
             return raw.cast(pa.string())
         except pa.ArrowInvalid:
-            return pa.array([value and _lenient(value) for value in raw.to_pylist()], pa.string())
+            return pa.array([_decode_leniently(value) for value in raw.to_pylist()], pa.string())
+
+    def _ragged(self, row: pyarrow.csv.InvalidRow) -> InputError:
+        """Explains a row with the wrong number of fields."""
+        if _END_MARKER in row.text:
+            return self._unclosed()
+        return InputError(
+            f"{self.path}, row {row.number}: {row.actual_columns} fields where the header "
+            f"has {len(self.columns)}. Quote values that hold {self.delimiter!r}, or fix the row."
+        )
 
     def _unclosed(self) -> InputError:
         return InputError(f"{self.path} ends inside a quoted value: it is truncated, or a quote is not closed.")
 
     def _unreadable(self, error: Exception) -> InputError:
-        if "straddl" in str(error):
+        """Explains an error from reading, decoding or parsing."""
+        if "straddl" in str(error):  # Arrow says that a row longer than a block "straddles" two block boundaries.
             return InputError(
                 f"{self.path} has a row longer than data.max_field_bytes ({self._options.max_field_bytes:,}). "
                 "Look for a quote that is not closed, or raise the limit."
@@ -165,7 +282,24 @@ class DelimitedFile:
         return InputError(f"{self.path} is truncated or damaged ({reason}). Copy or download it again.")
 
 
-def _lenient(value: bytes) -> str:
+def _column_key(place: int) -> str:
+    """Names a column for the parser by its place, since a header's own names may be blank or repeated."""
+    return f"c{place}"
+
+
+def _has_inner_line_break(raw: pa.Array) -> bool:
+    """Says whether any value has text on both sides of a line break."""
+    _validity, _offsets, data = raw.buffers()
+    # One search of all the bytes spares most columns the slower search of each value.
+    if data is None or b"\n" not in data.to_pybytes():
+        return False
+    return bool(pc.any(pc.match_substring_regex(raw, _INNER_LINE_BREAK)).as_py())
+
+
+def _decode_leniently(value: bytes | None) -> str | None:
+    """Decodes a value as UTF-8 if it is valid so, and otherwise as Windows-1252."""
+    if value is None:
+        return None
     try:
         return value.decode()
     except UnicodeDecodeError:

@@ -1,37 +1,100 @@
-"""Numbers as people write them: decimal commas, thousands separators, typographic signs."""
+"""Numbers as people write them: decimal commas, thousands separators, typographic signs, and yes or no."""
 
 from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from jaxtyping import Float
 
+# These two are templates: {mark} stands for the decimal mark, and {group} for the separator of thousands.
 _GROUPED = r"[-+]?[1-9]\d{{0,2}}(?:\{group}\d{{3}})+(?:\{mark}\d*)?"
 _PLAIN = r"[-+]?(?:\d+\{mark}?\d*|\{mark}\d+)(?:[eE][-+]?\d+)?"
+_SPACED_THOUSANDS = r"(\d)[ '’\xa0" + "\N{NARROW NO-BREAK SPACE}" + r"](\d{3})"
+"""Digits that a space or an apostrophe parts, as in 1 234 and 1'234."""
+_TRUE = ("1", "1.0", "1,0", "1.00", "true", "t", "yes", "y")
+_FALSE = ("0", "0.0", "0,0", "0.00", "false", "f", "no", "n")
+_FLAG_VALUES = dict.fromkeys(_TRUE, 1.0) | dict.fromkeys(_FALSE, 0.0)
 
 
-def _read(text: pd.Series, mark: str) -> Float[np.ndarray, " values"]:
-    group = "," if mark == "." else "."
-    text = (
-        text.str.normalize("NFKC")
-        .str.replace("\u2212", "-")
-        .str.replace(r"(\d)[ '’\xa0" + "\u202f" + r"](\d{3})", r"\1\2", regex=True)
-    )
-    valid = text.str.fullmatch(f"(?:{_GROUPED}|{_PLAIN})".format(group=group, mark=mark))
-    plain = text.where(valid).str.replace(group, "").str.replace(mark, ".")
-    return pd.to_numeric(plain, errors="coerce").to_numpy(np.float64, na_value=np.nan)
+def cast_numbers(column: pa.Array) -> Float[np.ndarray, " rows"] | None:
+    """Reads a column the fast way, which works if it is stored as numbers or written as a program would write them.
 
+    Args:
+        column: The values.
 
-def decimal_marks(text: pd.Series) -> set[str]:
-    """The decimal marks that some value here proves to be in use."""
-    point, comma = np.isnan(_read(text, ".")), np.isnan(_read(text, ","))
-    return {mark for mark, proof in ((".", comma & ~point), (",", point & ~comma)) if proof.any()}
+    Returns:
+        The numbers, NaN where missing or infinite, [rows]. None if any value needs `parse_numbers`.
+    """
+    try:
+        values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return None
+    return np.where(np.isfinite(values), values, np.nan)
 
 
 def parse_numbers(text: pd.Series, settle: Callable[[str], str]) -> Float[np.ndarray, " values"]:
-    """NaN where a value is no number. `settle` gives the decimal mark for a value such as 1,234."""
-    point, comma = _read(text, "."), _read(text, ",")
-    ambiguous = ~np.isnan(point) & ~np.isnan(comma) & (point != comma)
+    """Reads numbers that may have either decimal mark.
+
+    Args:
+        text: The values, as strings.
+        settle: Gives the decimal mark, "." or ",". It is called only if a value such as 1,234 could be read two
+            ways, with the first such value.
+
+    Returns:
+        The numbers, NaN where a value is no number, [values].
+
+    Examples:
+        >>> text = pd.Series(["1,250", "2.5", "1 000", "high"], dtype="string")
+        >>> parse_numbers(text, settle=lambda value: ",").tolist()
+        [1.25, 2.5, 1000.0, nan]
+    """
+    with_point = _read(text, mark=".")
+    with_comma = _read(text, mark=",")
+    ambiguous = ~np.isnan(with_point) & ~np.isnan(with_comma) & (with_point != with_comma)
     if ambiguous.any() and settle(text[ambiguous].iloc[0]) == ",":
-        point, comma = comma, point
-    return np.where(np.isnan(point), comma, point)
+        return np.where(np.isnan(with_comma), with_point, with_comma)
+    return np.where(np.isnan(with_point), with_comma, with_point)
+
+
+def decimal_marks(text: pd.Series) -> set[str]:
+    """Finds the decimal marks that some values prove to be in use.
+
+    Args:
+        text: The values, as strings.
+
+    Returns:
+        Each of "." and "," without which some value is no number.
+    """
+    reads_with_point = ~np.isnan(_read(text, mark="."))
+    reads_with_comma = ~np.isnan(_read(text, mark=","))
+    marks = set()
+    if (reads_with_point & ~reads_with_comma).any():
+        marks.add(".")
+    if (reads_with_comma & ~reads_with_point).any():
+        marks.add(",")
+    return marks
+
+
+def parse_flags(text: pd.Series) -> Float[np.ndarray, " values"]:
+    """Reads values such as 1, true, N and no, in any letter case.
+
+    Args:
+        text: The values, as strings.
+
+    Returns:
+        1 for true, 0 for false, and NaN for anything else, [values].
+    """
+    return text.str.lower().map(_FLAG_VALUES).to_numpy(float)
+
+
+def _read(text: pd.Series, mark: str) -> Float[np.ndarray, " values"]:
+    """Reads each value on the assumption that `mark` is the decimal mark. It is NaN if it is then no number."""
+    group = "," if mark == "." else "."
+    text = text.str.normalize("NFKC")
+    text = text.str.replace("\N{MINUS SIGN}", "-")
+    text = text.str.replace(_SPACED_THOUSANDS, r"\1\2", regex=True)
+    number_pattern = f"(?:{_GROUPED}|{_PLAIN})".format(group=group, mark=mark)
+    text = text.where(text.str.fullmatch(number_pattern))
+    text = text.str.replace(group, "").str.replace(mark, ".")
+    return pd.to_numeric(text, errors="coerce").to_numpy(np.float64, na_value=np.nan)

@@ -1,97 +1,128 @@
 """The one table layer: finds a table in a folder, and streams it in chunks of typed columns."""
 
-import contextlib
-import itertools
 import os
 import re
-from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
-import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet
 
-from mpvaa_jax.config import DataConfig
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.records.tables.chunks import Chunk
-from mpvaa_jax.records.tables.delimited import DelimitedFile, column_name
+from mpvaa_jax.records.tables.parts import Part
+from mpvaa_jax.records.tables.reading import Reading
 
 SUFFIX = re.compile(r"\.(?:[ct]sv(?:\.gz)?|parquet)$", re.IGNORECASE)
-_CHUNK_ROWS = 1 << 18
-_BATCHES_A_CHUNK = 3
-_FREE_TEXT = {
-    "text",
-    "note_text",
-    "name",
-    "term",
-    "concept_name",
-    "long_title",
-    "value",
-    "value_source_value",
-    "text_value",
-    "description",
-    "lexical_variant",
-}
+"""The ending of a table's file."""
 TableLike: TypeAlias = str | os.PathLike[str] | pd.DataFrame
-
-
-@dataclass
-class Reading:
-    """What the tables of one data set share while it is read."""
-
-    options: DataConfig = field(default_factory=DataConfig)
-    dropped: Counter[str] = field(default_factory=Counter)
-    rows: Counter[str] = field(default_factory=Counter)
-    date_orders: set[str] = field(default_factory=set)
-    zones: set[str] = field(default_factory=set)
+"""A table as a user gives it: a file, a folder of files, or a DataFrame."""
+_MOST_COLUMNS_SHOWN = 30
+_HIDDEN_PREFIXES = (".", "_")
 
 
 class Table:
-    """A table in one or more files, or in a DataFrame."""
+    """A table in one or more files, or in a DataFrame.
+
+    Args:
+        name: What messages and row counts call the table.
+        parts: The files or DataFrames that hold its rows, in order.
+        reading: What the data set's tables share.
+
+    Examples:
+        >>> table = Table.of(pd.DataFrame({"Patient ID": ["7.0", "8"], "Weight": ["70,5", "NULL"]}), "weights")
+        >>> for chunk in table.chunks(["patient_id"], optional=["weight", "height"]):
+        ...     print(list(chunk.ids("patient_id")), chunk.numbers("weight"), chunk.numbers("height"))
+        ['7', '8'] [70.5  nan] [nan nan]
+    """
 
     def __init__(self, name: str, parts: Sequence[Path | pd.DataFrame], reading: Reading) -> None:
-        self.name, self.parts, self.reading = name, parts, reading
+        self.name = name
+        self.parts = parts
+        self.reading = reading
 
     @classmethod
     def of(cls, source: TableLike, name: str, reading: Reading | None = None) -> "Table":
-        """A table that the user pointed at directly."""
+        """Opens a table that the user pointed at directly. Nothing is read yet.
+
+        Args:
+            source: A file, a folder whose files are the table's parts, or a DataFrame.
+            name: What messages and row counts call the table.
+            reading: What the data set's tables share. Without it the table stands alone, with default options.
+
+        Returns:
+            The table.
+
+        Raises:
+            InputError: The source is of another type, or does not exist.
+        """
+        reading = reading or Reading()
         if isinstance(source, pd.DataFrame):
-            return cls(name, [source], reading or Reading())
+            return cls(name, [source], reading)
         if not isinstance(source, str | os.PathLike):
             raise InputError(f"{name} must be a DataFrame or a path, not {type(source).__name__}.")
         path = Path(source)
-        parts = _parts(path) if path.is_dir() else [path]
-        if not parts or not path.exists():
+        files = _table_files(path) if path.is_dir() else [path]
+        if not files or not path.exists():
             raise InputError(f"The {name} file {path} does not exist.")
-        return cls(name, parts, reading or Reading())
+        return cls(name, files, reading)
 
     def columns(self, expected: Sequence[str]) -> list[str]:
-        """The header. `expected` helps to find it under title rows."""
-        return _Part(self, self.parts[0], expected).columns
+        """Reads the header of the first part.
+
+        Args:
+            expected: Column names that help to find the header under title rows.
+
+        Returns:
+            The column names, in lower case and with underscores for spaces and hyphens.
+
+        Raises:
+            InputError: The header cannot be read.
+        """
+        return Part(self.name, self.parts[0], expected, self.reading).columns
 
     def pick(self, *alternatives: Sequence[str]) -> list[str]:
-        """Of each list of names for one column, the first that the table has, or else the first."""
-        present = self.columns([name for names in alternatives for name in names])
-        return [next((name for name in names if name in present), names[0]) for names in alternatives]
+        """Finds out which of their several names some columns go by here.
+
+        Args:
+            *alternatives: For each column, the names that it may have.
+
+        Returns:
+            For each column, the first of its names that the table has, or else its first name.
+
+        Raises:
+            InputError: The header cannot be read.
+        """
+        every_name: list[str] = []
+        for names in alternatives:
+            every_name.extend(names)
+        header = self.columns(every_name)
+        picked = []
+        for names in alternatives:
+            present = [name for name in names if name in header]
+            picked.append(present[0] if present else names[0])
+        return picked
 
     def chunks(self, required: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Chunk]:
-        """At least one chunk a part. A column in `optional` that the table lacks reads as missing values."""
+        """Streams the table, and counts its rows in `reading`.
+
+        Args:
+            required: The columns that the table must have.
+            optional: Other columns to read. One that the table lacks reads as missing values.
+
+        Yields:
+            The rows that are not blank, in at least one chunk for each part.
+
+        Raises:
+            InputError: A required column is absent, or a file is damaged.
+        """
+        wanted = [*required, *optional]
         for source in self.parts:
-            part = _Part(self, source, [*required, *optional])
-            absent = [name for name in required if name not in part.columns]
-            if absent:
-                # Without a match the "header" may be a row of data, and data stays out of messages.
-                known = set(part.columns) & {*required, *optional}
-                has = f" Its columns are: {', '.join(part.columns[:30])}." if known else ""
-                raise InputError(f"{part.label} has no column {' or '.join(absent)}.{has}")
-            names = [name for name in dict.fromkeys([*required, *optional]) if name in part.columns]
-            for chunk in part.chunks(names):
+            part = Part(self.name, source, wanted, self.reading)
+            _check_columns(part, required, wanted)
+            names = [name for name in dict.fromkeys(wanted) if name in part.columns]
+            for columns, rows in part.batches(names):
+                chunk = Chunk(part, columns, rows)
                 self.reading.rows[self.name] += len(chunk)
                 yield chunk.drop(chunk.blank(), "blank row")
 
@@ -101,126 +132,144 @@ class Table:
         required: Sequence[str],
         optional: Sequence[str] = (),
     ) -> pd.DataFrame:
-        """The whole of a small table, with each chunk's columns made by `convert`."""
+        """Reads the whole of a small table.
+
+        Args:
+            convert: Makes the result's columns from a chunk.
+            required: The columns that the table must have.
+            optional: Other columns that `convert` reads.
+
+        Returns:
+            The converted chunks end to end, with categorical columns as strings.
+
+        Raises:
+            InputError: A required column is absent, a file is damaged, or `convert` meets a bad value.
+        """
         frames = [pd.DataFrame(convert(chunk)) for chunk in self.chunks(required, optional)]
-        plain = [f.astype({name: "string" for name in f if f[name].dtype == "category"}) for f in frames]
-        return pd.concat(plain, ignore_index=True)
+        return pd.concat([_without_categories(frame) for frame in frames], ignore_index=True)
 
 
-class _Part:
-    """One file or DataFrame of a table."""
-
-    def __init__(self, table: Table, source: Path | pd.DataFrame, expected: Sequence[str]) -> None:
-        self.table_name, self.reading, self._source = table.name, table.reading, source
-        self.label = f"The {table.name} table" if isinstance(source, pd.DataFrame) else str(source)
-        self.settled: dict[str, set[str]] = {}
-        self.delimiter, self._text = "", None
-        if isinstance(source, pd.DataFrame):
-            self._headers = list(source.columns)
-        elif source.suffix.lower() == ".parquet":
-            try:
-                self._headers = pyarrow.parquet.read_schema(source).names
-            except (pa.ArrowException, OSError) as error:
-                raise InputError(f"{source} is truncated or damaged ({error}). Copy it again.") from None
-        else:
-            self._text = DelimitedFile(source, expected, table.reading.options)
-            self._headers, self.delimiter = self._text.columns, self._text.delimiter
-        self.columns = [column_name(header) for header in self._headers]
-
-    def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
-        first, limit = 1, self.reading.options.max_field_bytes
-        for columns in self._batches(names):
-            for name, values in columns.items():
-                is_text = pa.types.is_string(values.type) or pa.types.is_large_string(values.type)
-                if is_text and values.nbytes > limit and (pc.max(pc.binary_length(values)).as_py() or 0) > limit:
-                    raise InputError(
-                        f"{self.label}: a value of {name} is longer than data.max_field_bytes ({limit:,}). "
-                        "Look for a quote that is not closed, or raise the limit."
-                    )
-            size = len(columns[names[0]])
-            yield Chunk(self, columns, np.arange(first, first + size))
-            first += size
-        if first == 1:
-            yield Chunk(self, {name: pa.array([], pa.string()) for name in names}, np.arange(0))
-
-    def _batches(self, names: Sequence[str]) -> Iterator[dict[str, pa.Array]]:
-        headers = {name: self._headers[self.columns.index(name)] for name in names}
-        if self._text:
-            yield from _read_ahead(self._text.batches(names, _FREE_TEXT))
-        elif isinstance(self._source, pd.DataFrame):
-            yield {name: _arrow(self._source.iloc[:, self.columns.index(name)]) for name in names}
-        else:
-            try:
-                file = pyarrow.parquet.ParquetFile(self._source)
-                for batch in file.iter_batches(_CHUNK_ROWS, columns=list(headers.values())):
-                    yield {name: _decoded(batch[header]) for name, header in headers.items()}
-            except (pa.ArrowException, OSError) as error:
-                raise InputError(f"{self.label} is truncated or damaged ({error}). Copy it again.") from None
+def _check_columns(part: Part, required: Sequence[str], wanted: Sequence[str]) -> None:
+    """Refuses a part that lacks a required column."""
+    absent = [name for name in required if name not in part.columns]
+    if not absent:
+        return
+    message = f"{part.label} has no column {' or '.join(absent)}."
+    # Without a match the "header" may be a row of data, and data stays out of messages.
+    if any(name in part.columns for name in wanted):
+        message += f" Its columns are: {', '.join(part.columns[:_MOST_COLUMNS_SHOWN])}."
+    raise InputError(message)
 
 
-def _read_ahead(batches: Generator[dict[str, pa.Array], None, None]) -> Iterator[dict[str, pa.Array]]:
-    """Parses the next few batches on another thread, and joins them: each chunk has a fixed cost."""
-
-    def some() -> dict[str, pa.Array]:
-        found = list(itertools.islice(batches, _BATCHES_A_CHUNK))
-        return {name: pa.concat_arrays([batch[name] for batch in found]) for name in found[0]} if found else {}
-
-    with contextlib.closing(batches), ThreadPoolExecutor(1) as pool:
-        pending = pool.submit(some)
-        while columns := pending.result():
-            pending = pool.submit(some)
-            yield columns
+def _without_categories(frame: pd.DataFrame) -> pd.DataFrame:
+    categorical = [name for name in frame if frame[name].dtype == "category"]
+    return frame.astype(dict.fromkeys(categorical, "string"))
 
 
-def _decoded(values: pa.Array | pa.ChunkedArray) -> pa.Array:
-    values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
-    return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+def _table_files(folder: Path) -> list[Path]:
+    """Lists the table files in a folder and its subfolders, apart from hidden ones."""
+    files = []
+    for path in folder.rglob("*"):
+        is_hidden = any(name.startswith(_HIDDEN_PREFIXES) for name in path.relative_to(folder).parts)
+        if not is_hidden and SUFFIX.search(path.name) and path.is_file():
+            files.append(path)
+    return sorted(files)
 
 
-def _arrow(column: pd.Series) -> pa.Array:
-    if column.dtype != object:
-        return _decoded(pa.array(column, from_pandas=True))
-    # Inference would give every timestamp the first one's zone, and rejects numbers mixed with text.
-    return _decoded(pa.array(column.astype("string"), from_pandas=True))
+def _holds_table(path: Path) -> bool:
+    """Says whether a path is a table's file, or a folder of them."""
+    if path.is_dir():
+        return bool(_table_files(path))
+    return bool(SUFFIX.search(path.name))
 
 
-def _parts(folder: Path) -> list[Path]:
-    visible = (p for p in folder.rglob("*") if not any(s[0] in "._" for s in p.relative_to(folder).parts))
-    return sorted(path for path in visible if SUFFIX.search(path.name) and path.is_file())
+def _entries(folders: Sequence[Path]) -> Iterator[Path]:
+    """Yields what lies directly in each folder."""
+    for folder in folders:
+        yield from folder.iterdir()
+
+
+def _without_unpacked_archives(paths: Sequence[Path]) -> list[Path]:
+    """Leaves out each archive that lies beside its own unpacked file, since the two are one table."""
+    unpacked = {path for path in paths if path.suffix.lower() == ".gz" and path.with_suffix("") in paths}
+    return [path for path in paths if path not in unpacked]
 
 
 class Folder:
-    """A data set's folder."""
+    """A data set's folder.
+
+    Args:
+        path: The folder.
+        reading: What its tables share.
+    """
 
     def __init__(self, path: Path, reading: Reading) -> None:
-        self.path, self.reading = path, reading
+        self.path = path
+        self.reading = reading
 
     def find(self, name: str, *others: str) -> Table | None:
-        """The first of these tables that exists, in any letter case. A name may start with a subfolder."""
+        """Looks for a table, whose file or folder may be named in any letter case.
+
+        Args:
+            name: The table's name, in lower case and with no suffix. It may start with a subfolder, as in
+                `hosp/admissions`.
+            *others: Names to try next.
+
+        Returns:
+            The first of these tables that exists, or None.
+
+        Raises:
+            InputError: Two files or folders have the table's name.
+        """
         for candidate in (name, *others):
-            *parents, stem = candidate.split("/")
-            folders = [self.path]
-            for parent in parents:
-                folders = [p for f in folders for p in f.iterdir() if p.name.lower() == parent and p.is_dir()]
-            entries = sorted(p for f in folders for p in f.iterdir() if SUFFIX.sub("", p.name).lower() == stem)
-            found = [p for p in entries if (_parts(p) if p.is_dir() else SUFFIX.search(p.name))]
-            # An unpacked file beside its own archive is one table.
-            found = [p for p in found if not (p.suffix.lower() == ".gz" and p.with_suffix("") in found)]
-            if len(found) > 1:
-                raise InputError(f"{found[0]} and {found[1].name} are both the {stem} table. Remove one.")
-            if found:
-                return Table.of(found[0], stem, self.reading)
+            *subfolders, stem = candidate.split("/")
+            paths = self._paths_named(subfolders, stem)
+            if len(paths) > 1:
+                raise InputError(f"{paths[0]} and {paths[1].name} are both the {stem} table. Remove one.")
+            if paths:
+                return Table.of(paths[0], stem, self.reading)
         return None
 
     def expect(self, name: str) -> Table | None:
-        """A table of codes that a data set nearly always has, so that its absence is worth a warning."""
+        """Looks for a table of codes that a data set nearly always has, and warns if it is absent.
+
+        Args:
+            name: The table's name, as `find` takes it.
+
+        Returns:
+            The table, or None.
+
+        Raises:
+            InputError: Two files or folders have the table's name.
+        """
         table = self.find(name)
         if table is None:
             warn(f"{self.path} has no {name} table, so the cohort has none of its codes.")
         return table
 
     def require(self, name: str, *others: str) -> Table:
+        """Finds a table that the data set must have.
+
+        Args:
+            name: The table's name, as `find` takes it.
+            *others: Names to try next.
+
+        Returns:
+            The first of these tables that exists.
+
+        Raises:
+            InputError: None exists, or two files or folders have the table's name.
+        """
         table = self.find(name, *others)
         if table is None:
             raise InputError(f"{self.path} has no {name} table (.csv, .tsv, either gzipped, or .parquet).")
         return table
+
+    def _paths_named(self, subfolders: Sequence[str], stem: str) -> list[Path]:
+        """Lists the files and folders that could be the table `stem`, at the end of a chain of subfolders."""
+        folders = [self.path]
+        for subfolder in subfolders:
+            folders = [path for path in _entries(folders) if path.name.lower() == subfolder and path.is_dir()]
+        named = sorted(path for path in _entries(folders) if SUFFIX.sub("", path.name).lower() == stem)
+        tables = [path for path in named if _holds_table(path)]
+        return _without_unpacked_archives(tables)

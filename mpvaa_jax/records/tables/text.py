@@ -1,4 +1,8 @@
-"""Columns of text, held as categoricals so that each distinct value is cleaned once."""
+"""Columns of text, held as categoricals so that each distinct value is cleaned once.
+
+A categorical has a list of distinct values, here called its labels. Its `codes` give each row's place in that list,
+or -1 for a missing value, and have nothing to do with medical codes.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -6,74 +10,231 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Int, Shaped
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "nat", "null", "<na>", "\\n")
+"""How programs write a missing value, in lower case."""
 _PADDING = " \t\r\n\u00a0\u200b\ufeff"
+_QUOTED = r'^=?"([^"]*)"$'
+
+
+def is_text(column: pa.Array) -> bool:
+    """Says whether an Arrow column is stored as text.
+
+    Args:
+        column: The values.
+
+    Returns:
+        Whether it has either of Arrow's two string types.
+    """
+    return pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
+
+
+def as_strings(column: pa.Array) -> pa.Array:
+    """Writes an Arrow column as text.
+
+    Args:
+        column: Values of any type.
+
+    Returns:
+        Strings. Large ones stay large, since they may not fit the ordinary type.
+    """
+    return column if pa.types.is_large_string(column.type) else column.cast(pa.string())
 
 
 def labels(column: pd.Categorical) -> pd.Series:
+    """Lists a column's distinct values.
+
+    Args:
+        column: The column.
+
+    Returns:
+        Its categories as strings, in the order that its codes refer to.
+    """
     return pd.Series(column.categories, dtype="string")
 
 
 def categorical(codes: Int[np.ndarray, " rows"], names: Sequence[str] | pd.Series) -> pd.Categorical:
-    """`names[codes]`. Repeated names merge; a missing name, or code -1, gives a missing value."""
-    merged, unique = pd.factorize(pd.array(names, dtype="string"))
-    return pd.Categorical.from_codes(np.append(merged, -1).astype(np.int32)[codes], unique, validate=False)
+    """Makes the column `names[codes]`.
+
+    Args:
+        codes: Each row's place in `names`, or -1 for a missing value, [rows].
+        names: The values. Repeated names merge, and a missing name gives missing values.
+
+    Returns:
+        The column.
+
+    Examples:
+        >>> list(categorical(np.array([2, 1, 0]), ["a", "b", "a"]))
+        ['a', 'b', 'a']
+    """
+    code_of_name, distinct_names = pd.factorize(pd.array(names, dtype="string"))
+    code_of_name = np.append(code_of_name, -1).astype(np.int32)  # Code -1 picks this last entry.
+    return pd.Categorical.from_codes(code_of_name[codes], distinct_names, validate=False)
 
 
 def constant(value: str | None, rows: int) -> pd.Categorical:
-    return categorical(np.full(rows, -1 if value is None else 0), [value or ""])
+    """Makes a column that is the same in every row.
+
+    Args:
+        value: The value, or None for a missing one.
+        rows: How many rows.
+
+    Returns:
+        The column.
+    """
+    if value is None:
+        return categorical(np.full(rows, -1), [""])
+    return categorical(np.full(rows, 0), [value])
 
 
 def from_arrow(strings: pa.Array) -> pd.Categorical:
-    """Trimmed text, with empty cells missing. A spreadsheet's ="0389" is 0389."""
+    """Makes a column from a table's cells.
+
+    Args:
+        strings: The cells.
+
+    Returns:
+        Trimmed text, with empty cells missing. A spreadsheet's ="0389" is 0389.
+    """
     encoded = pc.dictionary_encode(strings)
     names = pc.utf8_trim(encoded.dictionary, _PADDING)
     if pc.any(pc.ends_with(names, '"')).as_py():
-        names = pc.replace_substring_regex(names, r'^=?"([^"]*)"$', r"\1")
+        names = pc.replace_substring_regex(names, _QUOTED, r"\1")
     names = pc.if_else(pc.equal(names, ""), None, names)
-    return categorical(encoded.indices.fill_null(-1).to_numpy(), pd.Series(pd.arrays.ArrowStringArray(names)))
+    codes = encoded.indices.fill_null(-1).to_numpy()
+    return categorical(codes, pd.Series(pd.arrays.ArrowStringArray(names)))
 
 
 def relabel(column: pd.Categorical, change: Callable[[pd.Series], pd.Series]) -> pd.Categorical:
+    """Changes a column's values, with the work done once for each distinct one.
+
+    Args:
+        column: The column.
+        change: Gives a new value for each label. It may make two alike, or one missing.
+
+    Returns:
+        The changed column.
+
+    Examples:
+        >>> list(relabel(pd.Categorical(["Na", "NA", "K"]), lambda names: names.str.lower()))
+        ['na', 'na', 'k']
+    """
     return categorical(column.codes, change(labels(column)))
 
 
-def per_row(column: pd.Categorical, values: np.ndarray | pd.Series, missing: object) -> np.ndarray:
-    """Spreads one value a category over the rows."""
+def per_row(
+    column: pd.Categorical, values: Shaped[np.ndarray, " labels"] | pd.Series, missing: object
+) -> Shaped[np.ndarray, " rows"]:
+    """Spreads one value for each label over the rows.
+
+    Args:
+        column: The column.
+        values: A value for each of its labels, [labels].
+        missing: The value for rows that have no label.
+
+    Returns:
+        Each row's value, [rows].
+
+    Examples:
+        >>> per_row(pd.Categorical(["b", None, "a", "b"]), np.array([10, 20]), missing=-1)
+        array([20, -1, 10, 20])
+    """
     values = np.asarray(values)
-    return np.append(values, np.array(missing, dtype=values.dtype))[column.codes]
+    values = np.append(values, np.array(missing, dtype=values.dtype))  # Code -1 picks this last entry.
+    return values[column.codes]
 
 
 def matches(column: pd.Categorical, pattern: str) -> Bool[np.ndarray, " rows"]:
-    """Which rows hold the regular expression, in any letter case."""
-    return per_row(column, labels(column).str.contains(pattern, case=False).to_numpy(bool), False)
+    """Searches a column, in any letter case.
+
+    Args:
+        column: The column.
+        pattern: A regular expression, which may match anywhere in a value.
+
+    Returns:
+        Which rows match, [rows]. Missing values do not.
+    """
+    label_matches = labels(column).str.contains(pattern, case=False).to_numpy(bool)
+    return per_row(column, label_matches, missing=False)
 
 
 def without_missing(names: pd.Series) -> pd.Series:
-    """Turns NULL, NA and their like into missing values."""
+    """Turns NULL, NA and their like into missing values.
+
+    Args:
+        names: Strings.
+
+    Returns:
+        The same, but missing where a string is in `MISSING`, in any letter case.
+    """
     return names.mask(names.str.lower().isin(MISSING))
 
 
 def choose(mask: Bool[np.ndarray, " rows"], first: pd.Categorical, second: pd.Categorical) -> pd.Categorical:
-    shifted = np.where(second.codes < 0, -1, second.codes.astype(np.int32) + len(first.categories))
-    return categorical(np.where(mask, first.codes, shifted), pd.concat([labels(first), labels(second)]))
+    """Takes each row from one of two columns, as `np.where` does.
+
+    Args:
+        mask: Which rows to take from the first column, [rows].
+        first: The values where the mask is true.
+        second: The values elsewhere.
+
+    Returns:
+        The mixed column.
+    """
+    both_labels = pd.concat([labels(first), labels(second)])
+    second_codes = np.where(second.codes < 0, -1, second.codes.astype(np.int32) + len(first.categories))
+    return categorical(np.where(mask, first.codes, second_codes), both_labels)
 
 
 def combine(columns: Sequence[pd.Categorical], join: Callable[..., pd.Series]) -> pd.Categorical:
-    """`join(*columns)`, computed once for each combination that occurs."""
-    key = np.zeros(len(columns[0]), np.int64)
+    """Computes `join(*columns)`, once for each combination of values that occurs.
+
+    Args:
+        columns: Columns of one length.
+        join: Takes a Series of strings for each column, and gives a Series of strings.
+
+    Returns:
+        The joined column.
+
+    Examples:
+        >>> columns = [pd.Categorical(["ICD9", "NDC"]), pd.Categorical(["4280", "51"])]
+        >>> list(combine(columns, lambda system, code: system + "/" + code))
+        ['ICD9/4280', 'NDC/51']
+    """
+    # A row's key has one digit for each column: 0 for a missing value, and otherwise the code plus 1.
+    keys = np.zeros(len(columns[0]), np.int64)
     for column in columns:
-        key = key * (len(column.categories) + 1) + column.codes + 1
-    _, first, inverse = np.unique(key, return_index=True, return_inverse=True)
-    return categorical(inverse, join(*(pd.Series(column[first]).astype("string") for column in columns)))
+        base = len(column.categories) + 1
+        keys = keys * base + column.codes + 1
+    _, first_rows, combination = np.unique(keys, return_index=True, return_inverse=True)
+    arguments = [pd.Series(column[first_rows]).astype("string") for column in columns]
+    return categorical(combination, join(*arguments))
 
 
 def concatenate(columns: Sequence[pd.Categorical]) -> pd.Categorical:
-    """The columns end to end, with the categories that occur, sorted."""
-    used = [labels(c)[np.bincount(c.codes + 1, minlength=len(c.categories) + 1)[1:] > 0] for c in columns]
-    names = pd.Index(sorted(set().union(*used)), dtype="string")
-    small = np.int16 if len(names) < 2**15 - 1 else np.int32
-    codes = [per_row(column, names.get_indexer(column.categories).astype(small), -1) for column in columns]
-    return pd.Categorical.from_codes(np.concatenate([np.zeros(0, small), *codes]), names, validate=False)
+    """Puts columns end to end.
+
+    Args:
+        columns: Any number of columns, each with its own labels.
+
+    Returns:
+        One column, whose labels are those that occur, sorted.
+    """
+    names = _used_labels(columns)
+    code_type = np.int16 if len(names) < np.iinfo(np.int16).max else np.int32
+    pieces = [np.zeros(0, code_type)]
+    for column in columns:
+        new_codes = names.get_indexer(column.categories).astype(code_type)
+        pieces.append(per_row(column, new_codes, missing=-1))
+    return pd.Categorical.from_codes(np.concatenate(pieces), names, validate=False)
+
+
+def _used_labels(columns: Sequence[pd.Categorical]) -> pd.Index:
+    """Lists the labels that at least one row has, sorted."""
+    used: set[str] = set()
+    for column in columns:
+        # The codes are moved up by one, so that missing values are counted first and can be cut off.
+        row_counts = np.bincount(column.codes + 1, minlength=len(column.categories) + 1)[1:]
+        used.update(labels(column)[row_counts > 0])
+    return pd.Index(sorted(used), dtype="string")

@@ -1,0 +1,180 @@
+"""Streams one part of a table as Arrow columns, whether it is delimited text, Parquet or a DataFrame."""
+
+import contextlib
+import itertools
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet
+from jaxtyping import Int
+
+from mpvaa_jax.errors import InputError
+from mpvaa_jax.records.tables import text
+from mpvaa_jax.records.tables.delimited import Columns, DelimitedFile, column_name
+from mpvaa_jax.records.tables.reading import Reading
+
+_PARQUET_BATCH_ROWS = 1 << 18
+_TEXT_BATCHES_JOINED = 3
+_FREE_TEXT_COLUMNS = {
+    "text",
+    "note_text",
+    "name",
+    "term",
+    "concept_name",
+    "long_title",
+    "value",
+    "value_source_value",
+    "text_value",
+    "description",
+    "lexical_variant",
+}
+"""The columns that may hold line breaks. In any other, a line break means that a quote was not closed."""
+
+
+class Part:
+    """One file or DataFrame of a table.
+
+    Args:
+        table_name: The table that it belongs to.
+        source: The file or the DataFrame.
+        expected: Column names that help to find the header of a text file under its title rows.
+        reading: What the data set's tables share.
+
+    Attributes:
+        label: What messages call the part.
+        columns: Its column names, as `column_name` spells them.
+        delimiter: The delimiter of a text file, and otherwise empty.
+        decimal_marks: For each column that has been searched for them, the decimal marks that its values prove.
+        date_orders: The orders of day and month that its values prove, or None until they have been searched for.
+
+    Raises:
+        InputError: The file's header cannot be read.
+    """
+
+    def __init__(self, table_name: str, source: Path | pd.DataFrame, expected: Sequence[str], reading: Reading) -> None:
+        self.table_name = table_name
+        self.reading = reading
+        self.label = f"The {table_name} table" if isinstance(source, pd.DataFrame) else str(source)
+        self.delimiter = ""
+        self.decimal_marks: dict[str, set[str]] = {}
+        self.date_orders: set[str] | None = None
+        self._source = source
+        self._text_file: DelimitedFile | None = None
+        if isinstance(source, pd.DataFrame):
+            self._headers = list(source.columns)
+        elif source.suffix.lower() == ".parquet":
+            self._headers = _parquet_headers(source)
+        else:
+            self._text_file = DelimitedFile(source, expected, reading.options)
+            self._headers = self._text_file.columns
+            self.delimiter = self._text_file.delimiter
+        self.columns = [column_name(header) for header in self._headers]
+
+    def batches(self, names: Sequence[str]) -> Iterator[tuple[Columns, Int[np.ndarray, " rows"]]]:
+        """Reads some columns from the top, many rows at a time.
+
+        Args:
+            names: The columns, each of which the part must have.
+
+        Yields:
+            The columns of a batch, and the number of each of its rows in the part, from 1, [rows]. A part with no
+            rows gives an empty batch.
+
+        Raises:
+            InputError: The file is damaged, or a value is longer than `data.max_field_bytes`.
+        """
+        first_row = 1
+        for columns in self._read(names):
+            self._check_value_lengths(columns)
+            row_count = len(columns[names[0]])
+            yield columns, np.arange(first_row, first_row + row_count)
+            first_row += row_count
+        if first_row == 1:
+            yield {name: pa.array([], pa.string()) for name in names}, np.arange(0)
+
+    def _check_value_lengths(self, columns: Columns) -> None:
+        limit = self.reading.options.max_field_bytes
+        for name, values in columns.items():
+            if not text.is_text(values) or values.nbytes <= limit:
+                continue
+            longest = pc.max(pc.binary_length(values)).as_py() or 0
+            if longest > limit:
+                raise InputError(
+                    f"{self.label}: a value of {name} is longer than data.max_field_bytes ({limit:,}). "
+                    "Look for a quote that is not closed, or raise the limit."
+                )
+
+    def _read(self, names: Sequence[str]) -> Iterator[Columns]:
+        """Yields the named columns in whatever batches suit the source."""
+        if self._text_file is not None:
+            yield from _read_ahead(self._text_file.batches(names, _FREE_TEXT_COLUMNS))
+        elif isinstance(self._source, pd.DataFrame):
+            yield {name: _from_pandas(self._source.iloc[:, self.columns.index(name)]) for name in names}
+        else:
+            headers = {name: self._headers[self.columns.index(name)] for name in names}
+            yield from _parquet_batches(self._source, headers)
+
+
+def _damaged(path: Path, error: Exception) -> InputError:
+    return InputError(f"{path} is truncated or damaged ({error}). Copy it again.")
+
+
+def _parquet_headers(path: Path) -> list[str]:
+    try:
+        return pyarrow.parquet.read_schema(path).names
+    except (pa.ArrowException, OSError) as error:
+        raise _damaged(path, error) from None
+
+
+def _parquet_batches(path: Path, headers: dict[str, str]) -> Iterator[Columns]:
+    """Yields some columns of a Parquet file. `headers` maps each column's name to its spelling in the file."""
+    try:
+        file = pyarrow.parquet.ParquetFile(path)
+        for batch in file.iter_batches(_PARQUET_BATCH_ROWS, columns=list(headers.values())):
+            yield {name: _plain_array(batch[header]) for name, header in headers.items()}
+    except (pa.ArrowException, OSError) as error:
+        raise _damaged(path, error) from None
+
+
+def _read_ahead(batches: Generator[Columns, None, None]) -> Iterator[Columns]:
+    """Parses the next few batches on another thread, and joins them: each chunk has a fixed cost."""
+    with contextlib.closing(batches), ThreadPoolExecutor(1) as pool:
+        pending = pool.submit(_join_next, batches)
+        while True:
+            columns = pending.result()
+            if not columns:
+                return
+            pending = pool.submit(_join_next, batches)
+            yield columns
+
+
+def _join_next(batches: Iterator[Columns]) -> Columns:
+    """Puts the next few batches end to end. There are no columns once the batches have run out."""
+    taken = list(itertools.islice(batches, _TEXT_BATCHES_JOINED))
+    if not taken:
+        return {}
+    joined = {}
+    for name in taken[0]:
+        joined[name] = pa.concat_arrays([batch[name] for batch in taken])
+    return joined
+
+
+def _plain_array(values: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """Gives the values in one piece, and without dictionary encoding."""
+    if isinstance(values, pa.ChunkedArray):
+        values = values.combine_chunks()
+    if pa.types.is_dictionary(values.type):
+        return values.dictionary_decode()
+    return values
+
+
+def _from_pandas(column: pd.Series) -> pa.Array:
+    if column.dtype == object:
+        # Inference would give every timestamp the first one's zone, and rejects numbers mixed with text.
+        column = column.astype("string")
+    return _plain_array(pa.array(column, from_pandas=True))
