@@ -5,17 +5,23 @@ import re
 from mpvaa_jax.records.notes.words import POSSESSIVE
 
 _ASIDE = re.compile(r"\([^)]*\)|\[[^\]]*\]|\*[^*]*\*")
+"""Anything in brackets or between asterisks."""
 _FILLER = re.compile(
     r"\b(?:not (?:elsewhere classified|otherwise specified)|nos|nec|unspecified(?: type| site)?|"
     r"other(?: and| specified)?|(?:initial|subsequent) encounter|(?:personal )?history of)\b"
 )
+"""The wording of a classification, which notes leave out."""
 _QUALIFIER = re.compile(r",|;|:| - |\b(?:without|with|due to|not stated|except|in diseases|in conditions)\b")
+"""Where a title's main phrase ends."""
 _MODIFIER = re.compile(r"\b(?:essential|benign|acquired|primary|acute|chronic)\b")
 _DOSE = re.compile(
     r"\b\d+(?:\.\d+)? ?(?:%|(?:mg|mcg|ml|g|meq|unt|units?|hr|actuat)\b)(?:/\w+)?|"
     r"\b(?:oral|tablet|capsule|injection|injectable|solution|suspension|extended release|hcl|flush|liquid)\b"
 )
+"""A drug's strength or form."""
 _DANGLING = re.compile(r"^(?:(?:and|or|of|in|the|to|for)\b ?)+|(?: (?:and|or|of|in|the|to|for|as))+$")
+"""Joining words that are left at either end once the rest is gone."""
+_WORD = re.compile(r"[^\W_]+")
 # Alone, these say nothing about which code is meant.
 _VAGUE = frozenset(
     "acute chronic benign malignant disease disorder condition complication symptom sign injury procedure "  # noqa: SIM905
@@ -25,21 +31,56 @@ _VAGUE = frozenset(
     "blood urine heart lung liver kidney skin pulse forearm site syndrome personal family contact activity "
     "accident counseling prescription exercise enzyme vitamin endocrine fusion incision excision perfusion".split()
 )
-_SHORTEST = 4
+_FEWEST_CHARACTERS = 4
 
 
 def is_vague(phrase: str) -> bool:
-    return all(word in _VAGUE or word.removesuffix("s") in _VAGUE or word.isdigit() for word in phrase.split())
+    """Says whether a phrase is too general to stand for a code.
+
+    Args:
+        phrase: Words in lower case, parted by spaces.
+
+    Returns:
+        Whether it has nothing but numbers and words such as "acute" and "disorders".
+    """
+    return all(_is_vague_word(word) for word in phrase.split())
+
+
+def _is_vague_word(word: str) -> bool:
+    return word in _VAGUE or word.removesuffix("s") in _VAGUE or word.isdigit()
 
 
 def phrases(name: str, kind: str) -> list[str]:
-    """From the fullest to the shortest: "Benign essential hypertension" is also looked for as its last word."""
-    name = _ASIDE.sub(" ", re.sub(POSSESSIVE, "", name.lower()))
+    """Lists the phrases by which a note may mention a code.
+
+    Args:
+        name: The code's title, or the drug's name.
+        kind: The code's kind. A medication's name loses its strength and form.
+
+    Returns:
+        Up to three phrases in lower case, from the fullest to the shortest. A vague title has none.
+
+    Examples:
+        >>> phrases("Benign essential hypertension", "diagnosis")
+        ['benign essential hypertension', 'hypertension']
+        >>> phrases("Lisinopril 10 MG Oral Tablet", "medication")
+        ['lisinopril']
+    """
+    title = re.sub(POSSESSIVE, "", name.lower())
+    title = _ASIDE.sub(" ", title)
     if kind == "medication":
-        name = _DOSE.sub(" ", name)
-    head, found = _QUALIFIER.split(name)[0], []
-    for form in (name, head, _MODIFIER.sub(" ", head)):
-        phrase = _DANGLING.sub("", " ".join(re.findall(r"[^\W_]+", _FILLER.sub(" ", form))))
-        if len(phrase) >= _SHORTEST and not is_vague(phrase) and phrase not in found:
-            found.append(phrase)
-    return found
+        title = _DOSE.sub(" ", title)
+    main_phrase, *_qualifiers = _QUALIFIER.split(title)
+    unmodified = _MODIFIER.sub(" ", main_phrase)
+    kept = []
+    for form in (title, main_phrase, unmodified):
+        phrase = _tidy(form)
+        if len(phrase) >= _FEWEST_CHARACTERS and not is_vague(phrase) and phrase not in kept:
+            kept.append(phrase)
+    return kept
+
+
+def _tidy(form: str) -> str:
+    """Takes out filler, punctuation and dangling words."""
+    words = _WORD.findall(_FILLER.sub(" ", form))
+    return _DANGLING.sub("", " ".join(words))

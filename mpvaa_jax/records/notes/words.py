@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,109 +18,242 @@ STOP_WORDS = (
     r".|an|the|and|or|of|in|on|at|to|for|by|with|from|as|is|was|are|were|be|been|has|had|have|"
     r"he|she|it|his|her|its|they|their|this|that|which|who|will|also"
 )
-"""A pattern of the words that say nothing alone."""
-_REMOVED = r"\[\*\*[^\]]*\*\*\]"
+"""A pattern of the words that say nothing alone, among them every word of one character."""
 POSSESSIVE = r"['’][sS]\b"
-_WORD = re.compile(rf"{_REMOVED}|{POSSESSIVE}|([^\W_]+)")
-_BREAK = "qqbreakqq"
+"""A pattern of the ending 's, which is no word."""
+_REDACTION = r"\[\*\*[^\]]*\*\*\]"
+"""What MIMIC-III puts in place of a name or a date, such as [**2101-3-4**]."""
+_CLAUSE_END = _REDACTION + r"|[.,]\s|[;:!?]|\n\s*\n"
+_CLAUSE_MARKER = "qqbreakqq"
+"""A made-up word that stands for the end of a clause while a text is split into words."""
 _SEPARATOR = r"[^\pL\pN'’]+|['’]"
-_BLOCK_BYTES = 4 << 20
+_WORD = re.compile(rf"{_REDACTION}|{POSSESSIVE}|(?P<word>[^\W_]+)")
+"""A word, or one of the two things that must be passed over because they hold letters too."""
+_BLOCK_CHARACTERS = 4 << 20
 
 
 def singular(words: pd.Series) -> pd.Series:
-    """Drops a plural s from words of five letters or more, so that "aids" stays apart from "aid"."""
+    """Drops a plural s from words of five letters or more, so that "aids" stays apart from "aid".
+
+    Args:
+        words: Words in lower case.
+
+    Returns:
+        The same words, singular. Those that end in ss, is or us stay as they are.
+    """
     return words.str.replace(r"^([a-z]{3,}[^siu\d])s$", r"\1", regex=True)
 
 
 @dataclass(frozen=True)
 class Words:
-    """The words of several texts, end to end, lower case and singular."""
+    """The words of several texts, end to end, lower case and singular.
+
+    Attributes:
+        word: Each word's place in `spellings`, [words].
+        text: The number of the text that each word is in, [words].
+        clause: A number that changes between texts, and at punctuation that no phrase crosses, [words].
+        spellings: The distinct words.
+
+    Examples:
+        >>> words = Words.of(["Chest pains; no fever", "Pain"])
+        >>> words.spellings[words.word].tolist()
+        ['chest', 'pain', 'no', 'fever', 'pain']
+        >>> words.text, words.clause
+        (array([0, 0, 0, 0, 1]), array([0, 0, 1, 1, 2]))
+    """
 
     word: Int[np.ndarray, " words"]
-    """Places in `spellings`."""
     text: Int[np.ndarray, " words"]
     clause: Int[np.ndarray, " words"]
-    """Changes between texts, and at punctuation that no phrase crosses."""
     spellings: pd.Index
 
     @classmethod
     def of(cls, texts: Iterable[str] | pd.Series) -> "Words":
-        lower = pc.utf8_lower(pa.chunked_array([pa.array(texts, pa.large_string())]).combine_chunks())
-        lower = pc.replace_substring_regex(lower, _REMOVED + r"|[.,]\s|[;:!?]|\n\s*\n", f" {_BREAK} ")
-        lists = pc.split_pattern(pc.replace_substring_regex(lower, f"{POSSESSIVE}|{_SEPARATOR}", " "), " ")
-        encoded = pc.dictionary_encode(lists.flatten())
-        raw = pd.Series(encoded.dictionary, dtype="string")
-        merged, spellings = pd.factorize(singular(raw).mask(raw.isin(["", _BREAK])))
-        indices, text = encoded.indices.to_numpy(), pc.list_parent_indices(lists).to_numpy()
-        clause = np.cumsum((raw == _BREAK).to_numpy(bool)[indices]) + text
-        real = merged[indices] >= 0
-        return cls(merged[indices][real], text[real], clause[real], pd.Index(spellings, dtype=object))
+        """Splits texts into words, which are runs of letters and digits.
 
-    def firsts(self, texts: int) -> Int[np.ndarray, " texts+1"]:
+        Args:
+            texts: The texts.
+
+        Returns:
+            Their words.
+        """
+        pieces_by_text = _split_into_pieces(texts)
+        encoded = pc.dictionary_encode(pieces_by_text.flatten())
+        distinct_pieces = pd.Series(encoded.dictionary, dtype="string")
+        piece = encoded.indices.to_numpy()
+        text = pc.list_parent_indices(pieces_by_text).to_numpy()
+
+        ends_clause = (distinct_pieces == _CLAUSE_MARKER).to_numpy(bool)
+        clause = np.cumsum(ends_clause[piece]) + text
+
+        is_no_word = distinct_pieces.isin(["", _CLAUSE_MARKER])
+        word_of_piece, spellings = pd.factorize(singular(distinct_pieces).mask(is_no_word))
+        is_word = word_of_piece[piece] >= 0
+        return cls(
+            word=word_of_piece[piece[is_word]],
+            text=text[is_word],
+            clause=clause[is_word],
+            spellings=pd.Index(spellings, dtype=object),
+        )
+
+    def firsts(self, texts: int) -> Int[np.ndarray, " {texts}+1"]:
+        """Finds where each text starts.
+
+        Args:
+            texts: How many texts there are, which the words cannot tell if the last ones are empty.
+
+        Returns:
+            The place of each text's first word, followed by the number of words, [texts + 1].
+        """
         return offsets(np.bincount(self.text, minlength=texts))
 
 
+def _split_into_pieces(texts: Iterable[str] | pd.Series) -> pa.Array:
+    """Gives a list for each text, of words in lower case, clause markers and empty strings."""
+    # Arrow may give a long column in several chunks.
+    strings = pa.chunked_array([pa.array(texts, pa.large_string())]).combine_chunks()
+    strings = pc.utf8_lower(strings)
+    strings = pc.replace_substring_regex(strings, _CLAUSE_END, f" {_CLAUSE_MARKER} ")
+    strings = pc.replace_substring_regex(strings, f"{POSSESSIVE}|{_SEPARATOR}", " ")
+    return pc.split_pattern(strings, " ")
+
+
 def word_starts(text: str) -> Int[np.ndarray, " words"]:
-    """The character offset of each word that `Words` finds."""
-    return np.array([match.start() for match in _WORD.finditer(text) if match[1]], np.int64)
+    """Finds where the words of one text start, so that character offsets can be turned into word numbers.
+
+    Args:
+        text: The text.
+
+    Returns:
+        The character offset of each word that `Words` finds, [words].
+    """
+    starts = [match.start() for match in _WORD.finditer(text) if match["word"]]
+    return np.array(starts, np.int64)
 
 
 def blocks(texts: pd.Series, owner: Int[np.ndarray, " texts"]) -> Iterator[tuple[int, pd.Series]]:
-    """The texts in runs of a few megabytes, each with the place of its first. An owner's texts stay together."""
-    block = texts.str.len().to_numpy(np.int64).cumsum() // _BLOCK_BYTES
-    block = block[np.searchsorted(owner, owner)]
-    for first, stop in itertools.pairwise([*np.flatnonzero(np.diff(block, prepend=-1)), len(texts)]):
-        yield int(first), texts.iloc[first:stop]
+    """Divides texts into runs of a few megabytes, so that the words of only one run are held at a time.
+
+    Args:
+        texts: The texts.
+        owner: The patient or visit of each, in rising order, [texts]. An owner's texts stay in one run.
+
+    Yields:
+        The place of a run's first text, and its texts.
+    """
+    block = texts.str.len().to_numpy(np.int64).cumsum() // _BLOCK_CHARACTERS
+    owners_first_text = np.searchsorted(owner, owner)
+    block = block[owners_first_text]
+    block_starts = np.flatnonzero(np.diff(block, prepend=-1))
+    for start, stop in itertools.pairwise([*block_starts, len(texts)]):
+        yield int(start), texts.iloc[start:stop]
+
+
+class _Level(NamedTuple):
+    """The nodes of a trie at one depth. Each stands for the first few words of some phrase."""
+
+    edges: pd.Index
+    """For each node, the key of the edge that leads to it."""
+    phrase: Int[np.ndarray, " nodes"]
+    """For each node, the first phrase that ends there, or -1."""
 
 
 class Matcher:
-    """A trie over words, walked from every position of the text at once."""
+    """Finds phrases in texts, with a trie over words that is walked from every position at once.
+
+    Args:
+        phrases: The phrases. They are split into words as texts are, so letter case and plurals do not count.
+
+    Attributes:
+        same_as: For each phrase, the first that has the same words, [phrases].
+
+    Examples:
+        >>> matcher = Matcher(["heart", "heart failure"])
+        >>> matcher.find(Words.of(["Heart failure. Enlarged heart; failure to thrive"]))
+           start  stop  phrase
+        0      0     2       1
+        1      3     4       0
+    """
 
     def __init__(self, phrases: Iterable[str] | pd.Series) -> None:
         phrases = pd.Series(phrases, dtype="string")
+        phrase_count = len(phrases)
         words = Words.of(phrases)
+        first_words = words.firsts(phrase_count)
+        lengths = np.diff(first_words)
+        self.same_as = np.arange(phrase_count)
         self._spellings = words.spellings
-        firsts = words.firsts(len(phrases))
-        lengths, node = np.diff(firsts), np.zeros(len(phrases), np.int64)
-        self._levels: list[tuple[pd.Index, np.ndarray]] = []
-        self.same_as = np.arange(len(phrases))
-        """For each phrase, the first that has the same words."""
+        self._levels: list[_Level] = []
+
+        # All phrases start at the root. Each round takes those that are long enough one word deeper.
+        node = np.zeros(phrase_count, np.int64)
         for depth in range(lengths.max(initial=0)):
-            alive = np.flatnonzero(lengths > depth)
-            node[alive], edges = pd.factorize(node[alive] * len(self._spellings) + words.word[firsts[alive] + depth])
-            ending = alive[lengths[alive] == depth + 1]
-            phrase = np.full(len(edges), len(phrases))
-            np.minimum.at(phrase, node[ending], ending)
-            self.same_as[ending] = phrase[node[ending]]
-            self._levels.append((pd.Index(edges), np.where(phrase < len(phrases), phrase, -1)))
+            continuing = np.flatnonzero(lengths > depth)
+            next_word = words.word[first_words[continuing] + depth]
+            next_node, edges = pd.factorize(self._edge_keys(node[continuing], next_word))
+            node[continuing] = next_node
+
+            ending = continuing[lengths[continuing] == depth + 1]
+            first_phrase = np.full(len(edges), phrase_count)
+            np.minimum.at(first_phrase, node[ending], ending)
+            first_phrase[first_phrase == phrase_count] = -1
+            self.same_as[ending] = first_phrase[node[ending]]
+            self._levels.append(_Level(pd.Index(edges), first_phrase))
 
     def find(self, words: Words) -> pd.DataFrame:
-        """Columns start, stop and phrase: the leftmost longest matches, which do not overlap."""
-        known = np.append(self._spellings.get_indexer(words.spellings)[words.word], -1)
-        clause = np.append(words.clause, -1)
-        length, found = np.zeros(len(known), np.int64), np.full(len(known), -1)
-        start = np.flatnonzero(known >= 0)
-        node = np.zeros(len(start), np.int64)
-        for depth, (edges, phrase) in enumerate(self._levels):
-            word = known[start + depth]
-            node = edges.get_indexer(node * len(self._spellings) + word)
-            alive = (node >= 0) & (word >= 0) & (clause[start + depth] == clause[start])
-            start, node = start[alive], node[alive]
-            complete = phrase[node] >= 0
-            length[start[complete]], found[start[complete]] = depth + 1, phrase[node[complete]]
+        """Finds the leftmost longest matches. They do not overlap, and none crosses the end of a clause.
+
+        Args:
+            words: The texts to search.
+
+        Returns:
+            A row for each match, in order. `start` and `stop` are places among all the words, and `phrase` is the
+            number of the phrase.
+        """
+        length, phrase = self._longest_matches(words)
         start = np.flatnonzero(length)
         start = start[_leftmost(start, start + length[start])]
-        return pd.DataFrame({"start": start, "stop": start + length[start], "phrase": found[start]})
+        return pd.DataFrame({"start": start, "stop": start + length[start], "phrase": phrase[start]})
+
+    def _edge_keys(self, node: Int[np.ndarray, " walks"], word: Int[np.ndarray, " walks"]) -> Int[np.ndarray, " walks"]:
+        """Gives one number for each pair of a node and a word that follows it."""
+        return node * len(self._spellings) + word
+
+    def _longest_matches(self, words: Words) -> tuple[Int[np.ndarray, " places"], Int[np.ndarray, " places"]]:
+        """Gives the length and the number of the longest phrase that starts at each word, or 0 and -1."""
+        # A word that is in no phrase is -1. One more of those at the end stops every walk before it runs off.
+        trie_word = np.append(self._spellings.get_indexer(words.spellings)[words.word], -1)
+        clause = np.append(words.clause, -1)
+        length = np.zeros(len(trie_word), np.int64)
+        phrase = np.full(len(trie_word), -1)
+
+        start = np.flatnonzero(trie_word >= 0)
+        node = np.zeros(len(start), np.int64)
+        for depth, level in enumerate(self._levels):
+            next_word = trie_word[start + depth]
+            node = level.edges.get_indexer(self._edge_keys(node, next_word))
+            in_same_clause = clause[start + depth] == clause[start]
+            continues = (node >= 0) & (next_word >= 0) & in_same_clause
+            start = start[continues]
+            node = node[continues]
+
+            ends_phrase = level.phrase[node] >= 0
+            length[start[ends_phrase]] = depth + 1
+            phrase[start[ends_phrase]] = level.phrase[node[ends_phrase]]
+        return length, phrase
 
 
 def _leftmost(start: Int[np.ndarray, " matches"], stop: Int[np.ndarray, " matches"]) -> Bool[np.ndarray, " matches"]:
-    """A greedy pass from the left, run on all clusters of overlapping matches side by side."""
-    kept = start >= np.concatenate([[0], np.maximum.accumulate(stop)[:-1]])[: len(start)]
-    following = np.searchsorted(start, stop)
-    front = np.flatnonzero(kept)
-    while len(front):
-        front = following[front]
-        front = front[front < len(start)]
-        front = front[~kept[front]]
-        kept[front] = True
+    """Says which matches a greedy pass from the left keeps. All clusters of overlapping ones are done side by side."""
+    # A match that no earlier one reaches opens a cluster, and is always kept.
+    kept = np.ones(len(start), bool)
+    kept[1:] = start[1:] >= np.maximum.accumulate(stop)[:-1]
+    next_clear_match = np.searchsorted(start, stop)
+    latest_kept = np.flatnonzero(kept)
+    while len(latest_kept):
+        candidates = next_clear_match[latest_kept]
+        candidates = candidates[candidates < len(start)]
+        # A candidate that is kept already opens the next cluster, so the one before it is finished.
+        latest_kept = candidates[~kept[candidates]]
+        kept[latest_kept] = True
     return kept
