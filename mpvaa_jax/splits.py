@@ -1,9 +1,10 @@
-"""Patients to train, validation and test."""
+"""Divides the patients between training, validation and test."""
 
 from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Shaped
 
 from mpvaa_jax.arrays import hash_ids
 from mpvaa_jax.config import SplitConfig
@@ -14,21 +15,51 @@ from mpvaa_jax.records.tables.table import Table
 
 __all__ = ["PARTS", "split_patients"]
 
+_HASH_RANGE = 2.0**64
+
 
 def split_patients(cohort: Cohort, config: SplitConfig, fixed: Mapping[str, str] | None = None) -> pd.Series:
-    """Each patient's part: by `fixed`, else `split.file`, else the data set's own split, else a hash of the id.
+    """Gives each patient a part: by `fixed`, else `split.file` or the data set's own split, else a hash of the id.
 
     The hash depends on nobody else, so adding patients moves no one.
+
+    Args:
+        cohort: The records.
+        config: The `split.*` settings. A file takes the place of the data set's own split.
+        fixed: Parts that must be kept, by patient id, such as those of an earlier run.
+
+    Returns:
+        One of `PARTS` for each patient, indexed by `cohort.patient_ids`.
+
+    Raises:
+        InputError: `split.file` cannot be read, or names none of the patients.
+
+    Examples:
+        >>> parts = split_patients(mpvaa.read("data/records"), SplitConfig(), fixed={"pt0003x": "test"})
+        >>> parts["pt0003x"]
+        'test'
     """
-    ids = cohort.patient_ids
-    share = hash_ids(ids, f"split {config.seed}") / 2.0**64
-    hashed = np.array(PARTS)[np.searchsorted(np.cumsum(config.fractions[:2]), share, side="right")]
-    listed = cohort.parts
-    if config.file:
-        listed = read_split(Table.of(config.file, "split"))
-        if not ids.isin(list(listed)).any():
-            raise InputError(f"split.file {config.file} names none of the cohort's patients.")
-    parts = pd.Series(ids.map({**listed, **(fixed or {})}), ids, dtype=object, name="part")
+    patient_ids = cohort.patient_ids
+    listed = _listed_parts(cohort, config)
+    given = {**listed, **(fixed or {})}
+    parts = pd.Series(patient_ids.map(given), patient_ids, dtype=object, name="part")
     if listed and parts.isna().any():
         warn(f"{parts.isna().sum():,} patients are not in the given split, and are placed by split.fractions.")
-    return parts.where(parts.notna(), hashed)
+    return parts.where(parts.notna(), _hashed_parts(patient_ids, config))
+
+
+def _listed_parts(cohort: Cohort, config: SplitConfig) -> dict[str, str]:
+    """Gives the parts in `split.file` if there is one, and otherwise the data set's own, which may be empty."""
+    if not config.file:
+        return cohort.parts
+    listed = read_split(Table.of(config.file, "split"))
+    if not cohort.patient_ids.isin(list(listed)).any():
+        raise InputError(f"split.file {config.file} names none of the cohort's patients.")
+    return listed
+
+
+def _hashed_parts(patient_ids: pd.Index, config: SplitConfig) -> Shaped[np.ndarray, " patients"]:
+    """Hashes each id to a point between 0 and 1, and cuts that line by `split.fractions`."""
+    points = hash_ids(patient_ids, f"split {config.seed}") / _HASH_RANGE
+    boundaries = np.cumsum(config.fractions[:2])
+    return np.array(PARTS)[np.searchsorted(boundaries, points, side="right")]

@@ -23,14 +23,10 @@ from mpvaa_jax.records.synthetic import synthetic_tables
 )
 def test_inspect_reproduces_counts_made_with_pandas(data, capsys, name, expected):
     assert cli("inspect", data / name, "--json") == 0
-    found = json.loads(capsys.readouterr().out)
-    assert [
-        found["format"],
-        found["patients"],
-        found["returning_patients"],
-        found["visits"],
-        *found["codes"].values(),
-    ][: len(expected)] == expected
+    report = json.loads(capsys.readouterr().out)
+    counts = [report[key] for key in ("format", "patients", "returning_patients", "visits")]
+    counts += report["codes"].values()
+    assert counts[: len(expected)] == expected
     assert cli("inspect", data / name) == 0
     assert "Commonest codes" in capsys.readouterr().out
 
@@ -80,10 +76,8 @@ def as_mimic(frames, version):
         "labevents": labs.assign(itemid=labs.item, valuenum=labs.value, charttime=None),
     }
     if version == 3:
-        return {
-            "": hosp
-            | {"noteevents": pd.concat([notes.assign(category="Discharge summary"), notes.assign(category="Nursing")])}
-        }
+        all_notes = pd.concat([notes.assign(category="Discharge summary"), notes.assign(category="Nursing")])
+        return {"": hosp | {"noteevents": all_notes}}
     return {"hosp": hosp, "note": {"discharge": notes}}
 
 
@@ -110,20 +104,10 @@ def as_meds(frames, dialect):
             notes.assign(code="NOTE", time=notes.end, text_value=notes.text),
         ]
     ).rename(columns={"patient_id": "subject_id"})
-    return {
-        "data/train": {
-            "0": events[
-                [
-                    "subject_id",
-                    "time",
-                    "code",
-                    "numeric_value",
-                    "text_value",
-                    *["visit_id"] * (dialect != "slash"),
-                ]
-            ]
-        }
-    }
+    columns = ["subject_id", "time", "code", "numeric_value", "text_value"]
+    if dialect != "slash":
+        columns.append("visit_id")
+    return {"data/train": {"0": events[columns]}}
 
 
 def as_omop(frames):
@@ -185,10 +169,10 @@ WRITERS = {
 @pytest.mark.parametrize("writer", WRITERS)
 def test_one_cohort_reads_back_the_same_from_each_format(tmp_path, writer, seed):
     frames = frames_of(15, seed)
-    found = mpvaa.read(write(WRITERS[writer](frames), tmp_path))
-    assert found.format == writer.split()[0]
-    assert essence(found) == essence(mpvaa.Cohort.from_frames(**frames))
-    assert found.visits.age.between(70, 73).all()
+    cohort = mpvaa.read(write(WRITERS[writer](frames), tmp_path))
+    assert cohort.format == writer.split()[0]
+    assert essence(cohort) == essence(mpvaa.Cohort.from_frames(**frames))
+    assert cohort.visits.age.between(70, 73).all()
 
 
 def test_meds_without_visits_has_one_a_day_and_takes_a_users_prefixes(tmp_path):

@@ -1,11 +1,12 @@
 """The rules that every format shares, on plain tables."""
 
+import dataclasses
 import gzip
 
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import codes_by_visit, frames_of, write_files, write_frames
+from helpers import codes_by_visit, frames_of, write_files
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax.records.tables import dates
@@ -109,11 +110,9 @@ def test_files_as_people_save_them_give_the_same_cohort(tmp_path, variant):
     frames = {name: frame.assign(visit_id=frame.visit_id.map(numbers)) for name, frame in frames.items()}
     frames["codes"].loc[frames["codes"].code == "4280", "name"] = "Ménière’s"
     frames["notes"].loc[0, "text"] = 'said "café", then; left'
-    clean, found = (
-        mpvaa.Cohort.from_frames(**frames),
-        mpvaa.read(saved(frames, tmp_path / "data", **SAVED[variant])),
-    )
-    assert (found.fingerprint, found.names) == (clean.fingerprint, clean.names)
+    clean = mpvaa.Cohort.from_frames(**frames)
+    untidy = mpvaa.read(saved(frames, tmp_path / "data", **SAVED[variant]))
+    assert (untidy.fingerprint, untidy.names) == (clean.fingerprint, clean.names)
 
 
 def test_parquet_parts_and_frames_give_the_same_cohort(tmp_path, frames, cohort):
@@ -266,37 +265,10 @@ def test_floats_that_lost_digits_are_refused(frames):
         mpvaa.Cohort.from_frames(frames["visits"].assign(patient_id=np.float64(2**60)), frames["codes"])
 
 
-def test_the_cache_is_used_and_rebuilt_when_stale_or_damaged(tmp_path, frames, monkeypatch):
-    from mpvaa_jax.records.formats import plain
-
-    folder, cache, reads, original = (
-        write_frames(frames, tmp_path / "data"),
-        tmp_path / "cache",
-        [],
-        plain.read_tables,
-    )
-    monkeypatch.setattr(plain, "read_tables", lambda *tables: reads.append(1) or original(*tables))
-    listed = sorted(folder.rglob("*"))
-    first, second = (mpvaa.read(folder, cache_dir=cache) for _ in range(2))
-    assert len(reads) == 1
-    for name in ("visits", "codes", "labs", "notes"):
-        pd.testing.assert_frame_equal(getattr(first, name), getattr(second, name))
-    assert (first.names, first.dropped, first.rows) == (second.names, second.dropped, second.rows)
-
-    damaged = next(cache.glob("*/labs.parquet"))
-    content = bytearray(damaged.read_bytes())
-    content[100] ^= 0xFF
-    damaged.write_bytes(content)
-    assert mpvaa.read(folder, cache_dir=cache).fingerprint == first.fingerprint
-    assert len(reads) == 2
-    write_frames({"labs": frames["labs"][:5]}, folder)
-    assert len(mpvaa.read(folder, cache_dir=cache).labs) == 5
-    assert len(list(cache.iterdir())) == 1
-    mpvaa.read(folder, cache_dir=cache, join_hours=1)
-    assert len(reads) == 4
-    with pytest.warns(mpvaa.DataWarning, match="inside the data folder"):
-        mpvaa.read(folder, cache_dir=folder / "cache")
-    assert sorted(folder.rglob("*")) == listed
+def test_every_way_to_a_cohort_gives_the_public_class(cohort, frames):
+    built = mpvaa.Cohort.from_frames(**frames)
+    for made in (cohort, built, cohort.select("pt0003x"), dataclasses.replace(cohort, parts={})):
+        assert type(made) is mpvaa.Cohort
 
 
 def test_lab_items_and_values_as_spreadsheets_leave_them(tmp_path):

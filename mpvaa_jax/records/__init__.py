@@ -1,4 +1,8 @@
-"""Files -> Cohort: one reader a format, over one table layer. No JAX."""
+"""Reads files into a `Cohort`, with one reader for each format over one table layer. Nothing here needs JAX.
+
+`sources` picks a reader in `formats`. The reader hands visits and events to a `builder.Builder`, which applies the
+rules that all formats share and gives `base.Records`. `cohort.Cohort` adds what the rest of the package asks of them.
+"""
 
 from mpvaa_jax.records.cohort import Cohort
 

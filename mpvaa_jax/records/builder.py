@@ -1,7 +1,6 @@
-"""Turns a reader's visits and events into a Cohort: the rules that every format shares."""
+"""Turns a reader's visits and events into records, by the rules that every format shares."""
 
 from collections import defaultdict
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,89 +8,58 @@ import pyarrow as pa
 from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.errors import InputError, warn
+from mpvaa_jax.records.base import HIGH, LOW, NO_RANGE, NORMAL, Records
 from mpvaa_jax.records.codes.keys import code_keys
-from mpvaa_jax.records.cohort import HIGH, LOW, NO_RANGE, NORMAL, Cohort
+from mpvaa_jax.records.dropped import count_dropped
+from mpvaa_jax.records.growing import GrowingTable
 from mpvaa_jax.records.placing import Events, Placer
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.table import Reading
+from mpvaa_jax.records.units import PLAUSIBLE
+from mpvaa_jax.records.visits import tidy_visits
 
-PLAUSIBLE = {"age": (0.0, 130.0), "weight_kg": (0.2, 700.0), "height_cm": (20.0, 275.0)}
 _NO_RESULT = r"_+|#[A-Za-z/0]+[!?]"
 """A masked value, or a spreadsheet's error."""
-_VISIT_COLUMNS = {
-    "patient_id": "string", "visit_id": "string", "start": float, "end": float, "age": float,
-    "gender": "string", "weight_kg": float, "height_cm": float, "type": "string", "died": bool,
-}  # fmt: skip
-_TABLES: dict[str, dict[str, Any]] = {
-    "codes": {"visit": np.int32, "code": "category", "source": "category", "time": float},
-    "labs": {
-        "visit": np.int32, "item": "category", "value": np.float32, "text": "category", "level": np.int8,
-        "time": float,
-    },
-    "notes": {"visit": np.int32, "note_id": "category", "text": "string", "time": float},
-}  # fmt: skip
+_LARGEST_VALUE = 3e38
+"""About the most that a float32 holds."""
+_CODE_COLUMNS = {"visit": np.int32, "code": "category", "source": "category", "time": float}
+_LAB_COLUMNS = {
+    "visit": np.int32,
+    "item": "category",
+    "value": np.float32,
+    "text": "category",
+    "level": np.int8,
+    "time": float,
+}
+_NOTE_COLUMNS = {"visit": np.int32, "note_id": "category", "text": "string", "time": float}
 
 
 class Builder:
+    """Collects a data set's events chunk by chunk. Rows that it cannot use are counted in `reading.dropped`.
+
+    Args:
+        reading: The reading that is under way.
+        table: The name of the table of visits, for messages.
+        visits: patient_id, visit_id and start, and any of a cohort's other visit columns.
+        dated: Whether times are seconds since 1970, and not only an order.
+
+    Attributes:
+        visits: The usable visits, in history order.
+
+    Raises:
+        InputError: A visit id occurs twice.
+    """
+
     def __init__(self, reading: Reading, table: str, visits: pd.DataFrame, *, dated: bool = True) -> None:
-        """`visits` has patient_id, visit_id and start, and any of a Cohort's other visit columns."""
-        self.reading, self.dated = reading, dated
-        self.names: dict[str, str] = {}
-        visits, left_out = self._check_visits(table, visits)
-        self.visits = visits
-        self._placer = Placer(visits, left_out, reading.options.join_hours if dated else None)
-        self._columns: dict[str, dict[str, list[Any]]] = {name: defaultdict(list) for name in _TABLES}
+        self.reading = reading
+        self.dated = dated
+        self.visits, left_out = tidy_visits(visits, table, reading)
+        self._placer = Placer(self.visits, left_out, reading.options.join_hours if dated else None)
+        self._codes = GrowingTable(_CODE_COLUMNS)
+        self._labs = GrowingTable(_LAB_COLUMNS)
+        self._notes = GrowingTable(_NOTE_COLUMNS)
+        self._names: dict[str, str] = {}
         self._measures: dict[str, list[pd.DataFrame]] = defaultdict(list)
-
-    def count(self, table: str, reason: str, mask: Bool[np.ndarray, " rows"] | pd.Series) -> None:
-        if mask.any():
-            self.reading.dropped[f"{table}: {reason}"] += int(mask.sum())
-
-    def _check_visits(self, table: str, visits: pd.DataFrame) -> tuple[pd.DataFrame, pd.Series]:
-        repeated = visits.visit_id[visits.visit_id.duplicated()]
-        if len(repeated):
-            raise InputError(
-                f"The {table} table repeats visit id {repeated.iloc[0]!r} ({len(repeated)} repeats in all). "
-                "A visit id must be unique across all patients: remove the copies, or add the patient id to it."
-            )
-        visits = visits.reindex(columns=list(_VISIT_COLUMNS))
-        visits = visits.assign(end=visits.end.fillna(visits.start), died=visits.died == 1).astype(_VISIT_COLUMNS)
-        types = self.reading.options.visit_types
-        out = np.zeros(len(visits), bool)
-        for reason, mask in (
-            ("no start", visits.start.isna()),
-            ("discharge before admission", visits.end < visits.start),
-            ("type not in data.visit_types", ~visits.type.isin(types) & bool(types)),
-        ):
-            self.count(table, reason, mask & ~out)
-            out |= mask.to_numpy()
-        left_out, visits = visits.visit_id[out], visits[~out].copy()
-        for name, (low, high) in PLAUSIBLE.items():
-            impossible = (visits[name] < low) | (visits[name] > high)
-            self.count(table, f"impossible {name} (the value only)", impossible)
-            visits[name] = visits[name].mask(impossible)
-        # Numeric ids break ties as numbers, so that visit 9 comes before visit 10.
-        visits["digits"] = visits.visit_id.str.len().where(visits.visit_id.str.isdecimal(), 0)
-        visits = visits.sort_values(["patient_id", "start", "end", "digits", "visit_id"], ignore_index=True)
-        return visits.drop(columns="digits"), left_out
-
-    def _place(
-        self, events: Events, unusable: Bool[np.ndarray, " rows"], reason: str
-    ) -> tuple[Int[np.ndarray, " kept"], Float[np.ndarray, " kept"], Bool[np.ndarray, " rows"]]:
-        visit, problems = self._placer.place(events)
-        self.count(events.table, reason, unusable)
-        for problem, mask in problems.items():
-            self.count(events.table, problem, mask & ~unusable)
-        kept = (visit >= 0) & ~unusable
-        visit = visit[kept]
-        end = self.visits.end.to_numpy()[visit]
-        time = end if events.time is None else events.time[kept]
-        late = np.isnan(time) | (np.broadcast_to(events.at_discharge, kept.shape)[kept] & (time < end))
-        return visit, np.where(late, end, time), kept
-
-    def _append(self, table: str, **columns: Any) -> None:
-        for name, values in columns.items():
-            self._columns[table][name].append(values)
 
     def add_codes(
         self,
@@ -103,20 +71,35 @@ class Builder:
         name: pd.Categorical | None = None,
         source: pd.Categorical | None = None,
     ) -> None:
-        parts = [text.constant(part, len(code)) if isinstance(part, str) else part for part in (kind, system)]
-        key = text.combine([*parts, code], code_keys)
+        """Adds diagnoses, procedures or medications.
+
+        Args:
+            events: Whose the rows are, and when they happened.
+            kind: diagnosis, procedure or medication, for all rows or for each, [rows].
+            system: The coding system, such as ICD9, for all rows or for each, [rows].
+            code: The codes as they were written, [rows].
+            name: The codes' names, [rows].
+            source: The source values behind mapped codes, [rows].
+        """
+        rows = len(code)
+        key = text.combine([_for_each_row(kind, rows), _for_each_row(system, rows), code], code_keys)
         visit, time, kept = self._place(events, key.isna(), "no code")
-        source = text.constant(None, len(code)) if source is None else source
-        self._append("codes", visit=visit, code=key[kept], source=source[kept], time=time)
+        self._codes.append(visit=visit, code=key[kept], source=_for_each_row(source, rows)[kept], time=time)
         if name is not None:
             self.add_names(key, name)
 
     def add_names(self, keys: pd.Categorical | pd.Series, names: pd.Categorical | pd.Series) -> None:
-        """Of several names for a key the first in the alphabet stays, whatever the order of the rows."""
+        """Names codes or lab items. Of several names the first in the alphabet stays, whatever the rows' order.
+
+        Args:
+            keys: Code keys, or `lab/<item>`, [rows].
+            names: Their names, [rows].
+        """
         pairs = pd.DataFrame({"key": keys, "name": names}).drop_duplicates().dropna()
         for key, name in zip(pairs.key, pairs["name"], strict=True):
-            key = key.lower() if key.startswith("lab/") else key
-            self.names[key] = min(name, self.names.get(key, name))
+            if key.startswith("lab/"):
+                key = key.lower()
+            self._names[key] = min(name, self._names.get(key, name))
 
     def add_labs(
         self,
@@ -127,92 +110,188 @@ class Builder:
         low: Float[np.ndarray, " rows"] | None = None,
         high: Float[np.ndarray, " rows"] | None = None,
     ) -> None:
-        """`words` is the result as text, and is used where `value` is NaN."""
-        item, numeric = text.relabel(item, lambda items: items.str.lower()), ~np.isnan(value)
-        words = pd.Categorical.from_codes(np.where(numeric, -1, words.codes), dtype=words.dtype, validate=False)
-        words = text.relabel(words, lambda v: text.without_missing(v.str.lower()).mask(v.str.fullmatch(_NO_RESULT)))
-        level = np.full(len(value), NO_RANGE, np.int8)
-        if low is not None and high is not None:
-            level[numeric & ~(np.isnan(low) & np.isnan(high))] = NORMAL
-            level[value < low], level[value > high] = LOW, HIGH
+        """Adds lab results.
+
+        Args:
+            events: Whose the rows are, and when they happened.
+            item: What was measured, in any letter case, [rows].
+            value: The result, or NaN, [rows].
+            words: The result as text, which is used where `value` is NaN, [rows].
+            low: The lower end of the reference range, or NaN, [rows].
+            high: Its upper end, or NaN, [rows]. The range is used only if both arrays are given.
+        """
+        item = text.relabel(item, lambda items: items.str.lower())
+        numeric = ~np.isnan(value)
+        words = _text_results(words, numeric)
+        level = _levels(value, low, high)
         visit, time, kept = self._place(events, item.isna() | (~numeric & words.isna()), "no item or value")
-        value = np.clip(value[kept], -3e38, 3e38).astype(np.float32)
-        self._append("labs", visit=visit, item=item[kept], value=value, text=words[kept], level=level[kept], time=time)
+        value = np.clip(value[kept], -_LARGEST_VALUE, _LARGEST_VALUE).astype(np.float32)
+        self._labs.append(visit=visit, item=item[kept], value=value, text=words[kept], level=level[kept], time=time)
 
     def add_notes(self, events: Events, note_id: pd.Categorical, body: pa.Array) -> None:
+        """Adds notes.
+
+        Args:
+            events: Whose the rows are, and when they happened.
+            note_id: The ids by which annotations refer to the notes, [rows].
+            body: The notes' text, [rows].
+        """
         notes = pd.Series(body, dtype="string")
-        visit, time, kept = self._place(events, (notes.fillna("").str.strip() == "").to_numpy(bool), "no text")
-        self._append("notes", visit=visit, note_id=note_id[kept], text=notes[kept], time=time)
+        blank = (notes.fillna("").str.strip() == "").to_numpy(bool)
+        visit, time, kept = self._place(events, blank, "no text")
+        self._notes.append(visit=visit, note_id=note_id[kept], text=notes[kept], time=time)
 
-    def add_measures(self, events: Events, name: str, value: Float[np.ndarray, " rows"]) -> None:
-        """Weights or heights. A visit without one takes the median of those known by its discharge."""
-        low, high = PLAUSIBLE[name]
-        visit, time, kept = self._place(events, ~((value >= low) & (value <= high)), f"impossible {name}")
+    def add_measures(self, events: Events, column: str, value: Float[np.ndarray, " rows"]) -> None:
+        """Adds weights or heights. A visit without one takes the median of those known by its discharge.
+
+        Args:
+            events: Whose the rows are, and when they happened.
+            column: weight_kg or height_cm.
+            value: The measures in that unit, [rows].
+        """
+        lowest, highest = PLAUSIBLE[column]
+        plausible = (value >= lowest) & (value <= highest)
+        visit, time, kept = self._place(events, ~plausible, f"impossible {column}")
         late = time > self.visits.end.to_numpy()[visit]
-        self.count(events.table, f"{name} charted after discharge", late)
-        self._measures[name].append(pd.DataFrame({"visit": visit, "value": value[kept]})[~late])
+        count_dropped(self.reading, events.table, f"{column} charted after discharge", late)
+        measures = pd.DataFrame({"visit": visit, "value": value[kept]})
+        self._measures[column].append(measures[~late])
 
-    def carry_forward(self, name: str, rows: pd.DataFrame) -> None:
-        """Gives each visit the latest `value` that its patient had by discharge. `rows` has patient_id and time."""
-        rows = rows.astype({"patient_id": "string"}).groupby(["time", "patient_id"]).value.median().reset_index()
-        ends = self.visits[["patient_id", "end"]].sort_values("end").reset_index()
-        latest = pd.merge_asof(ends, rows, left_on="end", right_on="time", by="patient_id")
-        self.visits[name] = self.visits[name].fillna(latest.set_index("index").value)
+    def carry_forward(self, column: str, measures: pd.DataFrame) -> None:
+        """Gives each visit that lacks a weight or a height the latest that its patient had by discharge.
+
+        Args:
+            column: weight_kg or height_cm.
+            measures: patient_id, time and value. Several at one time count as their median.
+        """
+        measures = measures.astype({"patient_id": "string"})
+        measures = measures.groupby(["time", "patient_id"]).value.median().reset_index()
+        discharges = self.visits[["patient_id", "end"]].sort_values("end").reset_index(names="visit")
+        latest = pd.merge_asof(discharges, measures, left_on="end", right_on="time", by="patient_id")
+        self.visits[column] = self.visits[column].fillna(latest.set_index("visit").value)
 
     def settle_measures(self) -> None:
         """Fills visits from the measures so far, so that later ones only fill what is still unknown."""
-        for name, frames in self._measures.items():
-            self.visits[name] = self.visits[name].fillna(pd.concat(frames).groupby("visit").value.median())
+        for column, frames in self._measures.items():
+            medians = pd.concat(frames).groupby("visit").value.median()
+            self.visits[column] = self.visits[column].fillna(medians)
         self._measures.clear()
 
-    def _table(self, name: str) -> pd.DataFrame:
-        columns = {}
-        for column, kind in _TABLES[name].items():
-            pieces = self._columns[name].pop(column, [])
-            if kind == "category":
-                columns[column] = text.concatenate(pieces)
-            elif kind == "string":
-                columns[column] = pd.concat([pd.Series([], dtype=kind), *pieces], ignore_index=True)
-            else:
-                columns[column] = np.concatenate([np.zeros(0, kind), *pieces], dtype=kind)
-        return pd.DataFrame(columns, copy=False)
+    def finish(self, format: str, parts: dict[str, str] | None = None) -> Records:
+        """Joins everything that was added. The builder cannot be used afterwards.
 
-    def finish(self, format: str, **details: Any) -> Cohort:
+        Args:
+            format: The name of the data set's format.
+            parts: The data set's own split, by patient id.
+
+        Returns:
+            The records, without note concepts.
+
+        Raises:
+            InputError: No visit has a code, or one has more than `data.max_codes_per_visit`.
+        """
         self.settle_measures()
         pa.default_memory_pool().release_unused()
-        rows = self._table("codes")
-        codes = rows.groupby(["visit", "code"], observed=True).time.min().reset_index()
-        self.count("codes", "repeat of a code within its visit", np.arange(len(rows)) >= len(codes))
+        code_rows = self._codes.pop_all()
+        codes = self._distinct_codes(code_rows)
         self._check_codes(codes)
-        labs = self._table("labs")
-        notes = self._table("notes").sort_values(["visit", "time", "text"], ignore_index=True)
+        labs = self._labs.pop_all()
+        notes = self._notes.pop_all().sort_values(["visit", "time", "text"], ignore_index=True)
         if self.reading.zones == {"local", "offset"} and not self.reading.options.timezone:
             warn("Some times have a UTC offset and some have none, and those are read as UTC. Set data.timezone.")
-        used = {*codes.code.cat.categories, *(f"lab/{item}" for item in labs.item.cat.categories)}
-        none, nothing = np.zeros(0, np.int32), text.concatenate([])
-        return Cohort(
+        return Records(
             visits=self.visits,
             codes=codes,
             labs=labs,
             notes=notes,
-            spans=pd.DataFrame({"note": none, "start": none, "stop": none, "concept": nothing}),
+            spans=_no_spans(),
             links=pd.DataFrame({"concept": [], "code": []}, dtype="string"),
-            sources=rows.drop(columns="time").dropna().drop_duplicates(ignore_index=True),
+            sources=code_rows.drop(columns="time").dropna().drop_duplicates(ignore_index=True),
             dated=self.dated,
             format=format,
-            names={key: name for key, name in sorted(self.names.items()) if key in used},
+            names=self._names_in_use(codes, labs),
+            parts=parts or {},
             rows=dict(self.reading.rows),
             dropped=dict(sorted(self.reading.dropped.items())),
-            **details,
         )
+
+    def _place(
+        self, events: Events, unusable: Bool[np.ndarray, " rows"], reason: str
+    ) -> tuple[Int[np.ndarray, " kept"], Float[np.ndarray, " kept"], Bool[np.ndarray, " rows"]]:
+        """Gives the kept rows' visits, the times at which they became known, and which rows are kept."""
+        visit, problems = self._placer.place(events)
+        count_dropped(self.reading, events.table, reason, unusable)
+        for problem, mask in problems.items():
+            count_dropped(self.reading, events.table, problem, mask & ~unusable)
+        kept = (visit >= 0) & ~unusable
+        visit = visit[kept]
+        discharge = self.visits.end.to_numpy()[visit]
+        time = discharge if events.time is None else events.time[kept]
+        at_discharge = np.broadcast_to(events.at_discharge, kept.shape)[kept]
+        waits_for_discharge = np.isnan(time) | (at_discharge & (time < discharge))
+        return visit, np.where(waits_for_discharge, discharge, time), kept
+
+    def _distinct_codes(self, code_rows: pd.DataFrame) -> pd.DataFrame:
+        """Keeps each code once in a visit, at the time that it was first known."""
+        codes = code_rows.groupby(["visit", "code"], observed=True).time.min().reset_index()
+        repeats = len(code_rows) - len(codes)
+        if repeats:
+            self.reading.dropped["codes: repeat of a code within its visit"] += repeats
+        return codes
 
     def _check_codes(self, codes: pd.DataFrame) -> None:
         if codes.empty:
-            why = "; ".join(f"{reason} ({count:,})" for reason, count in self.reading.dropped.items())
-            raise InputError(f"The cohort is empty: no visit has a code.{f' Rows left out: {why}.' if why else ''}")
-        counts, limit = np.bincount(codes.visit), self.reading.options.max_codes_per_visit
+            message = "The cohort is empty: no visit has a code."
+            reasons = [f"{reason} ({count:,})" for reason, count in self.reading.dropped.items()]
+            if reasons:
+                message += f" Rows left out: {'; '.join(reasons)}."
+            raise InputError(message)
+        counts = np.bincount(codes.visit)
+        limit = self.reading.options.max_codes_per_visit
         if counts.max() > limit:
+            visit_id = self.visits.visit_id.iloc[int(counts.argmax())]
             raise InputError(
-                f"Visit {self.visits.visit_id.iloc[int(counts.argmax())]!r} has {counts.max():,} distinct codes, "
+                f"Visit {visit_id!r} has {counts.max():,} distinct codes, "
                 f"above data.max_codes_per_visit ({limit:,}). Check the visit ids, or raise the limit."
             )
+
+    def _names_in_use(self, codes: pd.DataFrame, labs: pd.DataFrame) -> dict[str, str]:
+        used = set(codes.code.cat.categories)
+        used.update(f"lab/{item}" for item in labs.item.cat.categories)
+        return {key: name for key, name in sorted(self._names.items()) if key in used}
+
+
+def _for_each_row(values: str | pd.Categorical | None, rows: int) -> pd.Categorical:
+    """Repeats a single value, or None as a missing one, and leaves a column as it is."""
+    if values is None or isinstance(values, str):
+        return text.constant(values, rows)
+    return values
+
+
+def _text_results(words: pd.Categorical, numeric: Bool[np.ndarray, " rows"]) -> pd.Categorical:
+    """Gives the results in lower case, and missing where the row has a number or the text is no result."""
+
+    def clean(results: pd.Series) -> pd.Series:
+        return text.without_missing(results.str.lower()).mask(results.str.fullmatch(_NO_RESULT))
+
+    words = pd.Categorical.from_codes(np.where(numeric, -1, words.codes), dtype=words.dtype, validate=False)
+    return text.relabel(words, clean)
+
+
+def _levels(
+    value: Float[np.ndarray, " rows"], low: Float[np.ndarray, " rows"] | None, high: Float[np.ndarray, " rows"] | None
+) -> Int[np.ndarray, " rows"]:
+    """Places each value against its reference range, of which one end may be missing."""
+    level = np.full(len(value), NO_RANGE, np.int8)
+    if low is None or high is None:
+        return level
+    has_range = ~(np.isnan(low) & np.isnan(high))
+    level[~np.isnan(value) & has_range] = NORMAL
+    level[value < low] = LOW
+    level[value > high] = HIGH
+    return level
+
+
+def _no_spans() -> pd.DataFrame:
+    empty = np.zeros(0, np.int32)
+    return pd.DataFrame({"note": empty, "start": empty, "stop": empty, "concept": text.concatenate([])})

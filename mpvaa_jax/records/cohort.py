@@ -1,9 +1,9 @@
-"""The Cohort: records as a few columnar tables, with one meaning whatever format they came from."""
+"""The Cohort: the records that every other package works on."""
 
 import dataclasses
 import functools
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,43 +12,24 @@ from jaxtyping import Bool, Int
 
 from mpvaa_jax.config import Config
 from mpvaa_jax.errors import InputError
+from mpvaa_jax.records.base import Records
+from mpvaa_jax.records.formats import plain
+from mpvaa_jax.records.notes.concepts import add_concepts
+from mpvaa_jax.records.tables.table import Reading, Table
 
-NO_RANGE, LOW, NORMAL, HIGH = -1, 0, 1, 2
+_ROWS_HASHED_AT_ONCE = 1 << 20
+_NOTES_HASHED_AT_ONCE = 1 << 14
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Cohort:
-    """Make one with `mpvaa_jax.read` or `Cohort.from_frames`.
+class Cohort(Records):
+    """Patients' records as a few DataFrames. Make one with `mpvaa_jax.read` or `Cohort.from_frames`.
 
-    Times are float seconds since 1970 if `dated`, and otherwise only give the order. In the event
-    tables `visit` is a row of `visits`, and `time` is when the event became known.
+    The main tables are `visits`, `codes`, `labs` and `notes`. `Records` describes their columns, and the other fields.
+
+    Times are float seconds since 1970 if `dated`, and otherwise only give the order. In the tables of events,
+    `visit` is a row of `visits`, and `time` is when the event became known.
     """
-
-    visits: pd.DataFrame
-    """patient_id, visit_id, start, end, age, gender, weight_kg, height_cm, type, died; in history order."""
-    codes: pd.DataFrame
-    """visit, code (its key), time; one row for each pair, sorted."""
-    labs: pd.DataFrame
-    """visit, item, value, text (where the value is no number), level (against the row's range), time."""
-    notes: pd.DataFrame
-    """visit, note_id, text, time."""
-    spans: pd.DataFrame
-    """note (a row of `notes`), start, stop (in words), concept: from a lexicon or from annotations."""
-    links: pd.DataFrame
-    """concept, code: the note concepts that name billing codes."""
-    sources: pd.DataFrame
-    """visit, code, source: the source value behind a mapped code."""
-    dated: bool = True
-    format: str = "plain"
-    synthetic: bool = False
-    names: dict[str, str] = field(default_factory=dict)
-    """Names of codes by key, and of lab items under `lab/<item>`."""
-    parts: dict[str, str] = field(default_factory=dict)
-    """The data set's own split, by patient id."""
-    rows: dict[str, int] = field(default_factory=dict)
-    dropped: dict[str, int] = field(default_factory=dict)
-    origin: dict[str, Any] = field(default_factory=dict)
-    """The folder and the options that it was read with."""
 
     @classmethod
     def from_frames(
@@ -59,10 +40,40 @@ class Cohort:
         notes: pd.DataFrame | None = None,
         **options: Any,
     ) -> "Cohort":
-        """A cohort from DataFrames with the plain tables' columns. Keywords are the `data.*` options."""
-        from mpvaa_jax.records.sources import read_frames
+        """Makes a cohort from DataFrames that have the columns of the plain tables.
 
-        return read_frames(visits, codes, labs, notes, Config().replace({"data": options}).data)
+        Args:
+            visits: One row for each visit, with at least patient_id, visit_id and start.
+            codes: One row for each code, with kind, code, and either visit_id or patient_id and time.
+            labs: One row for each result, with item and value. It names its visit as `codes` does.
+            notes: One row for each note, with text. It names its visit as `codes` does.
+            **options: The `data.*` settings, such as `join_hours=0`.
+
+        Returns:
+            The cohort.
+
+        Raises:
+            InputError: An option is unknown, a column is missing, a value cannot be read, or no visit has a code.
+
+        Examples:
+            >>> visits = pd.DataFrame({"patient_id": "a", "visit_id": [1, 2], "start": ["2020-01-13", "2020-03-24"]})
+            >>> codes = pd.DataFrame({"visit_id": [1, 2], "kind": "diagnosis", "system": "ICD9", "code": "428.0"})
+            >>> cohort = Cohort.from_frames(visits, codes)
+            >>> cohort
+            Cohort(plain: 1 patients, 2 visits, 2 codes)
+            >>> cohort.codes.code[0]
+            'diagnosis/ICD9/4280'
+        """
+        config = Config().replace({"data": options})
+        reading = Reading(config.data)
+        records = plain.read_tables(
+            Table.of(visits, "visits", reading),
+            Table.of(codes, "codes", reading),
+            None if labs is None else Table.of(labs, "labs", reading),
+            None if notes is None else Table.of(notes, "notes", reading),
+        )
+        records = add_concepts(records, reading)
+        return as_cohort(records, origin={"options": dataclasses.asdict(config.data)})
 
     def __repr__(self) -> str:
         kind = f"synthetic {self.format}" if self.synthetic else self.format
@@ -78,46 +89,94 @@ class Cohort:
 
     @functools.cached_property
     def patient_ids(self) -> pd.Index:
+        """Every patient's id in the order of `visits`, including those who have no code."""
         return pd.Index(self.visits.patient_id.unique(), name="patient_id")
 
     @functools.cached_property
     def visit_patient(self) -> Int[np.ndarray, " visits"]:
-        """Each visit's place in `patient_ids`."""
-        return pd.factorize(self.visits.patient_id)[0]
+        """For each visit, its patient's place in `patient_ids`, [visits]."""
+        patient, _ = pd.factorize(self.visits.patient_id)
+        return patient
 
     @functools.cached_property
     def coded(self) -> Bool[np.ndarray, " visits"]:
+        """Which visits have at least one code, [visits]."""
         return np.bincount(self.codes.visit, minlength=len(self.visits)) > 0
 
     @functools.cached_property
     def fingerprint(self) -> dict[str, str]:
         """A digest of each table, which the order of the source's rows does not change."""
-        tables = {name: getattr(self, name) for name in ("visits", "codes", "labs", "notes", "spans")}
-        tables["notes"] = self.notes.drop(columns="note_id")
-        return {name: _digest(table) for name, table in tables.items()}
+        return {
+            "visits": _digest(self.visits),
+            "codes": _digest(self.codes),
+            "labs": _digest(self.labs),
+            "notes": _digest(self.notes.drop(columns="note_id"), _NOTES_HASHED_AT_ONCE),
+            "spans": _digest(self.spans),
+        }
 
     def select(self, patient_ids: Any) -> "Cohort":
-        """The cohort of these patients alone."""
-        wanted = pd.Index([patient_ids] if isinstance(patient_ids, str | int) else patient_ids).astype(str)
+        """Makes the cohort of some patients alone.
+
+        Args:
+            patient_ids: One id, or a sequence of them. Numbers are compared as text.
+
+        Returns:
+            Their records, in this cohort's order.
+
+        Raises:
+            InputError: One of the ids is not in the cohort.
+
+        Examples:
+            >>> cohort = mpvaa.read("data/records")
+            >>> cohort.select(["pt0004x", "pt0003x"]).patient_ids.tolist()
+            ['pt0003x', 'pt0004x']
+        """
+        if isinstance(patient_ids, str | int):
+            patient_ids = [patient_ids]
+        wanted = pd.Index(patient_ids).astype(str)
         absent = wanted[~wanted.isin(self.patient_ids)]
         if len(absent):
             raise InputError(f"The cohort has no patient {absent[0]!r} ({len(absent)} of those asked for).")
-        visits = self.visits.patient_id.isin(wanted).to_numpy()
-        tables = {n: _keep(getattr(self, n), "visit", visits) for n in ("codes", "labs", "notes", "sources")}
-        spans = _keep(self.spans, "note", visits[self.notes.visit.to_numpy()])
-        kept = self.visits[visits].reset_index(drop=True)
+        kept_visits = self.visits.patient_id.isin(wanted).to_numpy()
+        kept_notes = kept_visits[self.notes.visit.to_numpy()]
         return dataclasses.replace(
-            self, visits=kept, spans=spans, origin={"options": self.origin.get("options", {})}, **tables
+            self,
+            visits=self.visits[kept_visits].reset_index(drop=True),
+            codes=_keep(self.codes, "visit", kept_visits),
+            labs=_keep(self.labs, "visit", kept_visits),
+            notes=_keep(self.notes, "visit", kept_visits),
+            sources=_keep(self.sources, "visit", kept_visits),
+            spans=_keep(self.spans, "note", kept_notes),
+            origin={"options": self.origin.get("options", {})},
         )
 
 
+def as_cohort(records: Records, origin: dict[str, Any]) -> Cohort:
+    """Makes a cohort of what a reader gave.
+
+    Args:
+        records: The tables, which are shared and not copied.
+        origin: The folder and the options that they were read with.
+
+    Returns:
+        The cohort.
+    """
+    fields = {field.name: getattr(records, field.name) for field in dataclasses.fields(records)}
+    fields["origin"] = origin
+    return Cohort(**fields)
+
+
 def _keep(table: pd.DataFrame, column: str, kept: Bool[np.ndarray, " parents"]) -> pd.DataFrame:
+    """Keeps the rows whose `column` points at a kept row of another table, and points them at its new place."""
     table = table[kept[table[column].to_numpy()]].reset_index(drop=True)
-    return table.assign(**{column: (np.cumsum(kept) - 1).astype(np.int32)[table[column].to_numpy()]})
+    new_place = (np.cumsum(kept) - 1).astype(np.int32)
+    return table.assign(**{column: new_place[table[column].to_numpy()]})
 
 
-def _digest(table: pd.DataFrame) -> str:
-    total, step = 0, 1 << 14 if "text" in table and "item" not in table else 1 << 20
-    for first in range(0, len(table), step):
-        total += int(pd.util.hash_pandas_object(table.iloc[first : first + step], index=False).to_numpy().sum())
+def _digest(table: pd.DataFrame, rows_at_once: int = _ROWS_HASHED_AT_ONCE) -> str:
+    """Hashes the sum of the rows' hashes, which is the same in any order."""
+    total = 0
+    for first in range(0, len(table), rows_at_once):
+        rows = table.iloc[first : first + rows_at_once]
+        total += int(pd.util.hash_pandas_object(rows, index=False).to_numpy().sum())
     return hashlib.sha256(f"{len(table)}:{total % 2**64}".encode()).hexdigest()[:16]

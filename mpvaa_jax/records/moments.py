@@ -8,28 +8,48 @@ from mpvaa_jax.records.cohort import Cohort
 from mpvaa_jax.records.tables.chunks import Chunk
 from mpvaa_jax.records.tables.table import Reading, Table, TableLike
 
+# The names that each column may have. The first that a table has is used.
+_PATIENT_COLUMNS = ["patient_id", "subject_id"]
+_MOMENT_COLUMNS = ["time", "prediction_time", "visit_id", "hadm_id"]
+_LABEL_COLUMNS = ["label", "boolean_value"]
+
 
 def read_moments(source: TableLike, cohort: Cohort, *, labelled: bool) -> pd.DataFrame:
-    """Columns patient_id, then time or visit_id, and label (NaN where missing) if asked for."""
+    """Reads moments, each given as a patient and a time, or as a visit.
+
+    Args:
+        source: A DataFrame, or the path of a table.
+        cohort: The records that the moments are in. Ids and dates are read with the same options as theirs.
+        labelled: Whether each moment has a label of 0 or 1.
+
+    Returns:
+        The columns label (if asked for, and NaN where missing), patient_id, and either time or visit_id.
+        With visit_id, patient_id may be missing.
+
+    Raises:
+        InputError: A column, an id or a time is missing, or a value cannot be read.
+    """
     options = Config.from_stored({"data": cohort.origin.get("options", {})}).data
     table = Table.of(source, "labels" if labelled else "times", Reading(options))
-    names = (
-        ["patient_id", "subject_id"],
-        ["time", "prediction_time", "visit_id", "hadm_id"],
-        ["label", "boolean_value"],
-    )
-    who, when, label = table.pick(*names)
-    if when not in table.columns([name for options in names for name in options]):
+    patient_column, moment_column, label_column = table.pick(_PATIENT_COLUMNS, _MOMENT_COLUMNS, _LABEL_COLUMNS)
+    if moment_column not in table.columns([*_PATIENT_COLUMNS, *_MOMENT_COLUMNS, *_LABEL_COLUMNS]):
         raise InputError(f"The {table.name} table needs a column visit_id, or patient_id with time.")
-    by_visit = when.endswith("_id")
+    by_visit = moment_column.endswith("_id")
 
     def convert(chunk: Chunk) -> dict[str, object]:
-        columns: dict[str, object] = {"label": chunk.flags(label)} if labelled else {}
+        columns: dict[str, object] = {}
+        if labelled:
+            columns["label"] = chunk.flags(label_column)
         if by_visit:
-            return columns | {"patient_id": chunk.ids(who), "visit_id": chunk.required_ids(when)}
-        time = chunk.times(when) if cohort.dated else chunk.numbers(when)
+            return columns | {"patient_id": chunk.ids(patient_column), "visit_id": chunk.required_ids(moment_column)}
+        time = chunk.times(moment_column) if cohort.dated else chunk.numbers(moment_column)
         if pd.isna(time).any():
-            chunk.fail(when, pd.isna(time), "is missing, and every row needs a time.")
-        return columns | {"patient_id": chunk.required_ids(who), "time": time}
+            chunk.fail(moment_column, pd.isna(time), "is missing, and every row needs a time.")
+        return columns | {"patient_id": chunk.required_ids(patient_column), "time": time}
 
-    return table.frame(convert, [when, *([] if by_visit else [who]), *([label] if labelled else [])], [who])
+    required = [moment_column]
+    if not by_visit:
+        required.append(patient_column)
+    if labelled:
+        required.append(label_column)
+    return table.frame(convert, required, [patient_column])

@@ -6,69 +6,104 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
+from mpvaa_jax.arrays import time_keys
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.dates import HOUR
+
+_NOT_FOUND = -1
 
 
 @dataclass(frozen=True)
 class Events:
-    """Whose some rows of a table are, and when they happened."""
+    """Whose some rows of a table are, and when they happened. Any row may lack any of these."""
 
     table: str
+    """The table's name, for messages."""
     visit_id: pd.Categorical
+    """Each row's visit, [rows]."""
     patient_id: pd.Categorical
+    """Each row's patient, [rows]."""
     time: Float[np.ndarray, " rows"] | None = None
+    """Each row's time, or NaN, [rows]."""
     at_discharge: bool | Bool[np.ndarray, " rows"] = False
-    """The time only finds the visit: like a billing code, the event is not known before discharge."""
+    """Where true, the time only finds the visit: like a billing code, the event is not known before discharge."""
 
 
 class Placer:
+    """Places events by their visit id or, where they have none, by their patient and time.
+
+    Args:
+        visits: patient_id, visit_id, start and end, in history order.
+        left_out: The ids of the visits that were left out, whose events get a reason of their own.
+        join_hours: How far from a visit's start an event outside any visit may be, and still join it.
+            With None, times are only an order, and an event must fall within a visit.
+    """
+
     def __init__(self, visits: pd.DataFrame, left_out: pd.Series, join_hours: float | None) -> None:
-        """`visits` is in history order. Without `join_hours` times are only an order, and must fall in a span."""
-        self._count = len(visits)
+        self._visit_count = len(visits)
         self._visit_ids = pd.Index(pd.concat([visits.visit_id, left_out]), dtype=object)
-        self._patient, patients = pd.factorize(visits.patient_id)
-        self._patient_ids = pd.Index(patients, dtype=object)
-        self._start, self._end = visits.start.to_numpy(), visits.end.to_numpy()
+        self._patient, patient_ids = pd.factorize(visits.patient_id)
+        self._patient_ids = pd.Index(patient_ids, dtype=object)
+        self._start = visits.start.to_numpy()
+        self._end = visits.end.to_numpy()
         self._reach = (join_hours or 0.0) * HOUR
-        # NumPy orders complex numbers by real part, then imaginary: here by patient, then start.
-        self._order = self._patient + 1j * self._start
+        self._start_keys = time_keys(self._patient, self._start)
+        # Visits can nest, so each needs to know which of its patient's visits up to it ends last.
         latest_end = visits.end.groupby(self._patient).cummax().to_numpy()
-        self._longest = np.maximum.accumulate(np.where(self._end == latest_end, np.arange(len(visits)), 0))
+        ends_last = self._end == latest_end
+        self._last_to_end = np.maximum.accumulate(np.where(ends_last, np.arange(len(visits)), 0))
 
     def place(self, events: Events) -> tuple[Int[np.ndarray, " rows"], dict[str, Bool[np.ndarray, " rows"]]]:
-        """Each row's visit, or -1, and the rows without one by reason."""
-        visit, patient = _find(self._visit_ids, events.visit_id), _find(self._patient_ids, events.patient_id)
-        loose = events.visit_id.isna()
-        left_out = visit >= self._count
-        problems = {"unknown visit": (visit < 0) & ~loose, "its visit was left out": left_out}
-        visit[left_out] = -1
-        foreign = (visit >= 0) & ~events.patient_id.isna() & (np.append(self._patient, -1)[visit] != patient)
-        visit[foreign] = -1
-        if events.time is not None and self._count:
-            rows = np.flatnonzero(loose & (patient >= 0) & ~np.isnan(events.time))
-            visit[rows] = self._by_time(patient[rows], events.time[rows])
-        problems["its visit is another patient's"] = foreign
-        problems["no visit id, and no visit at its time"] = loose & (visit < 0)
-        return visit, problems
+        """Finds the visits of some events.
 
-    def _by_time(self, patient: Int[np.ndarray, " rows"], time: Float[np.ndarray, " rows"]) -> np.ndarray:
-        after = np.searchsorted(self._order, patient + 1j * time, side="right")
-        before, after = np.maximum(after - 1, 0), np.minimum(after, self._count - 1)
-        started = (self._patient[before] == patient) & (self._start[before] <= time)
-        around = self._longest[before]
-        coming = (self._patient[after] == patient) & (self._start[after] > time)
+        Args:
+            events: The events.
+
+        Returns:
+            Each event's row in the visits, or -1, [rows]. Then, for each reason, which events have no visit, [rows].
+        """
+        visit = _find(self._visit_ids, events.visit_id)
+        patient = _find(self._patient_ids, events.patient_id)
+        no_visit_id = events.visit_id.isna()
+        unknown = (visit < 0) & ~no_visit_id
+        left_out = visit >= self._visit_count
+        visit[left_out] = _NOT_FOUND
+
+        visit_patient = np.append(self._patient, _NOT_FOUND)[visit]
+        wrong_patient = (visit >= 0) & ~events.patient_id.isna() & (visit_patient != patient)
+        visit[wrong_patient] = _NOT_FOUND
+
+        if events.time is not None and self._visit_count:
+            rows = np.flatnonzero(no_visit_id & (patient >= 0) & ~np.isnan(events.time))
+            visit[rows] = self._by_time(patient[rows], events.time[rows])
+        return visit, {
+            "unknown visit": unknown,
+            "its visit was left out": left_out,
+            "its visit is another patient's": wrong_patient,
+            "no visit id, and no visit at its time": no_visit_id & (visit < 0),
+        }
+
+    def _by_time(self, patient: Int[np.ndarray, " rows"], time: Float[np.ndarray, " rows"]) -> Int[np.ndarray, " rows"]:
+        """Prefers a visit that is under way, then one that starts soon, then one that started a short while ago."""
+        following = np.searchsorted(self._start_keys, time_keys(patient, time), side="right")
+        previous = np.maximum(following - 1, 0)
+        following = np.minimum(following, self._visit_count - 1)
+        enclosing = self._last_to_end[previous]
+        has_previous = (self._patient[previous] == patient) & (self._start[previous] <= time)
+        has_following = (self._patient[following] == patient) & (self._start[following] > time)
+
+        within_previous = has_previous & (self._end[previous] >= time)
+        within_enclosing = has_previous & (self._end[enclosing] >= time)
+        just_before = has_following & (self._start[following] - time <= self._reach)
+        just_after = has_previous & (time - self._start[previous] <= self._reach)
         return np.select(
-            [
-                started & (self._end[before] >= time),
-                started & (self._end[around] >= time),
-                coming & (self._start[after] - time <= self._reach),
-                started & (time - self._start[before] <= self._reach),
-            ],
-            [before, around, after, before],
-            -1,
+            [within_previous, within_enclosing, just_before, just_after],
+            [previous, enclosing, following, previous],
+            _NOT_FOUND,
         )
 
 
 def _find(known: pd.Index, ids: pd.Categorical) -> Int[np.ndarray, " rows"]:
-    return text.per_row(ids, known.get_indexer(ids.categories.astype(object)).astype(np.int32), -1)
+    """Gives each id's place among the known ones, or -1."""
+    places = known.get_indexer(ids.categories.astype(object)).astype(np.int32)
+    return text.per_row(ids, places, _NOT_FOUND)

@@ -1,22 +1,23 @@
 """Picks the reader for a folder, and adds what all formats share: note concepts and the cache."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
 
-import pandas as pd
-
 from mpvaa_jax.config import DataConfig
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.records import cache
-from mpvaa_jax.records.cohort import Cohort
+from mpvaa_jax.records.base import Records
+from mpvaa_jax.records.cache import cached
+from mpvaa_jax.records.cohort import Cohort, as_cohort
 from mpvaa_jax.records.formats import meds, mimic, omop, plain
 from mpvaa_jax.records.notes.concepts import add_concepts
-from mpvaa_jax.records.tables.table import Folder, Reading, Table
+from mpvaa_jax.records.tables.table import Folder, Reading
 
 SYNTHETIC_MARKER = "SYNTHETIC.txt"
-_READERS: dict[str, Callable[[Folder], Cohort]] = {
+"""A file of this name marks its folder as holding made-up patients."""
+_READERS: dict[str, Callable[[Folder], Records]] = {
     "plain": plain.read_folder,
     "mimic3": mimic.read_mimic3,
     "mimic4": mimic.read_mimic4,
@@ -25,19 +26,53 @@ _READERS: dict[str, Callable[[Folder], Cohort]] = {
 }
 
 
+def read_folder(path: str | os.PathLike[str], options: DataConfig) -> Cohort:
+    """Reads a data set in any format, through the cache unless `options.cache` is false.
+
+    Args:
+        path: The local folder that holds the tables.
+        options: The `data.*` settings.
+
+    Returns:
+        The cohort.
+
+    Raises:
+        InputError: The path is no local folder, or its tables are missing or cannot be read.
+    """
+    root = _local_folder(path)
+    options = _with_absolute_paths(options)
+    read = functools.partial(_read_records, root, options)
+    records = cached(root, options, read) if options.cache else read()
+    return as_cohort(records, origin={"path": str(root), "options": dataclasses.asdict(options)})
+
+
 def detect_format(folder: Folder) -> str:
+    """Tells a data set's format from the tables that it has.
+
+    Args:
+        folder: The data set's folder.
+
+    Returns:
+        One of plain, mimic3, mimic4, meds and omop.
+
+    Raises:
+        InputError: The folder has the tables of none of them.
+    """
     if folder.find("visits"):
         return "plain"
     if folder.find("hosp/admissions", "hosp/patients"):
         return "mimic4"
     if folder.find("admissions", "diagnoses_icd"):
         patients = folder.find("patients")
-        return "mimic4" if patients and "anchor_age" in patients.columns(["subject_id", "anchor_age"]) else "mimic3"
+        if patients and "anchor_age" in patients.columns(["subject_id", "anchor_age"]):
+            return "mimic4"
+        return "mimic3"
     if folder.find("visit_occurrence", "person"):
         return "omop"
     if folder.find("codes"):
         return "plain"
-    if (events := folder.find("data")) and "subject_id" in events.columns(["subject_id"]):
+    events = folder.find("data")
+    if events and "subject_id" in events.columns(["subject_id"]):
         return "meds"
     raise InputError(
         f"{folder.path} holds no data set that can be read. Expected visits and codes tables (plain), ADMISSIONS "
@@ -45,40 +80,30 @@ def detect_format(folder: Folder) -> str:
     )
 
 
-def read_folder(path: str | os.PathLike[str], options: DataConfig) -> Cohort:
+def _local_folder(path: str | os.PathLike[str]) -> Path:
+    """Resolves the path, and refuses it unless it is a folder on this machine."""
     if "://" in str(path):
         raise InputError(f"Data is read from local folders, not from {path}. Copy it here, or mount the bucket.")
     root = Path(path).expanduser().resolve()
+    if not root.exists():
+        raise InputError(f"The data folder {path} does not exist.")
     if not root.is_dir():
-        raise InputError(
-            f"{path} is a file: give the folder that holds the tables."
-            if root.exists()
-            else f"The data folder {path} does not exist."
-        )
-    files = {name: getattr(options, name) for name in ("lexicon", "annotations")}
-    options = dataclasses.replace(options, **{name: os.path.abspath(file) for name, file in files.items() if file})
-
-    def read() -> Cohort:
-        folder = Folder(root, Reading(options))
-        cohort = _READERS[detect_format(folder) if options.format == "auto" else options.format](folder)
-        return dataclasses.replace(add_concepts(cohort, folder.reading), synthetic=(root / SYNTHETIC_MARKER).exists())
-
-    cohort = cache.cached(root, options, read) if options.cache else read()
-    return dataclasses.replace(cohort, origin={"path": str(root), "options": dataclasses.asdict(options)})
+        raise InputError(f"{path} is a file: give the folder that holds the tables.")
+    return root
 
 
-def read_frames(
-    visits: pd.DataFrame,
-    codes: pd.DataFrame,
-    labs: pd.DataFrame | None,
-    notes: pd.DataFrame | None,
-    options: DataConfig,
-) -> Cohort:
-    reading = Reading(options)
-    cohort = plain.read_tables(
-        Table.of(visits, "visits", reading),
-        Table.of(codes, "codes", reading),
-        None if labs is None else Table.of(labs, "labs", reading),
-        None if notes is None else Table.of(notes, "notes", reading),
-    )
-    return dataclasses.replace(add_concepts(cohort, reading), origin={"options": dataclasses.asdict(options)})
+def _with_absolute_paths(options: DataConfig) -> DataConfig:
+    """Makes the options mean the same in any working folder, since the cohort and the cache keep them."""
+    if options.lexicon:
+        options = dataclasses.replace(options, lexicon=os.path.abspath(options.lexicon))
+    if options.annotations:
+        options = dataclasses.replace(options, annotations=os.path.abspath(options.annotations))
+    return options
+
+
+def _read_records(root: Path, options: DataConfig) -> Records:
+    folder = Folder(root, Reading(options))
+    format_name = detect_format(folder) if options.format == "auto" else options.format
+    records = _READERS[format_name](folder)
+    records = add_concepts(records, folder.reading)
+    return dataclasses.replace(records, synthetic=(root / SYNTHETIC_MARKER).exists())

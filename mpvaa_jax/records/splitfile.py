@@ -1,11 +1,12 @@
 """Reads a table that says which patients are for training, validation and test."""
 
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.records.formats.plain import one_of
+from mpvaa_jax.records.spellings import one_of
+from mpvaa_jax.records.tables.chunks import Chunk
 from mpvaa_jax.records.tables.table import Table
 
 PARTS = ("train", "validation", "test")
-_SPELLINGS: dict[str, str | None] = {
+_SPELLINGS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev", "tuning"), "validation"),
     **dict.fromkeys(("test", "held_out"), "test"),
@@ -13,15 +14,33 @@ _SPELLINGS: dict[str, str | None] = {
 
 
 def read_split(table: Table) -> dict[str, str]:
-    who, part = table.pick(["patient_id", "subject_id"], ["split", "part"])
-    rows = table.frame(
-        lambda chunk: {
-            "who": chunk.required_ids(who),
-            "part": one_of(chunk, part, _SPELLINGS, "train, validation or test"),
-        },
-        [who, part],
-    )
+    """Reads a split. A row without a part is skipped.
+
+    Args:
+        table: patient_id or subject_id, and split or part.
+
+    Returns:
+        One of `PARTS` for each patient id.
+
+    Raises:
+        InputError: A column or an id is missing, a part is unknown, or a patient is in two parts.
+
+    Examples:
+        >>> frame = pd.DataFrame({"subject_id": [7, 8], "split": ["tuning", "held_out"]})
+        >>> read_split(Table.of(frame, "split"))
+        {'7': 'validation', '8': 'test'}
+    """
+    patient_column, part_column = table.pick(["patient_id", "subject_id"], ["split", "part"])
+
+    def convert(chunk: Chunk) -> dict[str, object]:
+        return {
+            "patient_id": chunk.required_ids(patient_column),
+            "part": one_of(chunk, part_column, _SPELLINGS, "train, validation or test"),
+        }
+
+    rows = table.frame(convert, [patient_column, part_column])
     rows = rows.dropna().drop_duplicates()
-    if rows.who.duplicated().any():
-        raise InputError(f"The split puts patient {rows.who[rows.who.duplicated()].iloc[0]!r} in two parts.")
-    return dict(zip(rows.who, rows.part, strict=True))
+    repeated = rows.patient_id[rows.patient_id.duplicated()]
+    if len(repeated):
+        raise InputError(f"The split puts patient {repeated.iloc[0]!r} in two parts.")
+    return dict(zip(rows.patient_id, rows.part, strict=True))

@@ -1,96 +1,129 @@
-"""Plain tables: visits, codes, labs and notes with the columns of docs/data.md."""
+"""Reads plain tables: visits, codes, labs and notes with the columns of docs/data.md."""
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import pandas as pd
 
 from mpvaa_jax.errors import InputError, warn
+from mpvaa_jax.records.base import Records
 from mpvaa_jax.records.builder import Builder
 from mpvaa_jax.records.codes.keys import KINDS
-from mpvaa_jax.records.cohort import Cohort
 from mpvaa_jax.records.placing import Events
+from mpvaa_jax.records.spellings import genders, one_of
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.chunks import Chunk
 from mpvaa_jax.records.tables.table import Folder, Table
 
-_GENDERS = {
-    **dict.fromkeys(("m", "male", "man", "8507"), "M"),
-    **dict.fromkeys(("f", "female", "woman", "w", "8532"), "F"),
-    **dict.fromkeys(("u", "o", "x", "?", "0", "8551", "8521", "8570", "unk", "unknown", "unknown/invalid"), None),
-    **dict.fromkeys(("other", "non-binary", "nonbinary", "intersex", "undisclosed", "not specified"), None),
-}
 _SPREADSHEET_DAYS = (25_569, 54_789)
-"""1970 to 2050."""
-_TYPES: dict[str, str | None] = {name: name for name in ("inpatient", "emergency", "outpatient")}
-_KINDS: dict[str, str | None] = {name: name for name in KINDS}
+"""The years 1970 to 2050, as a spreadsheet counts days."""
+_VISIT_TYPES = {name: name for name in ("inpatient", "emergency", "outpatient")}
+_KINDS = {name: name for name in KINDS}
 
 
-def one_of(chunk: Chunk, name: str, spellings: dict[str, str | None], expected: str) -> pd.Categorical:
-    values = text.relabel(chunk.ids(name), lambda names: names.str.lower())
-    strange = ~values.isin(list(spellings)) & ~values.isna()
-    if strange.any():
-        chunk.fail(name, strange, f"is not {expected}.")
-    return text.relabel(values, lambda names: names.map(spellings))
+def read_folder(folder: Folder) -> Records:
+    """Reads a folder of plain tables.
 
+    Args:
+        folder: A folder with visits and codes, and perhaps labs and notes.
 
-def genders(chunk: Chunk, name: str) -> pd.Categorical:
-    return one_of(chunk, name, _GENDERS, "M, F, male, female, other or unknown")
+    Returns:
+        The records.
 
-
-def read_folder(folder: Folder) -> Cohort:
+    Raises:
+        InputError: A table or a column is missing, a value cannot be read, or no visit has a code.
+    """
     return read_tables(folder.require("visits"), folder.require("codes"), folder.find("labs"), folder.find("notes"))
 
 
-def read_tables(visits: Table, codes: Table, labs: Table | None, notes: Table | None) -> Cohort:
-    builder = _visits(visits)
-    for chunk, events in _events(builder, codes, ["kind", "code"], ["system", "name"]):
+def read_tables(visits: Table, codes: Table, labs: Table | None, notes: Table | None) -> Records:
+    """Reads plain tables, from files or from DataFrames. They must share one `Reading`.
+
+    Args:
+        visits: The table of visits. If its starts are plain numbers, all times only give an order.
+        codes: The table of codes.
+        labs: The table of lab results, if there is one.
+        notes: The table of notes, if there is one.
+
+    Returns:
+        The records.
+
+    Raises:
+        InputError: A column is missing, a value cannot be read, or no visit has a code.
+    """
+    builder = _start_builder(visits)
+    _add_codes(builder, codes)
+    if labs is not None:
+        _add_labs(builder, labs)
+    if notes is not None:
+        _add_notes(builder, notes)
+    return builder.finish("plain")
+
+
+def _start_builder(table: Table) -> Builder:
+    """Reads the visits. The first chunk that has rows settles whether times are dates or only an order."""
+    only_an_order: bool | None = None
+
+    def convert(chunk: Chunk) -> dict[str, object]:
+        nonlocal only_an_order
+        if only_an_order is None and len(chunk):
+            only_an_order = chunk.holds_numbers("start")
+        read_times = chunk.numbers if only_an_order else chunk.times
+        return {
+            "patient_id": chunk.required_ids("patient_id"),
+            "visit_id": chunk.required_ids("visit_id"),
+            "start": read_times("start"),
+            "end": read_times("end"),
+            "gender": genders(chunk, "gender"),
+            "type": one_of(chunk, "type", _VISIT_TYPES, "inpatient, emergency or outpatient"),
+            "died": chunk.flags("died"),
+            "age": chunk.numbers("age"),
+            "weight_kg": chunk.numbers("weight_kg"),
+            "height_cm": chunk.numbers("height_cm"),
+        }
+
+    optional = ["end", "age", "gender", "weight_kg", "height_cm", "type", "died"]
+    visits = table.frame(convert, ["patient_id", "visit_id", "start"], optional)
+    if only_an_order and visits.start.dropna().between(*_SPREADSHEET_DAYS).all():
+        warn("The visits' start is read as an order. If it holds a spreadsheet's dates, set data.date_format=excel.")
+    return Builder(table.reading, table.name, visits, dated=not only_an_order)
+
+
+def _event_chunks(
+    builder: Builder, table: Table, required: Sequence[str], optional: Sequence[str]
+) -> Iterator[tuple[Chunk, Events]]:
+    """Yields each chunk of a table of events, with whose its rows are and when they happened."""
+    for chunk in table.chunks(required, [*optional, "visit_id", "patient_id", "time"]):
+        if "visit_id" not in chunk and not ("patient_id" in chunk and "time" in chunk):
+            raise InputError(f"The {table.name} table has no column visit_id, nor patient_id with time.")
+        time = chunk.times("time") if builder.dated else chunk.numbers("time")
+        yield chunk, Events(table.name, chunk.ids("visit_id"), chunk.ids("patient_id"), time)
+
+
+def _add_codes(builder: Builder, table: Table) -> None:
+    for chunk, events in _event_chunks(builder, table, ["kind", "code"], ["system", "name"]):
         kind = one_of(chunk, "kind", _KINDS, "diagnosis, procedure or medication")
         if kind.isna().any():
             chunk.fail("kind", kind.isna(), "is missing. It must be diagnosis, procedure or medication.")
         builder.add_codes(events, kind, chunk.text("system"), chunk.codes("code"), name=chunk.text("name"))
-    for chunk, events in _events(builder, labs, ["item", "value"], ["low", "high"]):
-        item = text.relabel(chunk.text("item"), lambda items: items.str.replace(r"^(\d+)\.0$", r"\1", regex=True))
+
+
+def _add_labs(builder: Builder, table: Table) -> None:
+    for chunk, events in _event_chunks(builder, table, ["item", "value"], ["low", "high"]):
+        item = text.relabel(chunk.text("item"), _without_decimal_zero)
         value = chunk.numbers("value", strict=False)
         builder.add_labs(events, item, value, chunk.text("value"), chunk.numbers("low"), chunk.numbers("high"))
-        named = text.labels(item)[lambda items: items.str.contains("[A-Za-z]{3}")]
-        builder.add_names("lab/" + named, named)
-    for chunk, events in _events(builder, notes, ["text"], ["note_id"]):
-        builder.add_notes(events, chunk.ids("note_id" if "note_id" in chunk else "visit_id"), chunk.strings("text"))
-    return builder.finish("plain")
+        # An item that is written in words, and not as a number, is its own name.
+        items = text.labels(item)
+        worded = items[items.str.contains("[A-Za-z]{3}")]
+        builder.add_names("lab/" + worded, worded)
 
 
-def _visits(table: Table) -> Builder:
-    numeric: list[bool] = []
-
-    def convert(chunk: Chunk) -> dict[str, object]:
-        if not numeric and len(chunk):
-            numeric.append(chunk.holds_numbers("start"))
-        when = chunk.numbers if any(numeric) else chunk.times
-        return {
-            "patient_id": chunk.required_ids("patient_id"),
-            "visit_id": chunk.required_ids("visit_id"),
-            "start": when("start"),
-            "end": when("end"),
-            "gender": genders(chunk, "gender"),
-            "type": one_of(chunk, "type", _TYPES, "inpatient, emergency or outpatient"),
-            "died": chunk.flags("died"),
-        } | {name: chunk.numbers(name) for name in ("age", "weight_kg", "height_cm")}
-
-    optional = ["end", "age", "gender", "weight_kg", "height_cm", "type", "died"]
-    visits = table.frame(convert, ["patient_id", "visit_id", "start"], optional)
-    if any(numeric) and visits.start.dropna().between(*_SPREADSHEET_DAYS).all():
-        warn("The visits' start is read as an order. If it holds a spreadsheet's dates, set data.date_format=excel.")
-    return Builder(table.reading, table.name, visits, dated=not any(numeric))
+def _without_decimal_zero(items: pd.Series) -> pd.Series:
+    """Item 50868.0 is item 50868, saved as a float."""
+    return items.str.replace(r"^(\d+)\.0$", r"\1", regex=True)
 
 
-def _events(
-    builder: Builder, table: Table | None, required: Sequence[str], optional: Sequence[str]
-) -> Iterator[tuple[Chunk, Events]]:
-    if table is None:
-        return
-    for chunk in table.chunks(required, [*optional, "visit_id", "patient_id", "time"]):
-        if "visit_id" not in chunk and not ("patient_id" in chunk and "time" in chunk):
-            raise InputError(f"The {table.name} table has no column visit_id, nor patient_id with time.")
-        time: np.ndarray = chunk.times("time") if builder.dated else chunk.numbers("time")
-        yield chunk, Events(table.name, chunk.ids("visit_id"), chunk.ids("patient_id"), time)
+def _add_notes(builder: Builder, table: Table) -> None:
+    for chunk, events in _event_chunks(builder, table, ["text"], ["note_id"]):
+        id_column = "note_id" if "note_id" in chunk else "visit_id"
+        builder.add_notes(events, chunk.ids(id_column), chunk.strings("text"))

@@ -1,0 +1,20 @@
+"""Counts the rows that reading leaves out, so that none is lost silently."""
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool
+
+from mpvaa_jax.records.tables.table import Reading
+
+
+def count_dropped(reading: Reading, table: str, reason: str, mask: Bool[np.ndarray, " rows"] | pd.Series) -> None:
+    """Adds some rows to `reading.dropped`. A reason that applies to no row is not listed.
+
+    Args:
+        reading: The reading that is under way.
+        table: The name of the rows' table.
+        reason: Why they are left out, as the user will see it.
+        mask: Which rows are left out, [rows].
+    """
+    if mask.any():
+        reading.dropped[f"{table}: {reason}"] += int(mask.sum())

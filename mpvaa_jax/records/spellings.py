@@ -1,0 +1,54 @@
+"""Reads columns that hold one of a few values, each of which people spell in several ways."""
+
+from collections.abc import Mapping
+
+import pandas as pd
+
+from mpvaa_jax.records.tables import text
+from mpvaa_jax.records.tables.chunks import Chunk
+
+# The numbers are OMOP's concept ids.
+_GENDERS = {
+    **dict.fromkeys(("m", "male", "man", "8507"), "M"),
+    **dict.fromkeys(("f", "female", "woman", "w", "8532"), "F"),
+    **dict.fromkeys(("u", "o", "x", "?", "0", "8551", "8521", "8570", "unk", "unknown", "unknown/invalid"), None),
+    **dict.fromkeys(("other", "non-binary", "nonbinary", "intersex", "undisclosed", "not specified"), None),
+}
+
+
+def one_of(chunk: Chunk, column: str, spellings: Mapping[str, str | None], expected: str) -> pd.Categorical:
+    """Reads a column whose values must come from a list, in any letter case.
+
+    Args:
+        chunk: The rows.
+        column: The column's name.
+        spellings: What each lower-case spelling stands for. None stands for a missing value.
+        expected: The allowed values in words, for the error message.
+
+    Returns:
+        What each row stands for, [rows]. An empty cell is missing.
+
+    Raises:
+        InputError: A value is not among the spellings.
+    """
+    values = text.relabel(chunk.ids(column), lambda labels: labels.str.lower())
+    unknown = ~values.isin(list(spellings)) & ~values.isna()
+    if unknown.any():
+        chunk.fail(column, unknown, f"is not {expected}.")
+    return text.relabel(values, lambda labels: labels.map(spellings))
+
+
+def genders(chunk: Chunk, column: str) -> pd.Categorical:
+    """Reads a column of genders.
+
+    Args:
+        chunk: The rows.
+        column: The column's name.
+
+    Returns:
+        M, F or a missing value, [rows].
+
+    Raises:
+        InputError: A value is no known spelling of a gender.
+    """
+    return one_of(chunk, column, _GENDERS, "M, F, male, female, other or unknown")

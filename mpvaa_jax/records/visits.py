@@ -1,0 +1,100 @@
+"""Prepares a reader's visits: joins them to their patients, checks them, and puts them in history order."""
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool
+
+from mpvaa_jax.errors import InputError
+from mpvaa_jax.records.dropped import count_dropped
+from mpvaa_jax.records.tables.table import Reading, Table
+from mpvaa_jax.records.units import PLAUSIBLE
+
+_COLUMNS = {
+    "patient_id": "string",
+    "visit_id": "string",
+    "start": float,
+    "end": float,
+    "age": float,
+    "gender": "string",
+    "weight_kg": float,
+    "height_cm": float,
+    "type": "string",
+    "died": bool,
+}
+
+
+def join_patients(visits: pd.DataFrame, patients: pd.DataFrame, table: Table) -> pd.DataFrame:
+    """Adds each patient's columns to their visits. A visit whose patient is not listed stays, and is counted.
+
+    Args:
+        visits: The visits, with patient_id.
+        patients: The patients, with patient_id. Exact copies of a row do no harm.
+        table: The table that the visits were read from.
+
+    Returns:
+        The visits in the same order, with the columns of both.
+
+    Raises:
+        InputError: A patient has two rows that disagree.
+    """
+    patients = patients.drop_duplicates()
+    repeated = patients.patient_id[patients.patient_id.duplicated()]
+    if len(repeated):
+        raise InputError(f"Patient {repeated.iloc[0]!r} has two rows that disagree in the table of patients.")
+    unknown = ~visits.patient_id.isin(patients.patient_id)
+    count_dropped(table.reading, table.name, "unknown patient (age and gender only)", unknown)
+    return visits.merge(patients, on="patient_id", how="left")
+
+
+def tidy_visits(visits: pd.DataFrame, table: str, reading: Reading) -> tuple[pd.DataFrame, pd.Series]:
+    """Leaves out unusable visits and impossible values, and sorts the rest by patient and time.
+
+    Args:
+        visits: patient_id, visit_id and start, and any of a cohort's other visit columns.
+        table: The name of their table, for messages.
+        reading: The reading that is under way, which counts what is left out.
+
+    Returns:
+        The visits with all of a cohort's visit columns, and the ids of those left out.
+
+    Raises:
+        InputError: A visit id occurs twice.
+    """
+    _check_unique_ids(visits, table)
+    visits = visits.reindex(columns=list(_COLUMNS))
+    visits = visits.assign(end=visits.end.fillna(visits.start), died=visits.died == 1)
+    visits = visits.astype(_COLUMNS)
+
+    unusable = _unusable(visits, table, reading)
+    left_out = visits.visit_id[unusable]
+    visits = visits[~unusable].copy()
+    for column, (lowest, highest) in PLAUSIBLE.items():
+        impossible = (visits[column] < lowest) | (visits[column] > highest)
+        count_dropped(reading, table, f"impossible {column} (the value only)", impossible)
+        visits[column] = visits[column].mask(impossible)
+
+    # Numeric ids break ties as numbers, so that visit 9 comes before visit 10.
+    visits["digits"] = visits.visit_id.str.len().where(visits.visit_id.str.isdecimal(), 0)
+    visits = visits.sort_values(["patient_id", "start", "end", "digits", "visit_id"], ignore_index=True)
+    return visits.drop(columns="digits"), left_out
+
+
+def _check_unique_ids(visits: pd.DataFrame, table: str) -> None:
+    repeated = visits.visit_id[visits.visit_id.duplicated()]
+    if len(repeated):
+        raise InputError(
+            f"The {table} table repeats visit id {repeated.iloc[0]!r} ({len(repeated)} repeats in all). "
+            "A visit id must be unique across all patients: remove the copies, or add the patient id to it."
+        )
+
+
+def _unusable(visits: pd.DataFrame, table: str, reading: Reading) -> Bool[np.ndarray, " visits"]:
+    """Marks the visits to leave out, and counts each under the first reason that applies."""
+    problems = {"no start": visits.start.isna(), "discharge before admission": visits.end < visits.start}
+    if reading.options.visit_types:
+        problems["type not in data.visit_types"] = ~visits.type.isin(reading.options.visit_types)
+    unusable = np.zeros(len(visits), bool)
+    for reason, mask in problems.items():
+        count_dropped(reading, table, reason, mask & ~unusable)
+        unusable |= mask.to_numpy()
+    return unusable
