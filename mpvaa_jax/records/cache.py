@@ -1,116 +1,188 @@
-"""Keeps read cohorts, keyed on the files, the options and the reading code."""
+"""Keeps records that have been read, keyed on the files, the options and the reading code.
 
+An entry is one file, `<name>-<key>.joblib.gz`. The name stands for the folder and the options, and the key for
+everything that makes an entry stale. joblib stores the tables, and gzip's checksum tells a whole entry from one that
+is damaged or still being written.
+"""
+
+import contextlib
 import dataclasses
+import gzip
 import hashlib
-import json
 import os
-import shutil
-import tempfile
+import stat
+import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
+import joblib
+import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet
 
 from mpvaa_jax.config import DataConfig
 from mpvaa_jax.errors import DataWarning, warn
 from mpvaa_jax.files import files_under
-from mpvaa_jax.records.cohort import Cohort
+from mpvaa_jax.records.base import Records
 
-_TABLES = ("visits", "codes", "labs", "notes", "spans", "links", "sources")
-_GROUP_ROWS = 1 << 20
+_PACKAGE = Path(__file__).parent.parent
+_SUFFIX = ".joblib.gz"
+_NOTES_AT_ONCE = 1 << 10
+"""Pickling text makes several copies of it, so the notes are stored this many at a time."""
+_PARQUET_TABLES = ("visits", "codes", "labs", "notes", "spans", "links", "sources")
+"""The tables in an entry of version 0.1, which was a folder of Parquet files and a cohort.json."""
+
+
+class _Entry(NamedTuple):
+    """What a reading gave, and what it warned about."""
+
+    records: Records
+    messages: list[str]
 
 
 def cache_root(options: DataConfig) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mpvaa-jax"
-    return Path(options.cache_dir or os.environ.get("MPVAA_CACHE") or home).expanduser().resolve()
+    """Finds the cache's folder.
+
+    Args:
+        options: The `data.*` settings.
+
+    Returns:
+        `data.cache_dir`, else `$MPVAA_CACHE`, else `mpvaa-jax` in the user's cache folder. It need not exist yet.
+    """
+    user_caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    root = options.cache_dir or os.environ.get("MPVAA_CACHE") or user_caches / "mpvaa-jax"
+    return Path(root).expanduser().resolve()
+
+
+def cached(source: Path, options: DataConfig, read: Callable[[], Records]) -> Records:
+    """Gives a folder's records from the cache, or reads and keeps them. Either way it warns as reading does.
+
+    There is one entry for each folder and set of options, so a stale entry is replaced and never piles up.
+    A cache that cannot be used gives a warning, and the folder is read without it.
+
+    Args:
+        source: The data folder, as an absolute path without links.
+        options: The `data.*` settings.
+        read: Reads the folder with those settings.
+
+    Returns:
+        The records.
+    """
+    root = cache_root(options)
+    if root.is_relative_to(source):
+        warn(f"The cache folder {root} is inside the data folder, so nothing is cached. Set data.cache_dir.")
+        return read()
+    if os.path.exists(root) and not _only_this_user_writes(root.stat()):
+        warn(
+            f"The cache folder {root} belongs to another user, or others can write in it, so nothing is cached. "
+            "Set data.cache_dir to a folder of your own, or run chmod go-w on this one."
+        )
+        return read()
+
+    name = _digest((source, options))
+    path = root / f"{name}-{_key(source, options)}{_SUFFIX}"
+    entry = _load(path)
+    if entry is None:
+        entry = _read_and_keep_warnings(read)
+        try:
+            root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            _remove_entries(root, name)
+            _store(path, entry)
+        except OSError as error:
+            warn(f"Could not write the cache in {root} ({error.strerror or error}). Set data.cache_dir.")
+    for message in entry.messages:
+        warn(message)
+    return entry.records
 
 
 def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:24]
 
 
-def _stamps(path: Path) -> list[tuple[object, ...]]:
-    files = sorted(files_under(path))
-    return [(str(file), (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
-
-
-def cached(source: Path, options: DataConfig, read: Callable[[], Cohort]) -> Cohort:
-    """One entry for each folder and set of options, so a stale entry is replaced and never piles up."""
-    root = cache_root(options)
-    if root.is_relative_to(source):
-        warn(f"The cache folder {root} is inside the data folder, so nothing is cached. Set data.cache_dir.")
-        return read()
-    entry = root / _digest((source, options))
+def _key(source: Path, options: DataConfig) -> str:
+    """Digests the input files' sizes and times, the reading code, and the versions that a pickle depends on."""
     inputs = [source, *(Path(file) for file in (options.lexicon, options.annotations) if file)]
-    key = _digest([*map(_stamps, inputs), [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))]])
-    found = _load(entry, key)
-    if found is None:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", DataWarning)
-            cohort = read()
-        found = cohort, [str(warning.message) for warning in caught if warning.category is DataWarning]
-        try:
-            _store(entry, key, *found)
-        except OSError as error:
-            warn(f"Could not write the cache in {root} ({error.strerror or error}). Set data.cache_dir.")
-    for message in found[1]:
-        warn(message)
-    return found[0]
+    stamps = []
+    for path in inputs:
+        for file in sorted(files_under(path)):
+            status = file.stat()
+            stamps.append((str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    modules = [*sorted((_PACKAGE / "records").rglob("*.py")), _PACKAGE / "arrays.py"]
+    code = [module.read_bytes() for module in modules]
+    versions = [sys.version_info[:2], joblib.__version__, np.__version__, pd.__version__, pa.__version__]
+    return _digest([stamps, code, versions])
 
 
-def _load(entry: Path, key: str) -> tuple[Cohort, list[str]] | None:
+def _only_this_user_writes(status: os.stat_result) -> bool:
+    """Says whether a file or a folder can be trusted: loading an entry runs whatever code was put in it."""
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _read_and_keep_warnings(read: Callable[[], Records]) -> _Entry:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", DataWarning)
+        records = read()
+    return _Entry(records, [str(warning.message) for warning in caught if warning.category is DataWarning])
+
+
+def _load(path: Path) -> _Entry | None:
+    """Gives None if the entry is missing, damaged, unfinished, or could have been written by someone else."""
     try:
-        checksum, body = (entry / "cohort.json").read_text().split("\n", 1)
-        stored = json.loads(body)
-        if stored["key"] != key or checksum != _digest(body):
-            return None
-        tables = {name: _read_table(entry / f"{name}.parquet", stored["categories"][name]) for name in _TABLES}
-        return Cohort(**tables, **stored["fields"]), stored["warnings"]
-    except (OSError, ValueError, KeyError, pa.ArrowException):
+        with gzip.open(path) as file:
+            # The open file is checked too, as a shared folder above the cache lets others swap the whole cache.
+            if not _only_this_user_writes(os.fstat(file.fileno())):
+                return None
+            file.seek(0, os.SEEK_END)  # Reaching the end verifies the checksum, before anything is unpickled.
+            file.seek(0)
+            return _unpickle(file)
+    except Exception:  # A pickle that was cut short can raise nearly anything.
         return None
 
 
-def _read_table(path: Path, categories: dict[str, list[str]]) -> pd.DataFrame:
-    file, columns = pyarrow.parquet.ParquetFile(path, page_checksum_verification=True), {}
-    for name in file.schema_arrow.names:
-        values = file.read([name]).to_pandas(self_destruct=True)[name]
-        if name in categories:
-            values = pd.Categorical.from_codes(values.to_numpy(), pd.Index(categories[name], dtype="string"))
-        columns[name] = values
-        pa.default_memory_pool().release_unused()
-    return pd.DataFrame(columns, copy=False)
-
-
-def _store(entry: Path, key: str, cohort: Cohort, messages: list[str]) -> None:
-    entry.parent.mkdir(parents=True, exist_ok=True)
-    # The folder is readable by its owner alone, as it holds patient data.
-    partial = Path(tempfile.mkdtemp(prefix=f".{entry.name}.", dir=entry.parent))
+def _store(path: Path, entry: _Entry) -> None:
+    """Writes a new file, readable by its owner alone as it holds patient data."""
     try:
-        categories = {}
-        for name in _TABLES:
-            table = getattr(cohort, name)
-            coded = [column for column in table if table[column].dtype == "category"]
-            categories[name] = {column: table[column].cat.categories.tolist() for column in coded}
-            plain = pd.DataFrame({c: table[c].array.codes if c in coded else table[c] for c in table}, copy=False)
-            pyarrow.parquet.write_table(
-                pa.Table.from_pandas(plain, preserve_index=False),
-                partial / f"{name}.parquet",
-                row_group_size=_GROUP_ROWS,
-                use_dictionary=False,
-                write_statistics=False,
-                write_page_checksum=True,
-            )
-        fields = {f.name: getattr(cohort, f.name) for f in dataclasses.fields(cohort) if f.name not in _TABLES}
-        body = json.dumps({"key": key, "fields": fields, "categories": categories, "warnings": messages})
-        (partial / "cohort.json").write_text(f"{_digest(body)}\n{body}")
-        shutil.rmtree(entry, ignore_errors=True)
-        try:
-            partial.rename(entry)
-        except OSError:
-            if not entry.exists():  # Otherwise another process has just written the same entry.
-                raise
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    except FileExistsError:  # Another process is writing the same entry.
+        return
+    try:
+        # gzip is here for its checksum. Compressing would make storing and loading slow.
+        with open(descriptor, "wb") as raw, gzip.open(raw, "wb", compresslevel=0) as file:
+            _pickle(entry, file)
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise
+
+
+def _pickle(entry: _Entry, file: gzip.GzipFile) -> None:
+    """Writes everything but the notes' text, and then that text in at least one block."""
+    notes = entry.records.notes
+    without_text = dataclasses.replace(entry.records, notes=notes.assign(text=None))
+    block_starts = range(0, max(len(notes), 1), _NOTES_AT_ONCE)
+    joblib.dump((without_text, entry.messages, len(block_starts)), file)
+    for first in block_starts:
+        joblib.dump(notes.text.iloc[first : first + _NOTES_AT_ONCE], file)
+
+
+def _unpickle(file: gzip.GzipFile) -> _Entry:
+    without_text, messages, block_count = joblib.load(file)
+    text = pd.concat([joblib.load(file) for _ in range(block_count)])
+    records = dataclasses.replace(without_text, notes=without_text.notes.assign(text=text))
+    return _Entry(records, messages)
+
+
+def _remove_entries(root: Path, name: str) -> None:
+    """Deletes the entries of one folder and set of options, in either layout, and nothing else."""
+    any_key = "[0-9a-f]" * len(name)
+    for path in root.glob(f"{name}-{any_key}{_SUFFIX}"):
+        path.unlink(missing_ok=True)
+    folder = root / name
+    if folder.is_symlink() or not (folder / "cohort.json").is_file():
+        return
+    for table in _PARQUET_TABLES:
+        (folder / f"{table}.parquet").unlink(missing_ok=True)
+    (folder / "cohort.json").unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # It stays if the user has put files in it.
+        folder.rmdir()
