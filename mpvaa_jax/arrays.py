@@ -8,26 +8,80 @@ from jaxtyping import Complex, Float, Int, UInt64
 
 
 def offsets(counts: Int[np.ndarray, " runs"]) -> Int[np.ndarray, " runs+1"]:
-    """Where each run starts, followed by the total."""
+    """Finds the bounds of runs that lie end to end in a flat array.
+
+    Args:
+        counts: The length of each run, [runs].
+
+    Returns:
+        Where each run starts, followed by the total, [runs + 1]. Run `i` is `flat[first[i]:first[i + 1]]`.
+
+    Examples:
+        >>> offsets(np.array([2, 0, 3]))
+        array([0, 2, 2, 5])
+    """
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
 def spans(
     starts: Int[np.ndarray, " runs"], stops: Int[np.ndarray, " runs"]
 ) -> tuple[Int[np.ndarray, " total"], Int[np.ndarray, " total"]]:
-    """Every index in every `range(start, stop)`: the number of its range, and the index."""
+    """Lists every index of every `range(start, stop)`, without a Python loop.
+
+    Args:
+        starts: The first index of each range, [runs].
+        stops: One past the last index of each range, [runs]. A range may be empty.
+
+    Returns:
+        For each index, the number of its range and the index itself, each [total], range by range.
+
+    Examples:
+        >>> spans(np.array([10, 4, 7]), np.array([12, 4, 10]))
+        (array([0, 0, 2, 2, 2]), array([10, 11,  7,  8,  9]))
+    """
     counts = stops - starts
-    owner = np.repeat(np.arange(len(counts)), counts)
-    return owner, np.arange(len(owner)) + (starts - offsets(counts)[:-1])[owner]
+    run = np.repeat(np.arange(len(counts)), counts)
+    # A run's indices are its places in the result, moved by one distance for the whole run.
+    shift = starts - offsets(counts)[:-1]
+    return run, np.arange(len(run)) + shift[run]
 
 
 def round_up(value: float, multiple: int) -> int:
-    return max(1, int(np.ceil(value / multiple))) * multiple
+    """Rounds a size up to a multiple, and never down to nothing.
+
+    Args:
+        value: The size that is needed.
+        multiple: The step between the sizes that are allowed.
+
+    Returns:
+        The smallest positive multiple that is at least `value`.
+
+    Examples:
+        >>> round_up(130, 128), round_up(128, 128), round_up(0, 128)
+        (256, 128, 128)
+    """
+    steps = int(np.ceil(value / multiple))
+    return max(1, steps) * multiple
 
 
 def hash_ids(ids: Iterable[str], salt: str = "") -> UInt64[np.ndarray, " ids"]:
-    """A hash of each id that is the same on every machine and in every release."""
-    digests = (hashlib.blake2b(f"{salt}:{one}".encode(), digest_size=8).digest() for one in ids)
+    """Hashes ids in a way that is the same on every machine and in every release.
+
+    Args:
+        ids: The ids. Each one's hash does not depend on the others.
+        salt: Text that is hashed with each id, so that different uses get unrelated hashes.
+
+    Returns:
+        The hashes, [ids], as a read-only array.
+
+    Examples:
+        >>> hash_ids(["a", "b"])[1:] == hash_ids(["b"])
+        array([ True])
+        >>> hash_ids(["b"], salt="split") == hash_ids(["b"])
+        array([False])
+    """
+    salted = (f"{salt}:{identifier}".encode() for identifier in ids)
+    digests = (hashlib.blake2b(message, digest_size=8).digest() for message in salted)
     return np.frombuffer(b"".join(digests), "<u8")
 
 
