@@ -1,10 +1,21 @@
-"""The `lab` view (§2.1.3): (item, value) pairs, with numbers binned by the row's range or by quantile."""
+"""The `lab` view (§2.1.3): (item, value) pairs, which are the raw features of eq. 2.
 
+A row of `cohort.labs` becomes one feature, in one of three ways:
+
+- A number that has a reference range is `item=low`, `item=normal` or `item=high`.
+- Any other number is `item=q0`, `item=q1` and so on, by the quantiles of the item's training values.
+- A result in words is `item=text:words`.
+
+The lab table is by far a cohort's largest, so it is read in passes and never copied whole.
+"""
+
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.arrays import offsets
 from mpvaa_jax.config import ViewsConfig
@@ -13,86 +24,199 @@ from mpvaa_jax.records.tables import text
 from mpvaa_jax.views.facts import Facts
 
 _LEVELS = ("low", "normal", "high")
+"""The labels of the values 0, 1 and 2 of `cohort.labs.level`, which is -1 in a row that has no range."""
 _PASS_ROWS = 1_200_000
-_THREADS = 2
+"""About how many lab rows one pass handles."""
 _MOST_PASSES = 24
+"""Each pass of `encode` scans the whole table for its visits' rows, so their number is capped."""
+_THREADS = 2
 
 
-def _edges(values: Float[np.ndarray, " rows"], bins: int) -> list[float]:
-    """Quantiles, moved to midway between two distinct values so that ties fall on one side."""
-    values = np.sort(values)
-    at = values[(np.arange(1, bins) * len(values) - 1) // bins]
-    above = np.searchsorted(values, at, side="right")
-    above = np.where(above == len(values), np.searchsorted(values, at), above)
-    above = np.unique(above[above > 0])
-    return [float(edge) for edge in (values[above - 1].astype(float) + values[above]) / 2]
+def _quantile_labels(edge_count: int) -> list[str]:
+    return [f"q{number}" for number in range(edge_count + 1)]
 
 
-def _text_features(cohort: Cohort, rows: np.ndarray) -> pd.Categorical:
+def _text_features(cohort: Cohort, rows: Int[np.ndarray, " rows"]) -> pd.Categorical:
+    """Names the feature of each of these rows, whose results are in words."""
     columns = [cohort.labs.item.array[rows], cohort.labs.text.array[rows]]
     return text.combine(columns, lambda item, value: item + "=text:" + value)
 
 
-def fit(
-    cohort: Cohort, training: Bool[np.ndarray, " visits"], config: ViewsConfig
-) -> tuple[dict[str, int], dict[str, list[float]]]:
-    """The features, each with the number of training patients behind it, and each item's bin edges."""
-    labs = cohort.labs
-    visit, value, level = (labs[name].to_numpy() for name in ("visit", "value", "level"))
-    items, item, used = labs.item.cat.categories, labs.item.array.codes, training[visit]
-    patient = cohort.visit_patient.astype(np.int32)
-    features: dict[str, int] = {}
-    edges: dict[str, list[float]] = {}
+def _quantile_edges(values: Float[np.ndarray, " rows"], bins: int) -> list[float]:
+    """Finds the quantiles, moved to midway between two distinct values so that ties fall on one side.
+
+    Examples:
+        >>> _quantile_edges(np.array([1.0, 2.0, 3.0, 4.0, 5.0, 6.0]), bins=3)
+        [2.5, 4.5]
+        >>> _quantile_edges(np.array([0.0, 0.0, 0.0, 0.0, 0.0, 1.0]), bins=3)
+        [0.5]
+    """
+    values = np.sort(values)
+    last_of_bin = (np.arange(1, bins) * len(values) - 1) // bins
+    quantiles = values[last_of_bin]
+    # An edge goes above a quantile's ties, or below them if no value is larger.
+    after_ties = np.searchsorted(values, quantiles, side="right")
+    first_tie = np.searchsorted(values, quantiles)
+    first_above = np.where(after_ties == len(values), first_tie, after_ties)
+    first_above = np.unique(first_above[first_above > 0])
+    midpoints = (values[first_above - 1].astype(float) + values[first_above]) / 2
+    return midpoints.tolist()
+
+
+class _SortedSlice(NamedTuple):
+    """Some rows of a slice of the lab table, sorted by item. They count from `start`, so that 32 bits hold them."""
+
+    start: int
+    rows: Int[np.ndarray, " rows"]
+    first_of_item: Int[np.ndarray, " bounds"]
+
+    def rows_of(self, item: int) -> Int[np.ndarray, " item_rows"]:
+        rows = self.rows[self.first_of_item[item] : self.first_of_item[item + 1]]
+        return rows + np.int64(self.start)
+
+
+def _numeric_rows_by_item(
+    labs: pd.DataFrame, is_training: Bool[np.ndarray, " labs"]
+) -> Iterator[tuple[str, Int[np.ndarray, " _rows"]]]:
+    """Yields each item's name and its training rows that hold a number, if it has any."""
+    item_names = labs.item.cat.categories
+    item = labs.item.array.codes
+    value = labs.value.to_numpy()
 
     # Rows are sorted by item a slice at a time: one argsort of them all would not fit the memory budget.
     slices = []
     for start in range(0, len(labs), _PASS_ROWS):
         part = slice(start, start + _PASS_ROWS)
-        rows: np.ndarray = np.flatnonzero(used[part] & ~np.isnan(value[part])).astype(np.int32)
-        own = item[part][rows]
-        slices.append((start, rows[np.argsort(own, kind="stable")], offsets(np.bincount(own, minlength=len(items)))))
-    for number, name in enumerate(items):
-        rows = np.concatenate(
-            [start + np.int64(0) + r[first[number] : first[number + 1]] for start, r, first in slices]
-        )
-        if not len(rows):
-            continue
-        seen = np.zeros(len(cohort.patient_ids), bool)
-        seen[patient[visit[rows]]] = True
-        patients = int(np.count_nonzero(seen))
-        edges[name] = _edges(value[rows], config.lab_bins)
-        ranged = level[rows] >= 0
-        bins = [] if ranged.all() else [f"q{place}" for place in range(len(edges[name]) + 1)]
-        features |= {f"{name}={label}": patients for label in (*(_LEVELS if ranged.any() else ()), *bins)}
+        rows: np.ndarray = np.flatnonzero(is_training[part] & ~np.isnan(value[part])).astype(np.int32)
+        row_item = item[part][rows]
+        sorted_rows = rows[np.argsort(row_item, kind="stable")]
+        first_of_item = offsets(np.bincount(row_item, minlength=len(item_names)))
+        slices.append(_SortedSlice(start, sorted_rows, first_of_item))
 
-    rows = np.flatnonzero(used & np.isnan(value))
-    pairs = pd.DataFrame({"feature": _text_features(cohort, rows), "patient": patient[visit[rows]]})
-    counts = pairs.drop_duplicates().feature.value_counts()
-    features |= {name: int(count) for name, count in counts.items() if count >= config.min_term_patients}
+    for number, name in enumerate(item_names):
+        rows = np.concatenate([sorted_slice.rows_of(number) for sorted_slice in slices])
+        if len(rows):
+            yield name, rows
+
+
+def _fit_numbers(
+    cohort: Cohort, is_training: Bool[np.ndarray, " labs"], bins: int
+) -> tuple[dict[str, int], dict[str, list[float]]]:
+    """Finds the features and the bin edges of results that are numbers."""
+    visit = cohort.labs.visit.to_numpy()
+    value = cohort.labs.value.to_numpy()
+    level = cohort.labs.level.to_numpy()
+    visit_patient = cohort.visit_patient.astype(np.int32)
+    features: dict[str, int] = {}
+    edges: dict[str, list[float]] = {}
+    for name, rows in _numeric_rows_by_item(cohort.labs, is_training):
+        has_item = np.zeros(len(cohort.patient_ids), bool)
+        has_item[visit_patient[visit[rows]]] = True
+        patients = int(np.count_nonzero(has_item))
+        edges[name] = _quantile_edges(value[rows], bins)
+
+        has_range = level[rows] >= 0
+        labels: list[str] = []
+        if has_range.any():
+            labels += _LEVELS
+        if not has_range.all():
+            labels += _quantile_labels(len(edges[name]))
+        features |= {f"{name}={label}": patients for label in labels}
+    return features, edges
+
+
+def _fit_texts(cohort: Cohort, is_training: Bool[np.ndarray, " labs"], min_patients: int) -> dict[str, int]:
+    """Finds the results in words that enough patients have."""
+    labs = cohort.labs
+    rows = np.flatnonzero(is_training & np.isnan(labs.value.to_numpy()))
+    feature = _text_features(cohort, rows)
+    patient = cohort.visit_patient.astype(np.int32)[labs.visit.to_numpy()[rows]]
+    pairs = pd.DataFrame({"feature": feature, "patient": patient})
+    patient_counts = pairs.drop_duplicates().feature.value_counts()
+    return {name: int(patients) for name, patients in patient_counts.items() if patients >= min_patients}
+
+
+def fit(
+    cohort: Cohort, training: Bool[np.ndarray, " visits"], config: ViewsConfig
+) -> tuple[dict[str, int], dict[str, list[float]]]:
+    """Chooses the view's features and bins from the training visits.
+
+    Args:
+        cohort: The records.
+        training: Which visits are those of training patients, [visits].
+        config: The settings, of which `lab_bins` and `min_term_patients` are read.
+
+    Returns:
+        The features, sorted by name, each with its number of training patients; and each item's bin edges.
+        All the features of an item's numbers count the patients who have any number for that item.
+    """
+    is_training = training[cohort.labs.visit.to_numpy()]
+    features, edges = _fit_numbers(cohort, is_training, config.lab_bins)
+    features |= _fit_texts(cohort, is_training, config.min_term_patients)
     return dict(sorted(features.items())), edges
 
 
-def encode(cohort: Cohort, features: pd.Index, edges: dict[str, list[float]]) -> Facts:
-    labs, visits = cohort.labs, len(cohort.visits)
-    items, visit = labs.item.cat.categories, labs.visit.to_numpy()
-    most = max(map(len, edges.values()), default=0)
-    limits = np.full((most, len(items)), np.inf)
-    for number, name in enumerate(items):
-        limits[: len(edges.get(name, ())), number] = edges.get(name, ())
-    slots = [*_LEVELS, *(f"q{place}" for place in range(most + 1))]
-    table = features.get_indexer([f"{name}={slot}" for name in items for slot in slots]).astype(np.int32)
+class _LabEncoder:
+    """Turns lab rows into features, through tables that are built once for all passes."""
 
-    def some_visits(first: int, stop: int) -> Facts:
-        rows = np.flatnonzero((visit >= first) & (visit < stop))
+    def __init__(self, cohort: Cohort, features: pd.Index, edges: dict[str, list[float]]) -> None:
+        self._cohort = cohort
+        self._features = features
+        self._visit = cohort.labs.visit.to_numpy()
+        item_names = cohort.labs.item.cat.categories
+        most_edges = max(map(len, edges.values()), default=0)
+        self._labels = [*_LEVELS, *_quantile_labels(most_edges)]
+
+        # An item that has fewer edges than the most is padded with edges that no value is above.
+        self._edges = np.full((most_edges, len(item_names)), np.inf)
+        feature_names: list[str] = []
+        for item, name in enumerate(item_names):
+            item_edges = edges.get(name, ())
+            self._edges[: len(item_edges), item] = item_edges
+            feature_names.extend(f"{name}={label}" for label in self._labels)
+        # The feature of each item and label, or -1, at `item * len(labels) + label`.
+        self._feature_table = features.get_indexer(feature_names).astype(np.int32)
+
+    def encode_visits(self, first: int, stop: int) -> Facts:
+        """Encodes the rows of the visits in `range(first, stop)`."""
+        labs = self._cohort.labs
+        rows = np.flatnonzero((self._visit >= first) & (self._visit < stop))
+        value = labs.value.to_numpy()[rows]
+        feature = self._number_features(rows, value)
+        is_text = np.isnan(value)
+        names = _text_features(self._cohort, rows[is_text])
+        feature[is_text] = text.per_row(names, self._features.get_indexer(names.categories), -1)
+        return Facts.of(self._visit[rows], feature, labs.time.to_numpy()[rows], len(self._cohort.visits))
+
+    def _number_features(
+        self, rows: Int[np.ndarray, " rows"], value: Float[np.ndarray, " rows"]
+    ) -> Int[np.ndarray, " rows"]:
+        """Gives each row's feature, or -1, as if every row held a number."""
+        labs = self._cohort.labs
         item = labs.item.array.codes[rows].astype(np.int32)
-        value, level = labs.value.to_numpy()[rows], labs.level.to_numpy()[rows]
-        quantile = sum((value > limit[item] for limit in limits), start=np.int32(len(_LEVELS)))
-        feature = table[item * len(slots) + np.where(level >= 0, level, quantile)]
-        worded = np.isnan(value)
-        names = _text_features(cohort, rows[worded])
-        feature[worded] = text.per_row(names, features.get_indexer(names.categories), -1)
-        return Facts.of(visit[rows], feature, labs.time.to_numpy()[rows], visits)
+        level = labs.level.to_numpy()[rows]
+        # The quantiles' labels follow the levels', and a value's quantile is the number of edges below it.
+        quantile_label = np.full(len(rows), len(_LEVELS), np.int32)
+        for edge_of_item in self._edges:
+            quantile_label += value > edge_of_item[item]
+        label = np.where(level >= 0, level, quantile_label)
+        return self._feature_table[item * len(self._labels) + label]
 
-    cuts = np.linspace(0, visits, min(len(labs) // _PASS_ROWS + 1, _MOST_PASSES) + 1).astype(np.int32)
+
+def encode(cohort: Cohort, features: pd.Index, edges: dict[str, list[float]]) -> Facts:
+    """Finds each visit's lab features.
+
+    Args:
+        cohort: The records, which need not be those that the view was fitted on.
+        features: The names of the features that `fit` chose, in order.
+        edges: The bin edges that `fit` chose.
+
+    Returns:
+        Each visit's features, as places in `features`. A result that has no feature there is left out.
+    """
+    encoder = _LabEncoder(cohort, features, edges)
+    passes = min(len(cohort.labs) // _PASS_ROWS + 1, _MOST_PASSES)
+    visit_bounds = np.linspace(0, len(cohort.visits), passes + 1).astype(np.int32)
     with ThreadPoolExecutor(_THREADS) as pool:
-        return Facts.merge(list(pool.map(some_visits, cuts[:-1], cuts[1:])))
+        parts = list(pool.map(encoder.encode_visits, visit_bounds[:-1], visit_bounds[1:]))
+    return Facts.merge(parts)

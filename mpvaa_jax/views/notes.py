@@ -1,4 +1,9 @@
-"""The `notes` view (§2.1.3, §3.2): the terms of each note, and those near a mention of each code."""
+"""The `notes` view (§2.1.3, §3.2): the terms of each note, and those near a mention of each code.
+
+A *term* is a plain word, or the concept that a stretch of words names. A *mention* is a concept that names one
+of the codes of the note's visit. The terms on each side of a code's mentions are its *context*, which gives the
+raw features of eq. 2.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,7 +13,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Int
 
-from mpvaa_jax.arrays import spans
+from mpvaa_jax.arrays import pair_keys, spans
 from mpvaa_jax.config import ViewsConfig
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.notes.words import STOP_WORDS, Matcher, Words, blocks
@@ -16,6 +21,9 @@ from mpvaa_jax.records.tables import text
 from mpvaa_jax.views.facts import Facts
 
 _CONCEPT = "concept:"
+"""Starts the name of a term that is a concept, which keeps it apart from a word that is spelled the same."""
+_NO_TERM = rf"\d.*|{STOP_WORDS}"
+"""A pattern of the words that are no terms: those that start with a digit, and stop words."""
 
 
 @dataclass(frozen=True)
@@ -23,51 +31,145 @@ class _Block:
     """Some notes, word by word."""
 
     note: Int[np.ndarray, " words"]
+    """Each word's row in `cohort.notes`."""
     term: pd.Categorical
     """The concept that covers each word, else the word itself; missing where it is no feature."""
     matches: pd.DataFrame
-    """start, stop, concept: phrases of the dictionary, and the cohort's own spans."""
+    """start, stop (places among the words), concept: phrases of the dictionary, and the cohort's own spans."""
 
 
-def _read(cohort: Cohort, phrases: list[str], annotated: bool) -> Iterator[_Block]:
+def _plain_terms(words: Words) -> pd.Categorical:
+    """Reads each word as a term, or as missing if it says nothing alone."""
+    spellings = pd.Series(words.spellings, dtype="string")
+    return text.categorical(words.word, spellings.mask(spellings.str.fullmatch(_NO_TERM)))
+
+
+def _annotations(cohort: Cohort, words: Words, first_note: int, note_count: int) -> pd.DataFrame:
+    """Gives the cohort's own spans in a block of notes, with the columns of `_Block.matches`."""
+    first_span, stop_span = cohort.spans.note.searchsorted([first_note, first_note + note_count])
+    block_spans = cohort.spans.iloc[first_span:stop_span]
+    # A span counts words from the start of its note, and a match from the start of the block.
+    first_word = words.firsts(note_count)[block_spans.note.to_numpy() - first_note]
+    columns = {
+        "start": block_spans.start + first_word,
+        "stop": block_spans.stop + first_word,
+        "concept": _CONCEPT + block_spans.concept.astype("string"),
+    }
+    return pd.DataFrame(columns)
+
+
+def _with_concepts(terms: pd.Categorical, matches: pd.DataFrame) -> pd.Categorical:
+    """Replaces the term of each word that a match covers with the match's concept."""
+    match, word = spans(matches.start.to_numpy(), matches.stop.to_numpy())
+    covering_match = np.full(len(terms), -1)
+    covering_match[word] = match
+    concepts = text.categorical(covering_match, matches.concept)
+    return text.choose(covering_match >= 0, concepts, terms)
+
+
+def _read_blocks(cohort: Cohort, phrases: list[str], annotated: bool) -> Iterator[_Block]:
+    """Reads the notes a few megabytes at a time. All the notes of a patient are in one block."""
     matcher = Matcher(phrases)
-    names = _CONCEPT + pd.Series(phrases, dtype="string")
-    patient = cohort.visit_patient[cohort.notes.visit.to_numpy()]
-    for first, texts in blocks(cohort.notes.text, patient):
+    phrase_concepts = (_CONCEPT + pd.Series(phrases, dtype="string")).to_numpy(object)
+    note_patient = cohort.visit_patient[cohort.notes.visit.to_numpy()]
+    for first_note, texts in blocks(cohort.notes.text, note_patient):
         words = Words.of(texts)
         matches = matcher.find(words)
-        matches["concept"] = names.to_numpy(object)[matches.pop("phrase")]
-        spellings = pd.Series(words.spellings, dtype="string")
-        term = text.categorical(words.word, spellings.mask(spellings.str.fullmatch(rf"\d.*|{STOP_WORDS}") | annotated))
-        covering = matches
+        matches["concept"] = phrase_concepts[matches.pop("phrase")]
         if annotated:
-            own = cohort.spans.iloc[slice(*cohort.spans.note.searchsorted([first, first + len(texts)]))]
-            base = words.firsts(len(texts))[own.note.to_numpy() - first]
-            concept = _CONCEPT + own.concept.astype("string")
-            covering = pd.DataFrame({"start": own.start + base, "stop": own.stop + base, "concept": concept})
-            matches = pd.concat([matches, covering], ignore_index=True)
-        match, position = spans(covering.start.to_numpy(), covering.stop.to_numpy())
-        cover = np.full(len(term), -1)
-        cover[position] = match
-        yield _Block(
-            words.text + first,
-            text.choose(cover >= 0, text.categorical(cover, covering.concept), term),
-            matches,
-        )
+            # Only the cohort's own concepts are terms. The dictionary's phrases still count as mentions.
+            annotations = _annotations(cohort, words, first_note, len(texts))
+            no_terms = text.categorical(np.full(len(words.word), -1), [])
+            terms = _with_concepts(no_terms, annotations)
+            matches = pd.concat([matches, annotations], ignore_index=True)
+        else:
+            terms = _with_concepts(_plain_terms(words), matches)
+        yield _Block(words.text + first_note, terms, matches)
+
+
+def _count_patients(cohort: Cohort, block: _Block, training: Bool[np.ndarray, " visits"]) -> dict[str, int]:
+    """Counts the training patients who have each term of a block."""
+    note_visit = cohort.notes.visit.to_numpy()
+    term_names = block.term.categories.tolist()
+    is_counted = training[note_visit[block.note]] & (block.term.codes >= 0)
+    patient = cohort.visit_patient[note_visit[block.note[is_counted]]]
+    # Each pair of a patient and a term gets one number, whose remainder is the term.
+    base = max(len(term_names), 1)
+    pairs = pd.unique(patient * base + block.term.codes[is_counted])
+    patient_counts = np.bincount(pairs % base, minlength=len(term_names))
+    return dict(zip(term_names, patient_counts.tolist(), strict=True))
 
 
 def fit(
     cohort: Cohort, training: Bool[np.ndarray, " visits"], phrases: list[str], config: ViewsConfig
 ) -> dict[str, int]:
-    """The commonest terms of training patients' notes, each with its number of patients."""
-    visit, counts = cohort.notes.visit.to_numpy(), Counter[str]()
-    for block in _read(cohort, phrases, annotated=len(cohort.spans) > 0):
-        used, terms = training[visit[block.note]] & (block.term.codes >= 0), len(block.term.categories)
-        pairs = pd.unique(cohort.visit_patient[visit[block.note[used]]] * terms + block.term.codes[used])
-        patients = np.bincount(pairs % max(terms, 1), minlength=terms).tolist()
-        counts.update(dict(zip(block.term.categories.tolist(), patients, strict=True)))
-    common = sorted((-count, term) for term, count in counts.items() if count >= config.min_term_patients)
-    return dict(sorted((term, -count) for count, term in common[: config.max_terms]))
+    """Chooses the view's features: the terms that the most training patients have in their notes.
+
+    Args:
+        cohort: The records. If it has spans, from a lexicon or annotations, only their concepts are terms.
+        training: Which visits are those of training patients, [visits].
+        phrases: The phrases to read as concepts.
+        config: The settings, of which `min_term_patients` and `max_terms` are read.
+
+    Returns:
+        The terms, sorted by name, each with its number of training patients.
+    """
+    patient_counts = Counter[str]()
+    for block in _read_blocks(cohort, phrases, annotated=len(cohort.spans) > 0):
+        patient_counts.update(_count_patients(cohort, block, training))
+    common = [term for term, patients in patient_counts.items() if patients >= config.min_term_patients]
+    common.sort(key=lambda term: (-patient_counts[term], term))
+    return {term: patient_counts[term] for term in sorted(common[: config.max_terms])}
+
+
+def _concept_codes(dictionary: dict[str, list[int]], links: pd.DataFrame) -> pd.DataFrame:
+    """Lists every concept, spelled as a term, with each code that it names."""
+    phrase_codes: list[tuple[str, int]] = []
+    for phrase, codes in dictionary.items():
+        phrase_codes.extend((phrase, code) for code in codes)
+    phrase_links = pd.DataFrame(phrase_codes, columns=["concept", "code"])
+    links = pd.concat([phrase_links, links]).astype({"concept": "string", "code": np.int64})
+    return links.assign(concept=(_CONCEPT + links.concept).astype(object))
+
+
+def _find_mentions(
+    block: _Block,
+    concept_codes: pd.DataFrame,
+    note_visit: Int[np.ndarray, " notes"],
+    token_keys: Int[np.ndarray, " tokens"],
+) -> tuple[Int[np.ndarray, " mentions"], Int[np.ndarray, " mentions"], Int[np.ndarray, " mentions"]]:
+    """Finds the matches that name a code of their note's visit: each one's token, start and stop."""
+    candidates = block.matches.astype({"concept": object}).merge(concept_codes, on="concept")
+    start = candidates.start.to_numpy()
+    stop = candidates.stop.to_numpy()
+    keys = pair_keys(note_visit[block.note[start]], candidates.code.to_numpy())
+    token = np.minimum(np.searchsorted(token_keys, keys), len(token_keys) - 1)
+    visit_has_code = token_keys[token] == keys
+    return token[visit_has_code], start[visit_has_code], stop[visit_has_code]
+
+
+def _words_near(
+    word_note: Int[np.ndarray, " words"],
+    start: Int[np.ndarray, " mentions"],
+    stop: Int[np.ndarray, " mentions"],
+    window: int,
+) -> tuple[Int[np.ndarray, " near"], Int[np.ndarray, " near"]]:
+    """Pairs each mention with the `window` words on each side of it, as far as its note goes.
+
+    Examples:
+        Word 3 is a mention, and its note ends with word 4.
+
+        >>> _words_near(np.array([0, 0, 0, 0, 0, 1]), start=np.array([3]), stop=np.array([4]), window=2)
+        (array([0, 0, 0]), array([2, 1, 4]))
+    """
+    steps = np.arange(window)
+    before = start[:, None] - 1 - steps
+    after = stop[:, None] + steps
+    wanted = np.concatenate([before, after], axis=1)
+    word = np.clip(wanted, 0, len(word_note) - 1)
+    in_note = (word == wanted) & (word_note[word] == word_note[start, None])
+    mention, _ = np.nonzero(in_note)
+    return mention, word[in_note]
 
 
 def encode(
@@ -80,25 +182,35 @@ def encode(
     annotated: bool,
     window: int,
 ) -> tuple[Facts, Facts]:
-    """Each visit's terms, and each token's context. `links` ties the cohort's concepts to vocabulary codes."""
-    named = pd.DataFrame([(p, code) for p, codes in dictionary.items() for code in codes], columns=["concept", "code"])
-    links = pd.concat([named, links]).astype({"concept": "string", "code": np.int64})
-    links = links.assign(concept=(_CONCEPT + links.concept).astype(object))
-    token_keys = (tokens.owner << 32) | tokens.value
-    visit, time = cohort.notes.visit.to_numpy().astype(np.int64), cohort.notes.time.to_numpy()
-    terms, contexts = [Facts.none(len(cohort.visits))], [Facts.none(len(token_keys))]
-    for block in _read(cohort, list(dictionary), annotated):
-        feature = text.per_row(block.term, features.get_indexer(block.term.categories), -1)
-        terms.append(Facts.of(visit[block.note], feature, time[block.note], len(cohort.visits)))
+    """Finds each visit's terms, and each token's context.
 
-        mentions = block.matches.astype({"concept": object}).merge(links, on="concept")
-        start, stop = mentions.start.to_numpy(), mentions.stop.to_numpy()
-        key = (visit[block.note[start]] << 32) | mentions.code.to_numpy()
-        token = np.minimum(np.searchsorted(token_keys, key), len(token_keys) - 1)
-        steps = np.arange(window)
-        near = np.concatenate([start[:, None] - 1 - steps, stop[:, None] + steps], axis=1)
-        place = np.clip(near, 0, len(feature) - 1)
-        valid = (token_keys[token] == key)[:, None] & (near == place) & (block.note[place] == block.note[start, None])
-        mention, place = np.nonzero(valid)[0], place[valid]
-        contexts.append(Facts.of(token[mention], feature[place], time[block.note[place]], len(token_keys)))
+    Args:
+        cohort: The records, which need not be those that the view was fitted on.
+        tokens: Each visit's codes.
+        features: The terms that `fit` chose, in order.
+        dictionary: The phrases to read as concepts, each with the codes that it names.
+        links: The columns `concept` and `code`, which tie the cohort's own concepts to the vocabulary's codes.
+        annotated: Whether the terms are the cohort's own concepts, and not words and the dictionary's phrases.
+        window: How many words on each side of a mention are its context.
+
+    Returns:
+        The terms of each visit, and the context of each row of `tokens`. Both hold places in `features`,
+        which are known from the time of the first note that has them.
+    """
+    concept_codes = _concept_codes(dictionary, links)
+    token_keys = pair_keys(tokens.owner, tokens.value)
+    note_visit = cohort.notes.visit.to_numpy().astype(np.int64)
+    note_time = cohort.notes.time.to_numpy()
+    visit_count = len(cohort.visits)
+    token_count = len(token_keys)
+
+    terms = [Facts.none(visit_count)]
+    contexts = [Facts.none(token_count)]
+    for block in _read_blocks(cohort, list(dictionary), annotated):
+        word_feature = text.per_row(block.term, features.get_indexer(block.term.categories), -1)
+        terms.append(Facts.of(note_visit[block.note], word_feature, note_time[block.note], visit_count))
+
+        token, start, stop = _find_mentions(block, concept_codes, note_visit, token_keys)
+        mention, word = _words_near(block.note, start, stop, window)
+        contexts.append(Facts.of(token[mention], word_feature[word], note_time[block.note[word]], token_count))
     return Facts.merge(terms), Facts.merge(contexts)

@@ -21,60 +21,87 @@ from mpvaa_jax.views.vocabulary import Vocabulary
 
 @dataclass(frozen=True, eq=False)
 class Timeline:
+    """An encoded cohort, from which a history can be cut at any time. Make one with `encode`.
+
+    Attributes:
+        cohort: The records.
+        vocabulary: What the numbers of codes and features stand for.
+        config: The settings that it was encoded with.
+        tokens: Each visit's codes. A *token* is one row of this table: one code in one visit.
+        features: For each view, each visit's features.
+        contexts: For each token, the note terms near its mentions.
+        unknown: The rows of `cohort.codes` that the vocabulary lacks.
+    """
+
     cohort: Cohort
     vocabulary: Vocabulary
     config: ViewsConfig
     tokens: Facts
-    """Each visit's codes."""
     features: dict[View, Facts]
     contexts: Facts
-    """For each token, the note terms near its mentions."""
     unknown: Int[np.ndarray, " rows"]
-    """The rows of `cohort.codes` that the vocabulary lacks."""
 
     @functools.cached_property
     def first_visit(self) -> Int[np.ndarray, " visits"]:
-        """For each visit, its patient's first."""
+        """For each visit, its patient's first visit, as a row of `cohort.visits`, [visits]."""
         return np.searchsorted(self.cohort.visit_patient, self.cohort.visit_patient)
 
     @functools.cached_property
     def patient_hash(self) -> UInt32[np.ndarray, " patients"]:
+        """A hash of each patient's id, [patients], which is the same in every cohort that has the patient."""
         return hash_ids(self.cohort.patient_ids).astype(np.uint32)
 
     def without_features(self) -> "Timeline":
-        """The same codes, with no demographics, labs or notes."""
+        """Empties the three views.
+
+        Returns:
+            A timeline with the same codes, and no demographics, labs or notes.
+        """
         features = dict.fromkeys(VIEWS, Facts.none(len(self.cohort.visits)))
-        return dataclasses.replace(self, features=features, contexts=Facts.none(len(self.tokens.value)))
+        contexts = Facts.none(len(self.tokens.value))
+        return dataclasses.replace(self, features=features, contexts=contexts)
 
     def warn_about_gaps(self, views: tuple[View, ...]) -> None:
-        """Says what a trained model cannot use here."""
+        """Warns about codes that a trained model does not know, and about its views that are empty here.
+
+        Args:
+            views: The views that the model reads.
+        """
         codes = self.cohort.codes.code
         if len(self.unknown):
-            unseen, distinct = codes.iloc[self.unknown].nunique(), codes.nunique()
+            unseen = codes.iloc[self.unknown].nunique()
+            distinct = codes.nunique()
             warn(
                 f"The model knows {distinct - unseen:,} of the cohort's {distinct:,} distinct codes. {unseen:,} unseen "
                 f"codes, in {len(self.unknown):,} of {len(codes):,} (visit, code) pairs, are read as one unknown code."
             )
         for view in views:
             if self.vocabulary.features[view] and not len(self.features[view].value):
-                hint = " It read concepts from data.lexicon or data.annotations." * (
-                    view == "notes" and self.vocabulary.annotated
-                )
-                warn(f"The model trained with the {view} view, but this cohort has none of its features.{hint}")
+                message = f"The model trained with the {view} view, but this cohort has none of its features."
+                if view == "notes" and self.vocabulary.annotated:
+                    message += " It read concepts from data.lexicon or data.annotations."
+                warn(message)
 
 
 def encode(cohort: Cohort, vocabulary: Vocabulary, config: ViewsConfig) -> Timeline:
-    codes = cohort.codes
-    code = text.per_row(codes.code.array, vocabulary.find(codes.code.cat.categories), 0)
-    if len(cohort.sources) and not code.all():
-        code = np.where(code > 0, code, _by_source(cohort, vocabulary))
-    tokens = Facts.of(codes.visit.to_numpy(), code, codes.time.to_numpy(), len(cohort.visits))
-    known = {view: pd.Index(list(vocabulary.features[view]), dtype=object) for view in VIEWS}
+    """Turns a cohort's codes, demographics, labs and notes into a vocabulary's numbers.
+
+    Args:
+        cohort: The records, which need not be those that the vocabulary was fitted on.
+        vocabulary: The codes and features to use. Other codes become code 0, and other features are left out.
+        config: The settings that the vocabulary was fitted with.
+
+    Returns:
+        The encoded cohort.
+    """
+    code = _find_codes(cohort, vocabulary)
+    tokens = Facts.of(cohort.codes.visit.to_numpy(), code, cohort.codes.time.to_numpy(), len(cohort.visits))
+    feature_names = {view: pd.Index(list(vocabulary.features[view]), dtype=object) for view in VIEWS}
     links = cohort.links.assign(code=vocabulary.find(list(cohort.links.code)))
     terms, contexts = notes.encode(
         cohort,
         tokens,
-        known["notes"],
+        feature_names["notes"],
         vocabulary.dictionary,
         links[links.code > 0],
         annotated=vocabulary.annotated,
@@ -82,21 +109,43 @@ def encode(cohort: Cohort, vocabulary: Vocabulary, config: ViewsConfig) -> Timel
     )
     features: dict[View, Facts] = {
         "dem": demographics.encode(cohort, config),
-        "lab": labs.encode(cohort, known["lab"], vocabulary.lab_edges),
+        "lab": labs.encode(cohort, feature_names["lab"], vocabulary.lab_edges),
         "notes": terms,
     }
-    return Timeline(cohort, vocabulary, config, tokens, features, contexts, np.flatnonzero(code == 0))
+    return Timeline(cohort, vocabulary, config, tokens, features, contexts, unknown=np.flatnonzero(code == 0))
 
 
-def _by_source(cohort: Cohort, vocabulary: Vocabulary) -> Int[np.ndarray, " rows"]:
-    """Codes found by their source value, which has no system: only where one system alone knows it."""
+def _find_codes(cohort: Cohort, vocabulary: Vocabulary) -> Int[np.ndarray, " rows"]:
+    """Gives the number of each row of `cohort.codes`: by its key, else by its source value, else 0."""
+    keys = cohort.codes.code
+    code = text.per_row(keys.array, vocabulary.find(keys.cat.categories), 0)
+    if len(cohort.sources) and not code.all():
+        code = np.where(code > 0, code, _find_codes_by_source(cohort, vocabulary))
+    return code
+
+
+def _source_template(key: pd.Series, source: pd.Series) -> pd.Series:
+    """Writes a source value as `kind/{}/value`, which becomes a key once a system is filled in."""
+    return key.str.replace(r"/.*", "/{}/", regex=True) + source.str.replace(".", "")
+
+
+def _find_codes_by_source(cohort: Cohort, vocabulary: Vocabulary) -> Int[np.ndarray, " rows"]:
+    """Finds codes by their source value, which has no system: only where one system alone knows it."""
     sources = cohort.sources
-    keys = text.combine(
-        [sources.code.array, sources.source.array],
-        lambda code, source: code.str.replace(r"/.*", "/{}/", regex=True) + source.str.replace(".", ""),
-    )
-    systems = {"ICD9", "ICD10", "NDC", *split_keys(vocabulary.codes[1:]).system} - {"OMOP", "GROUP"}
-    found = np.array([vocabulary.find([key.replace("{}", s, 1) for key in keys.categories]) for s in systems])
-    single = np.where((found > 0).sum(axis=0) == 1, found.max(axis=0), 0)
-    best = sources.assign(found=text.per_row(keys, single, 0)).groupby(["visit", "code"], observed=True).found.max()
-    return best.reindex(pd.MultiIndex.from_frame(cohort.codes[["visit", "code"]]), fill_value=0).to_numpy()
+    templates = text.combine([sources.code.array, sources.source.array], _source_template)
+    vocabulary_systems = split_keys(vocabulary.codes[1:]).system
+    systems = {"ICD9", "ICD10", "NDC", *vocabulary_systems} - {"OMOP", "GROUP"}
+
+    lookups = []
+    for system in systems:
+        keys = [template.replace("{}", system, 1) for template in templates.categories]
+        lookups.append(vocabulary.find(keys))
+    code_by_system = np.array(lookups)
+    is_unambiguous = np.count_nonzero(code_by_system, axis=0) == 1
+    template_code = np.where(is_unambiguous, code_by_system.max(axis=0), 0)
+
+    # A row of `cohort.codes` may have several source values, or none. Any that is known beats code 0.
+    sources = sources.assign(number=text.per_row(templates, template_code, 0))
+    code_by_row = sources.groupby(["visit", "code"], observed=True).number.max()
+    rows = pd.MultiIndex.from_frame(cohort.codes[["visit", "code"]])
+    return code_by_row.reindex(rows, fill_value=0).to_numpy()

@@ -1,6 +1,7 @@
 """What is fitted on training patients: the codes, the views' features, the bins and the note dictionary."""
 
 import dataclasses
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -20,119 +21,233 @@ from mpvaa_jax.views import demographics, labs, notes
 UNKNOWN = "unknown//"
 """The key of code 0, which stands for all of a visit's codes that the vocabulary lacks."""
 Groups = dict[str, list[str | None]]
+"""A map from codes to groups, as columns of one length: kind, system, code and group."""
+_GROUP_COLUMNS = ["kind", "system", "code", "group"]
 
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """The codes and features that a model knows. A trained model has one as `model.vocabulary`.
+
+    A run stores it as `vocabulary.json`, with the fields in this order. A code's number is its place in `codes`,
+    and a feature's number within its view is its place in `features[view]`.
+
+    Attributes:
+        codes: Each code's key, `kind/system/code`, such as `diagnosis/ICD9/4280`. Code 0 is `unknown//`, which
+            stands for every code that is not listed, and the rest are sorted. This is also the order of the
+            codes inside a visit. Where codes are grouped, these are the keys of the groups.
+        names: Each code's name in the records or in the map of groups, or "" if it has none.
+        patients: How many training patients have each code. It is 0 for the unknown code.
+        features: For each of the views `dem`, `lab` and `notes`, the names of its features in order, such as
+            `age=2`, `sodium=high` or `concept:heart failure`, each with a number of training patients. That is
+            those who have it for a note term or a lab result in words, those who have any number for the item
+            for other lab features, and all of them for a demographic feature.
+        lab_edges: For each lab item, the rising edges of the bins for its numbers that have no reference range.
+        dictionary: The phrases to look for in notes, which come from the names of codes and lab items, each
+            with the numbers of the codes that it names. It is empty if the cohort had no notes.
+        annotated: Whether note terms come from a lexicon or annotations, and not from `dictionary` and plain words.
+        icd_stems: Whether ICD codes are cut to their three-character category, as `views.grouping = "icd3"` asks.
+        groups: The map that `views.grouping` named, as the columns `kind`, `system`, `code` and `group`, or an
+            empty dict. A row whose kind or system is None applies to any.
+    """
+
     codes: list[str]
-    """Keys, `kind/system/code`. Their order is the canonical order of codes inside a visit."""
     names: list[str]
     patients: list[int]
-    """How many training patients have each code."""
     features: dict[str, dict[str, int]]
-    """For each view, its features in order, each with its number of training patients."""
     lab_edges: dict[str, list[float]]
     dictionary: dict[str, list[int]]
-    """Phrases to look for in notes, each with the codes that it names."""
     annotated: bool
-    """Whether note terms come from a lexicon or annotations, and not from `dictionary` and plain words."""
     icd_stems: bool
     groups: Groups
-    """The user's map, as the columns kind, system, code and group."""
 
     @property
     def feature_counts(self) -> tuple[int, ...]:
+        """How many features each view has, in the order `dem`, `lab`, `notes`."""
         return tuple(len(self.features[view]) for view in VIEWS)
 
     def inconsistency(self) -> str:
-        """Says how the fields contradict each other, as those of a damaged file may. Empty if they do not."""
+        """Checks whether the fields contradict each other, as those of a damaged file may.
+
+        Returns:
+            The first contradiction in words, or "" if there is none.
+        """
         if self.codes[:1] != [UNKNOWN] or any(key.count("/") < 2 for key in self.codes):
             return f"codes must be keys of the form kind/system/code, and start with {UNKNOWN}"
         if not len(set(self.codes)) == len(self.codes) == len(self.names) == len(self.patients):
             return "each code must be listed once, with one name and one count of patients"
         if set(self.features) != set(VIEWS):
             return f"features must have the views {', '.join(VIEWS)}"
-        if any(not 0 <= code < len(self.codes) for codes in self.dictionary.values() for code in codes):
+        named_codes = itertools.chain.from_iterable(self.dictionary.values())
+        if not all(0 <= code < len(self.codes) for code in named_codes):
             return "the dictionary names a code that is not listed"
-        columns, lengths = set(self.groups), set(map(len, self.groups.values()))
-        if self.groups and (columns != {"kind", "system", "code", "group"} or len(lengths) > 1):
+        column_lengths = {len(column) for column in self.groups.values()}
+        if self.groups and (set(self.groups) != set(_GROUP_COLUMNS) or len(column_lengths) > 1):
             return "groups must have the columns kind, system, code and group, all of one length"
         return ""
 
     def grouped(self, keys: pd.Index | list[str]) -> pd.Index:
-        """Each key, or the key of its group."""
+        """Applies the vocabulary's grouping to some keys, whether it lists them or not.
+
+        Args:
+            keys: Keys of the form `kind/system/code`, as a cohort has them.
+
+        Returns:
+            For each key, its ICD stem's key, or its group's key `kind/GROUP/group`, or else the key itself.
+        """
         parts = split_keys(keys)
         grouped = pd.Series(list(keys), dtype="string")
         if self.icd_stems:
-            icd9 = parts.system == "ICD9"
-            stem = parts.code.str[:3].mask(icd9 & parts.code.str.startswith("E"), parts.code.str[:4])
-            grouped = grouped.mask(icd9 | (parts.system == "ICD10"), parts.kind + "/" + parts.system + "/" + stem)
+            is_icd = (parts.system == "ICD9") | (parts.system == "ICD10")
+            grouped = grouped.mask(is_icd, parts.kind + "/" + parts.system + "/" + _icd_stems(parts))
         if self.groups:
             table = pd.DataFrame(self.groups, dtype="string")
             row = look_up(keys, table)
-            grouped = grouped.mask(row >= 0, parts.kind + "/GROUP/" + table.group.to_numpy(object)[row])
+            group = table.group.to_numpy(object)[row]
+            grouped = grouped.mask(row >= 0, parts.kind + "/GROUP/" + group)
         return pd.Index(grouped, dtype=object)
 
     def find(self, keys: pd.Index | list[str]) -> Int[np.ndarray, " keys"]:
-        """Each key's code, or 0."""
-        return np.maximum(pd.Index(self.codes, dtype=object).get_indexer(self.grouped(keys)), 0)
+        """Looks up the numbers of some codes, after grouping them.
+
+        Args:
+            keys: Keys of the form `kind/system/code`, as a cohort has them.
+
+        Returns:
+            Each key's place in `codes`, or 0 if the vocabulary lacks it, [keys].
+
+        Examples:
+            >>> cohort = mpvaa.read("data/records")
+            >>> everyone = np.ones(len(cohort.patient_ids), bool)
+            >>> vocabulary = fit_vocabulary(cohort, everyone, ViewsConfig(grouping="icd3"))
+            >>> numbers = vocabulary.find(["diagnosis/ICD9/42833", "diagnosis/ICD9/9999"])
+            >>> [vocabulary.codes[number] for number in numbers]
+            ['diagnosis/ICD9/428', 'unknown//']
+        """
+        place = pd.Index(self.codes, dtype=object).get_indexer(self.grouped(keys))
+        return np.maximum(place, 0)
+
+
+def _icd_stems(parts: pd.DataFrame) -> pd.Series:
+    """Cuts codes to three characters, or to four for ICD-9's external causes, such as E880."""
+    is_external_cause = (parts.system == "ICD9") & parts.code.str.startswith("E")
+    return parts.code.str[:3].mask(is_external_cause, parts.code.str[:4])
 
 
 def fit_vocabulary(
     cohort: Cohort, training: Bool[np.ndarray, " patients"], config: ViewsConfig, groups: Groups | None = None
 ) -> Vocabulary:
-    """`groups` is another vocabulary's map, to use in place of reading `views.grouping`."""
-    visits = training[cohort.visit_patient]
-    rows = cohort.codes[visits[cohort.codes.visit.to_numpy()]]
-    if rows.empty:
+    """Fits a vocabulary on the training patients' records.
+
+    Args:
+        cohort: The records.
+        training: Which patients are for training, [patients].
+        config: The settings of the views.
+        groups: Another vocabulary's map, to use in place of reading the files that `views.grouping` names.
+
+    Returns:
+        The vocabulary.
+
+    Raises:
+        InputError: No training patient has a code, no code reaches `views.min_count`, or the map of groups
+            cannot be read or lists none of the cohort's codes.
+    """
+    training_visits = training[cohort.visit_patient]
+    training_codes = cohort.codes[training_visits[cohort.codes.visit.to_numpy()]]
+    if training_codes.empty:
         raise InputError(
             f"None of the {len(cohort):,} patients is in the training part. Change split.fractions or split.seed."
         )
-    blank = Vocabulary([UNKNOWN], [""], [0], {}, {}, {}, len(cohort.spans) > 0, config.grouping == "icd3", {})
-    names = dict(cohort.names)
-    keys = cohort.codes.code.cat.categories
-    if groups or (config.grouping and not blank.icd_stems):
-        table = pd.DataFrame(groups | {"name": None}, dtype="string") if groups else read_groups(config.grouping)
-        listed = look_up(keys, table)
-        if (listed < 0).all():
-            raise InputError(f"views.grouping: {config.grouping} lists none of the cohort's codes.")
-        if (listed < 0).any():
-            warn(f"views.grouping does not list {(listed < 0).sum():,} of {len(keys):,} codes, which stay ungrouped.")
-        columns = table[["kind", "system", "code", "group"]].astype(object)
-        blank = dataclasses.replace(blank, groups=columns.where(columns.notna(), None).to_dict("list"))
-        titled = table["name"].fillna(table.group).to_numpy(object)[listed[listed >= 0]]
-        names |= dict(zip(blank.grouped(keys[listed >= 0]), titled, strict=True))
 
-    group = blank.grouped(keys).to_numpy()[rows.code.array.codes]
-    pairs = pd.DataFrame({"code": group, "patient": cohort.visit_patient[rows.visit.to_numpy()]})
-    counts = pairs.drop_duplicates().code.value_counts().sort_index()
-    counts = counts[counts >= config.min_count]
-    if counts.empty:
-        raise InputError(f"No code occurs in {config.min_count} training patients. Lower views.min_count.")
-    vocabulary = dataclasses.replace(
-        blank,
-        codes=[UNKNOWN, *counts.index],
-        names=["", *(names.get(key, "") for key in counts.index)],
-        patients=[0, *counts.tolist()],
-    )
-    lab_features, lab_edges = labs.fit(cohort, visits, config)
-    seen = [*rows.code.unique(), *(f"lab/{item}" for item in lab_edges)]
-    dictionary = _dictionary(vocabulary, {key: names[key] for key in seen if key in names}) if len(cohort.notes) else {}
+    # The fields are filled in turn: counting codes needs the grouping, and the dictionary needs the codes.
+    vocabulary = _empty_vocabulary(annotated=len(cohort.spans) > 0, icd_stems=config.grouping == "icd3")
+    names = dict(cohort.names)
+    if groups or (config.grouping and not vocabulary.icd_stems):
+        vocabulary, group_names = _with_groups(vocabulary, cohort.codes.code.cat.categories, config.grouping, groups)
+        names |= group_names
+    vocabulary = _with_codes(vocabulary, cohort, training_codes, names, config.min_count)
+
+    lab_features, lab_edges = labs.fit(cohort, training_visits, config)
+    dictionary: dict[str, list[int]] = {}
+    if len(cohort.notes):
+        seen_keys = [*training_codes.code.unique(), *(f"lab/{item}" for item in lab_edges)]
+        dictionary = _dictionary(vocabulary, {key: names[key] for key in seen_keys if key in names})
     features = {
         "dem": dict.fromkeys(demographics.feature_names(config), int(training.sum())),
         "lab": lab_features,
-        "notes": notes.fit(cohort, visits, list(dictionary), config),
+        "notes": notes.fit(cohort, training_visits, list(dictionary), config),
     }
     return dataclasses.replace(vocabulary, features=features, lab_edges=lab_edges, dictionary=dictionary)
 
 
-def _dictionary(vocabulary: Vocabulary, names: dict[str, str]) -> dict[str, list[int]]:
-    keys = [key for key in names if not key.startswith("lab/")]
-    code = dict(zip(keys, vocabulary.find(keys).tolist(), strict=True))
-    pairs = sorted(
-        (phrase, code.get(key, 0)) for key, name in names.items() for phrase in titles.phrases(name, key.split("/")[0])
+def _empty_vocabulary(*, annotated: bool, icd_stems: bool) -> Vocabulary:
+    """Makes a vocabulary that has only the unknown code."""
+    return Vocabulary(
+        codes=[UNKNOWN],
+        names=[""],
+        patients=[0],
+        features={},
+        lab_edges={},
+        dictionary={},
+        annotated=annotated,
+        icd_stems=icd_stems,
+        groups={},
     )
-    named: dict[str, set[int]] = defaultdict(set)
-    for (_, number), first in zip(pairs, Matcher([phrase for phrase, _ in pairs]).same_as, strict=True):
-        named[pairs[first][0]].add(number)
-    return {phrase: sorted(numbers - {0}) for phrase, numbers in named.items()}
+
+
+def _with_groups(
+    vocabulary: Vocabulary, keys: pd.Index, grouping: str, inherited: Groups | None
+) -> tuple[Vocabulary, dict[str, str]]:
+    """Adds the inherited map, or else the one in the files `grouping`. Also names the groups of `keys`, by key."""
+    table = pd.DataFrame(inherited | {"name": None}, dtype="string") if inherited else read_groups(grouping)
+    row = look_up(keys, table)
+    is_listed = row >= 0
+    if not is_listed.any():
+        raise InputError(f"views.grouping: {grouping} lists none of the cohort's codes.")
+    if not is_listed.all():
+        warn(f"views.grouping does not list {(~is_listed).sum():,} of {len(keys):,} codes, which stay ungrouped.")
+
+    columns = table[_GROUP_COLUMNS].astype(object)
+    columns = columns.where(columns.notna(), None)
+    vocabulary = dataclasses.replace(vocabulary, groups=columns.to_dict("list"))
+    row_names = table["name"].fillna(table.group).to_numpy(object)
+    group_keys = vocabulary.grouped(keys[is_listed])
+    return vocabulary, dict(zip(group_keys, row_names[row[is_listed]], strict=True))
+
+
+def _with_codes(
+    vocabulary: Vocabulary, cohort: Cohort, training_codes: pd.DataFrame, names: dict[str, str], min_count: int
+) -> Vocabulary:
+    """Adds the codes that, once grouped, at least `min_count` training patients have."""
+    grouped_keys = vocabulary.grouped(cohort.codes.code.cat.categories).to_numpy()
+    row_key = grouped_keys[training_codes.code.array.codes]
+    pairs = pd.DataFrame({"code": row_key, "patient": cohort.visit_patient[training_codes.visit.to_numpy()]})
+    patient_counts = pairs.drop_duplicates().code.value_counts().sort_index()
+    patient_counts = patient_counts[patient_counts >= min_count]
+    if patient_counts.empty:
+        raise InputError(f"No code occurs in {min_count} training patients. Lower views.min_count.")
+    return dataclasses.replace(
+        vocabulary,
+        codes=[UNKNOWN, *patient_counts.index],
+        names=["", *(names.get(key, "") for key in patient_counts.index)],
+        patients=[0, *patient_counts.tolist()],
+    )
+
+
+def _dictionary(vocabulary: Vocabulary, names: dict[str, str]) -> dict[str, list[int]]:
+    """Turns the names of codes and lab items, by key, into phrases, each with the codes that it names."""
+    code_keys = [key for key in names if not key.startswith("lab/")]
+    code_of_key = dict(zip(code_keys, vocabulary.find(code_keys).tolist(), strict=True))
+    phrase_codes: list[tuple[str, int]] = []
+    for key, name in names.items():
+        kind, _, _ = key.partition("/")
+        phrase_codes.extend((phrase, code_of_key.get(key, 0)) for phrase in titles.phrases(name, kind))
+    phrase_codes.sort()
+
+    # Phrases that the matcher cannot tell apart, such as a singular and its plural, share the first one's entry.
+    phrases = [phrase for phrase, _ in phrase_codes]
+    codes_of_phrase: dict[str, set[int]] = defaultdict(set)
+    for (_, code), first_alike in zip(phrase_codes, Matcher(phrases).same_as, strict=True):
+        codes_of_phrase[phrases[first_alike]].add(code)
+    # A lab item or a rare code has the number 0. Its phrase stays a concept, but names no code.
+    return {phrase: sorted(codes - {0}) for phrase, codes in codes_of_phrase.items()}
