@@ -29,9 +29,11 @@ class Batches(abc.ABC):
     ids: pd.Index
 
     @abc.abstractmethod
-    def __iter__(self) -> Iterator[Any]: ...
+    def __iter__(self) -> Iterator[Any]:
+        """Builds and yields the batches, which are of the recipe's own type."""
 
     def __len__(self) -> int:
+        """Counts the batches. The first call builds them all, so it costs as much as a pass."""
         return self._length
 
     @functools.cached_property

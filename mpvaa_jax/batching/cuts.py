@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
+from mpvaa_jax.arrays import time_keys
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.moments import read_moments
@@ -16,8 +17,20 @@ from mpvaa_jax.records.tables.table import TableLike
 
 @dataclass(frozen=True)
 class Cuts:
+    """The ends of some histories. A slice, a mask or an array of places selects from them, as from an array.
+
+    Attributes:
+        visit: Each history's latest visit, as a row of `cohort.visits`, [cuts]. It is -1 before the patient's
+            first visit, and for an id that the cohort lacks.
+        time: Each history holds only what was known by this time, [cuts].
+
+    Examples:
+        >>> cuts = Cuts(visit=np.array([0, -1, 4]), time=np.array([10.0, 3.0, 25.0]))
+        >>> cuts[cuts.visit >= 0]
+        Cuts(visit=array([0, 4]), time=array([10., 25.]))
+    """
+
     visit: Int[np.ndarray, " cuts"]
-    """The latest visit, as a row of `cohort.visits`; -1 before the patient's first."""
     time: Float[np.ndarray, " cuts"]
 
     def __len__(self) -> int:
@@ -28,68 +41,148 @@ class Cuts:
 
 
 def has_code(cohort: Cohort, cuts: Cuts) -> Bool[np.ndarray, " cuts"]:
-    earliest = np.full(len(cohort.visits), np.inf)
-    np.minimum.at(earliest, cohort.codes.visit.to_numpy(), cohort.codes.time.to_numpy())
-    so_far = pd.Series(earliest).groupby(cohort.visit_patient).cummin().to_numpy()
-    return (cuts.visit >= 0) & (so_far[cuts.visit] <= cuts.time)
+    """Says which histories hold a code. Only those can be built and embedded.
+
+    Args:
+        cohort: The records.
+        cuts: Where the histories end.
+
+    Returns:
+        Whether any code of each history's visits was known by its cut's time, [cuts].
+    """
+    earliest_in_visit = np.full(len(cohort.visits), np.inf)
+    np.minimum.at(earliest_in_visit, cohort.codes.visit.to_numpy(), cohort.codes.time.to_numpy())
+    earliest_so_far = pd.Series(earliest_in_visit).groupby(cohort.visit_patient).cummin().to_numpy()
+    return (cuts.visit >= 0) & (earliest_so_far[cuts.visit] <= cuts.time)
 
 
 def next_visits(cohort: Cohort) -> Int[np.ndarray, " visits"]:
-    """For each visit, the patient's next one that has a code, or -1."""
-    coded = np.flatnonzero(cohort.coded)
-    following = np.append(coded, -1)[np.searchsorted(coded, np.arange(len(cohort.visits)), side="right")]
-    return np.where(cohort.visit_patient[following] == cohort.visit_patient, following, -1)
+    """Finds the visit that follows each visit, passing over those without a code.
+
+    Args:
+        cohort: The records.
+
+    Returns:
+        The patient's next visit that has a code, as a row of `cohort.visits`, or -1, [visits].
+    """
+    coded_visits = np.flatnonzero(cohort.coded)
+    next_place = np.searchsorted(coded_visits, np.arange(len(cohort.visits)), side="right")
+    next_visit = np.append(coded_visits, -1)[next_place]
+    is_same_patient = cohort.visit_patient[next_visit] == cohort.visit_patient
+    return np.where(is_same_patient, next_visit, -1)
 
 
 def at_visits(cohort: Cohort) -> Cuts:
-    """The end of each visit that has a code."""
+    """Cuts at the end of each visit that has a code.
+
+    Args:
+        cohort: The records.
+
+    Returns:
+        The cuts, in the order of `cohort.visits`.
+    """
     visit = np.flatnonzero(cohort.coded)
     return Cuts(visit, cohort.visits.end.to_numpy()[visit])
 
 
 def at_patients(cohort: Cohort) -> Cuts:
-    """Each patient's latest discharge."""
+    """Cuts at each patient's latest discharge from a visit that has a code.
+
+    Args:
+        cohort: The records.
+
+    Returns:
+        One cut for each patient who has a code, in the order of `cohort.patient_ids`.
+    """
     cuts = at_visits(cohort)
-    first = np.flatnonzero(np.diff(cohort.visit_patient[cuts.visit], prepend=-1))
-    return Cuts(np.maximum.reduceat(cuts.visit, first), np.maximum.reduceat(cuts.time, first))
+    first_of_patient = np.flatnonzero(np.diff(cohort.visit_patient[cuts.visit], prepend=-1))
+    last_visit = np.maximum.reduceat(cuts.visit, first_of_patient)
+    # Visits may overlap, so the last to start need not be the last to end.
+    last_end = np.maximum.reduceat(cuts.time, first_of_patient)
+    return Cuts(last_visit, last_end)
 
 
 def at_moments(cohort: Cohort, moments: pd.DataFrame) -> Cuts:
-    """Cuts for the rows that `read_moments` gives."""
+    """Cuts at the moments that a table lists.
+
+    Args:
+        cohort: The records.
+        moments: What `read_moments` gives: the column `patient_id`, and either `visit_id` or `time`.
+
+    Returns:
+        One cut for each row. Some may have no visit or no code, which `has_code` tells.
+
+    Raises:
+        InputError: A row gives a visit to a patient whose visit it is not.
+    """
     if "visit_id" in moments:
-        visit = pd.Index(cohort.visits.visit_id).get_indexer(moments.visit_id)
-        owner = cohort.visits.patient_id.to_numpy()[visit]
-        foreign = (visit >= 0) & (moments.patient_id != owner).fillna(False).to_numpy(bool)
-        if foreign.any():
-            row = moments[foreign].iloc[0]
-            raise InputError(f"Visit {row.visit_id!r} is listed for patient {row.patient_id!r}, but is another's.")
-        return Cuts(visit, cohort.visits.end.to_numpy()[visit])
-    patient, time = cohort.patient_ids.get_indexer(moments.patient_id), moments.time.to_numpy()
-    order = cohort.visit_patient + 1j * cohort.visits.start.to_numpy()
-    visit = np.searchsorted(order, patient + 1j * time, side="right") - 1
-    return Cuts(np.where(cohort.visit_patient[visit] == patient, visit, -1), time)
+        return _at_listed_visits(cohort, moments)
+    return _at_listed_times(cohort, moments)
+
+
+def _at_listed_visits(cohort: Cohort, moments: pd.DataFrame) -> Cuts:
+    """Cuts at the end of each row's visit. A row may leave out the patient."""
+    visit = pd.Index(cohort.visits.visit_id).get_indexer(moments.visit_id)
+    true_patient = cohort.visits.patient_id.to_numpy()[visit]
+    patient_differs = (moments.patient_id != true_patient).fillna(False).to_numpy(bool)
+    is_wrong = (visit >= 0) & patient_differs
+    if is_wrong.any():
+        row = moments[is_wrong].iloc[0]
+        raise InputError(f"Visit {row.visit_id!r} is listed for patient {row.patient_id!r}, but is another's.")
+    return Cuts(visit, cohort.visits.end.to_numpy()[visit])
+
+
+def _at_listed_times(cohort: Cohort, moments: pd.DataFrame) -> Cuts:
+    """Cuts at each row's time, with the patient's last visit that had started by then."""
+    patient = cohort.patient_ids.get_indexer(moments.patient_id)
+    time = moments.time.to_numpy()
+    visit_starts = time_keys(cohort.visit_patient, cohort.visits.start.to_numpy())
+    visit = np.searchsorted(visit_starts, time_keys(patient, time), side="right") - 1
+    is_same_patient = cohort.visit_patient[visit] == patient
+    return Cuts(np.where(is_same_patient, visit, -1), time)
 
 
 def cuts_at(cohort: Cohort, at: TableLike) -> tuple[Cuts, pd.Index]:
-    """The cuts that have a code, and their ids, for "patients", "visits" or a table of times."""
-    columns = ["patient_id", "visit_id"]
-    if isinstance(at, str) and at == "patients":
-        cuts, columns = at_patients(cohort), ["patient_id"]
-    elif isinstance(at, str) and at == "visits":
-        cuts = at_visits(cohort)
-    elif isinstance(at, str) and at.isalpha():
-        raise InputError(f"`at` must be patients, visits or a table of times, not {at!r}.")
-    else:
-        moments = read_moments(at, cohort, labelled=False)
-        cuts, columns = (
-            at_moments(cohort, moments),
-            columns if "visit_id" in moments else ["patient_id", "time"],
-        )
-    known = has_code(cohort, cuts)
-    if not known.any():
+    """Finds the histories that a user asks for, and warns about those that have no code.
+
+    Args:
+        cohort: The records.
+        at: "patients", "visits", or a table (a file or a DataFrame) of visits, or of patients and times.
+
+    Returns:
+        The cuts that have a code, and an id for each: `patient_id`, along with `visit_id` or `time` unless
+        `at` is "patients".
+
+    Raises:
+        InputError: `at` is another word, or a table that is unreadable or wrong, or no history has a code.
+
+    Examples:
+        >>> cuts, ids = cuts_at(mpvaa.read("data/records"), "visits")
+        >>> ids[0]
+        ('pt0000x', 'pt0000x-0')
+    """
+    cuts, id_columns = _requested_cuts(cohort, at)
+    is_usable = has_code(cohort, cuts)
+    if not is_usable.any():
         raise InputError(f"None of the {len(cuts):,} requested histories has a code. Check the ids and the times.")
-    if not known.all():
-        warn(f"{(~known).sum():,} of {len(cuts):,} histories get no vector: no such id, or no code known by then.")
-    cuts = cuts[known]
-    ids = cohort.visits.iloc[cuts.visit].assign(time=dates.timestamps(cuts.time) if cohort.dated else cuts.time)
-    return cuts, ids.astype({"patient_id": str, "visit_id": str}).set_index(columns).index
+    if not is_usable.all():
+        warn(f"{(~is_usable).sum():,} of {len(cuts):,} histories get no vector: no such id, or no code known by then.")
+    cuts = cuts[is_usable]
+    time = dates.timestamps(cuts.time) if cohort.dated else cuts.time
+    ids = cohort.visits.iloc[cuts.visit].assign(time=time)
+    ids = ids.astype({"patient_id": str, "visit_id": str})
+    return cuts, ids.set_index(id_columns).index
+
+
+def _requested_cuts(cohort: Cohort, at: TableLike) -> tuple[Cuts, list[str]]:
+    """Gives every cut that `at` asks for, and the columns that tell them apart."""
+    if isinstance(at, str):
+        if at == "patients":
+            return at_patients(cohort), ["patient_id"]
+        if at == "visits":
+            return at_visits(cohort), ["patient_id", "visit_id"]
+        if at.isalpha():
+            raise InputError(f"`at` must be patients, visits or a table of times, not {at!r}.")
+    moments = read_moments(at, cohort, labelled=False)
+    moment_column = "visit_id" if "visit_id" in moments else "time"
+    return at_moments(cohort, moments), ["patient_id", moment_column]

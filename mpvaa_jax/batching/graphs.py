@@ -1,4 +1,7 @@
-"""Per-patient graphs (§2.1.2, eq. 2), for many histories at once and without any N×N matrix.
+"""Per-patient graphs (§2.1.2, eq. 2, and the Â of eq. 3), for many histories at once and without any N×N matrix.
+
+A *concept* is a node of a history's graph: one of its codes, in however many visits. A joins the concepts that
+share a visit, and a view's X holds the Dice similarity of the concepts' features.
 
 Concepts that occur in the same set of visits have the same neighbours: they form a *group*, and eq. 3
 gives them one vector. Within a group, a concept that the notes mention has features of its own, and the
@@ -6,20 +9,35 @@ rest share theirs: each such set is a *class*. So X is constant on classes, and 
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from scipy import sparse
 
-from mpvaa_jax.arrays import offsets, spans
+from mpvaa_jax.arrays import offsets, pair_keys, spans
+from mpvaa_jax.config import VIEWS, View
 
-Pairs = tuple[Int[np.ndarray, " pairs"], Int[np.ndarray, " pairs"]]
+Pairs = tuple[Int[np.ndarray, " _pairs"], Int[np.ndarray, " _pairs"]]
+"""The first and the second numbers of some pairs, as two arrays of one length."""
 
 
 @dataclass(frozen=True)
 class Graphs:
-    """Groups and classes are numbered across histories, in the order of the histories."""
+    """The graphs of some histories. Groups and classes are numbered across them, in the order of the histories.
+
+    Attributes:
+        token_group: The group of each token's concept, [tokens].
+        token_class: The class of each token's concept, [tokens].
+        group_history: Each group's history, [groups].
+        group_size: How many concepts each group has, [groups].
+        class_history: Each class's history, [classes].
+        edges: The receiving and the sending group of each edge, self-edges included, each [edges].
+        edge_weight: The entry of Â = D^-1/2 (A + I) D^-1/2 for any two concepts of those groups, [edges].
+        pairs: Every group with every class of the same history, each [pairs].
+        similarity: The sum of X[i, j] over the group's concepts i, for any concept j of the class, [pairs, views].
+    """
 
     token_group: Int[np.ndarray, " tokens"]
     token_class: Int[np.ndarray, " tokens"]
@@ -27,36 +45,67 @@ class Graphs:
     group_size: Float[np.ndarray, " groups"]
     class_history: Int[np.ndarray, " classes"]
     edges: Pairs
-    """Receiving and sending group, self-edges included."""
     edge_weight: Float[np.ndarray, " edges"]
-    """The entry of D^-1/2 (A + I) D^-1/2."""
     pairs: Pairs
-    """Every group and class of one history."""
     similarity: Float[np.ndarray, "pairs views"]
-    """The sum of X[i, j] over the group's concepts i, for any concept j of the class."""
 
 
-def incidence(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> sparse.csr_array:
-    return binary(sparse.csr_array((np.ones(len(rows), np.float32), (rows, columns)), shape=shape))
+class _Groups(NamedTuple):
+    of_concept: Int[np.ndarray, " concepts"]
+    history: Int[np.ndarray, " groups"]
+    size: Float[np.ndarray, " groups"]
+    visits: sparse.csr_array
+    """Which visits each group occurs in, [groups, visits]."""
+
+
+class _Classes(NamedTuple):
+    of_concept: Int[np.ndarray, " concepts"]
+    history: Int[np.ndarray, " classes"]
+    group: Int[np.ndarray, " classes"]
+    is_mentioned: Bool[np.ndarray, " classes"]
+    in_group: sparse.csr_array
+    """Which classes each group has, [groups, classes]."""
+
+
+class _ViewSimilarity(NamedTuple):
+    sums: sparse.sparray
+    """One view's part of `Graphs.similarity`, [groups, classes]."""
+    is_featureless: Bool[np.ndarray, " classes"]
+
+
+def incidence(
+    rows: Int[np.ndarray, " entries"], columns: Int[np.ndarray, " entries"], shape: tuple[int, int]
+) -> sparse.csr_array:
+    """Builds a sparse matrix of zeros and ones.
+
+    Args:
+        rows: The row of each entry that is 1, [entries].
+        columns: Its column, [entries]. An entry that is listed twice is still 1.
+        shape: The matrix's shape.
+
+    Returns:
+        The matrix, in float32.
+
+    Examples:
+        >>> incidence(np.array([0, 0, 1]), np.array([2, 2, 0]), (2, 3)).toarray().tolist()
+        [[0.0, 0.0, 1.0], [1.0, 0.0, 0.0]]
+    """
+    ones = np.ones(len(rows), np.float32)
+    return binary(sparse.csr_array((ones, (rows, columns)), shape=shape))
 
 
 def binary(matrix: sparse.sparray) -> sparse.csr_array:
+    """Sets every stored entry of a sparse matrix to 1.
+
+    Args:
+        matrix: The matrix. One that is already in CSR form is changed in place.
+
+    Returns:
+        The matrix, in CSR form.
+    """
     matrix = matrix.tocsr()
     matrix.data[:] = 1
     return matrix
-
-
-def _dice(features: sparse.csr_array) -> sparse.coo_array:
-    """Eq. 2 between rows. Rows of different histories share no column, and so get no entry."""
-    shared = (features @ features.T).tocoo()
-    size = np.diff(features.indptr)
-    shared.data = 2 * shared.data / (size[shared.row] + size[shared.col])
-    return shared
-
-
-def _first_rows(number: Int[np.ndarray, " rows"]) -> Int[np.ndarray, " numbers"]:
-    """Where each number first occurs, given that they are numbered in that order."""
-    return np.flatnonzero(np.diff(np.maximum.accumulate(number), prepend=-1))
 
 
 def build_graphs(
@@ -67,78 +116,187 @@ def build_graphs(
     lab: Pairs,
     contexts: Pairs,
 ) -> Graphs:
-    """`dem` and `lab` pair visits with features, and `contexts` tokens with note terms.
+    """Builds the graph of each of some histories.
 
-    Concepts are numbered across histories in order of first occurrence.
+    Args:
+        visit_history: Each visit's history, in rising order, [visits].
+        token_visit: Each token's visit, in rising order, [tokens].
+        token_concept: Each token's concept, numbered across histories in order of first occurrence, [tokens].
+        dem: Visits, paired with their demographic features.
+        lab: Visits, paired with their lab features.
+        contexts: Tokens, paired with the note terms near their mentions.
+
+    Returns:
+        The graphs.
+
+    Examples:
+        One history has two visits. Concepts 0 and 1 are in the first alone, and concept 2 is in both.
+
+        >>> no_pairs = (np.zeros(0, int), np.zeros(0, int))
+        >>> graphs = build_graphs(
+        ...     visit_history=np.array([0, 0]),
+        ...     token_visit=np.array([0, 0, 0, 1]),
+        ...     token_concept=np.array([0, 1, 2, 2]),
+        ...     dem=no_pairs,
+        ...     lab=no_pairs,
+        ...     contexts=no_pairs,
+        ... )
+        >>> graphs.token_group.tolist(), graphs.group_size.tolist()
+        ([0, 0, 1, 1], [2.0, 1.0])
     """
-    visits, histories = len(visit_history), int(visit_history[-1]) + 1
+    history_count = int(visit_history[-1]) + 1
     concept_history = visit_history[token_visit[_first_rows(token_concept)]]
-    concepts = len(concept_history)
+    context_token, context_term = contexts
+    context_concept = token_concept[context_token]
+    groups = _find_groups(concept_history, token_concept, token_visit, len(visit_history))
+    classes = _find_classes(concept_history, groups, context_concept)
+    edges, edge_weight = _normalised_adjacency(groups)
 
-    # A sum of random 64-bit numbers, one a visit, names a set of visits.
-    signature = np.zeros(concepts, np.uint64)
-    np.add.at(
-        signature,
-        token_concept,
-        np.random.default_rng(0).integers(2**64, size=visits, dtype=np.uint64)[token_visit],
-    )
-    concept_group = pd.factorize(signature)[0]
-    group_history = concept_history[_first_rows(concept_group)]
-    groups, group_size = len(group_history), np.bincount(concept_group).astype(np.float32)
-    membership = incidence(concept_group[token_concept], token_visit, (groups, visits))
-    adjacency = binary(membership @ membership.T)
-    scale = (adjacency @ group_size) ** -0.5
-    edges = adjacency.tocoo()
-
-    context_concept = token_concept[contexts[0]]
-    mentioned = np.bincount(context_concept, minlength=concepts) > 0
-    concept_class = pd.factorize(np.where(mentioned, groups + np.arange(concepts), concept_group))[0]
-    example = _first_rows(concept_class)
-    class_history, class_group, classes = concept_history[example], concept_group[example], len(example)
-
-    first_class = offsets(np.bincount(class_history, minlength=histories))
-    pair_group, pair_class = spans(first_class[group_history], first_class[group_history + 1])
-    pair_start = offsets(np.diff(first_class)[group_history])[:-1] - first_class[group_history]
-
-    def by_visit(visit: np.ndarray, feature: np.ndarray) -> tuple[np.ndarray, sparse.csr_array]:
-        column, unique = pd.factorize((visit_history[visit] << 32) | feature)
-        return column, binary(membership @ incidence(visit, column, (visits, len(unique))))
-
-    similarity = np.zeros((len(pair_group), 3), np.float32)
-
-    def fill(view: int, sums: sparse.sparray, featureless: np.ndarray) -> None:
-        sums = sums.tocoo()
-        similarity[pair_start[sums.row] + sums.col, view] = sums.data
-        # Dice of two empty sets is 0, but a concept is always like itself.
-        lone = np.flatnonzero(featureless)
-        similarity[pair_start[class_group[lone]] + lone, view] = 1
-
-    spread = incidence(class_group, np.arange(classes), (groups, classes))
-    for view, (visit, feature) in enumerate((dem, lab)):
-        features = by_visit(visit, feature)[1]
-        fill(
-            view,
-            _dice(features).multiply(group_size[:, None]) @ spread,
-            np.diff(features.indptr)[class_group] == 0,
-        )
-
-    # A code with no mention takes the contexts of the codes that share its visits.
-    column, around = by_visit(token_visit[contexts[0]], contexts[1])
-    silent = np.flatnonzero(~mentioned[example])
-    features = binary(
-        incidence(silent, class_group[silent], (classes, groups)) @ around
-        + incidence(concept_class[context_concept], column, (classes, around.shape[1]))
-    )
-    fill(2, spread.multiply(np.bincount(concept_class)) @ _dice(features), np.diff(features.indptr) == 0)
+    table = _SimilarityTable(groups, classes, history_count)
+    table.fill("dem", _visit_similarity(groups, classes, visit_history, dem))
+    table.fill("lab", _visit_similarity(groups, classes, visit_history, lab))
+    visit_terms = (token_visit[context_token], context_term)
+    table.fill("notes", _note_similarity(groups, classes, visit_history, visit_terms, context_concept))
 
     return Graphs(
-        token_group=concept_group[token_concept],
-        token_class=concept_class[token_concept],
-        group_history=group_history,
-        group_size=group_size,
-        class_history=class_history,
-        edges=(edges.row, edges.col),
-        edge_weight=scale[edges.row] * scale[edges.col],
-        pairs=(pair_group, pair_class),
-        similarity=similarity,
+        token_group=groups.of_concept[token_concept],
+        token_class=classes.of_concept[token_concept],
+        group_history=groups.history,
+        group_size=groups.size,
+        class_history=classes.history,
+        edges=edges,
+        edge_weight=edge_weight,
+        pairs=table.pairs,
+        similarity=table.similarity,
     )
+
+
+def _first_rows(number: Int[np.ndarray, " rows"]) -> Int[np.ndarray, " numbers"]:
+    """Finds where each number first occurs, given that they are numbered in that order."""
+    highest_so_far = np.maximum.accumulate(number)
+    return np.flatnonzero(np.diff(highest_so_far, prepend=-1))
+
+
+def _find_groups(
+    concept_history: Int[np.ndarray, " concepts"],
+    token_concept: Int[np.ndarray, " tokens"],
+    token_visit: Int[np.ndarray, " tokens"],
+    visit_count: int,
+) -> _Groups:
+    """Puts together the concepts that occur in the same set of visits."""
+    # A sum of random 64-bit numbers, one a visit, names a set of visits.
+    visit_signature = np.random.default_rng(0).integers(2**64, size=visit_count, dtype=np.uint64)
+    concept_signature = np.zeros(len(concept_history), np.uint64)
+    np.add.at(concept_signature, token_concept, visit_signature[token_visit])
+    concept_group, _ = pd.factorize(concept_signature)
+    group_history = concept_history[_first_rows(concept_group)]
+    return _Groups(
+        of_concept=concept_group,
+        history=group_history,
+        size=np.bincount(concept_group).astype(np.float32),
+        visits=incidence(concept_group[token_concept], token_visit, (len(group_history), visit_count)),
+    )
+
+
+def _find_classes(
+    concept_history: Int[np.ndarray, " concepts"], groups: _Groups, context_concept: Int[np.ndarray, " contexts"]
+) -> _Classes:
+    """Splits each group into a class for each concept that has a context, and one class for the rest."""
+    concept_count = len(concept_history)
+    group_count = len(groups.history)
+    is_mentioned = np.bincount(context_concept, minlength=concept_count) > 0
+    unshared_label = group_count + np.arange(concept_count)
+    concept_class, _ = pd.factorize(np.where(is_mentioned, unshared_label, groups.of_concept))
+    first_concept = _first_rows(concept_class)
+    class_count = len(first_concept)
+    class_group = groups.of_concept[first_concept]
+    return _Classes(
+        of_concept=concept_class,
+        history=concept_history[first_concept],
+        group=class_group,
+        is_mentioned=is_mentioned[first_concept],
+        in_group=incidence(class_group, np.arange(class_count), (group_count, class_count)),
+    )
+
+
+def _normalised_adjacency(groups: _Groups) -> tuple[Pairs, Float[np.ndarray, " edges"]]:
+    """Gives the receivers and senders of Â, and its entries. A group shares a visit with itself, which adds I."""
+    adjacency = binary(groups.visits @ groups.visits.T)
+    degree = adjacency @ groups.size
+    scale = degree**-0.5
+    edges = adjacency.tocoo()
+    return (edges.row, edges.col), scale[edges.row] * scale[edges.col]
+
+
+def _dice(features: sparse.csr_array) -> sparse.coo_array:
+    """Computes eq. 2 between rows. Rows of different histories share no column, and so get no entry."""
+    shared = (features @ features.T).tocoo()
+    feature_counts = np.diff(features.indptr)
+    shared.data = 2 * shared.data / (feature_counts[shared.row] + feature_counts[shared.col])
+    return shared
+
+
+def _group_features(
+    groups: _Groups, visit_history: Int[np.ndarray, " visits"], visit_features: Pairs
+) -> tuple[sparse.csr_array, Int[np.ndarray, " pairs"]]:
+    """Gives each group the features of its visits, [groups, columns], and says which column each pair went to."""
+    visit, feature = visit_features
+    # A feature has a column of its own in each history, so that one product compares within all histories at once.
+    column, column_keys = pd.factorize(pair_keys(visit_history[visit], feature))
+    by_visit = incidence(visit, column, (len(visit_history), len(column_keys)))
+    return binary(groups.visits @ by_visit), column
+
+
+def _visit_similarity(
+    groups: _Groups, classes: _Classes, visit_history: Int[np.ndarray, " visits"], visit_features: Pairs
+) -> _ViewSimilarity:
+    """Computes X for a view in which a concept has the features of its visits, as the rest of its group does."""
+    features, _ = _group_features(groups, visit_history, visit_features)
+    sums = _dice(features).multiply(groups.size[:, None]) @ classes.in_group
+    feature_counts = np.diff(features.indptr)
+    return _ViewSimilarity(sums, is_featureless=feature_counts[classes.group] == 0)
+
+
+def _note_similarity(
+    groups: _Groups,
+    classes: _Classes,
+    visit_history: Int[np.ndarray, " visits"],
+    visit_terms: Pairs,
+    context_concept: Int[np.ndarray, " contexts"],
+) -> _ViewSimilarity:
+    """Computes X for the notes. Each pair of a visit and a term is in the context of that `context_concept`."""
+    group_terms, column = _group_features(groups, visit_history, visit_terms)
+    group_count, column_count = group_terms.shape
+    class_count = len(classes.group)
+    mention_terms = incidence(classes.of_concept[context_concept], column, (class_count, column_count))
+    # A code with no mention takes the contexts of the codes that share its visits.
+    unmentioned = np.flatnonzero(~classes.is_mentioned)
+    borrows_from = incidence(unmentioned, classes.group[unmentioned], (class_count, group_count))
+    features = binary(borrows_from @ group_terms + mention_terms)
+
+    class_size = np.bincount(classes.of_concept)
+    sums = classes.in_group.multiply(class_size) @ _dice(features)
+    return _ViewSimilarity(sums, is_featureless=np.diff(features.indptr) == 0)
+
+
+class _SimilarityTable:
+    """Holds `Graphs.pairs` and `Graphs.similarity` while the views are filled in."""
+
+    def __init__(self, groups: _Groups, classes: _Classes, history_count: int) -> None:
+        self._class_group = classes.group
+        class_bounds = offsets(np.bincount(classes.history, minlength=history_count))
+        first_class = class_bounds[groups.history]
+        stop_class = class_bounds[groups.history + 1]
+        pair_group, pair_class = spans(first_class, stop_class)
+        self.pairs = (pair_group, pair_class)
+        self.similarity = np.zeros((len(pair_group), len(VIEWS)), np.float32)
+        # The pair of a group and a class is row `_shift[group] + class`.
+        self._shift = offsets(stop_class - first_class)[:-1] - first_class
+
+    def fill(self, view: View, similarity: _ViewSimilarity) -> None:
+        column = VIEWS.index(view)
+        sums = similarity.sums.tocoo()
+        self.similarity[self._shift[sums.row] + sums.col, column] = sums.data
+        # Dice of two empty sets is 0, but a concept is always like itself.
+        featureless = np.flatnonzero(similarity.is_featureless)
+        self.similarity[self._shift[self._class_group[featureless]] + featureless, column] = 1

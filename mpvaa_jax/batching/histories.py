@@ -1,4 +1,4 @@
-"""Timeline and cuts -> histories: the ragged tables that a batch is packed from."""
+"""Cuts histories out of a timeline, as the ragged tables that a batch is packed from."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,24 +8,33 @@ import pandas as pd
 from jaxtyping import Bool, Int, UInt32
 from scipy import sparse
 
-from mpvaa_jax.arrays import offsets, spans
+from mpvaa_jax.arrays import offsets, pair_keys, spans, split_pair_keys
+from mpvaa_jax.batching import tables
 from mpvaa_jax.batching.cuts import Cuts
-from mpvaa_jax.batching.graphs import build_graphs
-from mpvaa_jax.config import VIEWS
 from mpvaa_jax.errors import warn
-from mpvaa_jax.views import demographics
 from mpvaa_jax.views.facts import Facts
 from mpvaa_jax.views.timeline import Timeline
 
 TABLES = ("tokens", "visits", "features", "groups", "classes", "edges", "pairs", "targets")
+"""The tables that make up a history, in the order of the columns of `Histories.sizes`."""
 TokenFilter = Callable[[Int[np.ndarray, " tokens"], Int[np.ndarray, " tokens"]], Bool[np.ndarray, " tokens"]]
 """Given each token's cut and its row in `timeline.tokens`, says which to keep."""
+_FAINTEST_VISIT = 1e-6
+"""The least that a visit counts for, however long ago it was."""
 
 
 @dataclass(frozen=True)
 class Histories:
+    """Some histories as ragged tables, without padding. `batching/tables.py` describes each table's columns.
+
+    Attributes:
+        columns: The columns, keyed `table.column`. A table's rows are in the order of the histories, and are
+            numbered across them. A table that was not asked for has no columns.
+        sizes: How many rows each history has in each of `TABLES`, [histories, tables].
+        patient: A hash of each history's patient's id, [histories].
+    """
+
     columns: dict[str, np.ndarray]
-    """Keyed `table.column`. A table's rows are in the order of the histories, and numbered across them."""
     sizes: Int[np.ndarray, "histories tables"]
     patient: UInt32[np.ndarray, " histories"]
 
@@ -34,28 +43,66 @@ class Histories:
 
 
 def visits_of(timeline: Timeline, cuts: Cuts) -> tuple[Int[np.ndarray, " visits"], Int[np.ndarray, " visits"]]:
-    """Each history's visits: the cut's number, and the row in `cohort.visits`."""
+    """Lists the visits of each history, from the patient's first to the cut's.
+
+    Args:
+        timeline: The encoded cohort.
+        cuts: Where the histories end.
+
+    Returns:
+        For each visit of each history, the cut's number and the row in `cohort.visits`, each [visits].
+    """
     return spans(timeline.first_visit[cuts.visit], cuts.visit + 1)
 
 
 def count_matrix(timeline: Timeline, cuts: Cuts, facts: Facts, columns: int, fade: float = 1.0) -> sparse.csr_array:
-    """In how many visits each history has each of the facts' values, a visit counting `fade` times the one after it."""
+    """Counts in how many visits each history has each code or feature. `views.max_tokens` does not apply.
+
+    Args:
+        timeline: The encoded cohort.
+        cuts: Where the histories end.
+        facts: The codes or features of each visit. Only those known by a cut's time count.
+        columns: How many codes or features there are.
+        fade: A visit counts this many times as much as the one after it, and the latest counts 1.
+
+    Returns:
+        The counts, [cuts, columns].
+    """
     cut, visit = visits_of(timeline, cuts)
-    asked, row = facts.known(visit, cuts.time[cut])
-    weight = np.maximum(fade ** (cuts.visit[cut] - visit), 1e-6)[asked]
-    return sparse.csr_array((weight, (cut[asked], facts.value[row])), shape=(len(cuts), columns))
+    place, fact = facts.known(visit, cuts.time[cut])
+    later_visits = cuts.visit[cut] - visit
+    visit_weight = np.maximum(fade**later_visits, _FAINTEST_VISIT)
+    return sparse.csr_array((visit_weight[place], (cut[place], facts.value[fact])), shape=(len(cuts), columns))
 
 
 def token_bounds(timeline: Timeline, cuts: Cuts) -> Int[np.ndarray, " cuts"]:
-    """Each history's length, before tokens that were not yet known are taken out."""
-    return timeline.tokens.first[cuts.visit + 1] - timeline.tokens.first[timeline.first_visit[cuts.visit]]
+    """Bounds the length of each history from above, without building it.
+
+    Args:
+        timeline: The encoded cohort.
+        cuts: Where the histories end.
+
+    Returns:
+        How many tokens each history's visits have, [cuts], counting those that were not yet known at the cut
+        and those beyond `views.max_tokens`.
+    """
+    first_token = timeline.tokens.first
+    return first_token[cuts.visit + 1] - first_token[timeline.first_visit[cuts.visit]]
 
 
 def warn_about_long(timeline: Timeline, cuts: Cuts) -> None:
-    lengths, limit = token_bounds(timeline, cuts), timeline.config.max_tokens
-    if (lengths > limit).any():
+    """Warns if any history is longer than `views.max_tokens`, and so loses its earliest visits.
+
+    Args:
+        timeline: The encoded cohort.
+        cuts: Where the histories end.
+    """
+    lengths = token_bounds(timeline, cuts)
+    limit = timeline.config.max_tokens
+    too_long = np.count_nonzero(lengths > limit)
+    if too_long:
         warn(
-            f"{(lengths > limit).sum():,} of {len(cuts):,} histories are longer than views.max_tokens ({limit:,}), "
+            f"{too_long:,} of {len(cuts):,} histories are longer than views.max_tokens ({limit:,}), "
             f"and keep only their latest visits. The longest has {lengths.max():,} codes."
         )
 
@@ -63,28 +110,37 @@ def warn_about_long(timeline: Timeline, cuts: Cuts) -> None:
 def select_tokens(
     timeline: Timeline, cuts: Cuts, keep: TokenFilter | None = None
 ) -> tuple[Int[np.ndarray, " tokens"], Int[np.ndarray, " tokens"], Int[np.ndarray, " tokens"]]:
-    """The cut, visit and `timeline.tokens` row of each token that the model reads.
+    """Chooses the tokens that the model reads: those known by the cut's time, as far as they fit.
 
-    A history keeps the latest visits that fit in `max_tokens`; a latest visit that alone is longer keeps
+    A history keeps the latest visits that fit in `views.max_tokens`; a latest visit that alone is longer keeps
     its first codes.
+
+    Args:
+        timeline: The encoded cohort.
+        cuts: Where the histories end.
+        keep: Leaves out more tokens, before the limit is applied.
+
+    Returns:
+        Each token's cut, its row in `cohort.visits` and its row in `timeline.tokens`, each [tokens], sorted in
+        that order.
     """
     cut, visit = visits_of(timeline, cuts)
-    owner, row = timeline.tokens.known(visit, cuts.time[cut])
+    # A token's `place` is its visit's place in those two arrays.
+    place, row = timeline.tokens.known(visit, cuts.time[cut])
     if keep is not None:
-        kept = keep(cut[owner], row)
-        owner, row = owner[kept], row[kept]
-    first = offsets(np.bincount(owner, minlength=len(visit)))
-    end = offsets(np.bincount(cut[owner], minlength=len(cuts)))[1:][cut[owner]]
+        is_kept = keep(cut[place], row)
+        place = place[is_kept]
+        row = row[is_kept]
+
+    visit_bounds = offsets(np.bincount(place, minlength=len(visit)))
+    history_stops = offsets(np.bincount(cut[place], minlength=len(cuts)))[1:]
+    history_stop = history_stops[cut[place]]
     limit = timeline.config.max_tokens
-    fits = (end - first[owner] <= limit) | ((first[owner + 1] == end) & (np.arange(len(row)) - first[owner] < limit))
-    return cut[owner][fits], visit[owner][fits], row[fits]
-
-
-def _distinct_in_order(*keys: Int[np.ndarray, " rows"]) -> Int[np.ndarray, " distinct"]:
-    """One row for each combination of the keys, sorted by the first key, then by the second, and so on."""
-    order = np.lexsort(keys[::-1])
-    differs = np.diff(np.stack(keys)[:, order], prepend=-1).any(axis=0)
-    return order[differs]
+    visit_fits = history_stop - visit_bounds[place] <= limit
+    in_latest_visit = visit_bounds[place + 1] == history_stop
+    is_early_in_visit = np.arange(len(row)) - visit_bounds[place] < limit
+    fits = visit_fits | (in_latest_visit & is_early_in_visit)
+    return cut[place][fits], visit[place][fits], row[fits]
 
 
 def build_histories(
@@ -96,77 +152,68 @@ def build_histories(
     keep: TokenFilter | None = None,
     hidden: Bool[np.ndarray, " codes"] | None = None,
 ) -> Histories:
-    """Every cut must have a code. With `following`, each visit's next, the next visit's codes come along.
+    """Builds all the tables of some histories at once.
 
-    The `hidden` codes are read as if the vocabulary lacked them.
+    Args:
+        timeline: The encoded cohort.
+        cuts: Where the histories end. Every cut must have a code.
+        graphs: Whether to build each history's graph: the tables of groups, classes, edges and pairs.
+        following: What `next_visits` gives, [visits]. With it, the codes of each history's next visit come along
+            as the table of targets.
+        keep: Leaves out some tokens. Each history must keep at least one.
+        hidden: The codes to read as if the vocabulary lacked them, [codes].
+
+    Returns:
+        One history for each cut, in the same order.
     """
     if hidden is None:
         hidden = np.zeros(len(timeline.vocabulary.codes), bool)
-    token_history, source_visit, row = select_tokens(timeline, cuts, keep)
+    tokens, visits = _number_tokens(timeline, cuts, keep, hidden)
+    features = tables.known_features(timeline, cuts, visits)
+    parts = [
+        tables.token_table(tokens),
+        tables.visit_table(visits, len(cuts)),
+        tables.feature_table(timeline, visits, features),
+    ]
+    if graphs:
+        parts.append(tables.graph_tables(timeline, cuts, tokens, visits, features))
+    if following is not None:
+        parts.append(tables.target_table(timeline, following[cuts.visit], hidden))
+
+    columns: dict[str, np.ndarray] = {}
+    sizes = np.zeros((len(cuts), len(TABLES)), np.intp)
+    for part in parts:
+        columns |= part.columns
+        for table, row_history in part.row_histories.items():
+            sizes[:, TABLES.index(table)] = np.bincount(row_history, minlength=len(cuts))
+    patient = timeline.cohort.visit_patient[cuts.visit]
+    return Histories(columns, sizes, timeline.patient_hash[patient])
+
+
+def _number_tokens(
+    timeline: Timeline, cuts: Cuts, keep: TokenFilter | None, hidden: Bool[np.ndarray, " codes"]
+) -> tuple[tables.Tokens, tables.Visits]:
+    """Selects the tokens, hides codes, and numbers the visits and concepts that are left across the histories."""
+    history, cohort_visit, row = select_tokens(timeline, cuts, keep)
     code = timeline.tokens.value[row]
     if hidden[code].any():
         code = np.where(hidden[code], 0, code)
-        kept = _distinct_in_order(token_history, source_visit, code)
-        token_history, source_visit, row, code = (column[kept] for column in (token_history, source_visit, row, code))
-    token_visit, keys = pd.factorize((token_history << 32) | source_visit)
-    visit_history, visit_row = keys >> 32, keys & 0xFFFFFFFF
-    visit_counts = np.bincount(visit_history, minlength=len(cuts))
-    concept = pd.factorize((token_history << 32) | code)[0]
-    repeats = np.bincount(concept)[concept]
-    columns = {
-        "tokens.code": code,
-        "tokens.visit": token_visit,
-        "tokens.repeats": repeats,
-        "visits.recency": offsets(visit_counts)[1:][visit_history] - 1 - np.arange(len(keys)),
-    }
-    owners = {"tokens": token_history, "visits": visit_history}
+        # A visit holds the unknown code once and first, as it would if the vocabulary lacked the hidden codes.
+        kept = _distinct_in_order(history, cohort_visit, code)
+        history = history[kept]
+        cohort_visit = cohort_visit[kept]
+        row = row[kept]
+        code = code[kept]
+    visit, visit_keys = pd.factorize(pair_keys(history, cohort_visit))
+    visit_history, visit_row = split_pair_keys(visit_keys)
+    concept, _ = pd.factorize(pair_keys(history, code))
+    tokens = tables.Tokens(history=history, row=row, code=code, visit=visit, concept=concept)
+    return tokens, tables.Visits(history=visit_history, row=visit_row)
 
-    found = []
-    for view in VIEWS:
-        visit, fact = timeline.features[view].known(visit_row, cuts.time[visit_history])
-        found.append((visit, timeline.features[view].value[fact]))
-    visit = np.concatenate([visit for visit, _ in found])
-    order = np.argsort(visit_history[visit], kind="stable")
-    first_feature = offsets(np.array(timeline.vocabulary.feature_counts))
-    owners["features"] = visit_history[visit]
-    columns |= {
-        "features.visit": visit[order],
-        "features.view": np.repeat(np.arange(len(VIEWS)), [len(visit) for visit, _ in found])[order],
-        "features.id": np.concatenate([ids + first_feature[n] for n, (_, ids) in enumerate(found)])[order],
-        "features.weight": np.concatenate([np.bincount(visit)[visit] ** -0.5 for visit, _ in found])[order],
-    }
 
-    if graphs:
-        published = found[0][1] < demographics.dice_features(timeline.config)
-        token, fact = timeline.contexts.known(row, cuts.time[token_history])
-        named = code[token] > 0  # No note can mention the unknown code.
-        dem, contexts = (
-            (found[0][0][published], found[0][1][published]),
-            (token[named], timeline.contexts.value[fact[named]]),
-        )
-        graph = build_graphs(visit_history, token_visit, concept, dem, found[1], contexts)
-        owners |= {
-            "groups": graph.group_history,
-            "classes": graph.class_history,
-            "edges": graph.group_history[graph.edges[0]],
-            "pairs": graph.group_history[graph.pairs[0]],
-        }
-        columns |= {
-            "tokens.group": graph.token_group,
-            "tokens.class": graph.token_class,
-            "groups.size": graph.group_size,
-            "edges.receiver": graph.edges[0],
-            "edges.sender": graph.edges[1],
-            "edges.weight": graph.edge_weight,
-            "pairs.group": graph.pairs[0],
-            "pairs.class": graph.pairs[1],
-            "pairs.weight": graph.similarity,
-        }
-    if following is not None:
-        ahead = np.flatnonzero(following[cuts.visit] >= 0)
-        asked, fact = timeline.tokens.known(following[cuts.visit[ahead]], np.full(len(ahead), np.inf))
-        target = timeline.tokens.value[fact]
-        owners["targets"], columns["targets.code"] = ahead[asked], np.where(hidden[target], 0, target)
-
-    sizes = [np.bincount(owners.get(table, np.zeros(0, int)), minlength=len(cuts)) for table in TABLES]
-    return Histories(columns, np.stack(sizes, axis=1), timeline.patient_hash[timeline.cohort.visit_patient[cuts.visit]])
+def _distinct_in_order(*keys: Int[np.ndarray, " rows"]) -> Int[np.ndarray, " distinct"]:
+    """Picks one row for each combination of the keys, sorted by the first key, then by the second, and so on."""
+    order = np.lexsort(keys[::-1])
+    sorted_keys = np.stack(keys)[:, order]
+    differs_from_previous = np.diff(sorted_keys, prepend=-1).any(axis=0)
+    return order[differs_from_previous]

@@ -13,24 +13,54 @@ from mpvaa_jax.batching.packing import Layout, needs
 from mpvaa_jax.views.timeline import Timeline
 
 TOKEN_STEP = 128
+"""A row's number of tokens is a multiple of this."""
 EDGE_STEP = 1024
-_SPARSE = ("features", "edges", "pairs")
+"""The length of each of a row's edge lists is a multiple of this."""
+_SMALL_STEP = 8
+"""A row's other limits are multiples of this."""
+_EDGE_LISTS = ("features", "edges", "pairs")
+_EDGE_MARGIN = 3
+"""An edge list has room for this many times its typical length. Its padding costs no time."""
+_MARGIN = 1.5
+"""The other tables have room for this many times their typical length, and for one step more."""
 _WINDOW_TOKENS = 1 << 16
+"""About how many tokens are built into histories at once."""
+_TOKENS = Layout._fields.index("tokens")
+_TARGETS = Layout._fields.index("targets")
 
 
 def windows(timeline: Timeline, cuts: Cuts, multiple: int = 1) -> Iterator[slice]:
-    """Runs of cuts that are small enough to build at once, each a multiple long but for the last."""
-    total = np.cumsum(np.minimum(token_bounds(timeline, cuts), timeline.config.max_tokens))
+    """Splits cuts into runs that are small enough to build at once.
+
+    Args:
+        timeline: The encoded cohort.
+        cuts: Where the histories end.
+        multiple: Every run but the last has a multiple of this many cuts, so that no batch is split.
+
+    Yields:
+        Slices that cover `cuts` in order. The last one's stop may be past the end.
+    """
+    lengths = np.minimum(token_bounds(timeline, cuts), timeline.config.max_tokens)
+    tokens_so_far = np.cumsum(lengths)
     first = 0
     while first < len(cuts):
-        stop = first + round_up(np.searchsorted(total, total[first] + _WINDOW_TOKENS) - first, multiple)
+        first_beyond = np.searchsorted(tokens_so_far, tokens_so_far[first] + _WINDOW_TOKENS)
+        stop = first + round_up(first_beyond - first, multiple)
         yield slice(first, stop)
         first = stop
 
 
 @dataclass(frozen=True)
 class Profile:
-    """The sizes of a cohort's histories, in the order of a Layout's fields."""
+    """The sizes of a cohort's histories. A run stores them as `shapes.json`, with the fields in this order.
+
+    Attributes:
+        mean: What a history takes of each limit on average, in the order of a Layout's fields.
+        largest: The most that any history takes of each limit, in the same order.
+
+    Raises:
+        ValueError: A list has the wrong length or an impossible size, as that of a damaged file may.
+    """
 
     mean: list[float]
     largest: list[int]
@@ -38,44 +68,90 @@ class Profile:
     def __post_init__(self) -> None:
         if not len(self.mean) == len(self.largest) == len(Layout._fields):
             raise ValueError(f"mean and largest must each have {len(Layout._fields)} numbers")
-        if not all(0 <= size < 2**31 for size in (*self.mean, *self.largest)) or self.mean[1] < 1:
+        sizes_in_range = all(0 <= size < 2**31 for size in (*self.mean, *self.largest))
+        if not sizes_in_range or self.mean_tokens < 1:
             raise ValueError("sizes must be from 0 to 2**31, and a history has at least one token")
 
     @property
     def mean_tokens(self) -> float:
         """How many tokens a typical history has."""
-        return self.mean[Layout._fields.index("tokens")]
+        return self.mean[_TOKENS]
 
     @property
     def most_tokens(self) -> int:
         """How many tokens the longest history has."""
-        return self.largest[Layout._fields.index("tokens")]
+        return self.largest[_TOKENS]
 
     @classmethod
     def measure(
         cls, timeline: Timeline, cuts: Cuts, training: Bool[np.ndarray, " patients"], *, graphs: bool
     ) -> "Profile":
-        sizes = [needs(build_histories(timeline, cuts[part], graphs=graphs)) for part in windows(timeline, cuts)]
-        mean, largest = np.concatenate(sizes).mean(axis=0), np.concatenate(sizes).max(axis=0)
+        """Builds some histories and measures them.
+
+        Args:
+            timeline: The encoded cohort.
+            cuts: Where the histories end. Every cut must have a code.
+            training: Which patients are for training, [patients]. The targets are sized on all of their visits.
+            graphs: Whether the histories have graphs.
+
+        Returns:
+            The sizes.
+        """
+        window_sizes = [
+            needs(build_histories(timeline, cuts[window], graphs=graphs)) for window in windows(timeline, cuts)
+        ]
+        sizes = np.concatenate(window_sizes)
+        mean = sizes.mean(axis=0)
+        largest = sizes.max(axis=0)
         # A next visit is any visit.
-        codes = np.diff(timeline.tokens.first)[training[timeline.cohort.visit_patient]]
-        mean[-1], largest[-1] = codes[codes > 0].mean(), codes.max()
+        is_training_visit = training[timeline.cohort.visit_patient]
+        code_counts = np.diff(timeline.tokens.first)[is_training_visit]
+        mean[_TARGETS] = code_counts[code_counts > 0].mean()
+        largest[_TARGETS] = code_counts.max()
         return cls(mean.tolist(), largest.tolist())
 
     def layout(self, tokens: int, *, room: float = 1.0) -> Layout:
-        """A row of typical histories, in which `room` times the largest history fits too."""
+        """Shapes a row for typical histories, so that its tokens run out before its other tables do.
+
+        Args:
+            tokens: How many tokens the row holds.
+            room: A history this many times as large as the largest must fit too, as far as the tokens allow.
+
+        Returns:
+            The row's limits.
+        """
         limits = {}
         for name, mean, largest in zip(Layout._fields, self.mean, self.largest, strict=True):
-            typical = tokens * mean / self.mean[1]
-            if name in _SPARSE:
-                limits[name] = round_up(max(3 * typical, largest * room**2), EDGE_STEP)
-            else:
-                limit = max(1.5 * typical + 8, largest * room)
-                limits[name] = round_up(limit if name == "targets" else min(limit, tokens), 8)
-        return Layout(**limits | {"tokens": tokens})
+            typical = tokens * mean / self.mean_tokens
+            if name in _EDGE_LISTS:
+                # A history's edges grow with the square of its size.
+                limits[name] = round_up(max(_EDGE_MARGIN * typical, largest * room**2), EDGE_STEP)
+                continue
+            limit = max(_MARGIN * typical + _SMALL_STEP, largest * room)
+            if name != "targets":
+                # Every history, visit, group and class has a token, so none of them can outnumber the tokens.
+                limit = min(limit, tokens)
+            limits[name] = round_up(limit, _SMALL_STEP)
+        limits["tokens"] = tokens
+        return Layout(**limits)
 
 
 def widen(layout: Layout, sizes: Int[np.ndarray, "histories limits"]) -> Layout:
-    """The layout with each limit that some history exceeds doubled until all fit."""
-    doublings = np.ceil(np.log2(np.maximum(sizes.max(axis=0) / np.array(layout), 1))).astype(int)
-    return Layout(*(int(limit) << int(times) for limit, times in zip(layout, doublings, strict=True)))
+    """Makes room for histories that are too large for a row. Doubling keeps the number of shapes small.
+
+    Args:
+        layout: The usual limits.
+        sizes: What each history takes of each limit, as `needs` gives it, [histories, limits].
+
+    Returns:
+        The layout, with each limit doubled until every history fits a row by itself.
+
+    Examples:
+        >>> sizes = np.array([[1, 30, 9, 8, 1, 1, 1, 1, 0]])
+        >>> tuple(widen(Layout(8, 8, 8, 8, 8, 8, 8, 8, 8), sizes))
+        (8, 32, 16, 8, 8, 8, 8, 8, 8)
+    """
+    growth = np.maximum(sizes.max(axis=0) / np.array(layout), 1)
+    doublings = np.ceil(np.log2(growth)).astype(int)
+    limits = [int(limit) * 2 ** int(times) for limit, times in zip(layout, doublings, strict=True)]
+    return Layout(*limits)
