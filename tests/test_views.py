@@ -1,3 +1,5 @@
+"""From records to features: notes, bins, code groups, packing and the split."""
+
 import gzip
 import re
 
@@ -17,21 +19,34 @@ from mpvaa_jax.views.timeline import encode
 from mpvaa_jax.views.vocabulary import fit_vocabulary
 
 NOTE = "Seen by [**Dr X**] for severe chest pain; congestive heart failure worsened overnight. Aspirin given."
+# The tokens of `with_note`, which are in the order of their codes.
+ANEMIA = 0
+HEART_FAILURE = 1
 
 
 def timeline_of(cohort, **options):
+    """Encodes a cohort in a vocabulary that is fitted on all its patients."""
     config = ViewsConfig(**{"min_term_patients": 1} | options)
-    return encode(cohort, fit_vocabulary(cohort, np.ones(len(cohort.patient_ids), bool), config), config)
+    everyone = np.ones(len(cohort.patient_ids), bool)
+    return encode(cohort, fit_vocabulary(cohort, everyone, config), config)
 
 
-def named(timeline, view, facts, owner):
-    return {
-        list(timeline.vocabulary.features[view])[value]
-        for value in facts.value[facts.first[owner] : facts.first[owner + 1]]
-    }
+def names_of(timeline, view, facts, owner):
+    names = list(timeline.vocabulary.features[view])
+    values = facts.value[facts.first[owner] : facts.first[owner + 1]]
+    return {names[value] for value in values}
+
+
+def features_of(timeline, view, visit):
+    return names_of(timeline, view, timeline.features[view], visit)
+
+
+def context_of(timeline, token):
+    return names_of(timeline, "notes", timeline.contexts, token)
 
 
 def with_note(**options):
+    """Makes a cohort of one visit, whose note mentions its heart failure but not its anemia."""
     visits = pd.DataFrame({"patient_id": ["a"], "visit_id": "7", "start": 0})
     names = ["Congestive heart failure, unspecified", "Anemia NOS"]
     codes = pd.DataFrame(
@@ -42,9 +57,9 @@ def with_note(**options):
 
 def test_the_context_of_a_mention_is_two_words_each_side():
     timeline = timeline_of(with_note())
-    assert named(timeline, "notes", timeline.contexts, 1) == {"chest", "pain", "worsened", "overnight"}
-    assert named(timeline, "notes", timeline.contexts, 0) == set()
-    terms = named(timeline, "notes", timeline.features["notes"], 0)
+    assert context_of(timeline, HEART_FAILURE) == {"chest", "pain", "worsened", "overnight"}
+    assert context_of(timeline, ANEMIA) == set()
+    terms = features_of(timeline, "notes", visit=0)
     assert "concept:congestive heart failure" in terms
     assert not terms & {"dr", "for", "heart"}
 
@@ -53,51 +68,51 @@ def mrconso(cui, language, source, code, term, suppress="N"):
     return "|".join([cui, language, *[""] * 9, source, "", code, term, "", suppress, "", "\n"])
 
 
+def concept_source(route):
+    """Gives the `data.*` option, the file's name and its text, for one way to find three concepts in NOTE."""
+    if route == "lexicon":
+        rows = "chest pain,C1,,\nheart failure,C2,ICD9,428.0\naspirin,C3,,\nby,C9,,\n"
+        return "lexicon", "terms.csv", "term,concept,system,code\n" + rows
+    if route == "mrconso":
+        rows = [
+            mrconso("C1", "ENG", "MSH", "D1", "Chest Pain"),
+            mrconso("C2", "ENG", "ICD9CM", "428.0", "Heart Failure"),
+            mrconso("C3", "ENG", "MSH", "D3", "aspirin"),
+            mrconso("C4", "GER", "MSH", "D4", "worsened"),
+            mrconso("C5", "ENG", "MSH", "D5", "overnight", suppress="O"),
+        ]
+        return "lexicon", "MRCONSO.RRF.gz", "".join(rows)
+    terms = {"C1": "chest pain", "C2": "heart failure", "C3": "Aspirin"}
+    spans = [(NOTE.index(term), len(term), cui) for cui, term in terms.items()]
+    if route == "spans":
+        rows = [f"7,{start},{start + length},{cui}\n" for start, length, cui in spans]
+        return "annotations", "spans.csv", "note_id,start,end,concept\n" + "".join(rows) + "8,0,1,C9\n"
+    rows = [f'USER|MMI|5.1|Name|{cui}|[sosy]|["a|b"-tx-1]|TX|{start}/{length}|C23.8\n' for start, length, cui in spans]
+    return "annotations", "7.mmi", "".join(rows)
+
+
 @pytest.mark.parametrize("route", ["lexicon", "mrconso", "spans", "mmi"])
 def test_every_route_to_concepts_gives_the_same_context(tmp_path, route):
-    found = {"C1": "chest pain", "C2": "heart failure", "C3": "Aspirin"}
-    spans = [(NOTE.index(term), len(term), cui) for cui, term in found.items()]
-    rrf = mrconso("C1", "ENG", "MSH", "D1", "Chest Pain") + mrconso("C2", "ENG", "ICD9CM", "428.0", "Heart Failure")
-    rrf += (
-        mrconso("C3", "ENG", "MSH", "D3", "aspirin")
-        + mrconso("C4", "GER", "MSH", "D4", "worsened")
-        + mrconso("C5", "ENG", "MSH", "D5", "overnight", "O")
-    )
-    option, name, content = {
-        "lexicon": (
-            "lexicon",
-            "terms.csv",
-            "term,concept,system,code\nchest pain,C1,,\nheart failure,C2,ICD9,428.0\naspirin,C3,,\nby,C9,,\n",
-        ),
-        "mrconso": ("lexicon", "MRCONSO.RRF.gz", rrf),
-        "spans": (
-            "annotations",
-            "spans.csv",
-            "note_id,start,end,concept\n" + "".join(f"7,{at},{at + n},{cui}\n" for at, n, cui in spans) + "8,0,1,C9\n",
-        ),
-        "mmi": (
-            "annotations",
-            "7.mmi",
-            "".join(f'USER|MMI|5.1|Name|{cui}|[sosy]|["a|b"-tx-1]|TX|{at}/{n}|C23.8\n' for at, n, cui in spans),
-        ),
-    }[route]
+    option, name, content = concept_source(route)
     (tmp_path / name).write_bytes(gzip.compress(content.encode()) if name.endswith("gz") else content.encode())
     timeline = timeline_of(with_note(**{option: tmp_path / name}))
     assert list(timeline.vocabulary.features["notes"]) == ["concept:C1", "concept:C2", "concept:C3"]
-    assert named(timeline, "notes", timeline.contexts, 1) == {"concept:C1"}
+    assert context_of(timeline, HEART_FAILURE) == {"concept:C1"}
     assert timeline.cohort.links.to_numpy().tolist() == ([["C2", "diagnosis/ICD9/4280"]] if option == "lexicon" else [])
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_matcher_agrees_with_a_regular_expression(seed):
     rng = np.random.default_rng(seed)
-    phrases = sorted(
-        {" ".join(rng.choice(list("abc"), rng.integers(1, 5))) for _ in range(8)}, key=lambda p: (-len(p), p)
-    )
+    distinct_phrases = {" ".join(rng.choice(list("abc"), rng.integers(1, 5))) for _ in range(8)}
+    # A regular expression takes the first alternative that matches, so the longest go first.
+    phrases = sorted(distinct_phrases, key=lambda phrase: (-len(phrase), phrase))
     texts = [" ".join(rng.choice(list("abcd;"), 80, p=[0.3, 0.3, 0.3, 0.05, 0.05])) for _ in range(3)]
-    assert [phrases[n] for n in Matcher(phrases).find(Words.of(texts)).phrase] == [
-        m for text in texts for m in re.findall("|".join(phrases), text)
-    ]
+    expected = []
+    for text in texts:
+        expected += re.findall("|".join(phrases), text)
+    matches = Matcher(phrases).find(Words.of(texts))
+    assert [phrases[number] for number in matches.phrase] == expected
 
 
 def test_character_offsets_count_the_same_words():
@@ -128,10 +143,9 @@ def test_the_matcher_finds_diseases_in_real_notes(data):
     codes = visits.assign(kind="diagnosis", system="ICD9", code="428.0")
     lexicon = data / "terms" / "allXREFinDO.tsv"
     cohort = mpvaa.Cohort.from_frames(visits, codes, notes=visits.assign(text=notes), lexicon=lexicon)
-    found = set(
-        cohort.visits.visit_id[cohort.notes.visit[cohort.spans.note[cohort.spans.concept == "DOID:6000"]]].astype(int)
-    )
-    assert found == set(notes.index[notes.str.contains("congestive heart failure", case=False)]) != set()
+    matched_notes = cohort.spans.note[cohort.spans.concept == "DOID:6000"]
+    matched_visits = cohort.visits.visit_id[cohort.notes.visit[matched_notes]].astype(int)
+    assert set(matched_visits) == set(notes.index[notes.str.contains("congestive heart failure", case=False)]) != set()
     assert ["DOID:6000", "diagnosis/ICD9/4280"] in cohort.links.to_numpy().tolist()
 
 
@@ -152,17 +166,18 @@ def test_bins_on_a_worked_example():
         ]
     )
     timeline = timeline_of(mpvaa.Cohort.from_frames(visits, visits.assign(kind="diagnosis", code="x"), labs))
-    dem = [
-        {name for name in named(timeline, "dem", timeline.features["dem"], v) if "decade" not in name} for v in range(5)
-    ]
-    assert dem == [
+
+    def published_features(visit):
+        return {name for name in features_of(timeline, "dem", visit) if "decade" not in name}
+
+    assert [published_features(visit) for visit in range(5)] == [
         {"age=0", "weight=0", "gender=0"},
         {"age=1", "weight=1", "gender=1"},
         {"age=2", "weight=2"},
         {"age=3", "weight=1", "gender=1"},
         set(),
     ]
-    assert [named(timeline, "lab", timeline.features["lab"], v) for v in range(6)] == [
+    assert [features_of(timeline, "lab", visit) for visit in range(6)] == [
         {"k=q0", "na=high", "urine=text:cloudy"}, {"k=q0"}, {"k=q1"}, {"k=q1"}, {"k=q2"}, {"k=q2"},
     ]  # fmt: skip
 
@@ -187,7 +202,8 @@ def test_grouping_by_stem_by_map_and_by_ccs(cohort, tmp_path, data):
     ]
 
     def groups(grouping):
-        return [key.split("/")[2] for key in timeline_of(cohort, grouping=str(grouping)).vocabulary.grouped(keys)]
+        vocabulary = timeline_of(cohort, grouping=str(grouping)).vocabulary
+        return [key.split("/")[2] for key in vocabulary.grouped(keys)]
 
     (tmp_path / "map.csv").write_text("code,group\n00000000001,aspirin\n")
     assert groups("icd3") == ["428", "E880", "E88", "428", "00000000001"]
@@ -231,10 +247,8 @@ def test_packing_places_everyone_once_within_every_limit(seed):
 
 def test_the_split_depends_on_the_id_and_its_seed_alone(cohort, tmp_path):
     config = SplitConfig(fractions=(0.7, 0.1, 0.2))
-    parts, fewer = (
-        split_patients(cohort, config),
-        split_patients(mpvaa.Cohort.from_frames(**frames_of(40, 9)), config),
-    )
+    parts = split_patients(cohort, config)
+    fewer = split_patients(mpvaa.Cohort.from_frames(**frames_of(40, 9)), config)
     assert parts[fewer.index].equals(fewer)
     assert parts.value_counts(normalize=True).to_dict() == pytest.approx(
         {"train": 0.7, "validation": 0.1, "test": 0.2}, abs=0.06
@@ -242,7 +256,5 @@ def test_the_split_depends_on_the_id_and_its_seed_alone(cohort, tmp_path):
     assert not parts.equals(split_patients(cohort, SplitConfig(1, config.fractions)))
     (tmp_path / "split.csv").write_text("patient_id,split\npt0000x,held_out\npt0001x,Val\n")
     with pytest.warns(mpvaa.DataWarning, match="298 patients are not in the given split"):
-        assert split_patients(cohort, SplitConfig(file=str(tmp_path / "split.csv")))[:2].tolist() == [
-            "test",
-            "validation",
-        ]
+        given = split_patients(cohort, SplitConfig(file=str(tmp_path / "split.csv")))
+    assert given[:2].tolist() == ["test", "validation"]
