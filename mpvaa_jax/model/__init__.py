@@ -1,4 +1,16 @@
-"""The layers, as pure Flax modules. Those named here work alone, on any data."""
+"""The layers, as pure Flax modules. Those named here work alone, on any data.
+
+    Eq. 3        gcn.py        The graph convolutional network, which sums along edges with messages.py.
+    Eqs. 4-6     attention.py  Multi-head attention. blocked.py is its kernel for long rows.
+    Eqs. 7-10    encoder.py    The encoder.
+    Eqs. 11-13   pooling.py    Mixed pooling.
+    Eqs. 14-19   decoder.py    The multi-view decoder.
+
+`MPVAA`, in recipes/history/network.py, joins them, and holds the sum in eq. 18 and the head of eq. 20.
+
+The layers have no batch axis. Sequences are packed end to end along one axis of tokens, and a `segment` array says
+which sequence each token is in: [0, 0, 0, 1, 1, -1] is a sequence of three tokens, one of two, and a token of padding.
+"""
 
 import importlib
 from typing import Any
@@ -13,7 +25,7 @@ __all__ = ["GCN", "MPVAA", "Encoder", "MixedPooling", "MultiHeadAttention", "Mul
 
 
 def __getattr__(name: str) -> Any:
-    """`MPVAA` belongs to its recipe. Its public name is here, and loads on first use."""
+    """Loads `MPVAA` on first use. It belongs to its recipe, and only its public name is here."""
     if name == "MPVAA":
         return getattr(importlib.import_module("mpvaa_jax.recipes.history.network"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

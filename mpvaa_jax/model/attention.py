@@ -1,7 +1,7 @@
 """Multi-head scaled dot-product attention (eqs. 4-6) over sequences packed end to end."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import flax.linen as nn
 import jax
@@ -9,14 +9,27 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from mpvaa_jax.config import Kernel
-from mpvaa_jax.model.blocked import HIDDEN, Pattern, blocked_attention
+from mpvaa_jax.model.blocked import MASKED_SCORE, Pattern, blocked_attention
+from mpvaa_jax.model.inputs import AnyArray
 
 _DENSE_TOKENS = 128
+"""Up to this many tokens, the `auto` kernel always computes the whole score matrix."""
+_CUDNN_DEPTH_STEP = 8
+"""cuDNN wants a depth that is a multiple of this."""
+_WiderHeads = Float[Array, "tokens heads depth+1"]
 
 
 @dataclass(frozen=True)
 class Compute:
-    """How a layer computes, as against what."""
+    """How a layer computes. None of this changes its parameters, or its result beyond rounding.
+
+    Attributes:
+        dtype: The type of the activations. Parameters are always float32.
+        kernel: `dense` computes the whole score matrix, `blocked` only the blocks of it that are not masked,
+            and `fused` calls cuDNN. `auto` chooses by the device and the length.
+        block: How many tokens a block of the `blocked` kernel has.
+        remat: Whether the backward pass computes each layer again, which saves memory.
+    """
 
     dtype: Any = jnp.float32
     kernel: Kernel = "auto"
@@ -24,73 +37,172 @@ class Compute:
     remat: bool = False
 
 
-def bounds(segment: Int[Array, " tokens"]) -> Pattern:
-    """The first and last token of the run of equal segment ids that each token is in."""
-    place = jnp.arange(len(segment))
-    starts = (segment != jnp.roll(segment, 1)).at[0].set(True)
-    first = jax.lax.cummax(jnp.where(starts, place, 0))
-    return Pattern(first, jax.lax.cummin(jnp.where(jnp.roll(starts, -1), place, len(segment)), reverse=True))
+def bounds(segment: Int[AnyArray, " tokens"]) -> Pattern:
+    """Finds where each token's sequence starts and ends. A sequence is a run of equal segment ids.
+
+    Args:
+        segment: Each token's sequence, [tokens].
+
+    Returns:
+        The places of the first and the last token of each token's sequence, each [tokens].
+
+    Examples:
+        >>> first, last = bounds(np.array([0, 0, 0, 1, 1]))
+        >>> first.tolist(), last.tolist()
+        ([0, 0, 0, 3, 3], [2, 2, 2, 4, 4])
+    """
+    tokens = len(segment)
+    place = jnp.arange(tokens)
+    is_first = jnp.not_equal(segment, jnp.roll(segment, 1)).at[0].set(True)
+    first = jax.lax.cummax(jnp.where(is_first, place, 0))
+    is_last = jnp.roll(is_first, -1)
+    last = jax.lax.cummin(jnp.where(is_last, place, tokens), reverse=True)
+    return Pattern(first, last)
 
 
-def _pattern(segment: Int[Array, " tokens"], causal: bool, window: int) -> Pattern:
+def _pattern(segment: Int[AnyArray, " tokens"], causal: bool, window: int) -> Pattern:
+    """Gives the range of keys that each query sees."""
     place = jnp.arange(len(segment))
+    first, last = bounds(segment)
     # Padding sees only itself, which keeps its blocks cheap.
-    first, last = (jnp.where(segment < 0, place, bound) for bound in bounds(segment))
+    is_padding = segment < 0
+    first = jnp.where(is_padding, place, first)
+    last = jnp.where(is_padding, place, last)
     if window:
-        first, last = jnp.maximum(first, place - window), jnp.minimum(last, place + window)
+        first = jnp.maximum(first, place - window)
+        last = jnp.minimum(last, place + window)
     return Pattern(first, place if causal else last)
 
 
 def _with_log_counts(
-    query: Array, key: Array, value: Array, counts: Float[Array, " tokens"]
-) -> tuple[Array, Array, Array]:
-    """One more feature adds the log of its key's count to each score, so that no kernel needs a bias."""
+    query: Float[AnyArray, "tokens heads depth"],
+    key: Float[AnyArray, "tokens heads depth"],
+    value: Float[AnyArray, "tokens heads depth"],
+    counts: Float[AnyArray, " tokens"],
+) -> tuple[_WiderHeads, _WiderHeads, _WiderHeads]:
+    """Appends a feature that adds the log of its key's count to each score, so that no kernel needs a bias."""
+    tokens, heads, depth = query.shape
 
-    def extended(x: Array, feature: Array | float) -> Array:
-        return jnp.concatenate([x, jnp.broadcast_to(feature, (*x.shape[:2], 1)).astype(x.dtype)], axis=-1)
+    def with_feature(vectors: AnyArray, feature: Array | float) -> Array:
+        column = jnp.broadcast_to(feature, (tokens, heads, 1)).astype(vectors.dtype)
+        return jnp.concatenate([vectors, column], axis=-1)
 
-    depth, logs = query.shape[-1], jnp.log(counts.clip(1))[:, None, None]
-    return extended(query * (1 + 1 / depth) ** 0.5, (depth + 1) ** 0.5), extended(key, logs), extended(value, 0)
+    log_counts = jnp.log(counts.clip(1))[:, None, None]
+    # Eq. 4 will now divide by the root of depth + 1. The query's two factors make up for that.
+    rescaled_query = query * (1 + 1 / depth) ** 0.5
+    return with_feature(rescaled_query, (depth + 1) ** 0.5), with_feature(key, log_counts), with_feature(value, 0)
+
+
+def _automatic_kernel(tokens: int, window: int, dtype: Any) -> Kernel:
+    backend = jax.default_backend()
+    if tokens > _DENSE_TOKENS and (window or backend == "cpu"):
+        return "blocked"
+    if backend == "gpu" and dtype == jnp.bfloat16:
+        return "fused"
+    return "dense"
+
+
+def _masked_attention(
+    query: Float[AnyArray, "tokens heads depth"],
+    key: Float[AnyArray, "tokens heads depth"],
+    value: Float[AnyArray, "tokens heads depth"],
+    pattern: Pattern,
+    *,
+    fused: bool,
+) -> Float[Array, "tokens heads depth"]:
+    """Computes eq. 4 with a mask of all tokens by all tokens: the `dense` and the `fused` kernels."""
+    tokens, _, depth = query.shape
+    mask = pattern.sees(jnp.arange(tokens))[None, None]
+    implementation: Literal["cudnn", "xla"] = "cudnn" if fused else "xla"
+    # Features that are zero change no score.
+    extra_depth = -depth % _CUDNN_DEPTH_STEP if fused else 0
+
+    def batch_of_one(vectors: AnyArray) -> Array:
+        return jnp.pad(vectors, ((0, 0), (0, 0), (0, extra_depth)))[None]
+
+    attended = jax.nn.dot_product_attention(
+        batch_of_one(query),
+        batch_of_one(key),
+        batch_of_one(value),
+        mask=mask,
+        scale=depth**-0.5,
+        implementation=implementation,
+    )
+    return attended[0, ..., :depth]
 
 
 def attend(
-    query: Float[Array, "tokens heads depth"],
-    key: Float[Array, "tokens heads depth"],
-    value: Float[Array, "tokens heads depth"],
-    segment: Int[Array, " tokens"],
+    query: Float[AnyArray, "tokens heads depth"],
+    key: Float[AnyArray, "tokens heads depth"],
+    value: Float[AnyArray, "tokens heads depth"],
+    segment: Int[AnyArray, " tokens"],
     *,
     causal: bool = False,
     window: int = 0,
     compute: Compute = Compute(),
-    counts: Float[Array, " tokens"] | None = None,
+    counts: Float[AnyArray, " tokens"] | None = None,
 ) -> Float[Array, "tokens heads depth"]:
-    """Eq. 4. A token sees its own run of equal `segment` ids (-1 is padding), within `window` places if set.
+    """Computes eq. 4, softmax(Q Kᵀ / √depth) V, for each head, within each sequence.
 
-    With `counts`, each token is attended to as that many copies of itself would be.
+    Args:
+        query: Q, [tokens, heads, depth].
+        key: K, [tokens, heads, depth].
+        value: V, [tokens, heads, depth].
+        segment: Each token's sequence, [tokens]. A token sees only its own run of equal ids. An id of -1 is
+            padding, which sees only itself.
+        causal: Whether a token sees no later token.
+        window: How many places a token sees on each side, or 0 for no limit.
+        compute: The kernel and its block size.
+        counts: If given, each token is attended to as this many copies of it would be, [tokens].
+
+    Returns:
+        Each token's weighted mean of the values that it sees, [tokens, heads, depth].
+
+    Examples:
+        With equal scores, each token gets the mean value of its sequence.
+
+        >>> zeros = np.zeros((3, 1, 1), np.float32)
+        >>> value = np.array([1, 3, 7], np.float32).reshape(3, 1, 1)
+        >>> attend(zeros, zeros, value, segment=np.array([0, 0, 1])).ravel().tolist()
+        [2.0, 2.0, 7.0]
     """
     if counts is not None:
         wider = _with_log_counts(query, key, value, counts)
-        return attend(*wider, segment, causal=causal, window=window, compute=compute)[..., : value.shape[-1]]
-    pattern, kernel = _pattern(segment, causal, window), compute.kernel
+        attended = attend(*wider, segment, causal=causal, window=window, compute=compute)
+        return attended[..., : value.shape[-1]]
+    pattern = _pattern(segment, causal, window)
+    kernel = compute.kernel
     if kernel == "auto":
-        backend = jax.default_backend()
-        if len(segment) > _DENSE_TOKENS and (window or backend == "cpu"):
-            kernel = "blocked"
-        else:
-            kernel = "fused" if backend == "gpu" and query.dtype == jnp.bfloat16 else "dense"
+        kernel = _automatic_kernel(len(segment), window, query.dtype)
     if kernel == "blocked":
         return blocked_attention(query, key, value, pattern, compute.block)
-    mask, depth = pattern.sees(jnp.arange(len(segment)))[None, None], query.shape[-1]
-    # cuDNN wants a depth that is a multiple of 8, and zeros change no score.
-    padding = ((0, 0), (0, 0), (0, -depth % 8 if kernel == "fused" else 0))
-    query, key, value = (jnp.pad(x, padding)[None] for x in (query, key, value))
-    backend_kernel: Any = "cudnn" if kernel == "fused" else "xla"
-    out = jax.nn.dot_product_attention(query, key, value, mask=mask, scale=depth**-0.5, implementation=backend_kernel)
-    return out[0, ..., :depth]
+    return _masked_attention(query, key, value, pattern, fused=kernel == "fused")
 
 
 class MultiHeadAttention(nn.Module):
-    """Eqs. 5-7. Self-attention, or attention over a `memory` that has a vector for each token."""
+    """Eqs. 5-7: projects the tokens for each head, attends, and projects the joined heads back.
+
+    To read the attention weights, pass `mutable="attention"` to `apply`. Their mean over the heads is then
+    stored as `weights`, [tokens, tokens].
+
+    Attributes:
+        heads: How many heads share the width.
+        causal: Whether a token sees no later token.
+        window: How many places a token sees on each side, or 0 for no limit.
+        compute: The type of the activations, and the kernel.
+
+    Examples:
+        >>> x = np.ones((5, 8), np.float32)
+        >>> segment = np.array([0, 0, 0, 1, 1])
+        >>> attention = MultiHeadAttention(heads=2)
+        >>> variables = attention.init(jax.random.key(0), x, segment)
+        >>> attended, sown = attention.apply(variables, x, segment, mutable="attention")
+        >>> attended.shape
+        (5, 8)
+        >>> (weights,) = sown["attention"]["weights"]
+        >>> weights[-1].tolist()
+        [0.0, 0.0, 0.0, 0.5, 0.5]
+    """
 
     heads: int
     causal: bool = False
@@ -100,34 +212,67 @@ class MultiHeadAttention(nn.Module):
     @nn.compact
     def __call__(
         self,
-        x: Float[Array, "tokens width"],
-        segment: Int[Array, " tokens"] | None = None,
-        memory: Float[Array, "tokens *slots width"] | None = None,
-        counts: Float[Array, " tokens"] | None = None,
+        x: Float[AnyArray, "tokens width"],
+        segment: Int[AnyArray, " tokens"] | None = None,
+        memory: Float[AnyArray, "tokens *memories width"] | None = None,
+        counts: Float[AnyArray, " tokens"] | None = None,
     ) -> Float[Array, "tokens width"]:
-        """With a `slots` axis in `memory`, each token attends to its own slots alone."""
+        """Attends from each token to the tokens of its sequence, or to a memory.
+
+        Args:
+            x: What the queries are made from, [tokens, width].
+            segment: Each token's sequence, or -1 for padding, [tokens]. By default there is one sequence.
+            memory: What the keys and the values are made from, [tokens, width]. By default it is `x`. If it is
+                [tokens, memories, width], each token attends to its own memories alone, and nothing is masked.
+            counts: If given, each token is attended to as this many copies of it would be, [tokens].
+
+        Returns:
+            The attended vectors, [tokens, width].
+
+        Raises:
+            ValueError: If the width is not a multiple of the number of heads.
+        """
         tokens, width = x.shape
         if width % self.heads:
             raise ValueError(f"The width ({width}) must be a multiple of the number of heads ({self.heads}).")
-        segment = jnp.zeros(tokens, int) if segment is None else segment
-        memory = x if memory is None else memory
+        if segment is None:
+            segment = jnp.zeros(tokens, int)
+        if memory is None:
+            memory = x
 
-        def dense(name: str) -> nn.Dense:
-            return nn.Dense(width, use_bias=False, dtype=self.compute.dtype, name=name)
+        def project(name: str, source: AnyArray) -> Array:
+            return nn.Dense(width, use_bias=False, dtype=self.compute.dtype, name=name)(source)
 
-        query, key, value = (
-            dense(name)(source).reshape(*source.shape[:-1], self.heads, -1)
-            for name, source in (("query", x), ("key", memory), ("value", memory))
-        )
+        def split_heads(vectors: Array) -> Array:
+            return vectors.reshape(*vectors.shape[:-1], self.heads, -1)
+
+        # Eq. 6.
+        query = split_heads(project("query", x))
+        key = split_heads(project("key", memory))
+        value = split_heads(project("value", memory))
         if memory.ndim == 3:
-            out = jax.nn.dot_product_attention(query[:, None], key, value)
+            attended = jax.nn.dot_product_attention(query[:, None], key, value)
         else:
-            out = attend(
+            attended = attend(
                 query, key, value, segment, causal=self.causal, window=self.window, compute=self.compute, counts=counts
             )
             if self.is_mutable_collection("attention") and not self.is_initializing():
-                scores = jnp.einsum("qhd,khd->hqk", query, key) * query.shape[-1] ** -0.5
-                scores += 0 if counts is None else jnp.log(counts.clip(1))[None, None]
-                sees = _pattern(segment, self.causal, self.window).sees(jnp.arange(tokens))
-                self.sow("attention", "weights", jax.nn.softmax(jnp.where(sees[None], scores, HIDDEN)).mean(axis=0))
-        return dense("out")(out.reshape(tokens, width))
+                self.sow("attention", "weights", self._mean_weights(query, key, segment, counts))
+        # Eq. 5.
+        return project("out", attended.reshape(tokens, width))
+
+    def _mean_weights(
+        self,
+        query: Float[Array, "tokens heads depth"],
+        key: Float[Array, "tokens heads depth"],
+        segment: Int[AnyArray, " tokens"],
+        counts: Float[AnyArray, " tokens"] | None,
+    ) -> Float[Array, "tokens tokens"]:
+        """Computes eq. 4's softmax again, since no kernel gives it back, and takes its mean over the heads."""
+        tokens, _, depth = query.shape
+        scores = jnp.einsum("qhd,khd->hqk", query, key) * depth**-0.5
+        if counts is not None:
+            scores += jnp.log(counts.clip(1))[None, None]
+        sees = _pattern(segment, self.causal, self.window).sees(jnp.arange(tokens))
+        weights = jax.nn.softmax(jnp.where(sees[None], scores, MASKED_SCORE))
+        return weights.mean(axis=0)

@@ -6,49 +6,114 @@ from jaxtyping import Array, Float, Int
 
 from mpvaa_jax.model.attention import bounds
 from mpvaa_jax.model.encoder import Layer, Tokens
+from mpvaa_jax.model.inputs import AnyArray
+
+_OFFSET_BIAS = nn.initializers.normal(0.1)
 
 
 class DecoderLayer(Layer):
-    offset: bool = False
-    """Starts the first norm's bias off zero.
+    """One layer of the decoder (eqs. 14-17 and 19).
 
     A sequence's first input is zero, and with zero biases so is that token's state at every later norm, each of
     which then multiplies its gradient by 1,000. Float32 bears that in one layer, but Adam overflows on three.
+    So the first layer of a deeper decoder sets `offset`.
+
+    Attributes:
+        offset: Whether the first norm's bias starts away from zero. The other attributes are those of `Layer`.
     """
 
+    offset: bool = False
+
     @nn.compact
-    def __call__(self, x: Tokens, segment: Int[Array, " tokens"], gate: Float[Array, "tokens *slots width"]) -> Tokens:
-        bias = nn.initializers.normal(0.1) if self.offset else nn.initializers.zeros
-        own = self.add_and_norm("attention_norm", x, self.attention("attention", causal=True)(x, segment), bias)
+    def __call__(
+        self, x: Tokens, segment: Int[AnyArray, " tokens"], gate: Float[AnyArray, "tokens *memories width"]
+    ) -> Tokens:
+        """Applies self-attention, multi-view attention and the feed-forward network.
+
+        Args:
+            x: The tokens' states, [tokens, width].
+            segment: Each token's sequence, or -1 for padding, [tokens].
+            gate: The softmax of eq. 19 for each token's sequence, [tokens, width]. If it is
+                [tokens, memories, width], it is itself what the tokens attend to.
+
+        Returns:
+            The tokens' new states, [tokens, width].
+        """
+        bias = _OFFSET_BIAS if self.offset else nn.initializers.zeros
+        attended = self.attention("attention", causal=True)(x, segment)  # As eq. 7.
+        states = self.add_and_norm("attention_norm", x, attended, bias)  # As eq. 8.
+        cross_view = gate if gate.ndim == 3 else gate * states  # C of eq. 19.
         # C is made of the decoder's own states, so this attention must be causal too.
-        cross_view = gate if gate.ndim == 3 else gate * own
-        attended = self.attention("view_attention", causal=True)(own, segment, cross_view)
-        return self.feed_forward(self.add_and_norm("view_norm", own, attended))
+        view_attended = self.attention("view_attention", causal=True)(states, segment, cross_view)  # Eq. 14.
+        states = self.add_and_norm("view_norm", states, view_attended)  # Eq. 15.
+        return self.feed_forward(states)  # Eqs. 16-17.
+
+
+def _shifted_right(x: Float[AnyArray, "tokens width"], segment: Int[AnyArray, " tokens"]) -> Tokens:
+    """Gives each token the vector of the one before it, and the first token of each sequence zeros (§2.2.3)."""
+    is_first = bounds(segment).first == jnp.arange(len(x))
+    return jnp.where(is_first[:, None], 0, jnp.roll(x, 1, axis=0))
 
 
 class MultiViewDecoder(Layer):
-    """States from which each token is predicted, given the tokens before it and its sequence's vector."""
+    """A stack of decoder layers (eqs. 14-19), which reconstructs each sequence with the help of its fused vector.
+
+    Attributes:
+        layers: How many layers there are.
+        scaled_gate: Whether eq. 19's softmax is multiplied by the width, so that the gate is about 1 and not
+            1 / width. The other attributes are those of `Layer`: `heads`, `feedforward`, `dropout`, `window`
+            and `compute`.
+
+    Examples:
+        >>> import jax
+        >>> rng = np.random.default_rng(0)
+        >>> x = rng.normal(size=(5, 8))
+        >>> segment = np.array([0, 0, 0, 1, 1])
+        >>> fused = rng.normal(size=(2, 8))
+        >>> decoder = MultiViewDecoder(heads=2)
+        >>> variables = decoder.init(jax.random.key(0), x, fused, segment)
+        >>> decoder.apply(variables, x, fused, segment).shape
+        (5, 8)
+    """
 
     layers: int = 1
     scaled_gate: bool = False
-    """Multiplies eq. 19's softmax by the width, so that the gate is about 1 and not 1 / width."""
 
     @nn.compact
     def __call__(
         self,
-        x: Tokens,
-        fused: Float[Array, "sequences *slots width"],
-        segment: Int[Array, " tokens"] | None = None,
+        x: Float[AnyArray, "tokens width"],
+        fused: Float[AnyArray, "sequences *memories width"],
+        segment: Int[AnyArray, " tokens"] | None = None,
     ) -> Tokens:
-        """`fused` is the argument of tanh in eq. 18. With a `slots` axis it is attended to directly, as in MMAA."""
-        segment = jnp.zeros(len(x), int) if segment is None else segment
-        opens = bounds(segment).first == jnp.arange(len(x))
-        x = jnp.where(opens[:, None], 0, jnp.roll(x, 1, axis=0))
-        if fused.ndim == 2:
-            fused = nn.softmax(jnp.tanh(fused)) * (x.shape[-1] if self.scaled_gate else 1)
-        gate = fused.astype(self.compute.dtype)[segment]
-        kind = nn.remat(DecoderLayer) if self.compute.remat else DecoderLayer
-        options = self.heads, self.feedforward, self.dropout, self.window, self.compute
+        """Computes the states from which each token is predicted.
+
+        Args:
+            x: The tokens' vectors, [tokens, width]. They are shifted right here.
+            fused: The argument of tanh in eq. 18, [sequences, width]. If it is [sequences, memories, width], the
+                tokens attend to it directly, as in the MMAA ablation.
+            segment: Each token's row of `fused`, or -1 for padding, [tokens]. By default there is one sequence.
+
+        Returns:
+            The paper's H_d, [tokens, width]. A token's state depends only on the tokens before it in its sequence,
+            and on that sequence's fused vector.
+
+        Raises:
+            ValueError: If the width is not a multiple of the number of heads.
+        """
+        if segment is None:
+            segment = jnp.zeros(len(x), int)
+        states = _shifted_right(x, segment)
+        gate = self._gate(fused) if fused.ndim == 2 else fused
+        token_gate = gate.astype(self.compute.dtype)[segment]
+        layer_class = nn.remat(DecoderLayer) if self.compute.remat else DecoderLayer
+        settings = (self.heads, self.feedforward, self.dropout, self.window, self.compute)
         for number in range(self.layers):
-            x = kind(*options, offset=number == 0 and self.layers > 1, name=f"layer_{number}")(x, segment, gate)
-        return x
+            layer = layer_class(*settings, offset=number == 0 and self.layers > 1, name=f"layer_{number}")
+            states = layer(states, segment, token_gate)
+        return states
+
+    def _gate(self, fused: Float[AnyArray, "sequences width"]) -> Float[Array, "sequences width"]:
+        """Applies the tanh of eq. 18 and the softmax of eq. 19."""
+        scale = fused.shape[-1] if self.scaled_gate else 1
+        return nn.softmax(jnp.tanh(fused)) * scale

@@ -6,14 +6,23 @@ from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float, Int
 
 from mpvaa_jax.model.attention import Compute, MultiHeadAttention
+from mpvaa_jax.model.inputs import AnyArray
 
 Tokens = Float[Array, "tokens width"]
-Copies = Float[Array, " tokens"] | None
-"""How many equal tokens each one stands for."""
+_WAVELENGTH_BASE = 10_000
+"""The wavelengths of the sinusoids rise from 2π towards this many times 2π, as in the Transformer."""
 
 
 class Layer(nn.Module):
-    """What an encoder layer and a decoder layer have in common."""
+    """The settings and the sublayers that the encoder and the decoder have in common.
+
+    Attributes:
+        heads: How many attention heads share the width.
+        feedforward: The inner width of the feed-forward network, as a multiple of the width.
+        dropout: The rate of dropout on each sublayer's output. It is on only when `apply` gets a `dropout` key.
+        window: How many places a token attends to on each side, or 0 for no limit.
+        compute: The type of the activations, the kernel of attention, and whether to rematerialise.
+    """
 
     heads: int
     feedforward: int = 2
@@ -22,43 +31,131 @@ class Layer(nn.Module):
     compute: Compute = Compute()
 
     def attention(self, name: str, *, causal: bool) -> MultiHeadAttention:
+        """Makes an attention sublayer with this layer's settings.
+
+        Args:
+            name: Its name among the parameters.
+            causal: Whether a token sees no later token.
+
+        Returns:
+            The sublayer.
+        """
         return MultiHeadAttention(self.heads, causal, self.window, self.compute, name=name)
 
-    def add_and_norm(self, name: str, x: Tokens, change: Tokens, bias: Initializer = nn.initializers.zeros) -> Tokens:
-        """Eqs. 8, 10, 15 and 17. Dropout is on when `apply` is given a `dropout` key."""
+    def add_and_norm(
+        self, name: str, x: Float[AnyArray, "tokens width"], change: Tokens, bias: Initializer = nn.initializers.zeros
+    ) -> Tokens:
+        """Computes LayerNorm(x + change), which is eqs. 8, 10, 15 and 17.
+
+        Args:
+            name: The norm's name among the parameters.
+            x: A sublayer's input, [tokens, width].
+            change: The sublayer's output, to which dropout applies, [tokens, width].
+            bias: How the norm's bias starts.
+
+        Returns:
+            The normalised sum, [tokens, width].
+        """
         change = nn.Dropout(self.dropout, deterministic=not self.has_rng("dropout"))(change)
-        return nn.LayerNorm(dtype=self.compute.dtype, bias_init=bias, use_fast_variance=False, name=name)(x + change)
+        norm = nn.LayerNorm(dtype=self.compute.dtype, bias_init=bias, use_fast_variance=False, name=name)
+        return norm(x + change)
 
     def feed_forward(self, x: Tokens) -> Tokens:
-        """Eqs. 9-10 and 16-17."""
-        width, dtype = x.shape[-1], self.compute.dtype
-        inner = nn.relu(nn.Dense(self.feedforward * width, dtype=dtype, name="expand")(x))
-        return self.add_and_norm("feedforward_norm", x, nn.Dense(width, dtype=dtype, name="contract")(inner))
+        """Applies the feed-forward network and its norm: eqs. 9-10 in the encoder, and 16-17 in the decoder.
+
+        Args:
+            x: The tokens' states, [tokens, width].
+
+        Returns:
+            Their new states, [tokens, width].
+        """
+        width = x.shape[-1]
+        expand = nn.Dense(self.feedforward * width, dtype=self.compute.dtype, name="expand")
+        contract = nn.Dense(width, dtype=self.compute.dtype, name="contract")
+        change = contract(nn.relu(expand(x)))
+        return self.add_and_norm("feedforward_norm", x, change)
 
 
 class EncoderLayer(Layer):
+    """One layer of the encoder (eqs. 7-10). Its attributes are those of `Layer`."""
+
     @nn.compact
-    def __call__(self, x: Tokens, segment: Int[Array, " tokens"] | None, counts: Copies = None) -> Tokens:
-        attended = self.attention("attention", causal=False)(x, segment, counts=counts)
-        return self.feed_forward(self.add_and_norm("attention_norm", x, attended))
+    def __call__(
+        self, x: Tokens, segment: Int[AnyArray, " tokens"] | None, counts: Float[AnyArray, " tokens"] | None = None
+    ) -> Tokens:
+        """Applies self-attention and then the feed-forward network.
+
+        Args:
+            x: The tokens' states, [tokens, width].
+            segment: Each token's sequence, or -1 for padding, [tokens]. None means one sequence.
+            counts: How many equal tokens each token stands for, [tokens].
+
+        Returns:
+            The tokens' new states, [tokens, width].
+        """
+        attended = self.attention("attention", causal=False)(x, segment, counts=counts)  # Eq. 7.
+        states = self.add_and_norm("attention_norm", x, attended)  # Eq. 8.
+        return self.feed_forward(states)  # Eqs. 9-10.
 
 
 class Encoder(Layer):
-    """`layers` encoder layers. Without positions or a window, the order of a sequence does not matter."""
+    """A stack of encoder layers (eqs. 7-10). Without positions or a window, the order of a sequence does not matter.
+
+    Attributes:
+        layers: How many layers there are. The other attributes are those of `Layer`: `heads`, `feedforward`,
+            `dropout`, `window` and `compute`.
+
+    Examples:
+        >>> import jax
+        >>> x = np.random.default_rng(0).normal(size=(5, 8))
+        >>> segment = np.array([0, 0, 0, 1, 1])
+        >>> encoder = Encoder(heads=2, layers=2)
+        >>> variables = encoder.init(jax.random.key(0), x, segment)
+        >>> encoder.apply(variables, x, segment).shape
+        (5, 8)
+    """
 
     layers: int = 1
 
     @nn.compact
-    def __call__(self, x: Tokens, segment: Int[Array, " tokens"] | None = None, counts: Copies = None) -> Tokens:
-        kind = nn.remat(EncoderLayer) if self.compute.remat else EncoderLayer
+    def __call__(
+        self,
+        x: Float[AnyArray, "tokens width"],
+        segment: Int[AnyArray, " tokens"] | None = None,
+        counts: Float[AnyArray, " tokens"] | None = None,
+    ) -> Tokens:
+        """Encodes each token in the light of its sequence.
+
+        Args:
+            x: The tokens' vectors, which are the paper's E, [tokens, width].
+            segment: Each token's sequence, or -1 for padding, [tokens]. By default there is one sequence.
+            counts: How many equal tokens each token stands for, [tokens]. By default each stands for itself.
+
+        Returns:
+            The tokens' states, which are the paper's H_e, [tokens, width].
+
+        Raises:
+            ValueError: If the width is not a multiple of the number of heads.
+        """
+        layer_class = nn.remat(EncoderLayer) if self.compute.remat else EncoderLayer
+        settings = (self.heads, self.feedforward, self.dropout, self.window, self.compute)
+        states = jnp.asarray(x)
         for number in range(self.layers):
-            layer = kind(self.heads, self.feedforward, self.dropout, self.window, self.compute, name=f"layer_{number}")
-            x = layer(x, segment, counts)
-        return x
+            layer = layer_class(*settings, name=f"layer_{number}")
+            states = layer(states, segment, counts)
+        return states
 
 
-def sinusoids(position: Int[Array, " tokens"], width: int) -> Tokens:
-    """The Transformer's positions, for the `mpvaa-sin` ablation."""
+def sinusoids(position: Int[AnyArray, " tokens"], width: int) -> Tokens:
+    """Makes the Transformer's position vectors, for the `mpvaa-sin` ablation.
+
+    Args:
+        position: Each token's place in its sequence, [tokens].
+        width: How many features a vector has.
+
+    Returns:
+        Sines in the even features and cosines in the odd ones, [tokens, width].
+    """
     feature = jnp.arange(width)[None]
-    angle = position[:, None] / 10_000 ** (2 * (feature // 2) / width)
+    angle = position[:, None] / _WAVELENGTH_BASE ** (2 * (feature // 2) / width)
     return jnp.where(feature % 2 == 0, jnp.sin(angle), jnp.cos(angle))

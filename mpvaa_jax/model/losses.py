@@ -1,17 +1,31 @@
-"""The graph autoencoder's loss (§2.1.2)."""
+"""The graph autoencoder's loss (§2.1.1 and §2.1.2), which the paper gives no equation for."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from mpvaa_jax.model.inputs import AnyArray
+
 
 def edge_loss(
-    z: Float[Array, "nodes views width"],
-    linked: Float[Array, "nodes nodes"],
-    unlinked: Float[Array, "nodes nodes"],
+    z: Float[AnyArray, "nodes views width"],
+    linked: Float[AnyArray, "nodes nodes"],
+    unlinked: Float[AnyArray, "nodes nodes"],
 ) -> Float[Array, ""]:
-    """The graph autoencoder's cross-entropy on inner products. Edges and their absence weigh half each."""
+    """Computes the cross-entropy of predicting each edge from the inner product of its ends.
+
+    Edges and absent edges weigh half each, however many there are of each.
+
+    Args:
+        z: The nodes' vectors, [nodes, views, width].
+        linked: The weight of each pair as an edge, or 0, [nodes, nodes].
+        unlinked: The weight of each pair as an absent edge, or 0, [nodes, nodes].
+
+    Returns:
+        The mean loss over the views.
+    """
+    views = z.shape[1]
     scores = jnp.einsum("ivd,jvd->vij", z, z)
-    present = jnp.sum(linked[None] * jax.nn.softplus(-scores)) / linked.sum().clip(1)
-    absent = jnp.sum(unlinked[None] * jax.nn.softplus(scores)) / unlinked.sum().clip(1)
-    return (present + absent) / (2 * z.shape[1])
+    linked_loss = jnp.sum(linked[None] * jax.nn.softplus(-scores)) / linked.sum().clip(1)
+    unlinked_loss = jnp.sum(unlinked[None] * jax.nn.softplus(scores)) / unlinked.sum().clip(1)
+    return (linked_loss + unlinked_loss) / (2 * views)

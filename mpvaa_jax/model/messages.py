@@ -1,73 +1,117 @@
-"""Weighted sums along edges, a chunk at a time, so that the padding of an edge list costs nothing."""
+"""Products with a sparse matrix, such as Â in eq. 3, as weighted sums along its edges.
+
+The sums go a chunk of edges at a time and stop at the last real edge, so the padding of an edge list costs nothing.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import jraph
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Shaped
 
 from mpvaa_jax.batching.packing import Edges
 
-_CHUNK = 1024
+_CHUNK_EDGES = 1024
 Nodes = Float[Array, "nodes views width"]
+_Sums = Float[Array, "receivers views width"]
+_Product = Callable[[Array, Edges, int], Array]
+"""Takes the senders' vectors, the edges and the number of receivers, and gives the receivers' sums."""
 
 
-def _accumulate(edges: Edges, add: Callable[[Nodes, Array, Array, Array], Nodes], start: Nodes) -> Nodes:
-    size = min(_CHUNK, jnp.shape(edges.senders)[0])
-    columns = [jnp.asarray(column) for column in edges[:3]]
-    columns = [
-        jnp.pad(c, [(0, -len(c) % size)] + [(0, 0)] * (c.ndim - 1)).reshape(-1, size, *c.shape[1:]) for c in columns
-    ]
-
-    def step(number: Array, total: Nodes) -> Nodes:
-        senders, receivers, weights = (column[number] for column in columns)
-        return add(total, senders, receivers, weights[..., None])
-
-    return jax.lax.fori_loop(0, (edges.used + size - 1) // size, step, start)
+def _into_chunks(column: Shaped[Array, " edges *views"], chunk: int) -> Shaped[Array, "chunks chunk *views"]:
+    padding = [(0, -len(column) % chunk)] + [(0, 0)] * (column.ndim - 1)
+    return jnp.pad(column, padding).reshape(-1, chunk, *column.shape[1:])
 
 
-def _between(nodes: Nodes, edges: Edges, count: int) -> Nodes:
-    def add(total: Nodes, senders: Array, receivers: Array, weights: Array) -> Nodes:
-        return total.at[receivers].add(weights * nodes[senders])
+def _over_chunks(edges: Edges, add: Callable[[Array, Array, Array, Array], Array], start: _Sums) -> _Sums:
+    """Folds `add(sums, senders, receivers, weights)` over the chunks that hold real edges."""
+    chunk = min(_CHUNK_EDGES, jnp.shape(edges.senders)[0])
+    senders = _into_chunks(jnp.asarray(edges.senders), chunk)
+    receivers = _into_chunks(jnp.asarray(edges.receivers), chunk)
+    weights = _into_chunks(jnp.asarray(edges.weights), chunk)
 
-    return _accumulate(edges, add, jnp.zeros((count, *nodes.shape[1:])))
+    def add_chunk(number: Array, sums: Array) -> Array:
+        return add(sums, senders[number], receivers[number], weights[number][..., None])
+
+    used_chunks = (edges.used + chunk - 1) // chunk
+    return jax.lax.fori_loop(0, used_chunks, add_chunk, start)
 
 
-def _within(nodes: Nodes, edges: Edges, count: int) -> Nodes:
+def _product_between_sets(nodes: Nodes, edges: Edges, receiver_count: int) -> _Sums:
+    def add(sums: Array, senders: Array, receivers: Array, weights: Array) -> Array:
+        return sums.at[receivers].add(weights * nodes[senders])
+
+    return _over_chunks(edges, add, jnp.zeros((receiver_count, *nodes.shape[1:])))
+
+
+def _product_within_graph(nodes: Nodes, edges: Edges, receiver_count: int) -> Nodes:
     network = jraph.GraphNetwork(
         update_edge_fn=lambda weights, sent, received, globals_: weights * sent,
-        update_node_fn=lambda own, outgoing, incoming, globals_: incoming,
+        update_node_fn=lambda node, outgoing, incoming, globals_: incoming,
     )
 
-    def add(total: Nodes, senders: Array, receivers: Array, weights: Array) -> Nodes:
-        sizes = jnp.array([count]), jnp.array([len(senders)])
-        return total + network(jraph.GraphsTuple(nodes, weights, receivers, senders, None, *sizes)).nodes
+    def add(sums: Array, senders: Array, receivers: Array, weights: Array) -> Array:
+        graph = jraph.GraphsTuple(
+            nodes=nodes,
+            edges=weights,
+            receivers=receivers,
+            senders=senders,
+            globals=None,
+            n_node=jnp.array([receiver_count]),
+            n_edge=jnp.array([len(senders)]),
+        )
+        return sums + network(graph).nodes
 
-    return _accumulate(edges, add, jnp.zeros(nodes.shape))
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _linear(apply: Callable[[Nodes, Edges, int], Nodes], counts: tuple[int, int], nodes: Nodes, edges: Edges) -> Nodes:
-    """A loop whose length depends on the data has no automatic gradient. Here it is the edges reversed."""
-    return apply(nodes, edges, counts[1])
-
-
-def _linear_backward(apply: Any, counts: tuple[int, int], edges: Edges, gradient: Nodes) -> tuple[Nodes, None]:
-    reverse = edges._replace(senders=edges.receivers, receivers=edges.senders)
-    return _linear(apply, counts[::-1], gradient, reverse), None
+    return _over_chunks(edges, add, jnp.zeros(nodes.shape))
 
 
-_linear.defvjp(lambda apply, counts, nodes, edges: (_linear(apply, counts, nodes, edges), edges), _linear_backward)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _multiply(product: _Product, sender_count: int, receiver_count: int, nodes: Nodes, edges: Edges) -> _Sums:
+    """Calls `product`, with a gradient. A loop whose length depends on the data has no automatic one."""
+    return product(nodes, edges, receiver_count)
+
+
+def _multiply_forward(
+    product: _Product, sender_count: int, receiver_count: int, nodes: Nodes, edges: Edges
+) -> tuple[_Sums, Edges]:
+    return _multiply(product, sender_count, receiver_count, nodes, edges), edges
+
+
+def _multiply_backward(
+    product: _Product, sender_count: int, receiver_count: int, edges: Edges, gradient: _Sums
+) -> tuple[Nodes, None]:
+    """Multiplies by the transposed matrix, which is the edges reversed. Their weights get no gradient."""
+    reversed_edges = edges._replace(senders=edges.receivers, receivers=edges.senders)
+    return _multiply(product, receiver_count, sender_count, gradient, reversed_edges), None
+
+
+_multiply.defvjp(_multiply_forward, _multiply_backward)
 
 
 def gather_sum(nodes: Nodes, edges: Edges, receivers: int) -> Float[Array, "receivers views width"]:
-    """From one set of nodes to another. Sums are in float32: in bfloat16 a hub's would stall."""
-    return _linear(_between, (len(nodes), receivers), nodes.astype(jnp.float32), edges)
+    """Sums weighted vectors along edges that lead from one set of nodes to another.
+
+    Args:
+        nodes: The senders' vectors, [nodes, views, width].
+        edges: The edges, with a weight for each view, or one that the views share.
+        receivers: How many nodes the other set has.
+
+    Returns:
+        Each receiver's sum, [receivers, views, width]. It is float32, since in bfloat16 a hub's sum would stall.
+    """
+    return _multiply(_product_between_sets, len(nodes), receivers, nodes.astype(jnp.float32), edges)
 
 
 def propagate(nodes: Nodes, edges: Edges) -> Nodes:
-    """One round of message passing inside a graph."""
-    return _linear(_within, (len(nodes), len(nodes)), nodes.astype(jnp.float32), edges)
+    """Passes messages once inside a graph, which multiplies the nodes' vectors by its weighted adjacency matrix.
+
+    Args:
+        nodes: The nodes' vectors, [nodes, views, width].
+        edges: The graph's edges, with a weight for each view, or one that the views share.
+
+    Returns:
+        Each node's weighted sum of its senders' vectors, in float32, [nodes, views, width].
+    """
+    return _multiply(_product_within_graph, len(nodes), len(nodes), nodes.astype(jnp.float32), edges)
