@@ -18,22 +18,38 @@ from mpvaa_jax.views.timeline import encode
 from mpvaa_jax.views.vocabulary import fit_vocabulary
 
 PATIENTS = 14
+LAYOUT = Layout(
+    slots=16, tokens=200, visits=64, features=2048, groups=96, classes=160, edges=1500, pairs=1500, targets=8
+)
+
+
+def age_bin(age):
+    if age < 1:
+        return "neonate"
+    if age < 40:
+        return "adult"
+    return "middle" if age < 70 else "old"
+
+
+def weight_bin(weight_kg):
+    if weight_kg < 50:
+        return "under"
+    return "healthy" if weight_kg < 80 else "over"
 
 
 def plain_visits(frames, patient, keys):
+    """A patient's visits as the reference takes them, read straight from the tables."""
     visits = []
     for row in frames["visits"].query("patient_id == @patient").sort_values("start").itertuples():
-        codes, labs, notes = (
-            frames[name][frames[name].visit_id == row.visit_id] for name in ("codes", "labs", "notes")
-        )
-        numbers = [keys.index(f"{c.kind}/{c.system}/{c.code}") for c in codes.itertuples()]
-        age = "neonate" if row.age < 1 else "adult" if row.age < 40 else "middle" if row.age < 70 else "old"
-        weight = "under" if row.weight_kg < 50 else "healthy" if row.weight_kg < 80 else "over"
+        codes = frames["codes"][frames["codes"].visit_id == row.visit_id]
+        labs = frames["labs"][frames["labs"].visit_id == row.visit_id]
+        notes = frames["notes"][frames["notes"].visit_id == row.visit_id]
+        numbers = [keys.index(f"{code.kind}/{code.system}/{code.code}") for code in codes.itertuples()]
         visits.append(
             {
                 "codes": set(numbers),
                 "names": dict(zip(numbers, codes["name"], strict=True)),
-                "dem": {age, weight, row.gender},
+                "dem": {age_bin(row.age), weight_bin(row.weight_kg), row.gender},
                 "lab": {(lab.item, lab.value < lab.low, lab.value > lab.high) for lab in labs.itertuples()},
                 "words": " ".join(notes.text).split(),
             }
@@ -42,7 +58,9 @@ def plain_visits(frames, patient, keys):
 
 
 def packed(seed, kernel, **model):
-    frames, rng = frames_of(PATIENTS, seed), np.random.default_rng(seed)
+    """A small cohort in one row, and the paper's network with random weights."""
+    frames = frames_of(PATIENTS, seed)
+    rng = np.random.default_rng(seed)
     cohort = mpvaa.Cohort.from_frames(**frames)
     config = mpvaa.load_config(
         "paper",
@@ -52,11 +70,9 @@ def packed(seed, kernel, **model):
     )
     vocabulary = fit_vocabulary(cohort, np.ones(PATIENTS, bool), config.views)
     histories = build_histories(encode(cohort, vocabulary, config.views), at_patients(cohort))
-    batch = pack(histories, np.arange(PATIENTS), np.arange(PATIENTS), Layout(16, 200, 64, 2048, 96, 160, 1500, 1500, 8))
-    network, mix = (
-        MPVAA(config, len(vocabulary.codes), sum(vocabulary.feature_counts), block=8),
-        rng.random(16, np.float32),
-    )
+    batch = pack(histories, np.arange(PATIENTS), np.arange(PATIENTS), LAYOUT)
+    network = MPVAA(config, len(vocabulary.codes), sum(vocabulary.feature_counts), block=8)
+    mix = rng.random(LAYOUT.slots, np.float32)
     # Weights far from their initial values, so that every term moves the result.
     shapes = jax.eval_shape(network.init, jax.random.key(0), batch, mix)["params"]
     params = jax.tree.map(lambda shape: rng.normal(0, 0.5, shape.shape).astype(np.float32), shapes)
@@ -82,10 +98,12 @@ def test_equations_2_to_21(seed, kernel, merge, monkeypatch):
     assert vectors[:PATIENTS].std(axis=0).mean() > 1e-3
     exact = jax.tree.map(lambda x: x.astype(np.float64), params)
     for slot, patient in enumerate(cohort.patient_ids):
-        expected = reference.mpvaa(plain_visits(frames, patient, vocabulary.codes), exact, 2, mix[slot])
-        own = batch.slot == slot
-        for found, wanted in zip((logits[own], vectors[slot], -losses[own]), expected, strict=True):
-            np.testing.assert_allclose(found, wanted, atol=1e-5, rtol=1e-5)
+        visits = plain_visits(frames, patient, vocabulary.codes)
+        expected_logits, expected_vector, log_probabilities = reference.mpvaa(visits, exact, heads=2, mix=mix[slot])
+        in_slot = batch.slot == slot
+        np.testing.assert_allclose(logits[in_slot], expected_logits, atol=1e-5, rtol=1e-5)
+        np.testing.assert_allclose(vectors[slot], expected_vector, atol=1e-5, rtol=1e-5)
+        np.testing.assert_allclose(-losses[in_slot], log_probabilities, atol=1e-5, rtol=1e-5)
 
 
 def test_encoding_equal_tokens_once_changes_no_gradient():
@@ -94,10 +112,12 @@ def test_encoding_equal_tokens_once_changes_no_gradient():
     assert (batch.group_size > 0).sum() < 0.7 * (batch.slot < PATIENTS).sum()
 
     def gradients(network):
-        found = jax.jit(
-            jax.grad(lambda p: jnp.sin(network.apply({"params": p}, batch, mix, method="encode").vector).sum())
-        )
-        return ravel_pytree(found(params))[0]
+        def loss(params):
+            encoded = network.apply({"params": params}, batch, mix, method="encode")
+            return jnp.sin(encoded.vector).sum()
+
+        flat, _ = ravel_pytree(jax.jit(jax.grad(loss))(params))
+        return flat
 
     expected = gradients(network.clone(merge=False))
     np.testing.assert_allclose(gradients(network), expected, atol=1e-5 * np.abs(expected).max())

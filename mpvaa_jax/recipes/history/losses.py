@@ -1,28 +1,65 @@
-"""The losses, as sums over one row. The caller divides by the totals of the whole step."""
+"""The history network's losses: reconstruction (eq. 21), the next visit, and the graph autoencoder's (§2.1.2).
+
+Each is computed on one row. The caller divides by the totals of the whole step.
+"""
 
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
 from mpvaa_jax.batching.packing import Batch
+from mpvaa_jax.model.inputs import AnyArray
 from mpvaa_jax.model.losses import edge_loss
-from mpvaa_jax.recipes.history.network import Predictions, segments
+from mpvaa_jax.recipes.history.network import Predictions
+from mpvaa_jax.recipes.history.tokens import segments
 
 
 def reconstruction_loss(predictions: Predictions, batch: Batch) -> Float[Array, " tokens"]:
-    """Eq. 21, negated, token by token; 0 on padding."""
+    """Computes the terms of eq. 21, negated.
+
+    Args:
+        predictions: What the network gave for the row.
+        batch: The row.
+
+    Returns:
+        The negative log probability of each token's code, or 0 on padding, [tokens].
+    """
     losses = optax.softmax_cross_entropy_with_integer_labels(predictions.codes, batch.code)
     return jnp.where(segments(batch) >= 0, losses, 0)
 
 
-def next_visit_loss(logits: Float[Array, "slots codes"], batch: Batch) -> Float[Array, ""]:
-    """The cross-entropy of the next visit's codes, which share its weight equally; 0 where there is none."""
-    truth = jnp.zeros(logits.shape).at[batch.target_slot, batch.target].set(1, mode="drop")
-    return optax.softmax_cross_entropy(logits, truth / truth.sum(axis=-1, keepdims=True).clip(1)).sum()
+def next_visit_loss(logits: Float[AnyArray, "slots codes"], batch: Batch) -> Float[Array, ""]:
+    """Computes the cross-entropy of the next visit's codes. Its distinct codes share a weight of 1 equally.
+
+    Args:
+        logits: The forecast, [slots, codes].
+        batch: The row, with its targets.
+
+    Returns:
+        The sum over the histories. One that has no next visit adds 0.
+    """
+    # Padding points one past the last slot, and so is dropped.
+    in_next_visit = jnp.zeros(logits.shape).at[batch.target_slot, batch.target].set(1, mode="drop")
+    shares = in_next_visit / in_next_visit.sum(axis=-1, keepdims=True).clip(1)
+    return optax.softmax_cross_entropy(logits, shares).sum()
 
 
-def graph_loss(z: Float[Array, "groups views width"], batch: Batch) -> Float[Array, ""]:
-    """A one-visit graph has no absent edge, so other patients' concepts in the row count as unlinked too."""
-    edges, pairs = batch.adjacency, batch.group_size[:, None] * batch.group_size[None]
-    linked = jnp.zeros(pairs.shape).at[edges.receivers, edges.senders].max(jnp.sign(jnp.asarray(edges.weights)[:, 0]))
-    return edge_loss(z, pairs * linked, pairs * (1 - linked))
+def graph_loss(z: Float[AnyArray, "groups views width"], batch: Batch) -> Float[Array, ""]:
+    """Computes the graph autoencoder's loss over all pairs of concepts in a row.
+
+    A one-visit graph has no absent edge, so other patients' concepts in the row count as unlinked too.
+
+    Args:
+        z: Eq. 3 before its softmax, [groups, views, width].
+        batch: The row, with its graphs.
+
+    Returns:
+        The row's mean loss, in which edges and absent edges weigh half each.
+    """
+    edges = batch.adjacency
+    concept_pairs = batch.group_size[:, None] * batch.group_size[None]
+    no_links = jnp.zeros(concept_pairs.shape)
+    # An edge of padding has a weight of 0, so with the max it neither makes a link nor erases one.
+    is_real_edge = jnp.sign(jnp.asarray(edges.weights)[:, 0])
+    linked = no_links.at[edges.receivers, edges.senders].max(is_real_edge)
+    return edge_loss(z, concept_pairs * linked, concept_pairs * (1 - linked))
