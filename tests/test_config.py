@@ -1,8 +1,14 @@
+import dataclasses
+import re
+from decimal import Decimal
+from pathlib import Path
+
+import numpy as np
 import pytest
 from helpers import ROOT, TINY, cli, python, write_files
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.config import LIMITS, parse_settings
+from mpvaa_jax.config import LIMITS, DataConfig, ModelConfig, ViewsConfig, parse_settings
 
 
 def test_paper_is_the_published_method_and_what_an_old_run_falls_back_to():
@@ -68,6 +74,67 @@ def test_a_mistake_exits_2_with_one_message_before_training(tmp_path, capsys, ar
     assert (out, len(err.splitlines())) == ("", 1)
     assert message in err
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("key", "given", "kept"),
+    [
+        ("seed", np.int64(3), 3),
+        ("model.dropout", np.float32(0.5), 0.5),
+        ("model.positions", np.True_, True),
+        ("graph.scale", 2, 2.0),
+        ("data.lexicon", Path("a/b.rrf"), "a/b.rrf"),
+        ("eval.outcome_codes", 4280, "4280"),
+        ("data.type_concepts", 32817, ("32817",)),
+        ("model.views", "lab", ("lab",)),
+        ("views.age_edges", [1, np.int8(2)], (1.0, 2.0)),
+        ("runtime.host_index", -5, -5),
+    ],
+)
+def test_a_value_is_kept_in_its_declared_type(key, given, kept):
+    assert repr(mpvaa.Config().replace({key: given}).flat()[key]) == repr(kept)
+
+
+@pytest.mark.parametrize(
+    ("key", "given", "message"),
+    [
+        ("seed", True, "seed must be a whole number, not True."),
+        ("seed", 1.5, "seed must be a whole number, not 1.5."),
+        ("seed", 3.0, "seed must be a whole number, not 3.0."),
+        ("seed", "3", "seed must be a whole number, not '3'."),
+        ("split.seed", 2**31, "split.seed must be below 2**31, not 2147483648."),
+        ("graph.scale", True, "graph.scale must be a number, not True."),
+        ("graph.scale", Decimal(1), "graph.scale must be a number, not Decimal('1')."),
+        ("graph.scale", float("inf"), "graph.scale must be 0 or more, not inf."),
+        ("train.learning_rate", float("nan"), "train.learning_rate must be above 0, not nan."),
+        ("train.average", 1.0, "train.average must be below 1, not 1.0."),
+        ("model.positions", 1, "model.positions must be true or false, not 1."),
+        ("data.lexicon", None, "data.lexicon must be text, not None."),
+        ("data.timezone", "Europe/Pari", "Unknown data.timezone 'Europe/Pari'. Did you mean 'Europe/Paris'?"),
+        ("model.views", ["dem", "labs"], "Unknown value for model.views: 'labs'. Did you mean 'lab'?"),
+        ("model.views", [], "model.views must name at least one view, each once, not []."),
+        ("eval.shots", [8, 0], "eval.shots must be above 0, not 0."),
+        ("views.age_edges", [2, 1], "views.age_edges must be in rising order, not [2.0, 1.0]."),
+        ("views.bmi_edges", 20, "views.bmi_edges and views.weight_edges must have the same length."),
+    ],
+)
+def test_a_wrong_value_is_refused_by_its_key_whether_new_or_stored(key, given, message):
+    for build in (mpvaa.Config().replace, mpvaa.Config.from_stored):
+        with pytest.raises(mpvaa.InputError, match=f"^{re.escape(message)}$"):
+            build({key: given})
+
+
+def test_a_config_built_directly_is_held_to_the_bounds_but_not_to_the_limits():
+    for seed in (-1, -1.5, None, "3"):
+        with pytest.raises(mpvaa.InputError, match="seed must be"):
+            mpvaa.Config(seed=seed)
+    unchecked = ModelConfig(heads=0)
+    with pytest.raises(mpvaa.InputError, match=r"model\.heads must be above 0"):
+        dataclasses.replace(mpvaa.Config(), model=unchecked)
+    sections = {"data": DataConfig(lexicon=Path("a")), "views": ViewsConfig(max_tokens=2**30, lab_bins=np.int64(4))}
+    config = mpvaa.Config(**sections)
+    assert {"data": config.data, "views": config.views} == sections
+    assert hash(config.replace({})) == hash(config)
 
 
 def test_help_and_reading_load_no_jax_and_importing_starts_no_backend(folder):

@@ -1,0 +1,289 @@
+"""The sections of a config: each setting's type, bounds, default and meaning.
+
+A field's default is the published method, and is what a stored run gets if it lacks the key. So a default never
+changes: recipes change in `configs/`, and a new field defaults to the old behaviour.
+
+A section checks nothing by itself. Its bounds are checked when it becomes part of a `Config`.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from mpvaa_jax.config.values import (
+    BelowOne,
+    BinEdges,
+    DistinctViews,
+    NonNegative,
+    Positive,
+    Seed,
+    ThreeShares,
+    Timezone,
+)
+
+View = Literal["dem", "lab", "notes"]
+VIEWS: tuple[View, ...] = ("dem", "lab", "notes")
+Pooling = Literal["mixed", "mean", "max", "concat", "last", "slots"]
+Kernel = Literal["auto", "blocked", "dense", "fused"]
+_MOST_EPOCHS_FOR_MIN_STEPS = 12
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """How records are read. docs/data.md explains these."""
+
+    format: Literal["auto", "plain", "mimic3", "mimic4", "meds", "omop"] = "auto"
+    """The layout of the tables."""
+    date_order: Literal["auto", "dmy", "mdy"] = "auto"
+    """Whether the day or the month comes first in a date such as 01/02/2020."""
+    date_format: str = ""
+    """A `strptime` pattern, `excel` or `unix`, for dates that are not recognised without one."""
+    timezone: Timezone = ""
+    """The zone, such as `Europe/Paris`, that times with an offset are converted to. Empty means UTC."""
+    decimal: Literal["auto", ".", ","] = "auto"
+    """The decimal mark of numbers."""
+    encoding: str = ""
+    """The encoding of files that are not UTF-8, UTF-16 or Windows-1252."""
+    literal_ids: bool = False
+    """Whether to take ids exactly as they are written."""
+    join_hours: NonNegative[float] = 24.0
+    """How near a visit's start an event without a visit id must be, to join that visit."""
+    max_field_bytes: Positive[int] = 2_000_000
+    """A file with a longer field is refused."""
+    max_codes_per_visit: Positive[int] = 5_000
+    """A file with more codes in one visit is refused."""
+    chart_weights: bool = True
+    """Whether to read MIMIC's chart events for weight and height."""
+    visit_types: tuple[str, ...] = ()
+    """Which of inpatient, emergency and outpatient visits to keep. Empty keeps all visits."""
+    type_concepts: tuple[str, ...] = ()
+    """The OMOP type concepts to keep. Empty keeps all."""
+    exclude_type_concepts: tuple[str, ...] = ()
+    """The OMOP type concepts to leave out."""
+    meds_prefixes: tuple[str, ...] = ()
+    """Extra rules for what the prefixes of MEDS codes mean."""
+    lexicon: str = ""
+    """A file of the concepts to look for in notes."""
+    annotations: str = ""
+    """A file of concepts that have already been found in the notes."""
+    cache: bool = True
+    """Whether to keep what was read, so that the next read is quick."""
+    cache_dir: str = ""
+    """The folder of that cache, in place of the user's cache folder."""
+
+
+@dataclass(frozen=True)
+class SplitConfig:
+    """How patients are divided into training, validation and test patients."""
+
+    seed: Seed = 0
+    """The salt of the hash of patient ids."""
+    fractions: ThreeShares = (0.75, 0.125, 0.125)
+    """The shares of training, validation and test patients, who are drawn by that hash."""
+    file: str = ""
+    """A table of `patient_id` and `split`. It comes before a data set's own split, which comes before the hash."""
+
+
+@dataclass(frozen=True)
+class ViewsConfig:
+    """The vocabulary, and the features of the three views."""
+
+    grouping: str = ""
+    """`icd3`, or a file that maps codes to groups."""
+    min_count: Positive[int] = 1
+    """How many training patients a code needs, to enter the vocabulary."""
+    min_term_patients: Positive[int] = 5
+    """How many training patients a note term or a text lab value needs."""
+    max_terms: Positive[int] = 20_000
+    """How many note terms to keep."""
+    age_edges: BinEdges = (1.0, 40.0, 70.0)
+    """The limits between age bins, in years."""
+    bmi_edges: BinEdges = (18.5, 25.0)
+    """The limits between bins of body mass index."""
+    weight_edges: BinEdges = (50.0, 80.0)
+    """The limits between weight bins, in kilograms. There are as many as `bmi_edges` has."""
+    lab_bins: Positive[int] = 3
+    """How many quantile bins a lab without a reference range gets."""
+    note_window: Positive[int] = 2
+    """How many words on each side of a mention are its context."""
+    max_tokens: Positive[int] = 2048
+    """The most codes in a history. It is also the length of a row when embedding."""
+
+
+@dataclass(frozen=True)
+class GraphConfig:
+    """The graph autoencoders, which give each code a vector in each view."""
+
+    scope: Literal["patient", "cohort", "none"] = "patient"
+    """Whether each patient has graphs of their own, the cohort shares them, or there are none."""
+    steps: NonNegative[int] = 300
+    """How many steps pre-training takes."""
+    learning_rate: Positive[float] = 0.001
+    """The learning rate of pre-training. Cohort-wide graphs use a rate of their own."""
+    frozen: bool = True
+    """Whether the graph networks stay as pre-training left them. False trains them on with the rest."""
+    output: Literal["softmax", "normalised"] = "softmax"
+    """What is done to the output of a graph network's last layer."""
+    scale: NonNegative[float] = 1.0
+    """A factor on the result."""
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The network. docs/model.md explains the settings that go beyond the paper."""
+
+    width: Positive[int] = 500
+    """The width of the patient vector, which is a multiple of `heads`."""
+    encoder_width: NonNegative[int] = 0
+    """The width of the graph networks, the encoders and the decoder, if it is narrower. 0 means `width`."""
+    heads: Positive[int] = 5
+    """How many attention heads each layer has."""
+    layers: Positive[int] = 3
+    """How many layers each encoder and the decoder have."""
+    feedforward: Positive[int] = 2
+    """The width of the feed-forward layers, as a multiple of the encoders' width."""
+    dropout: BelowOne = 0.0
+    """The share of activations that training drops."""
+    views: DistinctViews[View] = VIEWS
+    """The views that the network reads."""
+    pooling: Pooling = "mixed"
+    """How an encoder's outputs become one vector. `mixed` is the paper's, and the others are for ablations."""
+    positions: bool = False
+    """Whether to add sinusoidal positions to the tokens."""
+    window: NonNegative[int] = 0
+    """How many tokens each way a token attends to. 0 means the whole history."""
+    code_vectors: bool = False
+    """Whether to add a learned vector for each code to its tokens."""
+    recency: NonNegative[int] = 0
+    """How many visits back in a history the tokens tell apart. 0 turns that off."""
+    raw_features: bool = False
+    """Whether to add a view's features to the tokens directly, beside what its graph makes of them."""
+    count_path: bool = False
+    """Whether to add a linear map of the history's counts to eq. 18's sum."""
+    pooled_scale: NonNegative[float] = 1.0
+    """A factor on eq. 18's sum."""
+    scaled_gate: bool = False
+    """Whether to multiply eq. 19's softmax by its width."""
+    next_visit_weight: NonNegative[float] = 0.0
+    """The weight of the next-visit loss. 0 turns it off."""
+    learned_width: NonNegative[int] = 0
+    """The width of the vector's learned part, at most half of it. The rest is the count sketch. 0 means no sketch."""
+    learned_scale: NonNegative[float] = 1.0
+    """The spread of the learned part, where that of the sketched codes is about 1."""
+    forecast_scale: NonNegative[float] = 0.0
+    """The spread of the predicted next visit, on the same scale."""
+
+    @property
+    def hidden(self) -> int:
+        """The width of the graph networks, the encoders and the decoder."""
+        return min(self.encoder_width, self.width) or self.width
+
+    @property
+    def learned(self) -> int:
+        """The width of eq. 18's sum. The rest of the patient vector is the count sketch."""
+        return min(self.learned_width, self.width // 2) or self.width
+
+    @property
+    def predicts_next_visit(self) -> bool:
+        """Whether training has a next-visit loss."""
+        return self.next_visit_weight > 0
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """What is trained on, for how long, and with which optimizer settings."""
+
+    epochs: Positive[int] = 10
+    """How many epochs to train for, at least."""
+    min_steps: NonNegative[int] = 0
+    """A small cohort gets more epochs, up to 12, to reach this many steps. Setting `epochs` alone turns that off."""
+    batch_size: Positive[int] = 64
+    """How many histories a step has, over all devices and hosts."""
+    learning_rate: Positive[float] = 0.001
+    """The learning rate, at its peak."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """How the learning rate changes over the run."""
+    warmup_steps: NonNegative[int] = 0
+    """How many steps the learning rate rises for. Warm-up takes at most a fifth of the steps."""
+    weight_decay: NonNegative[float] = 0.0
+    """AdamW's decay of matrices."""
+    clip_norm: NonNegative[float] = 0.0
+    """A limit on the gradient's norm. 0 means no limit."""
+    average: BelowOne = 0.0
+    """The decay of a moving average of the weights, which is then what is validated and restored. 0 keeps none."""
+    min_visits: Positive[int] = 2
+    """Patients with fewer visits are embedded but not trained on."""
+    cuts: Literal["whole", "random", "all"] = "whole"
+    """Whether an epoch has each patient's whole history, one random prefix of it, or all its prefixes."""
+    checkpoint_every: Positive[int] = 500
+    """How many steps lie between checkpoints. The end of each epoch is saved too."""
+    init_from: str = ""
+    """A run or an export whose weights to start from."""
+
+    def epochs_for(self, epoch_steps: int) -> int:
+        """Counts the epochs to train for. A small cohort gets more, up to a limit, to reach `min_steps`.
+
+        Args:
+            epoch_steps: How many steps an epoch has.
+
+        Returns:
+            The number of epochs.
+
+        Examples:
+            >>> TrainConfig(epochs=2, min_steps=500).epochs_for(100)
+            5
+        """
+        epochs_for_min_steps = math.ceil(self.min_steps / epoch_steps)
+        return max(self.epochs, min(epochs_for_min_steps, _MOST_EPOCHS_FOR_MIN_STEPS))
+
+
+@dataclass(frozen=True)
+class RuntimeConfig:
+    """How the work is laid on the hardware. These may change when a run resumes."""
+
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """The type of training's matrix products."""
+    attention: Kernel = "auto"
+    """The kernel that computes attention."""
+    remat: bool = False
+    """Whether to compute each layer again in the backward pass, to save memory."""
+    row_tokens: Positive[int] = 2048
+    """How many tokens a row of packed histories holds in training."""
+    rows_per_device: Positive[int] = 1
+    """How many rows a device works on at once."""
+    prefetch: Positive[int] = 2
+    """How many steps are prepared ahead."""
+    compile_cache: str = ""
+    """A folder that keeps compiled programs."""
+    profile_steps: NonNegative[int] = 0
+    """How many steps to trace into `RUN/profile`."""
+    tensorboard: bool = False
+    """Whether to write scalars to `RUN/tensorboard`."""
+    distributed: bool = False
+    """Whether to train on every host of a slice."""
+    coordinator: str = ""
+    """Host 0's address as `HOST:PORT`, where JAX cannot detect it."""
+    hosts: NonNegative[int] = 0
+    """With a coordinator, how many hosts there are."""
+    host_index: int = -1
+    """With a coordinator, this host's number, from 0."""
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    """How vectors are scored. docs/evaluation.md explains these."""
+
+    bootstraps: Positive[int] = 1000
+    """How many resamples each confidence interval rests on."""
+    shots: tuple[Positive[int], ...] = (8, 32, 128)
+    """How many positive cases the few-shot training sets have."""
+    draws: Positive[int] = 10
+    """How many few-shot training sets of each size are drawn."""
+    outcome_codes: str = ""
+    """Codes, or a file of them, to predict in place of heart failure's."""
+    seeds: Positive[int] = 1
+    """How many seeds each method is trained at. Their scores are averaged."""
+    baseline_steps: Positive[int] = 1000
+    """How many steps each baseline trains for. The view tables of the fusions get a quarter."""
+    hierarchy: str = ""
+    """Multi-level CCS files for the `gram` baseline, in place of ICD prefixes."""
