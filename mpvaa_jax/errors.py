@@ -4,6 +4,8 @@ import difflib
 import warnings
 from collections.abc import Iterable
 
+_MOST_CHOICES_SHOWN = 40
+
 
 class InputError(ValueError):
     """A mistake in the data, the config or the arguments. The message names the cause."""
@@ -18,7 +20,12 @@ class ReadError(TrainingError, OSError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal stopped training, after a checkpoint was saved."""
+    """A signal stopped training, after a checkpoint was saved.
+
+    Args:
+        message: What to tell the user.
+        signal: The number of the signal, which is kept as an attribute.
+    """
 
     def __init__(self, message: str, signal: int) -> None:
         super().__init__(message)
@@ -30,16 +37,36 @@ class DataWarning(UserWarning):
 
 
 def warn(message: str) -> None:
+    """Issues a `DataWarning`, which points at the caller of the function that warns.
+
+    Args:
+        message: What was left out, cut short or replaced.
+    """
     warnings.warn(message, DataWarning, stacklevel=3)
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
-    """An error for a name that is not among `known`, with the nearest one that is."""
+    """Words the error for a name that is not among the known ones.
+
+    Args:
+        what: The kind of thing that was named.
+        name: The name that was given.
+        known: The names that are valid.
+
+    Returns:
+        The error, to be raised. It suggests the nearest valid name, or lists them if none is near.
+
+    Examples:
+        >>> print(unknown("view", "labs", ["dem", "lab", "notes"]))
+        Unknown view 'labs'. Did you mean 'lab'?
+        >>> print(unknown("view", "x-ray", ["dem", "lab", "notes"]))
+        Unknown view 'x-ray'. Choose from: dem, lab, notes.
+    """
     choices = list(known)
     nearest = difflib.get_close_matches(name, choices, n=1)
-    hint = (
-        f"Did you mean {nearest[0]!r}?"
-        if nearest
-        else f"Choose from: {', '.join(choices[:40])}{', ...' * (len(choices) > 40)}."
-    )
-    return InputError(f"Unknown {what} {name!r}. {hint}")
+    if nearest:
+        return InputError(f"Unknown {what} {name!r}. Did you mean {nearest[0]!r}?")
+    shown = choices[:_MOST_CHOICES_SHOWN]
+    if len(choices) > len(shown):
+        shown.append("...")
+    return InputError(f"Unknown {what} {name!r}. Choose from: {', '.join(shown)}.")

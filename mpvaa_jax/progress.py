@@ -9,13 +9,26 @@ Advance = Callable[[int, str], None]
 
 
 class Reporter:
-    """Shows nothing. The command line's subclass draws bars."""
+    """Receives progress, and shows nothing. The command line's subclasses draw bars or write lines."""
 
     def say(self, message: str) -> None:
-        return None
+        """Reports what the program is doing.
+
+        Args:
+            message: A sentence for the user.
+        """
 
     @contextlib.contextmanager
     def task(self, title: str, total: int) -> Iterator[Advance]:
+        """Follows a piece of work for as long as the context is open.
+
+        Args:
+            title: The name of the work.
+            total: How much there is, in any unit, such as steps or patients.
+
+        Yields:
+            The function to call after each part. The work done counts what an earlier launch did, if this one resumes.
+        """
         yield lambda done, status: None
 
 
@@ -24,11 +37,29 @@ _current = contextvars.ContextVar("reporter", default=_SILENT)
 
 
 def reporter() -> Reporter:
+    """Finds where progress goes.
+
+    Returns:
+        The reporter of the innermost `reporting` context, or a silent one outside any.
+    """
     return _current.get()
 
 
 @contextlib.contextmanager
 def reporting(to: Reporter) -> Iterator[None]:
+    """Sends progress to a reporter for as long as the context is open.
+
+    Args:
+        to: The reporter.
+
+    Examples:
+        >>> class Printer(Reporter):
+        ...     def say(self, message):
+        ...         print(message)
+        >>> with reporting(Printer()):
+        ...     reporter().say("Reading.")
+        Reading.
+    """
     token = _current.set(to)
     try:
         yield

@@ -1,9 +1,11 @@
 """Run folders that are damaged, unreadable, or left by a launch that failed."""
 
 import errno
+import fcntl
 import json
 import logging
 import shutil
+import signal
 
 import jax
 import numpy as np
@@ -11,11 +13,12 @@ import orbax.checkpoint as ocp
 import pandas as pd
 import pytest
 from etils import epath
-from helpers import ROOT, TINY, cli, contents, plant
+from helpers import ROOT, TINY, cli, contents, plant, python
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.runs.items import Series
+from mpvaa_jax.runs.lock import LOCK_FILE, locked
 
 STORED = ROOT / "tests" / "stored"
 
@@ -141,6 +144,32 @@ def test_a_failed_launch_does_not_refuse_the_corrected_command(model, folder, tm
     assert "out of memory" in capsys.readouterr().err
     assert cli(*command, "model.width=16") == 0
     pd.testing.assert_frame_equal(mpvaa.load_embeddings(tmp_path / "run"), mpvaa.load_embeddings(model.path))
+
+
+def test_the_lock_and_a_plain_flock_exclude_each_other_and_leave_the_file_alone(tmp_path):
+    lock_file = plant(tmp_path, LOCK_FILE) / LOCK_FILE
+    modified = lock_file.stat().st_mtime_ns
+    with lock_file.open("a") as other_holder:
+        with locked(epath.Path(tmp_path)), pytest.raises(BlockingIOError):
+            fcntl.flock(other_holder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(other_holder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with pytest.raises(mpvaa.InputError, match="Another process is using"), locked(epath.Path(tmp_path)):
+            pass
+    assert contents(tmp_path) == {LOCK_FILE: b"mine"}
+    assert lock_file.stat().st_mtime_ns == modified
+
+
+def test_the_lock_dies_with_its_process(tmp_path):
+    script = f"""
+import signal
+from etils import epath
+from mpvaa_jax.runs.lock import locked
+with locked(epath.Path({str(tmp_path)!r})):
+    signal.raise_signal(signal.SIGKILL)
+"""
+    assert python("-c", script, check=False).returncode == -signal.SIGKILL
+    with locked(epath.Path(tmp_path)):
+        assert contents(tmp_path) == {LOCK_FILE: b""}
 
 
 def changed(**fields):

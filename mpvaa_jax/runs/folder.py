@@ -3,15 +3,12 @@
 import dataclasses
 import functools
 import importlib.metadata
-import io
-import itertools
 import json
 import os
 import time
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import pandas as pd
-import pydantic
 from etils import epath
 
 from mpvaa_jax.config import Config
@@ -19,52 +16,39 @@ from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import PathLike, in_bucket, write_atomically
 from mpvaa_jax.recipes.choice import recipe_class
 from mpvaa_jax.recipes.protocol import AnyProfile
-from mpvaa_jax.records.splitfile import PARTS
+from mpvaa_jax.runs import contents
 from mpvaa_jax.runs.items import Item, Series
 from mpvaa_jax.views.vocabulary import Vocabulary
 
 FORMAT_VERSION = 1
-_LIBRARIES = (
-    "mpvaa-jax",
-    "jax",
-    "flax",
-    "optax",
-    "jraph",
-    "orbax-checkpoint",
-    "numpy",
-    "pandas",
-    "scikit-learn",
-)
+_LIBRARIES = ("mpvaa-jax", "jax", "flax", "optax", "jraph", "orbax-checkpoint", "numpy", "pandas", "scikit-learn")
+_LOG_FILE = "metrics.jsonl"
+_SOURCE_FILE = "patients/source.json"
+_SPLIT_FILE = "patients/split.csv"
 T = TypeVar("T")
 
 
-class _LogRecord(pydantic.BaseModel, extra="allow"):
-    """A line of metrics.jsonl."""
-
-    __pydantic_extra__: dict[str, float]
-    step: pydantic.StrictInt
-    phase: str
-
-
-class _Source(pydantic.BaseModel):
-    """What is relied on in patients/source.json."""
-
-    path: str | None = None
-    fingerprint: dict[Literal["visits", "codes", "labs", "notes", "spans"], str]
-
-
-def _first_problem(error: pydantic.ValidationError) -> str:
-    problem = error.errors()[0]
-    place = ".".join(map(str, problem["loc"]))
-    return (f"{place}: " if place else "") + problem["msg"].removeprefix("Value error, ")
-
-
 def new_run_path() -> str:
+    """Names a run after the time. The folder is not made.
+
+    Returns:
+        A free path such as `runs/20240131-120000`, with `-2`, `-3` and so on after it if that one is taken.
+    """
     stem = time.strftime("runs/%Y%m%d-%H%M%S")
-    return next(path for n in itertools.count(1) if not os.path.exists(path := stem + (f"-{n}" if n > 1 else "")))
+    path = stem
+    number = 1
+    while os.path.exists(path):
+        number += 1
+        path = f"{stem}-{number}"
+    return path
 
 
 def library_versions() -> dict[str, str]:
+    """Looks up the versions that a run records.
+
+    Returns:
+        The version of this package and of each library that its results depend on, by name.
+    """
     versions = {}
     for name in _LIBRARIES:
         try:
@@ -75,15 +59,40 @@ def library_versions() -> dict[str, str]:
 
 
 class RunFolder:
+    """Reads and writes one run's files. Reading one that is missing or damaged raises an `InputError` that names it.
+
+    Args:
+        path: The folder, local or in a bucket. It need not exist yet; `open` is for one that must hold a run.
+
+    Attributes:
+        path: The folder, as an absolute path.
+        checkpoints: The latest training states.
+        best: The parameters with the lowest validation loss.
+        embeddings: The patients' vectors.
+    """
+
     def __init__(self, path: PathLike) -> None:
-        text = str(path)
-        self.path = epath.Path(text if in_bucket(text) else os.path.abspath(os.path.expanduser(text)))
+        location = str(path)
+        if not in_bucket(location):
+            location = os.path.abspath(os.path.expanduser(location))
+        self.path = epath.Path(location)
         self.checkpoints = Series(self.path / "checkpoints")
         self.best = Series(self.path / "best")
         self.embeddings = Series(self.path / "patients" / "embeddings")
 
     @classmethod
     def open(cls, path: PathLike) -> "RunFolder":
+        """Opens a run that has been started.
+
+        Args:
+            path: Its folder.
+
+        Returns:
+            The run folder.
+
+        Raises:
+            InputError: The folder is missing, is not a run's, or has a newer format than this release reads.
+        """
         run = cls(path)
         if not run.started:
             problem = "is not a run folder: it has no run.json" if run.path.exists() else "does not exist"
@@ -100,6 +109,7 @@ class RunFolder:
 
     @property
     def started(self) -> bool:
+        """Whether the folder has a run.json, and so the other files that describe the model."""
         return self.path.is_dir() and (self.path / "run.json").exists()
 
     @property
@@ -108,20 +118,55 @@ class RunFolder:
         return any(series.steps() for series in (self.checkpoints, self.best, self.embeddings))
 
     def model_item(self) -> tuple[int, Item] | None:
-        """The step and the item that stand for the run's model: the best, or else the latest checkpoint."""
+        """Reads the item that stands for the run's model: the best, or else the latest checkpoint.
+
+        Returns:
+            Its step and its content, or None if the run has no whole item of either kind.
+
+        Raises:
+            ReadError: The storage failed.
+        """
         return self.best.latest() or self.checkpoints.latest()
 
     def damaged(self, name: str, problem: str) -> InputError:
-        return InputError(f"{self.path / name} is damaged ({problem}). Put back a good copy.")
+        """Words the error for a file whose content is wrong.
+
+        Args:
+            name: The file, relative to the folder.
+            problem: What is wrong with it.
+
+        Returns:
+            The error, to be raised.
+        """
+        return contents.damaged_file(self.path / name, problem)
 
     def read_as(self, name: str, kind: type[T]) -> T:
-        """A JSON file, which is checked to have the shape of `kind`."""
-        try:
-            return pydantic.TypeAdapter(kind).validate_python(self.read(name))
-        except pydantic.ValidationError as error:
-            raise self.damaged(name, _first_problem(error)) from None
+        """Reads a JSON file, and checks its shape.
+
+        Args:
+            name: The file, relative to the folder.
+            kind: Any type that pydantic can validate, such as a dataclass.
+
+        Returns:
+            The content as that type.
+
+        Raises:
+            InputError: The file is missing, is not JSON, or has another shape.
+        """
+        return contents.validate(self.path / name, self.read(name), kind)
 
     def read(self, name: str) -> Any:
+        """Reads a JSON file.
+
+        Args:
+            name: The file, relative to the folder.
+
+        Returns:
+            Its content.
+
+        Raises:
+            InputError: The file is missing, or is not JSON.
+        """
         try:
             return json.loads((self.path / name).read_bytes())
         except FileNotFoundError:
@@ -130,10 +175,22 @@ class RunFolder:
             raise InputError(f"{self.path / name} is damaged: it is not valid JSON.") from None
 
     def write(self, name: str, value: Any) -> None:
+        """Writes a JSON file, atomically.
+
+        Args:
+            name: The file, relative to the folder.
+            value: Its content, in which every number is finite.
+        """
         write_atomically(self.path / name, json.dumps(value, indent=1, allow_nan=False) + "\n")
 
     def write_model(self, config: Config, vocabulary: Vocabulary, profile: AnyProfile) -> None:
-        """run.json goes last: a folder that has it has the rest."""
+        """Writes the files that describe the model. run.json goes last, so a folder that has it has the rest.
+
+        Args:
+            config: The settings.
+            vocabulary: The codes and features.
+            profile: The sizes that fix the shape of batches.
+        """
         self.write("config.json", dataclasses.asdict(config))
         self.write("vocabulary.json", dataclasses.asdict(vocabulary))
         self.write("shapes.json", dataclasses.asdict(profile))
@@ -141,6 +198,11 @@ class RunFolder:
 
     @property
     def config(self) -> Config:
+        """The settings. They are read each time, since a resumed run may change them.
+
+        Raises:
+            InputError: config.json is damaged, or holds a setting that this release refuses.
+        """
         settings = self.read_as("config.json", dict[str, Any])
         try:
             return Config.from_stored(settings)
@@ -149,62 +211,93 @@ class RunFolder:
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
+        """The codes and features.
+
+        Raises:
+            InputError: vocabulary.json is damaged, or its parts do not agree.
+        """
         vocabulary = self.read_as("vocabulary.json", Vocabulary)
-        if problem := vocabulary.inconsistency():
+        problem = vocabulary.inconsistency()
+        if problem:
             raise self.damaged("vocabulary.json", problem)
         return vocabulary
 
     @property
     def profile(self) -> AnyProfile:
+        """The sizes that fix the shape of batches."""
         return self.read_as("shapes.json", recipe_class(self.config).profile_type)
 
     def check_model_files(self) -> None:
-        """Reads the small files that describe the model, so that a damaged one is refused before any work."""
+        """Reads the small files that describe the model, so that a damaged one is refused before any work.
+
+        Raises:
+            InputError: One of them is missing or damaged.
+        """
         for name in ("config", "vocabulary", "profile"):
             getattr(self, name)
 
     def check_params(self, params: dict[str, Any]) -> None:
-        """Refuses a vocabulary.json that does not go with a checkpoint's parameters."""
-        if not recipe_class(self.config).vocabulary_axes.fit(params, self.vocabulary):
+        """Checks that vocabulary.json goes with a checkpoint.
+
+        Args:
+            params: The checkpoint's parameters.
+
+        Raises:
+            InputError: They were made for other numbers of codes or features.
+        """
+        axes = recipe_class(self.config).vocabulary_axes
+        if not axes.fit(params, self.vocabulary):
             raise self.damaged("vocabulary.json", "it has other numbers of codes or features than the checkpoint")
 
     def write_patients(self, parts: pd.Series, source: dict[str, Any]) -> None:
-        write_atomically(self.path / "patients" / "split.csv", parts.to_csv(lineterminator="\n"))
-        self.write("patients/source.json", source)
+        """Writes the files about the patients, which a folder made for sharing lacks.
+
+        Args:
+            parts: The part of the split that each patient is in, named `part` and indexed by `patient_id`.
+            source: Where the records came from, and their fingerprint.
+        """
+        write_atomically(self.path / _SPLIT_FILE, parts.to_csv(lineterminator="\n"))
+        self.write(_SOURCE_FILE, source)
 
     @property
     def parts(self) -> dict[str, str]:
-        path = self.path / "patients" / "split.csv"
+        """The part of the split that each patient is in, by patient id.
+
+        Raises:
+            InputError: patients/split.csv is missing or damaged.
+        """
+        path = self.path / _SPLIT_FILE
         if not path.exists():
-            raise InputError(f"{self.path} has no patients/split.csv, so it cannot tell who the model trained on.")
-        try:
-            table = pd.read_csv(io.BytesIO(path.read_bytes()), dtype=str, keep_default_na=False)
-        except ValueError:
-            raise self.damaged("patients/split.csv", "it is not a table") from None
-        if not {"patient_id", "part"} <= set(table) or not table.part.isin(PARTS).all():
-            raise self.damaged("patients/split.csv", f"each row needs a patient_id, and a part among {PARTS}")
-        return dict(zip(table.patient_id, table.part, strict=True))
+            raise InputError(f"{self.path} has no {_SPLIT_FILE}, so it cannot tell who the model trained on.")
+        return contents.read_parts(path)
 
     @property
     def source(self) -> dict[str, Any]:
-        """Where the training data came from, and its fingerprint. Empty in a folder made for sharing."""
-        if not (self.path / "patients" / "source.json").exists():
+        """Where the training data came from, and its fingerprint. It is empty in a folder made for sharing."""
+        path = self.path / _SOURCE_FILE
+        if not path.exists():
             return {}
-        self.read_as("patients/source.json", _Source)
-        return self.read("patients/source.json")
+        source = self.read(_SOURCE_FILE)
+        contents.check_source(path, source)
+        return source
 
     def log(self) -> list[dict[str, Any]]:
-        path, records = self.path / "metrics.jsonl", []
-        for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
-            try:
-                _LogRecord.model_validate_json(line)
-            except pydantic.ValidationError as error:
-                raise InputError(
-                    f"{path} is truncated or damaged at line {number} ({_first_problem(error)}). "
-                    "Delete that line: the file is a log, and the model does not depend on it."
-                ) from None
-            records.append(json.loads(line))
-        return records
+        """Reads the training log.
+
+        Returns:
+            One record for each line of metrics.jsonl, or none if the file is missing.
+
+        Raises:
+            InputError: A line is truncated or damaged.
+        """
+        path = self.path / _LOG_FILE
+        return contents.read_log(path) if path.exists() else []
 
     def write_log(self, records: list[dict[str, Any]]) -> None:
-        write_atomically(self.path / "metrics.jsonl", "".join(json.dumps(record) + "\n" for record in records))
+        """Replaces the training log, atomically.
+
+        Args:
+            records: All of its records, each with `step`, `phase` and numbers.
+        """
+        lines = [json.dumps(record) + "\n" for record in records]
+        write_atomically(self.path / _LOG_FILE, "".join(lines))

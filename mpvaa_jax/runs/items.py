@@ -4,7 +4,6 @@ Orbax's CheckpointManager is not used to prune a series, because it deletes by a
 deletes or what it keeps. Here an item is deleted only once it is known to be whole.
 """
 
-import itertools
 import re
 import time
 import zlib
@@ -19,9 +18,13 @@ from mpvaa_jax.errors import ReadError, TrainingError, warn
 from mpvaa_jax.files import in_bucket
 
 Item = dict[str, Any]
+"""A tree of NumPy arrays, or of values that become arrays when they are saved."""
 _CHECKSUM = "checksum"
 _COMMIT_MARKER = "commit_success.txt"
+_STEP_NAME = re.compile(r"0|[1-9][0-9]*")
 _LEFTOVER = re.compile(r"\d+\.(?:removed|orbax-checkpoint-tmp(?:-\d+)?)")
+"""The names of what a killed save or removal leaves behind."""
+_MOST_ERROR_CHARACTERS = 200
 _STORAGE_STATUSES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "PERMISSION_DENIED", "UNAUTHENTICATED")
 """How TensorStore's message starts when the fault is not in the data."""
 _PAUSES = (0.1, 0.4)
@@ -39,17 +42,22 @@ def _checkpointer() -> Any:
 
 
 def _checksum(tree: Any) -> int:
+    """Computes one CRC-32 over the bytes of all the arrays."""
     total = 0
     for leaf in jax.tree.leaves(tree):
-        total = zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data, total)
+        leaf_bytes = np.ascontiguousarray(leaf).reshape(-1).view(np.uint8)
+        total = zlib.crc32(leaf_bytes.data, total)
     return total
 
 
 def _first_line(error: BaseException) -> str:
-    return (str(error) or type(error).__name__).splitlines()[0][:200]
+    message = str(error) or type(error).__name__
+    first_line = message.splitlines()[0]
+    return first_line[:_MOST_ERROR_CHARACTERS]
 
 
 def _read_every_byte(path: epath.Path) -> None:
+    """Reads all the files under a path, so that a fault of the storage shows itself as an `OSError`."""
     if not path.is_dir():
         path.read_bytes()
         return
@@ -58,6 +66,7 @@ def _read_every_byte(path: epath.Path) -> None:
 
 
 def _blames_the_storage(error: BaseException | None) -> bool:
+    """Says whether an error, or one that caused it, comes from the storage or from memory and not from the data."""
     if error is None or isinstance(error, FileNotFoundError):
         return False
     if isinstance(error, OSError | MemoryError) or str(error).startswith(_STORAGE_STATUSES):
@@ -70,7 +79,8 @@ def _restore(path: epath.Path) -> Item | None:
     try:
         with _checkpointer() as checkpointer:
             item = jax.tree.map(np.asarray, checkpointer.restore(path))
-        return item if int(item.pop(_CHECKSUM)) == _checksum(item) else None
+        stored_checksum = int(item.pop(_CHECKSUM))
+        return item if stored_checksum == _checksum(item) else None
     except (FileNotFoundError, NotADirectoryError):
         return None
     except Exception as error:
@@ -100,6 +110,16 @@ def _restore_patiently(path: epath.Path) -> Item | None:
         ) from error
 
 
+def _write(path: epath.Path, item: Item) -> None:
+    """Saves an item of NumPy arrays, with its checksum, under a name that is free."""
+    checksum = np.array(_checksum(item), np.uint32)
+    with _checkpointer() as checkpointer:
+        checkpointer.save(path, item | {_CHECKSUM: checksum})
+    # Orbax writes the absolute path into its marker, and a run folder is meant to be moved and shared.
+    if (path / _COMMIT_MARKER).exists():
+        (path / _COMMIT_MARKER).write_text("Complete.\n")
+
+
 class Series:
     """The items `folder/<step>`. A save is atomic: it is written under another name, and renamed when whole.
 
@@ -119,14 +139,21 @@ class Series:
         return list(self.folder.iterdir()) if self.folder.exists() else []
 
     def steps(self) -> list[int]:
-        """Lists the steps that have an item, whole or not, in rising order."""
-        numbered = [entry for entry in self._entries() if re.fullmatch(r"0|[1-9][0-9]*", entry.name)]
+        """Lists the steps that have an item, whole or not.
+
+        Returns:
+            The steps, in rising order.
+        """
+        numbered = [entry for entry in self._entries() if _STEP_NAME.fullmatch(entry.name)]
         # A bucket cannot rename, so there Orbax saves in place, and marks the item when it is complete.
         saved = [entry for entry in numbered if not in_bucket(entry) or (entry / _COMMIT_MARKER).exists()]
         return sorted(int(entry.name) for entry in saved)
 
     def latest_first(self) -> Iterator[tuple[int, Item]]:
-        """Yields the step and the content of each whole item. A damaged one is passed over with a warning.
+        """Reads the items from the latest back. A damaged one is passed over with a warning.
+
+        Yields:
+            The step and the content of each whole item.
 
         Raises:
             ReadError: The storage failed, which says nothing about the item.
@@ -142,22 +169,39 @@ class Series:
             yield step, item
 
     def latest(self) -> tuple[int, Item] | None:
-        """Gives the first of `latest_first`, or None if no item is whole."""
+        """Reads the latest whole item. A damaged one is passed over with a warning.
+
+        Returns:
+            Its step and its content, or None if no item is whole.
+
+        Raises:
+            ReadError: The storage failed, which says nothing about the item.
+        """
         return next(self.latest_first(), None)
 
     def append(self, step: int, item: Item, *, keep: int) -> None:
-        """Saves an item, and then deletes the whole ones before it, until `keep` are left counting this one.
+        """Saves an item, and then deletes the oldest of the whole ones before it.
+
+        Args:
+            step: The item's number.
+            item: Its content.
+            keep: How many whole items to leave, counting this one.
 
         Raises:
             TrainingError: The save failed. Nothing has then been deleted.
         """
         self._save(step, item)
         earlier = [other for other in self.steps() if other < step and self._is_whole(other)]
-        for other in earlier[::-1][keep - 1 :]:
+        earlier.reverse()
+        for other in earlier[keep - 1 :]:
             self._remove(other)
 
     def replace(self, step: int, item: Item) -> None:
         """Saves an item in place of all the others, so that it is the one that `latest` gives.
+
+        Args:
+            step: The item's number.
+            item: Its content.
 
         Raises:
             TrainingError: The save failed. Nothing has then been deleted.
@@ -177,11 +221,7 @@ class Series:
                 self._vacate(step)
             elif path.exists():
                 path.rmtree()  # An upload that was cut short.
-            with _checkpointer() as checkpointer:
-                checkpointer.save(path, item | {_CHECKSUM: np.array(_checksum(item), np.uint32)})
-            # Orbax writes the absolute path into its marker, and a run folder is meant to be moved and shared.
-            if (path / _COMMIT_MARKER).exists():
-                (path / _COMMIT_MARKER).write_text("Complete.\n")
+            _write(path, item)
         except (OSError, ValueError) as error:
             self._sweep()
             raise TrainingError(
@@ -192,24 +232,38 @@ class Series:
 
     def _is_whole(self, step: int) -> bool:
         """Reads an item that this series has not met yet. One that fails is not tried again at every save."""
-        if step not in self._known_whole | self._passed_over:
-            try:
-                whole = _restore(self.folder / str(step)) is not None
-            except OSError:
-                whole = False
-            (self._known_whole if whole else self._passed_over).add(step)
-        return step in self._known_whole
+        if step in self._known_whole:
+            return True
+        if step in self._passed_over:
+            return False
+        try:
+            is_whole = _restore(self.folder / str(step)) is not None
+        except OSError:
+            is_whole = False
+        if is_whole:
+            self._known_whole.add(step)
+        else:
+            self._passed_over.add(step)
+        return is_whole
 
     def _vacate(self, step: int) -> None:
         """Frees a step's name: a whole item is deleted, and any other is set aside."""
         if self._is_whole(step):
             self._remove(step)
             return
-        names = (f"{step}.damaged{f'-{number}' if number > 1 else ''}" for number in itertools.count(1))
-        aside = next(self.folder / name for name in names if not (self.folder / name).exists())
+        aside = self._free_damaged_path(step)
         (self.folder / str(step)).rename(aside)
         self._passed_over.discard(step)
         warn(f"{self.folder / str(step)} cannot be read, and is kept as {aside.name}.")
+
+    def _free_damaged_path(self, step: int) -> epath.Path:
+        """Finds the first of `<step>.damaged`, `<step>.damaged-2` and so on that is not taken."""
+        path = self.folder / f"{step}.damaged"
+        number = 1
+        while path.exists():
+            number += 1
+            path = self.folder / f"{step}.damaged-{number}"
+        return path
 
     def _remove(self, step: int) -> None:
         path = self.folder / str(step)
