@@ -11,11 +11,12 @@ from mpvaa_jax.progress import reporter
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.sources import read_folder
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # It imports JAX, which `inspect` does without.
     from mpvaa_jax.runs.folder import RunFolder
 
 SYNTHETIC_COPY = "patients/synthetic"
-_FLAGS = {
+"""Where in its folder a run without `--data` keeps its records."""
+_KEYS_OF_FLAGS = {
     "format": "data.format",
     "distributed": "runtime.distributed",
     "coordinator": "runtime.coordinator",
@@ -24,34 +25,91 @@ _FLAGS = {
     "outcome": "eval.outcome_codes",
     "seeds": "eval.seeds",
 }
+"""The flags that are short for a setting."""
+_LAUNCH_KEYS = ("runtime.distributed", "runtime.coordinator", "runtime.hosts", "runtime.host_index")
+"""How the hosts find each other belongs to one launch, and not to the run."""
 
 
-def changes(args: argparse.Namespace) -> dict[str, Any]:
-    given = {key: getattr(args, flag, None) for flag, key in _FLAGS.items()}
-    return parse_settings(args.set) | {
-        key: value for key, value in given.items() if value is not None and value is not False
-    }
+def _requested_changes(args: argparse.Namespace) -> dict[str, Any]:
+    """Gathers what `--set` and the flags that stand for settings ask for, by dotted key."""
+    changes = parse_settings(args.set)
+    for flag, key in _KEYS_OF_FLAGS.items():
+        value = getattr(args, flag, None)
+        if value is not None and value is not False:
+            changes[key] = value
+    return changes
 
 
-def for_reading(args: argparse.Namespace, stored: Config, *sections: str) -> Config:
-    """`stored` under --config and --set, which may change only how data is read and the other `sections`."""
-    allowed, asked = tuple(f"{section}." for section in ("data", *sections)), changes(args)
-    stored.replace(asked)
-    for key in asked:
-        if not key.startswith(allowed):
-            raise InputError(
-                f"{key} is fixed by training. `mpvaa {args.command}` takes "
-                f"{' and '.join(f'{a}*' for a in allowed)} settings."
-            )
+def for_training(args: argparse.Namespace, run: "RunFolder") -> Config:
+    """Works out the config of `mpvaa train`.
+
+    Args:
+        args: The parsed arguments.
+        run: The run folder. If it holds a run and there is no `--config`, the run's settings are the base.
+
+    Returns:
+        The base config under `--set` and the other flags.
+
+    Raises:
+        InputError: A setting is refused, or there are several hosts and no `--out`.
+    """
+    from mpvaa_jax.runs.folder import RunFolder
+
+    if run.started and not args.config:
+        defaults = Config().flat()
+        stored = RunFolder.open(run.path).config
+        base = stored.replace({key: defaults[key] for key in _LAUNCH_KEYS})
+    else:
+        default_name = "default" if args.data else "demo"
+        base = load_config(args.config or default_name)
+    config = base.replace(_requested_changes(args))
+    if not args.out and (config.runtime.distributed or config.runtime.coordinator):
+        raise InputError("With several hosts, give the same --out on each.")
+    return config
+
+
+def for_reading(args: argparse.Namespace, base: Config, *sections: str) -> Config:
+    """Works out the config of a command that does not train.
+
+    Args:
+        args: The parsed arguments.
+        base: The config to start from.
+        *sections: The sections that the command may change, besides `data`.
+
+    Returns:
+        `base`, with those sections taken from `--config` if it is given, under `--set` and the other flags.
+
+    Raises:
+        InputError: A setting is refused, or belongs to another section.
+    """
+    prefixes = tuple(f"{section}." for section in ("data", *sections))
+    changes = _requested_changes(args)
+    base.replace(changes)  # A misspelt key is refused as such, before it can be called fixed.
+    for key in changes:
+        if not key.startswith(prefixes):
+            allowed = " and ".join(f"{prefix}*" for prefix in prefixes)
+            raise InputError(f"{key} is fixed by training. `mpvaa {args.command}` takes {allowed} settings.")
     from_file = load_config(args.config).flat() if args.config else {}
-    return stored.replace({key: value for key, value in from_file.items() if key.startswith(allowed)} | asked)
+    allowed_from_file = {key: value for key, value in from_file.items() if key.startswith(prefixes)}
+    return base.replace(allowed_from_file | changes)
 
 
-def own_data(run: "RunFolder") -> str:
-    """The folder that a run trained on."""
-    if run.source.get("built_in") and (run.path / SYNTHETIC_COPY).exists():
+def training_records(run: "RunFolder") -> str:
+    """Finds the records that a run trained on.
+
+    Args:
+        run: The run folder.
+
+    Returns:
+        The folder of the records.
+
+    Raises:
+        InputError: The run does not say where they are, or they are no longer there.
+    """
+    source = run.source
+    if source.get("built_in") and (run.path / SYNTHETIC_COPY).exists():
         return str(run.path / SYNTHETIC_COPY)
-    path = run.source.get("path")
+    path = source.get("path")
     if not path:
         raise InputError(f"{run.path} does not say where its records are. Give --data.")
     if not Path(path).exists():
@@ -59,7 +117,19 @@ def own_data(run: "RunFolder") -> str:
     return path
 
 
-def read(path: str, config: Config) -> Cohort:
+def read_records(path: str, config: Config) -> Cohort:
+    """Reads a folder of records, and reports what was read and what was left out.
+
+    Args:
+        path: The folder.
+        config: The settings, of which `data.*` matter.
+
+    Returns:
+        The cohort.
+
+    Raises:
+        InputError: The folder holds no data set, or one that cannot be read.
+    """
     cohort = read_folder(path, config.data)
     reporter().say(f"Read {cohort!r}.")
     for reason, count in cohort.dropped.items():
@@ -67,28 +137,59 @@ def read(path: str, config: Config) -> Cohort:
     return cohort
 
 
-def _run_config_and_data(args: argparse.Namespace, *sections: str) -> tuple["RunFolder", Config, str]:
+def _for_other_records(stored: Config) -> Config:
+    """Resets the `data.*` settings, since how one data set spells its dates says nothing about another."""
+    defaults = {key: value for key, value in Config().flat().items() if key.startswith("data.")}
+    del defaults["data.lexicon"]  # It defines the model's features.
+    return stored.replace(defaults)
+
+
+def _run_config_and_records(args: argparse.Namespace, *sections: str) -> tuple["RunFolder", Config, str]:
+    """Opens the run of a command, and works out the command's config and its folder of records."""
     from mpvaa_jax.runs.folder import RunFolder
 
     run = RunFolder.open(args.run)
-    stored = run.config
-    if args.data and str(Path(args.data).expanduser().resolve()) != run.source.get("path"):
-        # How one data set spells its dates says nothing about another. The lexicon defines the model's features.
-        stored = stored.replace(
-            {k: v for k, v in Config().flat().items() if k.startswith("data.") and k != "data.lexicon"}
-        )
-    return run, for_reading(args, stored, *sections), args.data or own_data(run)
+    base = run.config
+    if args.data:
+        given_path = str(Path(args.data).expanduser().resolve())
+        if given_path != run.source.get("path"):
+            base = _for_other_records(base)
+    config = for_reading(args, base, *sections)
+    records = args.data or training_records(run)
+    return run, config, records
 
 
-def inputs(args: argparse.Namespace) -> list[str]:
-    """The files and folders that a command on a run reads, or that the run was made from."""
-    run, config, data = _run_config_and_data(args)
-    named = [args.config, config.data.lexicon, config.data.annotations, config.split.file, run.source.get("path")]
-    named += config.views.grouping.split(os.pathsep)
-    return [str(run.path), data, *filter(None, named)]
+def input_paths(args: argparse.Namespace) -> list[str]:
+    """Lists what the output of a command on a run must not replace.
+
+    Args:
+        args: The parsed arguments.
+
+    Returns:
+        The files and folders that the command reads, or that the run was made from.
+
+    Raises:
+        InputError: The run or a setting is refused, or the run's records cannot be found.
+    """
+    run, config, records = _run_config_and_records(args)
+    optional = [args.config, config.data.lexicon, config.data.annotations, config.split.file, run.source.get("path")]
+    optional += config.views.grouping.split(os.pathsep)
+    return [str(run.path), records, *filter(None, optional)]
 
 
-def run_and_data(args: argparse.Namespace, *sections: str) -> tuple[Config, Cohort]:
-    run, config, data = _run_config_and_data(args, *sections)
+def config_and_cohort(args: argparse.Namespace, *sections: str) -> tuple[Config, Cohort]:
+    """Reads the records for a command on a run: those in `--data`, or else those that the run trained on.
+
+    Args:
+        args: The parsed arguments.
+        *sections: The sections that the command may change, besides `data`.
+
+    Returns:
+        The command's config, and the cohort.
+
+    Raises:
+        InputError: The run, a setting or the records are refused.
+    """
+    run, config, records = _run_config_and_records(args, *sections)
     run.check_model_files()
-    return config, read(data, config)
+    return config, read_records(records, config)

@@ -1,0 +1,52 @@
+"""`mpvaa train` without `--data`: a run on synthetic records, which it keeps in its own folder."""
+
+import dataclasses
+import functools
+import tempfile
+from pathlib import Path
+
+from etils import epath
+
+from mpvaa_jax.cli.settings import SYNTHETIC_COPY, read_records
+from mpvaa_jax.config import Config
+from mpvaa_jax.embedding.model import Model
+from mpvaa_jax.records import Cohort
+from mpvaa_jax.records.synthetic import write_synthetic
+from mpvaa_jax.runs.folder import RunFolder
+from mpvaa_jax.training.trainer import train_run
+
+_DEMO_PATIENTS = 300
+
+
+def _copy_files(source: epath.Path, target: epath.Path) -> None:
+    """Copies the files of one folder to another. Either may be in a bucket."""
+    target.mkdir(parents=True, exist_ok=True)
+    for file in source.iterdir():
+        (target / file.name).write_bytes(file.read_bytes())
+
+
+def train_on_synthetic_records(config: Config, run: RunFolder) -> tuple[Cohort, Model]:
+    """Starts a run on new synthetic records, or resumes it on the copy that it kept.
+
+    Args:
+        config: The settings.
+        run: The run folder, which need not exist yet.
+
+    Returns:
+        The cohort, and the trained model.
+
+    Raises:
+        InputError: The folder is in use, or holds a run of other settings.
+        TrainingError: Training diverged, or checkpoints could not be read or saved.
+        Interrupted: A signal asked the run to stop. Its last step is saved.
+    """
+    kept_copy = run.path / SYNTHETIC_COPY
+    with tempfile.TemporaryDirectory() as scratch:
+        if kept_copy.exists() and run.started:
+            _copy_files(kept_copy, epath.Path(scratch))
+        else:
+            write_synthetic(Path(scratch), _DEMO_PATIENTS, seed=0)
+        cohort = read_records(scratch, config.replace({"data.cache": False}))
+        cohort = dataclasses.replace(cohort, origin={"built_in": True})
+        keep_records = functools.partial(_copy_files, epath.Path(scratch), kept_copy)
+        return cohort, train_run(cohort, config, run, on_start=keep_records)

@@ -1,0 +1,141 @@
+"""What the commands print on standard output."""
+
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from mpvaa_jax.cli.console import print_table, printable
+
+if TYPE_CHECKING:  # They import JAX, which `inspect` does without.
+    from mpvaa_jax.analysis.attribution import Explanation
+    from mpvaa_jax.embedding.model import Model
+
+_MOST_LIST_ITEMS = 5
+"""How many items of a list a table's cell shows."""
+
+
+def print_trained(model: "Model", folder: str, out: str | None, *, synthetic: bool) -> None:
+    """Says where a trained model is, and which command comes next.
+
+    Args:
+        model: The model.
+        folder: Its run folder.
+        out: That folder as the user wrote it, if they named one.
+        synthetic: Whether it was trained on synthetic records.
+    """
+    outcome = "Trained on synthetic records" if synthetic else "Trained"
+    print(f"{outcome}: {folder} holds {model!r} and the patients' vectors.")
+    print(f"Next: mpvaa eval {out or folder}")
+
+
+def print_evaluation(metrics: dict[str, Any], folder: str, *, synthetic: bool) -> None:
+    """Prints a table for each task, what was skipped, and where the files are.
+
+    Args:
+        metrics: What `mpvaa.evaluate` returned.
+        folder: Where it wrote its files.
+        synthetic: Whether the records are synthetic.
+    """
+    if synthetic:
+        print("These results are on synthetic records, and say nothing about real patients.")
+    for task, methods in metrics["tasks"].items():
+        title = _task_title(task, metrics["cases"][task]["test"], metrics["verdicts"][task])
+        names = [name for name in methods["mpvaa"] if name in ("auroc", "auprc", "auroc@32") or name.startswith("ndcg")]
+        rows = []
+        for method, scores in methods.items():
+            intervals = [_with_interval(scores[name]) for name in names]
+            rows.append([method, *intervals])
+        print_table(title, ["method", *names], rows)
+    print_table("Skipped", ["name", "reason"], metrics["skipped"].items())
+    print(f"\nResults: {folder}/metrics.json\nReport:  {folder}/report.html")
+
+
+def _task_title(task: str, test_cases: int, verdict: dict[str, Any]) -> str:
+    """Says how the model did beside the best floor."""
+    difference = "{metric} {value:+.3f}, {low:+.3f} to {high:+.3f}".format(**verdict)
+    return (
+        f"{task} ({test_cases:,} test cases): mpvaa is {verdict['verdict']} the best floor, "
+        f"{verdict['floor']} ({difference})"
+    )
+
+
+def _with_interval(score: dict[str, float]) -> str:
+    return "{value:.3f} ({low:.3f}-{high:.3f})".format(**score)
+
+
+def print_description(description: dict[str, Any]) -> None:
+    """Prints what was read from a folder of records, as a line of totals and several tables.
+
+    Args:
+        description: What `analysis.inspection.describe` returned.
+    """
+    data_format = description["format"]
+    if description["synthetic"]:
+        data_format += " (synthetic)"
+    print(
+        f"{data_format}: {description['patients']:,} patients, "
+        f"{description['returning_patients']:,} of them with 2 or more visits, "
+        f"and {description['visits']:,} visits with a code"
+    )
+
+    codes = [(kind, pairs, description["distinct_codes"][kind]) for kind, pairs in description["codes"].items()]
+    print_table("Codes", ["kind", "(visit, code) pairs", "distinct"], codes)
+
+    lengths = [(_in_words(name), *quantiles.values()) for name, quantiles in description["lengths"].items()]
+    print_table("Lengths", ["", "median", "90%", "99%", "most"], lengths)
+
+    coverage = [(_in_words(name), f"{share:.1%}") for name, share in description["coverage"].items()]
+    print_table("Coverage", ["share of", "value"], coverage)
+
+    commonest = [code.values() for code in description["commonest"]]
+    print_table("Commonest codes", ["code", "visits", "name"], commonest)
+
+    notable = [(_in_words(name), count) for name, count in description["notable"].items() if count]
+    print_table("Kept, but worth knowing", ["what", "count"], notable)
+
+    print_table("Rows read", ["table", "rows"], description["rows"].items())
+    print_table("Rows left out", ["reason", "rows"], description["dropped"].items())
+
+
+def _in_words(key: str) -> str:
+    return key.replace("_", " ")
+
+
+def print_explanation(explanation: "Explanation", top: int) -> None:
+    """Prints a score, and what each view, visit and code adds to it.
+
+    Args:
+        explanation: What `mpvaa.explain` returned.
+        top: How many codes to list.
+    """
+    summary = (
+        f"{explanation.subject}: {explanation.score:.3f}, "
+        f"which is {explanation.baseline:.3f} plus the contributions in any one table"
+    )
+    print(printable(summary))
+    print_frame("Views", explanation.views.to_frame())
+    print_frame("Visits", explanation.visits.to_frame())
+    top_codes = explanation.codes.head(top).set_index("visit_id")
+    print_frame(f"The top {len(top_codes)} of {len(explanation.codes)} codes", top_codes)
+
+
+def print_frame(title: str, frame: pd.DataFrame) -> None:
+    """Prints a DataFrame as a table.
+
+    Args:
+        title: The line above the table.
+        frame: The rows. Its index becomes the first columns, and a long list in a cell is cut short.
+    """
+    table = frame.reset_index()
+    rows = [map(_shortened, row) for row in table.astype(object).to_numpy()]
+    print_table(title, list(table.columns), rows)
+
+
+def _shortened(cell: object) -> object:
+    """Writes a list as its first few items, and leaves any other value as it is."""
+    if not isinstance(cell, list):
+        return cell
+    text = ", ".join(cell[:_MOST_LIST_ITEMS])
+    if len(cell) > _MOST_LIST_ITEMS:
+        text += f" and {len(cell) - _MOST_LIST_ITEMS} more"
+    return text
