@@ -24,7 +24,7 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 # Named shapes are checked at every call. The hook must be in place before the package is imported.
-jaxtyping.install_import_hook(os.environ.get("SHAPES", "none").split(","), "shapes.check_arrays")
+jaxtyping.install_import_hook("mpvaa_jax", "shapes.check_arrays")
 
 from helpers import TINY, frames_of, write_frames  # noqa: E402
 

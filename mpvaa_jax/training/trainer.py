@@ -153,7 +153,7 @@ def _initial_params(recipe: Recipe, run: RunFolder, timeline: Timeline, config: 
     if config.train.init_from:
         model = Model.restore(config.train.init_from)
         donor = Donor(model.params, model.vocabulary)
-    training = timeline.cohort.patient_ids.map(run.parts) == "train"
+    training = timeline.cohort.patient_ids.map(run.parts).to_numpy() == "train"
     log_at_step_zero = functools.partial(journal.log, 0)
     return hardware.from_first_host(recipe.initial_params(timeline, training, donor, log_at_step_zero))
 
