@@ -258,3 +258,11 @@ def test_the_split_depends_on_the_id_and_its_seed_alone(cohort, tmp_path):
     with pytest.warns(mpvaa.DataWarning, match="298 patients are not in the given split"):
         given = split_patients(cohort, SplitConfig(file=str(tmp_path / "split.csv")))
     assert given[:2].tolist() == ["test", "validation"]
+
+
+def test_patients_without_labs_get_a_vocabulary_though_their_cohort_has_labs(cohort):
+    with_labs = cohort.visits.patient_id[cohort.labs.visit]
+    without = cohort.select(cohort.patient_ids.difference(with_labs))
+    vocabulary = fit_vocabulary(without, np.ones(len(without), bool), ViewsConfig())
+    assert vocabulary.features["lab"] == {}
+    assert set(vocabulary.codes[1:]) == set(without.codes.code)

@@ -79,6 +79,8 @@ def _numeric_rows_by_item(
     labs: pd.DataFrame, is_training: Bool[np.ndarray, " labs"]
 ) -> Iterator[tuple[str, Int[np.ndarray, " _rows"]]]:
     """Yields each item's name and its training rows that hold a number, if it has any."""
+    if labs.empty:  # A cohort that was cut down to patients without labs still lists the items.
+        return
     item_names = labs.item.cat.categories
     item = labs.item.array.codes
     value = labs.value.to_numpy()

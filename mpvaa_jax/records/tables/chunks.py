@@ -107,7 +107,8 @@ class Chunk:
             InputError: Always.
         """
         first_bad = int(np.argmax(mask))
-        value = str(self._column(name)[first_bad].as_py() or "")
+        cell = self._column(name)[first_bad].as_py()
+        value = "" if cell is None else str(cell)
         # A long value in the wrong column may be a note.
         shown = repr(value) if len(value) <= _LONGEST_SHOWN_VALUE else f"a value of {len(value)} characters"
         raise InputError(f"{self._part.label}, data row {self._rows[first_bad]}, column {name}: {shown} {problem}")
