@@ -23,42 +23,75 @@ from mpvaa_jax.evaluation.tasks import TASKS
 from mpvaa_jax.runs.folder import RunFolder
 
 PENALTIES = (1, 10, 100, 1000)
+TASK_NAMES = ("heart_failure", "heart_failure_incident")
+SHOTS = 32
 
 
 def forecast(study: Study) -> pd.DataFrame:
-    """Each visit's predicted next diagnoses. Training patients fit the ridge, and validation ones choose it."""
+    """Predicts each visit's next diagnoses from counts. Training patients fit the ridge, and validation ones choose it.
+
+    Args:
+        study: The cohort and the run's split.
+
+    Returns:
+        A row for each visit, indexed by patient and visit, with a column for each diagnosis.
+    """
     task = TASKS["next_diagnoses"](study)
-    counts, truth = count_vectors(study, task.cuts).toarray(), task.labels.toarray()
-    train, validation = task.rows("train"), task.rows("validation")
+    counts = count_vectors(study, task.cuts).toarray()
+    truth = task.labels.truth.toarray()
+    train = task.rows("train")
+    validation = task.rows("validation")
+
+    def validation_error(ridge: Ridge) -> float:
+        return mean_squared_error(truth[validation], ridge.predict(counts[validation]))
+
     ridges = [Ridge(penalty).fit(counts[train], truth[train]) for penalty in PENALTIES]
-    best = min(ridges, key=lambda ridge: mean_squared_error(truth[validation], ridge.predict(counts[validation])))
+    best = min(ridges, key=validation_error)
     cuts, ids = cuts_at(study.cohort, "visits")
-    return pd.DataFrame(np.asarray(best.predict(count_vectors(study, cuts)), np.float32), ids)
+    predicted = best.predict(count_vectors(study, cuts))
+    return pd.DataFrame(np.asarray(predicted, np.float32), ids)
 
 
 def standardised(model: mpvaa.Model, study: Study) -> pd.DataFrame:
-    """The model's vector at each visit, standardised as training patients' are."""
+    """Scales the model's vectors so that each column has a mean of 0 and a variance of 1 among training patients.
+
+    Args:
+        model: The trained model.
+        study: The cohort and the run's split.
+
+    Returns:
+        A row for each visit, indexed by patient and visit.
+    """
     vectors = model.embed(study.cohort, at="visits")
-    is_training = vectors.index.get_level_values("patient_id").isin(study.cohort.patient_ids[study.training])
-    return StandardScaler().set_output(transform="pandas").fit(vectors[is_training]).transform(vectors)
+    training_ids = study.cohort.patient_ids[study.training]
+    is_training = vectors.index.get_level_values("patient_id").isin(training_ids)
+    scaler = StandardScaler().set_output(transform="pandas")
+    scaler.fit(vectors[is_training])
+    return scaler.transform(vectors)
 
 
 def main() -> None:
+    """Evaluates both methods beside the run and the floors, and prints each one's AUROC with few labels."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("run")
     parser.add_argument("data")
     parser.add_argument("--labels", nargs="*", default=[])
     args = parser.parse_args()
-    model, cohort = mpvaa.restore(args.run), mpvaa.read(args.data)
-    study = Study(cohort, cohort.patient_ids.map(RunFolder(args.run).parts).to_numpy(), model.config)
+
+    model = mpvaa.restore(args.run)
+    cohort = mpvaa.read(args.data)
+    parts = cohort.patient_ids.map(RunFolder(args.run).parts).to_numpy()
+    study = Study(cohort, parts, model.config)
     methods = {"standardised": standardised(model, study), "forecast": forecast(study)}
-    tasks = ["heart_failure", "heart_failure_incident"]
     with tempfile.TemporaryDirectory() as out:
-        results = mpvaa.evaluate(model, cohort, tasks=tasks, labels=args.labels, methods=methods, out=out, shots=[32])
-    for task, scores in results["tasks"].items():
-        print(f"{task}: AUROC with 32 positives")
-        for method, metrics in scores.items():
-            print(f"  {method:<14}{metrics['auroc@32']['value']:.3f}")
+        results = mpvaa.evaluate(
+            model, cohort, tasks=TASK_NAMES, labels=args.labels, methods=methods, out=out, shots=[SHOTS]
+        )
+    for task, by_method in results["tasks"].items():
+        print(f"{task}: AUROC with {SHOTS} positives")
+        for method, metrics in by_method.items():
+            auroc = metrics[f"auroc@{SHOTS}"]["value"]
+            print(f"  {method:<14}{auroc:.3f}")
 
 
 if __name__ == "__main__":

@@ -7,19 +7,20 @@ from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import average_precision_score, ndcg_score, roc_auc_score
 
-from mpvaa_jax.evaluation import metrics, probes
+from mpvaa_jax.evaluation import metrics
+from mpvaa_jax.evaluation.probes import logistic, ranking
+from mpvaa_jax.evaluation.probes.scaling import scalings
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_weighted_auroc_and_average_precision_with_ties(seed):
     rng = np.random.default_rng(seed)
-    labels, patient = rng.random(200) < 0.3, rng.integers(60, size=200)
-    scores, weights = (
-        np.round(rng.normal(size=200) + labels, seed % 3),
-        metrics.bootstrap_weights(patient, 4, seed),
-    )
+    labels = rng.random(200) < 0.3
+    patient = rng.integers(60, size=200)
+    scores = np.round(rng.normal(size=200) + labels, seed % 3)
+    weights = metrics.bootstrap_weights(patient, 4, seed)
     assert (weights[:, 0] == 1).all()
-    assert all(len(np.unique(weights[patient == one], axis=0)) == 1 for one in set(patient))
+    assert all(len(np.unique(weights[patient == number], axis=0)) == 1 for number in set(patient))
     expected = [
         [score(labels, scores, sample_weight=w) for w in weights.T]
         for score in (roc_auc_score, average_precision_score)
@@ -32,10 +33,11 @@ def test_weighted_auroc_and_average_precision_with_ties(seed):
 @pytest.mark.parametrize(("codes", "cutoff"), [(60, 5), (60, 15), (60, 25), (9, 15)])
 def test_ndcg(codes, cutoff):
     rng = np.random.default_rng(cutoff)
-    truth, scores = rng.random((40, codes)) < 0.3, rng.normal(size=(40, codes))
+    truth = rng.random((40, codes)) < 0.3
+    scores = rng.normal(size=(40, codes))
     truth[:, 0] = True
-    found = metrics.ndcg(metrics.top_hits(scores, sparse.csr_array(truth)), truth.sum(axis=1), cutoff)
-    assert found.mean() == pytest.approx(ndcg_score(truth, scores, k=cutoff))
+    by_case = metrics.ndcg(metrics.top_hits(scores, sparse.csr_array(truth)), truth.sum(axis=1), cutoff)
+    assert by_case.mean() == pytest.approx(ndcg_score(truth, scores, k=cutoff))
 
 
 def test_ties_are_not_broken_by_the_label():
@@ -43,27 +45,27 @@ def test_ties_are_not_broken_by_the_label():
     assert metrics.top_hits(np.zeros((200, 200)), truth).sum() == 25
 
 
-def problem(cases, width, dense):
+def four_classes(cases, width, dense):
     rng = np.random.default_rng(0)
     x = (rng.random((cases, width)) < 0.3).astype(np.float32)
     label = (x[:, :4] * 3 + rng.gumbel(size=(cases, 4))).argmax(axis=1)
     x = x if dense else sparse.csr_array(x)
-    scaling = probes.scalings(x)[1]
+    scaling = scalings(x)[1]
     truth = sparse.csr_array(np.eye(4, dtype=np.float32)[label])
     plain = scaling(x) if dense else scaling(x).toarray()
-    return x, plain, label, (scaling(x), truth, scaling, *probes._directions(scaling(x)))
+    return x, plain, label, ranking._Problem.of(x, truth, scaling)
 
 
 @pytest.mark.parametrize(
     ("cases", "width", "dense"), [(300, 10, True), (300, 10, False), (30, 80, True), (30, 80, False)]
 )
 def test_ridge_and_softmax_probes(cases, width, dense):
-    x, plain, label, arguments = problem(cases, width, dense)
-    for penalty, probe in zip(probes.RIDGE_PENALTIES, probes._ridge_path(*arguments), strict=True):
+    x, plain, label, problem = four_classes(cases, width, dense)
+    for penalty, probe in zip(ranking.RIDGE_PENALTIES, ranking._ridge_path(problem), strict=True):
         np.testing.assert_allclose(
             probe.predict(x), Ridge(penalty).fit(plain, np.eye(4)[label]).predict(plain), atol=2e-3
         )
-    for penalty, probe in zip(probes.SOFTMAX_PENALTIES, probes._softmax_path(*arguments), strict=True):
-        reference = probes._penalised(LogisticRegression(tol=1e-8, max_iter=1000), penalty)
+    for penalty, probe in zip(ranking.SOFTMAX_PENALTIES, ranking._softmax_path(problem), strict=True):
+        reference = logistic._penalised(LogisticRegression(tol=1e-8, max_iter=1000), penalty)
         expected = reference.fit(plain, label).predict_proba(plain)
         np.testing.assert_allclose(softmax(probe.predict(x), axis=1), expected, atol=2e-2)

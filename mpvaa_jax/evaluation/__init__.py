@@ -1,3 +1,8 @@
-"""Tasks, probes, metrics and the report."""
+"""Scores patient vectors on tasks, beside floors and baselines, and writes the report (§3).
+
+`run.py` is the place to start. `tasks/` turns a cohort into cases, and `labels/` has one class for each kind of
+label, which says how those cases are scored. `scoring.py` scores one method on one task, `comparison.py` does so for
+all of them, and `summary.py` and `report.py` present the scores.
+"""
 
 __all__: list[str] = []

@@ -7,61 +7,117 @@ from typing import Any
 
 import numpy as np
 from etils import epath
-from scipy import sparse
 
+from mpvaa_jax.arrays import split_time_keys, time_keys
 from mpvaa_jax.baselines.study import Method, Study, Vectors
 from mpvaa_jax.batching.cuts import Cuts
-from mpvaa_jax.evaluation.floors import boosted_probe
-from mpvaa_jax.evaluation.methods import digest
-from mpvaa_jax.evaluation.probes import logistic_probe
-from mpvaa_jax.evaluation.scoring import Score, Scorer
-from mpvaa_jax.evaluation.tasks import Task
+from mpvaa_jax.evaluation.digests import digest
+from mpvaa_jax.evaluation.labels.base import Score
+from mpvaa_jax.evaluation.scoring import Scorer
+from mpvaa_jax.evaluation.tasks.task import Task
 from mpvaa_jax.files import write_atomically
 from mpvaa_jax.progress import reporter
 
 _SCORING_VERSION = 3
 """Raise it when a probe, a metric or a baseline changes, so that kept scores are computed again."""
+_KEPT_DECIMALS = 7
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One method at one seed."""
+    """One method at one seed.
+
+    Attributes:
+        name: What metrics.json calls the method.
+        method: What makes its vectors. It is None for the floors that fit nothing.
+        seed: The seed that the method trains with.
+        identity: What its vectors depend on besides the data and the seed. If that is unknown it is None, and the
+            scores are never kept.
+        boosted: Whether its probe is gradient boosting.
+    """
 
     name: str
     method: Method | None
-    """None for the floors that fit nothing."""
     seed: int = 0
     identity: Any = ()
-    """What its vectors depend on besides the data and the seed. None if that is unknown: it is never kept."""
+    boosted: bool = False
+
+    def applies_to(self, task: Task) -> bool:
+        """Says whether the entry can be scored on a task.
+
+        Args:
+            task: The task.
+
+        Returns:
+            False if the entry is boosted and the task's kind of label has no boosting.
+        """
+        return task.labels.supports_boosting or not self.boosted
+
+
+def _distinct_cuts(tasks: list[Task]) -> tuple[Cuts, list[np.ndarray]]:
+    """Lists each cut of these tasks once, and finds each task's cases in that list."""
+    keys = [time_keys(task.cuts.visit, task.cuts.time) for task in tasks]
+    distinct_keys, rows = np.unique(np.concatenate(keys), return_inverse=True)
+    visit, time = split_time_keys(distinct_keys)
+    task_ends = np.cumsum([len(task.cuts) for task in tasks])
+    return Cuts(visit, time), np.split(rows, task_ends[:-1])
 
 
 class Comparison:
+    """Scores entries on a fixed set of tasks.
+
+    Args:
+        study: The cohort, its split and the settings.
+        tasks: The tasks.
+        folder: Where finished scores are kept, one JSON file for each entry and task.
+
+    Attributes:
+        scorers: Each task's scorer, by the task's name.
+    """
+
     def __init__(self, study: Study, tasks: list[Task], folder: epath.Path) -> None:
-        self._study, self._folder = study, folder
+        self._study = study
+        self._folder = folder
         self.scorers = {task.name: Scorer(study, task) for task in tasks}
         config = study.config
-        self._setting = digest(
-            _SCORING_VERSION, study.cohort.fingerprint, study.parts.astype(str), config.views, config.split.seed,
-            config.eval.bootstraps, config.eval.shots, config.eval.draws,
-        )  # fmt: skip
+        self._conditions = digest(
+            _SCORING_VERSION,
+            study.cohort.fingerprint,
+            study.parts.astype(str),
+            config.views,
+            config.split.seed,
+            config.eval.bootstraps,
+            config.eval.shots,
+            config.eval.draws,
+        )
 
     def _path(self, entry: Entry, task: Task) -> epath.Path:
-        labels = task.labels.indices if sparse.issparse(task.labels) else task.labels  # type: ignore[union-attr]
+        """Names a score's file after everything that the score depends on."""
         key = digest(
-            self._setting,
+            self._conditions,
             entry.name,
             entry.seed,
             entry.identity,
             task.name,
             task.cuts.visit,
             task.cuts.time,
-            labels,
+            task.labels.identity(),
         )
         return self._folder / f"{key}.json"
 
     def kept(self, entry: Entry) -> dict[str, Score]:
+        """Reads the scores that an earlier evaluation finished. A damaged file counts as missing.
+
+        Args:
+            entry: The method and its seed.
+
+        Returns:
+            The scores that there are, by task.
+        """
+        if entry.identity is None:
+            return {}
         scores = {}
-        for name, scorer in self.scorers.items() if entry.identity is not None else ():
+        for name, scorer in self.scorers.items():
             try:
                 scores[name] = json.loads(self._path(entry, scorer.task).read_bytes())
             except (FileNotFoundError, ValueError):
@@ -69,30 +125,43 @@ class Comparison:
         return scores
 
     def score(self, entry: Entry) -> dict[str, Score]:
+        """Scores an entry on every task that it applies to. The method is trained only if some score is not kept.
+
+        Args:
+            entry: The method and its seed.
+
+        Returns:
+            The scores, by task.
+        """
         scores = self.kept(entry)
-        boosted = entry.name == "counts-gbm"
-        waiting = [s for name, s in self.scorers.items() if name not in scores and (s.task.binary or not boosted)]
+        tasks = [scorer.task for scorer in self.scorers.values()]
+        waiting = [task for task in tasks if task.name not in scores and entry.applies_to(task)]
         if not waiting:
             return scores
-        vectors, rows = self._embed(entry, [scorer.task.cuts for scorer in waiting])
+        cuts, rows_by_task = _distinct_cuts(waiting)
+        vectors = self._embed(entry, cuts)
         with reporter().task(f"Scoring {entry.name}", len(waiting)) as advance:
-            for done, (scorer, own) in enumerate(zip(waiting, rows, strict=True), 1):
+            for done, (task, rows) in enumerate(zip(waiting, rows_by_task, strict=True), start=1):
+                scorer = self.scorers[task.name]
                 if entry.method is None:
-                    score = scorer.unfitted(history=entry.name == "history")
+                    score = scorer.unfitted(entry.name)
                 else:
-                    score = scorer.vectors(vectors[own], boosted_probe if boosted else logistic_probe)
-                text = json.dumps(score, default=lambda array: np.round(array, 7).tolist())
-                if entry.identity is not None:
-                    write_atomically(self._path(entry, scorer.task), text)
-                scores[scorer.task.name] = json.loads(text)
-                advance(done, scorer.task.name)
+                    score = scorer.vectors(vectors[rows], boosted=entry.boosted)
+                scores[task.name] = self._keep(entry, task, score)
+                advance(done, task.name)
         return scores
 
-    def _embed(self, entry: Entry, cuts: list[Cuts]) -> tuple[Vectors, list[np.ndarray]]:
-        """Vectors for each distinct cut, and each task's rows among them."""
-        distinct, place = np.unique(np.concatenate([c.visit + 1j * c.time for c in cuts]), return_inverse=True)
-        rows = np.split(place, np.cumsum([len(c) for c in cuts])[:-1])
+    def _embed(self, entry: Entry, cuts: Cuts) -> Vectors:
+        """Trains the entry's method at its seed, and gives a vector for each cut, or None if it has no method."""
         if entry.method is None:
-            return None, rows
-        study = dataclasses.replace(self._study, config=dataclasses.replace(self._study.config, seed=entry.seed))
-        return entry.method(study)(Cuts(distinct.real.astype(np.int64), distinct.imag)), rows
+            return None
+        config = dataclasses.replace(self._study.config, seed=entry.seed)
+        embed = entry.method(dataclasses.replace(self._study, config=config))
+        return embed(cuts)
+
+    def _keep(self, entry: Entry, task: Task, score: Score) -> Score:
+        """Stores a score, and returns it as it will be read back, so that fresh and kept scores are the same."""
+        text = json.dumps(score, default=lambda array: np.round(array, _KEPT_DECIMALS).tolist())
+        if entry.identity is not None:
+            write_atomically(self._path(entry, task), text)
+        return json.loads(text)

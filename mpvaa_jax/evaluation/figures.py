@@ -1,15 +1,16 @@
-"""The report's figures."""
+"""The report's figures that do not depend on a kind of label, and what all its figures share."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from mpvaa_jax.evaluation.floors import FLOORS
-from mpvaa_jax.evaluation.scoring import Score
+from mpvaa_jax.evaluation.metrics import Interval
 
 COLOURS = {
     "mpvaa": "#0b62a4",
@@ -18,77 +19,101 @@ COLOURS = {
     "history": "#2e8b57",
     "frequency": "#8c8c8c",
 }
-Metrics = dict[str, dict[str, dict[str, float]]]
-"""By method and metric."""
+"""The colours of the run and the floors. Other methods are dark grey."""
+PALE_GREY = "#bbbbbb"
+_DARK_GREY = "#333333"
+_PANEL_WIDTH = 3.3
+_LOSS_CURVES = (("loss", "training", COLOURS["mpvaa"]), ("validation_loss", "validation", COLOURS["counts"]))
+"""Each curve's key in the log, its label and its colour."""
+
+Metrics = dict[str, dict[str, Interval]]
+"""One task's intervals, by method and metric."""
 
 
-def _panels(count: int, height: float = 3.1, **options: Any) -> tuple[Figure, Any]:
-    figure = Figure((3.3 * count, height), layout="constrained")
-    return figure, figure.subplots(1, count, squeeze=False, **options)[0]
+def panels(count: int, height: float = 3.1, *, sharey: bool = False) -> tuple[Figure, list[Axes]]:
+    """Starts a figure with one row of panels.
 
+    Args:
+        count: How many panels.
+        height: The figure's height, in inches.
+        sharey: Whether the panels share their vertical axis.
 
-def binary_task(metrics: Metrics, scores: dict[str, list[Score]]) -> Figure:
-    """ROC, precision-recall, calibration and few-shot curves of the run and the floors."""
-    figure, (roc, precision, calibration, shots) = _panels(4)
-    sizes = [name for name in metrics["mpvaa"] if name.startswith("auroc@")] + ["auroc"]
-    for method, colour in COLOURS.items():
-        curves = scores[method][0]["curves"]
-        roc.plot(*curves["roc"], color=colour, label=method)
-        precision.plot(*curves["precision_recall"], color=colour)
-        if "calibration" in curves:
-            calibration.plot(*curves["calibration"], "o-", color=colour, markersize=3)
-        value, low, high = ([metrics[method][size][key] for size in sizes] for key in ("value", "low", "high"))
-        shots.plot(value, "o-", color=colour, markersize=3)
-        shots.fill_between(range(len(sizes)), low, high, color=colour, alpha=0.12, linewidth=0)
-    calibration.axline((0, 0), slope=1, color="#bbbbbb", linestyle=":")
-    roc.set(title="ROC", xlabel="false positive rate", ylabel="true positive rate")
-    precision.set(title="Precision and recall", xlabel="recall", ylabel="precision", ylim=(0, 1.02))
-    calibration.set(title="Calibration", xlabel="predicted", ylabel="observed")
-    shots.set(title="With few labels", xlabel="positives in training", ylabel="AUROC")
-    shots.set_xticks(range(len(sizes)), [size.partition("@")[2] or "all" for size in sizes])
-    roc.legend(loc="lower right")
-    return figure
+    Returns:
+        The figure, and its panels from left to right.
+    """
+    figure = Figure((_PANEL_WIDTH * count, height), layout="constrained")
+    grid = figure.subplots(1, count, squeeze=False, sharey=sharey)
+    return figure, list(grid.flat)
 
 
 def intervals(metrics: Metrics, methods: Sequence[str], names: Sequence[str]) -> Figure:
-    """One panel a metric, with each method's value and interval."""
-    figure, axes = _panels(len(names), 0.9 + 0.23 * len(methods), sharey=True)
+    """Draws one panel for each metric, with each method's value and interval, and a line at the run's value.
+
+    Args:
+        metrics: One task's intervals, which include those of "mpvaa".
+        methods: The methods to show, from top to bottom.
+        names: The metrics to show, from left to right.
+
+    Returns:
+        The figure.
+    """
+    figure, axes = panels(len(names), height=0.9 + 0.23 * len(methods), sharey=True)
     for axis, name in zip(axes, names, strict=True):
         axis.axvline(metrics["mpvaa"][name]["value"], color=COLOURS["mpvaa"], linewidth=0.6, linestyle=":")
         for place, method in enumerate(methods):
-            found, colour = metrics[method][name], COLOURS.get(method, "#333333")
-            axis.plot([found["low"], found["high"]], [place, place], color=colour)
-            axis.plot(found["value"], place, "s" if method in FLOORS else "o", color=colour, markersize=4)
-        axis.set(xlabel=name.upper() if name != "accuracy" else name)
+            interval = metrics[method][name]
+            colour = COLOURS.get(method, _DARK_GREY)
+            marker = "s" if method in FLOORS else "o"
+            axis.plot([interval["low"], interval["high"]], [place, place], color=colour)
+            axis.plot(interval["value"], place, marker, color=colour, markersize=4)
+        axis.set(xlabel=name if name == "accuracy" else name.upper())
     axes[0].set_yticks(range(len(methods)), methods)
     axes[0].invert_yaxis()
     return figure
 
 
+def _draw_losses(axis: Axes, log: list[dict[str, Any]], phase: str, title: str) -> None:
+    records = [record for record in log if record["phase"] == phase]
+    for key, label, colour in _LOSS_CURVES:
+        points = [(record["step"], record[key]) for record in records if key in record]
+        if points:
+            steps, losses = np.transpose(points)
+            axis.plot(steps, losses, "o-", markersize=2, label=label, color=colour)
+    axis.set(title=title, xlabel="step")
+    if axis.lines:
+        axis.legend()
+    else:
+        axis.text(0.5, 0.5, "not logged", ha="center", transform=axis.transAxes)
+
+
+def _draw_map(figure: Figure, axis: Axes, patients: pd.DataFrame, colour_by: str) -> None:
+    values = patients[colour_by]
+    if values.notna().any():
+        # A few extreme patients would otherwise use up the colour scale.
+        highest = values.quantile(0.98)
+        dots = axis.scatter(patients.x, patients.y, s=5, linewidths=0, c=values, plotnonfinite=True, vmax=highest)
+        dots.set_cmap(dots.get_cmap().with_extremes(bad=PALE_GREY))
+        figure.colorbar(dots, ax=axis)
+    else:
+        axis.scatter(patients.x, patients.y, s=5, linewidths=0)
+    axis.set(title=f"Patients, by {colour_by}", xlabel="component 1", ylabel="component 2")
+    axis.xaxis.set_major_locator(NullLocator())
+    axis.yaxis.set_major_locator(NullLocator())
+
+
 def training(log: list[dict[str, Any]], patients: pd.DataFrame) -> Figure:
-    """The loss curves, and a map of patients."""
-    figure, (graph, model, *maps) = _panels(4)
-    for axis, phase, title in ((graph, "graph", "Graph autoencoder loss"), (model, "model", "Model loss")):
-        for name, label, colour in (
-            ("loss", "training", COLOURS["mpvaa"]),
-            ("validation_loss", "validation", COLOURS["counts"]),
-        ):
-            points = [(record["step"], record[name]) for record in log if record["phase"] == phase and name in record]
-            if points:
-                axis.plot(*np.transpose(points), "o-", markersize=2, label=label, color=colour)
-        axis.set(title=title, xlabel="step")
-        if axis.lines:
-            axis.legend()
-        else:
-            axis.text(0.5, 0.5, "not logged", ha="center", transform=axis.transAxes)
-    for axis, name in zip(maps, ("age", "visits"), strict=True):
-        known = patients[name].notna().any()
-        shade = {"c": patients[name], "plotnonfinite": True, "vmax": patients[name].quantile(0.98)} if known else {}
-        dots = axis.scatter(patients.x, patients.y, s=5, linewidths=0, **shade)
-        if known:
-            dots.set_cmap(dots.get_cmap().with_extremes(bad="#bbbbbb"))
-            figure.colorbar(dots, ax=axis)
-        axis.set(title=f"Patients, by {name}", xlabel="component 1", ylabel="component 2")
-        axis.xaxis.set_major_locator(NullLocator())
-        axis.yaxis.set_major_locator(NullLocator())
+    """Draws the loss curves of both phases, and the map of patients by age and by number of visits.
+
+    Args:
+        log: The records of the run's training log.
+        patients: What `map_patients` gave.
+
+    Returns:
+        The figure.
+    """
+    figure, (graph_loss, model_loss, by_age, by_visits) = panels(4)
+    _draw_losses(graph_loss, log, "graph", "Graph autoencoder loss")
+    _draw_losses(model_loss, log, "model", "Model loss")
+    _draw_map(figure, by_age, patients, "age")
+    _draw_map(figure, by_visits, patients, "visits")
     return figure

@@ -1,71 +1,71 @@
-"""What any vectors must beat: frequency, the patient's own history, and counts."""
+"""What any vectors must beat: frequency, the patient's own history, and counts.
 
-import copy
+`frequency` and `history` fit nothing, so each kind of label scores them itself. `counts` and `counts-gbm` are the
+vectors of this module, under the usual probe and under boosting.
+"""
+
 import functools
-from collections.abc import Iterator
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Int
 from scipy import sparse
-from sklearn.ensemble import HistGradientBoostingClassifier
 
-from mpvaa_jax.baselines.study import Study, Vectors
+from mpvaa_jax.arrays import pair_keys, split_pair_keys
+from mpvaa_jax.baselines.study import Embedder, Study
 from mpvaa_jax.batching.cuts import Cuts
 from mpvaa_jax.batching.histories import count_matrix, select_tokens
-from mpvaa_jax.evaluation.probes import Judge, Probe, best_of
+from mpvaa_jax.views.timeline import Timeline
 
 FLOORS = ("frequency", "history", "counts", "counts-gbm")
-_GBM_COLUMNS = 2000
-_GBM_LEAVES = (4, 12, 31)
-_GBM_ROUND = 40
-_GBM_ROUNDS = 12
+
+
+def _visit_counts(timeline: Timeline, cuts: Cuts) -> Int[np.ndarray, " cuts"]:
+    """Counts the visits of each history that have a code known by its cut."""
+    cut_of_token, visit_of_token, _ = select_tokens(timeline, cuts)
+    cut_of_visit, _ = split_pair_keys(np.unique(pair_keys(cut_of_token, visit_of_token)))
+    return np.bincount(cut_of_visit, minlength=len(cuts))
 
 
 def count_vectors(study: Study, cuts: Cuts) -> sparse.csr_array:
-    """log(1 + count) / sqrt(visits) of each code and lab result, mean demographics, and log(visits)."""
+    """Describes each history by counting what is in it.
+
+    Args:
+        study: The cohort and its split. Training patients decide which codes and lab results have a column.
+        cuts: Where the histories end. Each must have a code.
+
+    Returns:
+        The vectors, [cuts, width]. The columns are log(1 + count) / sqrt(visits) of each code and then of each lab
+        result, the share of visits with each demographic feature, and log(visits).
+    """
     timeline = study.timeline
-    dem, lab, _ = timeline.vocabulary.feature_counts
-    cut, visit, _ = select_tokens(timeline, cuts)
-    visits = np.bincount(np.unique((cut << 32) | visit) >> 32, minlength=len(cuts))
-    counts = sparse.hstack(
+    demographic_width, lab_width, _ = timeline.vocabulary.feature_counts
+    visits = _visit_counts(timeline, cuts)
+    codes_and_labs = sparse.hstack(
         [
             count_matrix(timeline, cuts, timeline.tokens, len(timeline.vocabulary.codes)),
-            count_matrix(timeline, cuts, timeline.features["lab"], lab),
+            count_matrix(timeline, cuts, timeline.features["lab"], lab_width),
         ]
     )
-    columns = [
-        sparse.diags_array(visits**-0.5) @ counts.tocsr().log1p(),
-        sparse.diags_array(1 / visits) @ count_matrix(timeline, cuts, timeline.features["dem"], dem),
+    demographics = count_matrix(timeline, cuts, timeline.features["dem"], demographic_width)
+    blocks = [
+        sparse.diags_array(visits**-0.5) @ codes_and_labs.tocsr().log1p(),
+        sparse.diags_array(1 / visits) @ demographics,
         sparse.csr_array(np.log(visits)[:, None]),
     ]
-    matrix = sparse.hstack(columns, format="csr", dtype=np.float32)
+    vectors = sparse.hstack(blocks, format="csr", dtype=np.float32)
     # scikit-learn's solvers take 32-bit indices only.
-    return sparse.csr_array(
-        (matrix.data, matrix.indices.astype(np.int32), matrix.indptr.astype(np.int32)), matrix.shape
-    )
+    indices = vectors.indices.astype(np.int32)
+    row_starts = vectors.indptr.astype(np.int32)
+    return sparse.csr_array((vectors.data, indices, row_starts), vectors.shape)
 
 
-def boosted_probe(x: Vectors, labels: Bool[np.ndarray, " cases"], judge: Judge) -> Probe:
-    """Gradient boosting. Validation cases choose the size of the trees and how many there are."""
-    leaf = int(np.clip(len(labels) // 16, 2, 20))
-    used = np.bincount(x.indices, minlength=x.shape[1])
-    # A column in fewer cases than a leaf holds can never be split on.
-    columns = np.argsort(-used, kind="stable")[: np.clip((used >= leaf).sum(), 1, _GBM_COLUMNS)]
-    dense = x[:, columns].toarray()
+def counts(study: Study) -> Embedder:
+    """Offers `count_vectors` as a method.
 
-    def predict(model: HistGradientBoostingClassifier, x: Vectors) -> np.ndarray:
-        return model.decision_function(x[:, columns].toarray())
+    Args:
+        study: The cohort and its split.
 
-    def path(leaves: int) -> Iterator[Probe]:
-        model = HistGradientBoostingClassifier(
-            learning_rate=0.06, max_leaf_nodes=leaves, min_samples_leaf=leaf, l2_regularization=1.0, max_features=0.5,
-            early_stopping=False, warm_start=True, random_state=0,
-        )  # fmt: skip
-        for trees in range(_GBM_ROUND, _GBM_ROUND * _GBM_ROUNDS + 1, _GBM_ROUND):
-            grown = copy.deepcopy(model.set_params(max_iter=trees).fit(dense, labels))
-            yield Probe(functools.partial(predict, grown), f"{trees} trees of {leaves} leaves")
-
-    # Cases too few to fill the larger trees would grow the same ones again.
-    return best_of(
-        map(path, [n for n in _GBM_LEAVES if n == _GBM_LEAVES[0] or n * 20 <= len(labels)]), judge, patience=1
-    )
+    Returns:
+        A function from cuts to their count vectors.
+    """
+    return functools.partial(count_vectors, study)

@@ -1,21 +1,25 @@
-"""The run itself, its ablations and a user's own vectors, behind the baselines' protocol."""
+"""The run itself and its ablations (§3.6) behind the baselines' protocol, and the list of every method."""
 
 import dataclasses
-import hashlib
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from etils import epath
+from jaxtyping import Float
 
+from mpvaa_jax.baselines import BASELINES
 from mpvaa_jax.baselines.study import Embedder, Method, Study
 from mpvaa_jax.batching.cuts import Cuts
 from mpvaa_jax.batching.histories import warn_about_long
 from mpvaa_jax.config import Config
 from mpvaa_jax.embedding import Model
-from mpvaa_jax.errors import InputError
+from mpvaa_jax.evaluation.comparison import Entry
+from mpvaa_jax.evaluation.digests import digest, weights_digest
+from mpvaa_jax.evaluation.floors import counts
+from mpvaa_jax.evaluation.user_methods import of_user
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.tables import dates
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.training.trainer import train_run
 
@@ -23,15 +27,28 @@ PAPER_ABLATIONS = ("mmaa", "mmvaa", "vaa", "mpvaa-sin")
 ABLATIONS = (*PAPER_ABLATIONS, "no-graph", "no-dem", "no-lab", "no-notes", "mean-pool")
 
 
-def digest(*values: Any) -> str:
-    total = hashlib.sha256()
-    for value in values:
-        total.update(np.ascontiguousarray(value).tobytes() if isinstance(value, np.ndarray) else repr(value).encode())
-    return total.hexdigest()[:16]
-
-
 def ablated(config: Config, name: str) -> Config:
+    """Makes the one change to a config that an ablation stands for.
+
+    Args:
+        config: The run's own config.
+        name: One of `ABLATIONS`, or "mpvaa" for no change.
+
+    Returns:
+        The changed config.
+
+    Raises:
+        InputError: The change does not suit the config, as when it removes the only view.
+
+    Examples:
+        >>> ablated(mpvaa.Config(), "no-lab").model.views
+        ('dem', 'notes')
+    """
     views = config.model.views
+
+    def without(removed: str) -> dict[str, Any]:
+        return {"model.views": [view for view in views if view != removed]}
+
     changes: dict[str, dict[str, Any]] = {
         "mpvaa": {},
         "mmaa": {"model.views": views[:1], "model.pooling": "slots"},
@@ -39,30 +56,56 @@ def ablated(config: Config, name: str) -> Config:
         "vaa": {"model.pooling": "last"},
         "mpvaa-sin": {"model.positions": True},
         "no-graph": {"graph.scope": "none", "model.code_vectors": True},
+        "no-dem": without("dem"),
+        "no-lab": without("lab"),
+        "no-notes": without("notes"),
         "mean-pool": {"model.pooling": "mean"},
-        **{f"no-{view}": {"model.views": [v for v in views if v != view]} for view in ("dem", "lab", "notes")},
     }
     return config.replace(changes[name])
 
 
-def of_model(model: Model, cohort: Cohort) -> Embedder:
+def _of_model(model: Model, cohort: Cohort) -> Embedder:
+    """Encodes the cohort for a model, and gives a function from cuts to the model's vectors."""
     timeline = model.timeline(cohort)
 
-    def embed(cuts: Cuts) -> np.ndarray:
+    def embed(cuts: Cuts) -> Float[np.ndarray, "cuts width"]:
         warn_about_long(timeline, cuts)
         return model.vectors(model.batches_at(timeline, cuts))
 
     return embed
 
 
+def of_run(model: Model, study: Study) -> Embedder:
+    """Offers the model that is being evaluated as a method. A study encodes its cohort for it only once.
+
+    Args:
+        model: The trained model.
+        study: The cohort and its split.
+
+    Returns:
+        A function from cuts to the model's vectors.
+    """
+    return study.once("mpvaa", lambda: _of_model(model, study.cohort))
+
+
 def retrained(name: str, folder: epath.Path) -> Method:
-    """The run's own config and split with one change. Each is a run of its own, and resumes like one."""
+    """Makes a method that trains the run's own config again, on the same split, with one change.
+
+    Each is a run of its own, and resumes like one.
+
+    Args:
+        name: One of `ABLATIONS`, or "mpvaa" to change only the seed.
+        folder: The folder that holds such runs.
+
+    Returns:
+        The method.
+    """
 
     def method(study: Study) -> Embedder:
-        config = ablated(study.config, name).replace(
-            {"split.file": "", "runtime.distributed": False, "runtime.coordinator": ""}
-        )
-        cohort = dataclasses.replace(study.cohort, parts=dict(zip(study.cohort.patient_ids, study.parts, strict=True)))
+        config = ablated(study.config, name)
+        config = config.replace({"split.file": "", "runtime.distributed": False, "runtime.coordinator": ""})
+        parts = dict(zip(study.cohort.patient_ids, study.parts, strict=True))
+        cohort = dataclasses.replace(study.cohort, parts=parts)
         key = digest(
             config.views,
             config.graph,
@@ -72,50 +115,46 @@ def retrained(name: str, folder: epath.Path) -> Method:
             study.parts.astype(str),
         )
         run = RunFolder(folder / f"{name}-seed{config.seed}-{key[:8]}")
-        return of_model(train_run(cohort, config, run, store_vectors=False), study.cohort)
+        model = train_run(cohort, config, run, store_vectors=False)
+        return _of_model(model, study.cohort)
 
     return method
 
 
-def of_user(name: str, given: Any) -> Method:
-    def method(study: Study) -> Embedder:
-        cohort = study.cohort
-        if hasattr(given, "fit") and hasattr(given, "embed"):
-            given.fit(cohort.select(cohort.patient_ids[study.training]))
+def list_entries(
+    model: Model, config: Config, runs_folder: epath.Path, user_methods: Mapping[str, Any]
+) -> dict[str, list[Entry]]:
+    """Lists every method that an evaluation could score. Nothing is trained yet.
 
-        def embed(cuts: Cuts) -> np.ndarray:
-            visits = cohort.visits.iloc[cuts.visit].astype({"patient_id": str, "visit_id": str})
-            at: Any = "visits"
-            wanted = pd.MultiIndex.from_frame(visits[["patient_id", "visit_id"]])
-            if (visits.end.to_numpy() != cuts.time).any():
-                times = visits[["patient_id"]].assign(time=dates.timestamps(cuts.time) if cohort.dated else cuts.time)
-                at, wanted = times.drop_duplicates(), pd.MultiIndex.from_frame(times)
-            return _rows(
-                name,
-                given if isinstance(given, pd.DataFrame) else getattr(given, "embed", given)(cohort, at),
-                wanted,
-            )
+    Args:
+        model: The model that is being evaluated. It stands for "mpvaa" at the first seed.
+        config: Its config, with the `eval` settings.
+        runs_folder: Where the ablations and the other seeds of "mpvaa" are trained.
+        user_methods: The user's own methods by name, each as `of_user` takes it.
 
-        return embed
+    Returns:
+        Each method's entries, one for each seed, in the order of the report.
+    """
+    seeds = range(config.seed, config.seed + config.eval.seeds)
+    run_settings = (config.graph, config.model, config.train)
+    baseline_settings = (config.model.width, config.eval.baseline_steps, config.eval.hierarchy)
 
-    return method
+    def retrained_entry(name: str, seed: int) -> Entry:
+        return Entry(name, retrained(name, runs_folder), seed, run_settings)
 
-
-def _rows(name: str, table: Any, wanted: pd.MultiIndex) -> np.ndarray:
-    levels = list(wanted.names)
-    if isinstance(table, pd.DataFrame) and set(levels) <= set(table.index.names):
-        table = table.reset_index()
-    if not isinstance(table, pd.DataFrame) or not set(levels) <= set(table.columns):
-        raise InputError(f"The vectors of {name!r} must be a DataFrame indexed by {' and '.join(levels)}.")
-    table = table.astype({level: str for level in levels if level != "time"}).set_index(levels)
-    if not table.index.is_unique:
-        raise InputError(f"The vectors of {name!r} repeat a {levels[1]}.")
-    row = table.index.get_indexer(wanted)
-    if (row < 0).any():
-        raise InputError(
-            f"The vectors of {name!r} lack {(row < 0).sum():,} of the cases, such as {wanted[row < 0][0]}."
-        )
-    vectors = table.to_numpy(np.float32)[row]
-    if not np.isfinite(vectors).all():
-        raise InputError(f"The vectors of {name!r} are not all finite.")
-    return vectors
+    the_run = Entry("mpvaa", functools.partial(of_run, model), seeds[0], weights_digest(model.params))
+    other_seeds = [retrained_entry("mpvaa", seed) for seed in seeds[1:]]
+    entries = {
+        "mpvaa": [the_run, *other_seeds],
+        "frequency": [Entry("frequency", None)],
+        "history": [Entry("history", None)],
+        "counts": [Entry("counts", counts)],
+        "counts-gbm": [Entry("counts-gbm", counts, boosted=True)],
+    }
+    for name, given in user_methods.items():
+        entries[name] = [Entry(name, of_user(name, given), identity=None)]
+    for name, method in BASELINES.items():
+        entries[name] = [Entry(name, method, seed, baseline_settings) for seed in seeds]
+    for name in ABLATIONS:
+        entries[name] = [retrained_entry(name, seed) for seed in seeds]
+    return entries

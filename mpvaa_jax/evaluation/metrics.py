@@ -1,81 +1,210 @@
-"""Metrics under many weightings of the cases at once, which is what makes the bootstrap cheap."""
+"""Metrics under many weightings of the cases at once, which is what makes the bootstrap cheap.
+
+`ndcg` implements Eqs. 22-23.
+"""
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 from scipy import sparse
 
 CUTOFFS = (5, 15, 25)
+"""How many of the best-scored codes a ranking metric looks at."""
 Weights = Float[np.ndarray, "cases replicates"]
+"""How many times each case counts in each bootstrap replicate. Replicate 0 is the sample itself."""
 Replicates = Float[np.ndarray, " replicates"]
+"""A metric's value in each bootstrap replicate. The first is its value on the sample itself."""
+Interval = dict[str, float]
+"""A metric's `value`, and the `low` and `high` ends of its 95% interval."""
+DECIMALS = 6
+"""How many decimals metrics.json gives."""
+
+# A case is a positive, a negative that scores between two positives, or a negative that ties with a positive.
+_POSITIVE = 0
+_BETWEEN = 1
+_TIED = 2
+_ROLES = 3
 
 
 def bootstrap_weights(patient: Int[np.ndarray, " cases"], replicates: int, seed: int) -> Weights:
-    """Patients drawn with replacement, each with all their cases. Column 0 is the sample itself."""
-    patients, place = np.unique(patient, return_inverse=True)
-    rng, count = np.random.default_rng(seed), len(patients)
-    drawn = [np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(replicates)]
-    return np.ascontiguousarray(np.array([np.ones(count), *drawn], np.float32).T)[place]
+    """Draws patients with replacement, each with all their cases.
+
+    Args:
+        patient: Whose each case is, [cases].
+        replicates: How many samples to draw.
+        seed: The seed of the draws.
+
+    Returns:
+        How many times each case was drawn, [cases, 1 + replicates]. Column 0 is the sample itself, all ones.
+    """
+    patients, patient_of_case = np.unique(patient, return_inverse=True)
+    count = len(patients)
+    rng = np.random.default_rng(seed)
+    times_drawn: list[np.ndarray] = [np.ones(count)]
+    for _ in range(replicates):
+        drawn = rng.integers(count, size=count)
+        times_drawn.append(np.bincount(drawn, minlength=count))
+    by_patient = np.ascontiguousarray(np.array(times_drawn, np.float32).T)
+    return by_patient[patient_of_case]
 
 
-def _by_score(labels: np.ndarray, scores: np.ndarray, weights: Weights) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _weights_by_level(
+    labels: Bool[np.ndarray, " cases"], scores: Float[np.ndarray, " cases"], weights: Weights
+) -> tuple[
+    Float[np.ndarray, "levels replicates"],
+    Float[np.ndarray, "levels replicates"],
+    Float[np.ndarray, "levels replicates"],
+]:
     """At each positive's score, highest first: the weight of positives there, negatives above, and negatives there."""
     levels = np.unique(-scores[labels])
     level = np.searchsorted(levels, -scores)
-    tied = np.append(levels, np.nan)[level] == -scores
-    row = np.where(labels, 0, np.where(tied, 2, 1)) * (len(levels) + 1) + level
-    sums = sparse.csr_array(
-        (np.ones(len(row), np.float32), (row, np.arange(len(row)))), (3 * len(levels) + 3, len(row))
+    is_tied = np.append(levels, np.nan)[level] == -scores
+    role = np.where(labels, _POSITIVE, np.where(is_tied, _TIED, _BETWEEN))
+
+    # Each role has a bin for each level, and a last one for the negatives below every positive, which is dropped.
+    bins_per_role = len(levels) + 1
+    bin_of_case = role * bins_per_role + level
+    cases = len(labels)
+    membership = sparse.csr_array(
+        (np.ones(cases, np.float32), (bin_of_case, np.arange(cases))), (_ROLES * bins_per_role, cases)
     )
-    positive, between, equal = (sums @ weights).reshape(3, len(levels) + 1, -1)[:, :-1].astype(float)
-    return positive, np.cumsum(between + equal, axis=0) - equal, equal
+    totals = (membership @ weights).reshape(_ROLES, bins_per_role, -1)
+    positive, between, tied = totals[:, :-1].astype(float)
+    above = np.cumsum(between + tied, axis=0) - tied
+    return positive, above, tied
 
 
 def ranking_quality(
     labels: Bool[np.ndarray, " cases"], scores: Float[np.ndarray, " cases"], weights: Weights | None = None
 ) -> tuple[Replicates, Replicates]:
-    """AUROC and average precision. NaN in a replicate that lacks a class."""
-    weights = np.ones((len(labels), 1), np.float32) if weights is None else weights
-    positive, above, equal = _by_score(labels, scores, weights)
-    positives, negatives = positive.sum(axis=0), (~labels).astype(np.float32) @ weights
-    found = np.cumsum(positive, axis=0)
+    """Measures how well scores put the positive cases above the negative ones.
+
+    Args:
+        labels: Which cases are positive, [cases].
+        scores: Higher for a case that is more likely positive, [cases].
+        weights: The bootstrap, [cases, replicates]. Without it there is one replicate, the sample itself.
+
+    Returns:
+        AUROC and average precision, each [replicates]. AUROC is NaN in a replicate that lacks either class, and
+        average precision in one that lacks positives.
+
+    Examples:
+        >>> auroc, _ = ranking_quality(np.array([True, False, True, False]), np.array([4.0, 3.0, 2.0, 1.0]))
+        >>> auroc
+        array([0.75])
+    """
+    if weights is None:
+        weights = np.ones((len(labels), 1), np.float32)
+    positive, above, tied = _weights_by_level(labels, scores, weights)
+    positives = positive.sum(axis=0)
+    negatives = (~labels).astype(np.float32) @ weights
+    true_calls = np.cumsum(positive, axis=0)
     with np.errstate(invalid="ignore", divide="ignore"):
-        auroc = 1 - (positive * (above + equal / 2)).sum(axis=0) / (positives * negatives)
-        return auroc, (positive * found / np.maximum(found + above + equal, 1e-9)).sum(axis=0) / positives
+        misordered_pairs = (positive * (above + tied / 2)).sum(axis=0)
+        auroc = 1 - misordered_pairs / (positives * negatives)
+        calls = np.maximum(true_calls + above + tied, 1e-9)
+        average_precision = (positive * true_calls / calls).sum(axis=0) / positives
+    return auroc, average_precision
 
 
-def mean(values: Float[np.ndarray, " cases"], weights: Weights) -> Replicates:
-    return (values.astype(np.float32) @ weights).astype(float) / weights.sum(axis=0)
+def mean(values: Shaped[np.ndarray, " cases"], weights: Weights) -> Replicates:
+    """Averages a value of each case in every replicate.
+
+    Args:
+        values: Numbers or booleans, [cases].
+        weights: The bootstrap, [cases, replicates].
+
+    Returns:
+        The weighted means, [replicates].
+    """
+    totals = values.astype(np.float32) @ weights
+    return totals.astype(float) / weights.sum(axis=0)
 
 
 def best_threshold(labels: Bool[np.ndarray, " cases"], scores: Float[np.ndarray, " cases"]) -> float:
-    """The score above which calling a case positive is most often right."""
+    """Finds the score above which calling a case positive is most often right.
+
+    Args:
+        labels: Which cases are positive, [cases].
+        scores: Higher for a case that is more likely positive, [cases].
+
+    Returns:
+        A threshold halfway between two scores, or an infinite one if it is best to call every case the same.
+    """
     levels, level = np.unique(scores, return_inverse=True)
-    gain = np.concatenate([[0], np.cumsum(np.bincount(level, np.where(labels, -1, 1)))])
-    return float(np.concatenate([[-np.inf], (levels[:-1] + levels[1:]) / 2, [np.inf]])[gain.argmax()])
+    midpoints = (levels[:-1] + levels[1:]) / 2
+    thresholds = np.concatenate([[-np.inf], midpoints, [np.inf]])
+    # Raising the threshold past a level makes its negatives right and its positives wrong.
+    gain_at_level = np.bincount(level, np.where(labels, -1, 1))
+    gain = np.concatenate([[0], np.cumsum(gain_at_level)])
+    return float(thresholds[gain.argmax()])
 
 
 def top_hits(scores: Float[np.ndarray, "cases codes"], truth: sparse.csr_array) -> Bool[np.ndarray, "cases ranks"]:
-    """Whether each of the best-scored codes is true. Ties fall by the scores and the columns alone."""
+    """Says whether each of a case's best-scored codes is true.
+
+    Ties fall by the scores and the columns alone, and never by the truth.
+
+    Args:
+        scores: Higher for a code that is more likely true, [cases, codes].
+        truth: Nonzero for the true codes, [cases, codes].
+
+    Returns:
+        The hits, best-scored code first, [cases, ranks]. There are as many ranks as the largest of `CUTOFFS`, or as
+        there are codes if those are fewer.
+    """
     ranks = min(max(CUTOFFS), scores.shape[1])
-    top = np.sort(np.argpartition(-scores, ranks - 1, axis=1)[:, :ranks], axis=1)
-    top = np.take_along_axis(top, np.argsort(-np.take_along_axis(scores, top, 1), axis=1, kind="stable"), 1)
-    return np.take_along_axis(truth.astype(bool).toarray(), top, 1)
+    top_codes = np.sort(np.argpartition(-scores, ranks - 1, axis=1)[:, :ranks], axis=1)
+    top_scores = np.take_along_axis(scores, top_codes, axis=1)
+    best_first = np.argsort(-top_scores, axis=1, kind="stable")
+    ranked_codes = np.take_along_axis(top_codes, best_first, axis=1)
+    return np.take_along_axis(truth.astype(bool).toarray(), ranked_codes, axis=1)
 
 
 def ndcg(
     hits: Bool[np.ndarray, "cases ranks"], relevant: Int[np.ndarray, " cases"], cutoff: int
 ) -> Float[np.ndarray, " cases"]:
-    """Eqs. 22-23, with binary relevance."""
+    """Computes the normalised discounted cumulative gain (Eqs. 22-23), with binary relevance.
+
+    Args:
+        hits: What `top_hits` gave, [cases, ranks].
+        relevant: How many true codes each case has, at least 1, [cases].
+        cutoff: How many ranks count.
+
+    Returns:
+        Each case's gain as a share of the best possible, [cases].
+
+    Examples:
+        >>> ndcg(np.array([[True, False, False], [False, False, True]]), np.array([1, 1]), cutoff=3)
+        array([1. , 0.5])
+    """
     discount = 1 / np.log2(np.arange(cutoff) + 2)
-    return hits[:, :cutoff] @ discount[: hits.shape[1]] / np.cumsum(discount)[np.minimum(relevant, cutoff) - 1]
+    gain = hits[:, :cutoff] @ discount[: hits.shape[1]]
+    best_gain = np.cumsum(discount)[np.minimum(relevant, cutoff) - 1]
+    return gain / best_gain
 
 
-def interval(replicates: Replicates) -> dict[str, float]:
-    """The value, and its 95% percentile interval."""
-    drawn = replicates[1:][np.isfinite(replicates[1:])]
-    low, high = np.percentile(drawn, [2.5, 97.5]) if len(drawn) else (replicates[0], replicates[0])
+def interval(replicates: Replicates) -> Interval:
+    """Sums up a metric's replicates as its value and its 95% percentile interval.
+
+    Args:
+        replicates: The value on the sample itself, and then on each drawn one, [replicates]. Drawn values that are
+            not finite are left out, and if none is left the interval is the value alone.
+
+    Returns:
+        `value`, `low` and `high`, rounded.
+
+    Examples:
+        >>> interval(np.array([0.5, 0.4, np.nan, 0.6]))
+        {'value': 0.5, 'low': 0.405, 'high': 0.595}
+    """
+    value = replicates[0]
+    drawn = replicates[1:]
+    drawn = drawn[np.isfinite(drawn)]
+    low = high = value
+    if len(drawn):
+        low, high = np.percentile(drawn, [2.5, 97.5])
     return {
-        "value": round(float(replicates[0]), 6),
-        "low": round(float(low), 6),
-        "high": round(float(high), 6),
+        "value": round(float(value), DECIMALS),
+        "low": round(float(low), DECIMALS),
+        "high": round(float(high), DECIMALS),
     }

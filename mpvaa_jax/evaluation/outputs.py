@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 from etils import epath
 
 from mpvaa_jax.baselines import BASELINES
+from mpvaa_jax.evaluation.labels.ranking import NDCG_METRICS
 from mpvaa_jax.evaluation.methods import ABLATIONS
 from mpvaa_jax.evaluation.tasks import TASKS
 from mpvaa_jax.files import OutputFolder
@@ -13,38 +15,77 @@ from mpvaa_jax.pages import is_own_page
 
 METRICS_FILE = "metrics.json"
 REPORT_FILE = "report.html"
+FIGURE_FORMATS = ("png", "pdf")
 _TABLES = ("metrics", "against_best_floor", "against_mpvaa", "groups", "cohort")
-BINARY_METRICS = ("auroc", "accuracy", "auprc")
-RANKING_METRICS = ("ndcg@5", "ndcg@15", "ndcg@25")
+_HEART_METRICS = ("auroc", "accuracy", "auprc")
+
+
+@dataclass(frozen=True)
+class PaperFigure:
+    """One of the paper's figures of results, which the report draws again.
+
+    Attributes:
+        number: Its number in the paper.
+        title: Its title in the report.
+        task: The task that it shows.
+        metrics: The metric of each panel.
+        rivals: The methods that the run is compared with.
+    """
+
+    number: int
+    title: str
+    task: str
+    metrics: tuple[str, ...]
+    rivals: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        """The name of its files, without a suffix."""
+        return f"figure{self.number}"
+
+    def can_be_drawn(self, methods: Mapping[str, Iterable[str]]) -> bool:
+        """Says whether any of its rivals is scored on its task.
+
+        Args:
+            methods: The names of the methods that are scored, by task.
+
+        Returns:
+            Whether one is.
+        """
+        return any(method in self.rivals for method in methods.get(self.task, ()))
+
+
 PAPER_FIGURES = (
-    (2, "Heart failure, against the baselines", "heart_failure_paper", BINARY_METRICS, tuple(BASELINES)),
-    (3, "Next diagnoses, against the baselines", "next_diagnoses", RANKING_METRICS, tuple(BASELINES)),
-    (4, "Heart failure, against the ablations", "heart_failure_paper", BINARY_METRICS, ABLATIONS),
-    (5, "Next diagnoses, against the ablations", "next_diagnoses", RANKING_METRICS, ABLATIONS),
+    PaperFigure(2, "Heart failure, against the baselines", "heart_failure_paper", _HEART_METRICS, tuple(BASELINES)),
+    PaperFigure(3, "Next diagnoses, against the baselines", "next_diagnoses", NDCG_METRICS, tuple(BASELINES)),
+    PaperFigure(4, "Heart failure, against the ablations", "heart_failure_paper", _HEART_METRICS, ABLATIONS),
+    PaperFigure(5, "Next diagnoses, against the ablations", "next_diagnoses", NDCG_METRICS, ABLATIONS),
 )
 
 
 def output_names(methods: Mapping[str, Iterable[str]]) -> list[str]:
-    """Lists the files that an evaluation may write, relative to its folder.
+    """Lists the files that an evaluation may write.
 
     Args:
         methods: The names of the methods that are scored, by task.
+
+    Returns:
+        The files' names, relative to the evaluation's folder.
     """
-    figures = ["training", *(f"task_{task}" for task in methods)]
-    for number, _, task, _, rivals in PAPER_FIGURES:
-        if set(rivals) & set(methods.get(task, ())):
-            figures.append(f"figure{number}")
-    return [
-        METRICS_FILE,
-        REPORT_FILE,
-        *(f"tables/{table}.csv" for table in _TABLES),
-        *(f"figures/{figure}.{suffix}" for figure in figures for suffix in ("png", "pdf")),
-        *(f"predictions/{task}.parquet" for task in methods if task not in TASKS),
-    ]
+    figures = ["training"]
+    figures += [f"task_{task}" for task in methods]
+    figures += [figure.name for figure in PAPER_FIGURES if figure.can_be_drawn(methods)]
+
+    names = [METRICS_FILE, REPORT_FILE]
+    names += [f"tables/{table}.csv" for table in _TABLES]
+    for figure in figures:
+        names += [f"figures/{figure}.{suffix}" for suffix in FIGURE_FORMATS]
+    names += [f"predictions/{task}.parquet" for task in methods if task not in TASKS]
+    return names
 
 
 def _written_without_a_ledger(folder: epath.Path) -> list[str]:
-    """The files that go with the folder's metrics.json, if an evaluation wrote that."""
+    """Lists the files that go with the folder's metrics.json, if an evaluation wrote that."""
     try:
         results = json.loads((folder / METRICS_FILE).read_bytes())
     except (OSError, ValueError):
@@ -56,9 +97,18 @@ def _written_without_a_ledger(folder: epath.Path) -> list[str]:
     for file in (folder / "predictions").glob("*.parquet"):
         if b"predicted_boolean_probability" in file.read_bytes() and (folder / "scores").exists():
             names.append(f"predictions/{file.name}")
-    return [name for name in names if name != REPORT_FILE or is_own_page(folder / name)]
+    if not is_own_page(folder / REPORT_FILE):
+        names.remove(REPORT_FILE)
+    return names
 
 
 def output_folder(path: epath.Path) -> OutputFolder:
-    """Opens the folder that an evaluation writes to."""
+    """Opens the folder that an evaluation writes to.
+
+    Args:
+        path: The folder, which need not exist yet.
+
+    Returns:
+        A folder that replaces only what an evaluation wrote.
+    """
     return OutputFolder(path, _written_without_a_ledger)

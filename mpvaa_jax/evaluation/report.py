@@ -1,4 +1,4 @@
-"""report.html, with its figures as PNG and PDF and its tables as CSV."""
+"""Writes report.html, with its figures as PNG and PDF and its tables as CSV."""
 
 from typing import Any
 
@@ -8,87 +8,133 @@ from matplotlib.figure import Figure
 from mpvaa_jax import pages
 from mpvaa_jax.embedding.tables import spreadsheet_csv
 from mpvaa_jax.evaluation import figures
-from mpvaa_jax.evaluation.floors import FLOORS
-from mpvaa_jax.evaluation.outputs import PAPER_FIGURES, RANKING_METRICS, REPORT_FILE
+from mpvaa_jax.evaluation.outputs import FIGURE_FORMATS, PAPER_FIGURES, REPORT_FILE, PaperFigure
 from mpvaa_jax.evaluation.summary import Scores
+from mpvaa_jax.evaluation.tasks.task import Task
 from mpvaa_jax.files import OutputFolder
 
 PAPER_COHORT = {
-    "patients": 7499, "visits": 19_911, "visits a patient": 2.66, "diagnoses a visit": 13.1,
-    "most diagnoses in a visit": 39, "distinct codes": 11_135, "distinct diagnosis codes": 4894,
-    "distinct procedure codes": 2032, "distinct medication codes": 4209,
-}  # fmt: skip
+    "patients": 7499,
+    "visits": 19_911,
+    "visits a patient": 2.66,
+    "diagnoses a visit": 13.1,
+    "most diagnoses in a visit": 39,
+    "distinct codes": 11_135,
+    "distinct diagnosis codes": 4894,
+    "distinct procedure codes": 2032,
+    "distinct medication codes": 4209,
+}
+"""The paper's Tables 1 and 2."""
+_INTERVAL_COLUMNS = ("value", "low", "high")
+
+
+class _FigureFiles:
+    """The `figures/` folder of one evaluation."""
+
+    def __init__(self, output: OutputFolder) -> None:
+        self._output = output
+        self._written: set[str] = set()
+
+    def save(self, name: str, figure: Figure) -> str:
+        """Writes a figure in every format, and returns an address that holds its PNG."""
+        pictures = {suffix: pages.picture(figure, suffix) for suffix in FIGURE_FORMATS}
+        for suffix, picture in pictures.items():
+            file = f"figures/{name}.{suffix}"
+            self._output.write(file, picture)
+            self._written.add(file)
+        return pages.data_address(pictures["png"])
+
+    def remove_earlier(self) -> None:
+        """Deletes the figures of an earlier evaluation, which would no longer match metrics.json."""
+        self._output.remove_others("figures", self._written)
+
+
+def _draw_paper_figure(paper_figure: PaperFigure, metrics: figures.Metrics) -> Figure:
+    wanted = ("mpvaa", *paper_figure.rivals, "history", "counts")
+    scored = [method for method in wanted if method in metrics]
+    return figures.intervals(metrics, scored, paper_figure.metrics)
+
+
+def _metrics_table(section: dict[str, Any], *extra_columns: str) -> pd.DataFrame:
+    """Flattens a section of metrics.json to a row for each task, method and metric."""
+    rows = []
+    for task, by_method in section.items():
+        for method, by_metric in by_method.items():
+            for metric, interval in by_metric.items():
+                rows.append({"task": task, "method": method, "metric": metric, **interval})
+    return pd.DataFrame(rows, columns=["task", "method", "metric", *_INTERVAL_COLUMNS, *extra_columns])
+
+
+def _groups_table(section: dict[str, Any]) -> pd.DataFrame:
+    """Flattens the `groups` section to a row for each task, group and method."""
+    rows = []
+    for task, by_group in section.items():
+        for name, group in by_group.items():
+            for method, interval in group["methods"].items():
+                rows.append({"task": task, "group": name, "cases": group["cases"], "method": method, **interval})
+    return pd.DataFrame(rows, columns=["task", "group", "cases", "method", *_INTERVAL_COLUMNS])
+
+
+def _cohort_table(returning: dict[str, Any]) -> pd.DataFrame:
+    rows = [(statistic, returning[statistic], in_paper) for statistic, in_paper in PAPER_COHORT.items()]
+    return pd.DataFrame(rows, columns=["statistic", "this cohort", "the paper"], dtype=object)
+
+
+def _write_tables(output: OutputFolder, results: dict[str, Any]) -> None:
+    tables = {
+        "metrics": _metrics_table(results["tasks"]),
+        "against_best_floor": _metrics_table(results["differences"], "floor"),
+        "against_mpvaa": _metrics_table(results["against_mpvaa"]),
+        "groups": _groups_table(results["groups"]),
+        "cohort": _cohort_table(results["cohort"]["returning"]),
+    }
+    for name, table in tables.items():
+        output.write(f"tables/{name}.csv", spreadsheet_csv(table))
 
 
 def write_report(
     output: OutputFolder,
     results: dict[str, Any],
+    tasks: list[Task],
     scores: Scores,
     log: list[dict[str, Any]],
-    patients: pd.DataFrame,
+    patient_map: pd.DataFrame,
 ) -> None:
-    written = set()
+    """Writes the figures, the tables and the page.
 
-    def save(name: str, figure: Figure) -> str:
-        png = pages.picture(figure, "png")
-        for suffix, data in (("png", png), ("pdf", pages.picture(figure, "pdf"))):
-            output.write(f"figures/{name}.{suffix}", data)
-            written.add(f"figures/{name}.{suffix}")
-        return pages.data_address(png)
+    Args:
+        output: The evaluation's folder.
+        results: What metrics.json holds.
+        tasks: The tasks that were scored. Their labels draw their figures.
+        scores: The scores behind the results.
+        log: The records of the run's training log.
+        patient_map: What `map_patients` gave.
 
-    tasks, curves, comparisons = results["tasks"], {}, []
+    Raises:
+        InputError: A file would replace one that is not the program's own.
+    """
+    metrics = results["tasks"]
+    files = _FigureFiles(output)
+    task_images = {}
+    paper_images = []
     with pages.style():
-        for name, metrics in tasks.items():
-            binary = "auroc" in metrics["mpvaa"]
-            shown = [method for method in metrics if method == "mpvaa" or method in FLOORS]
-            figure = (
-                figures.binary_task(metrics, scores[name])
-                if binary
-                else figures.intervals(metrics, shown, RANKING_METRICS)
-            )
-            curves[name] = save(f"task_{name}", figure)
-        for number, title, task, names, rivals in PAPER_FIGURES:
-            present = tasks.get(task, {})
-            if any(method in present for method in rivals):
-                methods = [method for method in ("mpvaa", *rivals, "history", "counts") if method in present]
-                comparisons.append((number, title, save(f"figure{number}", figures.intervals(present, methods, names))))
-        training = save("training", figures.training(log, patients))
-    # Figures of an earlier evaluation would no longer match metrics.json.
-    output.remove_others("figures", written)
-    for name, table in _tables(results).items():
-        output.write(f"tables/{name}.csv", spreadsheet_csv(table))
+        for task in tasks:
+            figure = task.labels.figure(metrics[task.name], scores[task.name])
+            task_images[task.name] = files.save(f"task_{task.name}", figure)
+        for paper_figure in PAPER_FIGURES:
+            if paper_figure.can_be_drawn(metrics):
+                figure = _draw_paper_figure(paper_figure, metrics[paper_figure.task])
+                paper_images.append((paper_figure, files.save(paper_figure.name, figure)))
+        training_image = files.save("training", figures.training(log, patient_map))
+    files.remove_earlier()
+    _write_tables(output, results)
     page = pages.render(
         "report.html",
         results=results,
-        curves=curves,
-        comparisons=comparisons,
-        training=training,
-        paper=PAPER_COHORT,
+        labels_by_task={task.name: task.labels for task in tasks},
+        task_images=task_images,
+        paper_images=paper_images,
+        training_image=training_image,
+        paper_cohort=PAPER_COHORT,
     )
     output.write(REPORT_FILE, page)
-
-
-def _tables(results: dict[str, Any]) -> dict[str, pd.DataFrame]:
-    def long(section: str, *extra: str) -> pd.DataFrame:
-        rows = [
-            {"task": task, "method": method, "metric": metric} | found
-            for task, methods in results[section].items()
-            for method, metrics in methods.items()
-            for metric, found in metrics.items()
-        ]
-        return pd.DataFrame(rows, columns=["task", "method", "metric", "value", "low", "high", *extra])
-
-    groups = [
-        {"task": task, "group": group, "cases": own["cases"], "method": method} | found
-        for task, by_group in results["groups"].items()
-        for group, own in by_group.items()
-        for method, found in own["methods"].items()
-    ]
-    cohort = [(name, results["cohort"]["returning"][name], value) for name, value in PAPER_COHORT.items()]
-    return {
-        "metrics": long("tasks"),
-        "against_best_floor": long("differences", "floor"),
-        "against_mpvaa": long("against_mpvaa"),
-        "groups": pd.DataFrame(groups, columns=["task", "group", "cases", "method", "value", "low", "high"]),
-        "cohort": pd.DataFrame(cohort, columns=["statistic", "this cohort", "the paper"], dtype=object),
-    }

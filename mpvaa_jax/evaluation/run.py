@@ -1,39 +1,31 @@
 """A whole evaluation: the tasks, the methods, and the files in `RUN/eval/`."""
 
 import dataclasses
-import functools
-import io
 import json
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import jax
-import numpy as np
-import pandas as pd
 from etils import epath
 
-from mpvaa_jax.baselines import BASELINES, USE_NEXT_VISIT
-from mpvaa_jax.baselines.study import Embedder, Study
-from mpvaa_jax.batching.cuts import at_patients, has_code
+from mpvaa_jax.baselines import USE_NEXT_VISIT
+from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.config import Config
 from mpvaa_jax.embedding import Model
-from mpvaa_jax.errors import InputError, unknown, warn
+from mpvaa_jax.errors import InputError, warn
+from mpvaa_jax.evaluation.cohort import describe_cohort, map_patients
 from mpvaa_jax.evaluation.comparison import Comparison, Entry
-from mpvaa_jax.evaluation.floors import FLOORS, count_vectors
-from mpvaa_jax.evaluation.methods import ABLATIONS, PAPER_ABLATIONS, digest, of_model, of_user, retrained
+from mpvaa_jax.evaluation.digests import weights_digest
+from mpvaa_jax.evaluation.floors import FLOORS
+from mpvaa_jax.evaluation.methods import list_entries, of_run
 from mpvaa_jax.evaluation.outputs import METRICS_FILE, output_folder, output_names
+from mpvaa_jax.evaluation.predictions import write_predictions
 from mpvaa_jax.evaluation.report import write_report
-from mpvaa_jax.evaluation.scoring import Score
-from mpvaa_jax.evaluation.summary import Scores, describe_cohort, summarise
-from mpvaa_jax.evaluation.tasks import TASKS, Task, Unsupported, label_task
+from mpvaa_jax.evaluation.selection import select_methods, select_tasks
+from mpvaa_jax.evaluation.summary import Scores, summarise
 from mpvaa_jax.files import PathLike
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.tables import dates
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.splits import split_patients
-
-_MAP_PATIENTS = 2000
 
 
 def evaluate_model(
@@ -44,172 +36,129 @@ def evaluate_model(
     task_names: Sequence[str] | None,
     labels: Any,
     compare: Sequence[str] | str,
-    own: Mapping[str, Any],
+    user_methods: Mapping[str, Any],
 ) -> dict[str, Any]:
+    """Scores a model beside the floors and any other methods, and writes metrics.json, the predictions and the report.
+
+    Args:
+        model: A model that has a run folder.
+        cohort: The records to evaluate on.
+        config: The model's config, with the `eval` settings to use.
+        out: The folder to write to. None stands for `RUN/eval`.
+        task_names: The built-in tasks to score. None stands for all of them.
+        labels: The user's own labels, as `select_tasks` takes them.
+        compare: The baselines and ablations to train and score, or "all". Others are shown if their scores are kept.
+        user_methods: The user's own methods by name, each as `of_user` takes it.
+
+    Returns:
+        What metrics.json holds.
+
+    Raises:
+        InputError: The model has no run folder, a name is unknown, the user's labels or vectors are unusable, or an
+            output would replace a file that is not the program's own.
+    """
     if model.path is None:
         raise InputError("This model has no run folder, which evaluation needs for its split. Use mpvaa.train.")
     run = RunFolder.open(model.path)
-    folder, log = _results_folder(model, run, config, out), run.log()
+    folder = _results_folder(model, run, config, out)
+    log = run.log()
     output = output_folder(folder)
     output.check(output_names({}))
-    compared = _compared(compare, own)
-    if not run.source:
-        warn(f"{run.path} does not say who the model trained on. If they are in this cohort, the results are too good.")
-    # The stored split comes first, so whoever the model trained on is never a test case.
-    parts = split_patients(cohort, dataclasses.replace(config.split, file=""), run.parts if run.source else {})
-    study = Study(cohort, parts.to_numpy(), config)
-    tasks, skipped = _tasks(study, task_names, _labels(labels))
+    compared = select_methods(compare, user_methods)
+    study = _split_as_trained(run, cohort, config)
+    tasks, skipped_tasks = select_tasks(study, task_names, labels)
 
-    comparison, scores = (
-        Comparison(study, tasks, folder / "scores"),
-        Scores({task.name: {} for task in tasks}),
-    )
-    methods = _entries(model, study, folder, own)
-    shown = [name for name, entries in methods.items() if name in compared or any(map(comparison.kept, entries))]
+    comparison = Comparison(study, tasks, folder / "scores")
+    entries = list_entries(model, config, folder / "runs", user_methods)
+    # The methods decide which figures are drawn, so the outputs are checked again before the slow part.
+    shown = [name for name in entries if name in compared or _has_kept_scores(comparison, entries[name])]
     output.check(output_names({task.name: shown for task in tasks}))
-    for name, entries in methods.items():
-        required = name == "mpvaa" or name in FLOORS or name in own
-        try:
-            found = [comparison.score(e) if required or name in compared else comparison.kept(e) for e in entries]
-        except Exception as error:
-            if required:
-                raise
-            skipped[name] = f"failed: {error}"
-            warn(f"{name} failed, and the comparison goes on without it: {type(error).__name__}: {error}")
-            continue
-        for task in tasks:
-            if seeds := [one[task.name] for one in found if task.name in one]:
-                scores[task.name][name] = seeds
+    required = ["mpvaa", *FLOORS, *user_methods]
+    scores, failed_methods = _score_methods(comparison, entries, required, compared)
 
     results = summarise(comparison.scorers, scores) | {
-        "skipped": skipped,
+        "skipped": skipped_tasks | failed_methods,
         "step": model.step,
         "width": model.width,
-        "trained_on_next_visit": [*(["mpvaa"] if config.model.predicts_next_visit else []), *USE_NEXT_VISIT],
+        "trained_on_next_visit": _trained_on_next_visit(config),
         "cohort": describe_cohort(study),
     }
     output.write(METRICS_FILE, json.dumps(results, indent=1, allow_nan=False) + "\n")
-    for task in tasks:
-        if task.name not in TASKS and cohort.dated:
-            output.write(f"predictions/{task.name}.parquet", _predictions(cohort, task, scores[task.name]["mpvaa"][0]))
-    write_report(output, results, scores, log, _map(model, study))
+    write_predictions(output, cohort, tasks, scores)
+    patient_map = map_patients(cohort, of_run(model, study))
+    write_report(output, results, tasks, scores, log, patient_map)
     return results
 
 
-def _weights_digest(params: Any) -> str:
-    return digest(*map(np.asarray, jax.tree.leaves(params)))
+def _is_stored_model(run: RunFolder, digest: str) -> bool:
+    """Says whether the parameters with this digest are the ones that the run stored."""
+    stored = run.model_item()
+    if stored is None:
+        return False
+    _, item = stored
+    return digest == weights_digest(item.get("average", item["params"]))
 
 
 def _results_folder(model: Model, run: RunFolder, config: Config, out: PathLike | None) -> epath.Path:
-    """`out`, else `RUN/eval`. A model with other parameters than the run's own gets a folder of its own."""
-    stored = run.model_item()
-    weights = _weights_digest(model.params)
-    is_the_runs = stored is not None and weights == _weights_digest(stored[1].get("average", stored[1]["params"]))
-    if not is_the_runs and config.eval.seeds > 1:
+    """Picks `out`, else `RUN/eval`. A model with other parameters than the run's own gets a folder of its own."""
+    digest = weights_digest(model.params)
+    is_stored_model = _is_stored_model(run, digest)
+    if not is_stored_model and config.eval.seeds > 1:
         raise InputError(
             "eval.seeds would average this model with runs trained from scratch, but its parameters are not the "
             "ones that its run stored. Evaluate it with one seed."
         )
     if out:
         return RunFolder(out).path
-    if is_the_runs:
+    if is_stored_model:
         return run.path / "eval"
-    folder = run.path / "eval-changed" / weights
+    folder = run.path / "eval-changed" / digest
     warn(f"These parameters are not the ones that the run stored, so their results go to {folder}.")
     return folder
 
 
-def _compared(compare: Sequence[str] | str, own: Mapping[str, Any]) -> list[str]:
-    names = [compare] if isinstance(compare, str) else list(compare)
-    for name in names:
-        if name not in ("all", *BASELINES, *ABLATIONS):
-            raise unknown("method", name, ["all", *BASELINES, *ABLATIONS])
-    for name in own:
-        if name in ("mpvaa", *FLOORS, *BASELINES, *ABLATIONS):
-            raise InputError(f"{name!r} is the name of a built-in method. Give yours another.")
-    return [*names, *BASELINES, *PAPER_ABLATIONS] if "all" in names else names
-
-
-def _labels(labels: Any) -> dict[str, Any]:
-    if labels is None or isinstance(labels, Mapping):
-        pairs = list((labels or {}).items())
+def _split_as_trained(run: RunFolder, cohort: Cohort, config: Config) -> Study:
+    """Splits the cohort. The stored split comes first, so whoever the model trained on is never a test case."""
+    if run.source:
+        stored_parts = run.parts
     else:
-        sources = labels if isinstance(labels, list | tuple) else [labels]
-        pairs = [
-            ("labels" if isinstance(s, pd.DataFrame) else Path(str(s).removesuffix(".gz")).stem, s) for s in sources
-        ]
-    names = [name for name, _ in pairs]
-    for name in names:
-        if names.count(name) > 1 or "/" in name:
-            raise InputError(f"Labels are named after their file, and {name!r} is repeated or is no file name.")
-    # A file called readmission.csv must not replace the built-in task.
-    return {f"{name}_labels" if name in TASKS else name: source for name, source in pairs}
+        warn(f"{run.path} does not say who the model trained on. If they are in this cohort, the results are too good.")
+        stored_parts = {}
+    parts = split_patients(cohort, dataclasses.replace(config.split, file=""), stored_parts)
+    return Study(cohort, parts.to_numpy(), config)
 
 
-def _tasks(study: Study, names: Sequence[str] | None, labels: dict[str, Any]) -> tuple[list[Task], dict[str, str]]:
-    makers: dict[str, Callable[[Study], Task]] = TASKS | {
-        name: functools.partial(label_task, name=name, source=source) for name, source in labels.items()
-    }
-    tasks, skipped = [], {}
-    for name in dict.fromkeys([*(TASKS if names is None else [names] if isinstance(names, str) else names), *labels]):
-        if name not in makers:
-            raise unknown("task", name, makers)
+def _has_kept_scores(comparison: Comparison, entries: list[Entry]) -> bool:
+    return any(comparison.kept(entry) for entry in entries)
+
+
+def _score_methods(
+    comparison: Comparison, entries: dict[str, list[Entry]], required: Collection[str], compared: Collection[str]
+) -> tuple[Scores, dict[str, str]]:
+    """Scores the required and the compared methods, and reads the kept scores of the rest.
+
+    Only a required method's failure stops the evaluation. The others' failures are returned, by method.
+    """
+    scores: Scores = {task: {} for task in comparison.scorers}
+    failures = {}
+    for name, method_entries in entries.items():
+        get_scores = comparison.score if name in required or name in compared else comparison.kept
         try:
-            tasks.append(makers[name](study))
-        except Unsupported as reason:
-            skipped[name] = str(reason)
-    return tasks, skipped
+            by_seed = [get_scores(entry) for entry in method_entries]
+        except Exception as error:
+            if name in required:
+                raise
+            failures[name] = f"failed: {error}"
+            warn(f"{name} failed, and the comparison goes on without it: {type(error).__name__}: {error}")
+            continue
+        for by_task in by_seed:
+            for task, score in by_task.items():
+                scores[task].setdefault(name, []).append(score)
+    return scores, failures
 
 
-def _embedder(model: Model, study: Study) -> Embedder:
-    return study.once("mpvaa", lambda: of_model(model, study.cohort))
-
-
-def _entries(model: Model, study: Study, folder: epath.Path, own: Mapping[str, Any]) -> dict[str, list[Entry]]:
-    config = study.config
-    seeds = range(config.seed, config.seed + config.eval.seeds)
-    recipe = (config.graph, config.model, config.train)
-    budget = (config.model.width, config.eval.baseline_steps, config.eval.hierarchy)
-    weights = _weights_digest(model.params)
-
-    def counts(study: Study) -> Any:
-        return functools.partial(count_vectors, study)
-
-    return {
-        "mpvaa": [
-            Entry("mpvaa", lambda study: _embedder(model, study), seeds[0], weights),
-            *(Entry("mpvaa", retrained("mpvaa", folder / "runs"), seed, recipe) for seed in seeds[1:]),
-        ],
-        **{name: [Entry(name, counts if name.startswith("counts") else None)] for name in FLOORS},
-        **{name: [Entry(name, of_user(name, given), identity=None)] for name, given in own.items()},
-        **{name: [Entry(name, method, seed, budget) for seed in seeds] for name, method in BASELINES.items()},
-        **{name: [Entry(name, retrained(name, folder / "runs"), seed, recipe) for seed in seeds] for name in ABLATIONS},
-    }
-
-
-def _predictions(cohort: Cohort, task: Task, score: Score) -> bytes:
-    """The test cases, in the schema of meds-evaluation."""
-    test = task.rows("test")
-    ids = cohort.visits.patient_id.iloc[task.cuts.visit[test]]
-    table = {
-        "subject_id": ids.to_numpy(np.int64 if ids.str.fullmatch(r"-?[1-9]\d{0,17}|0").all() else object),
-        "prediction_time": dates.timestamps(task.cuts.time[test]),
-        "boolean_value": task.labels[test],
-        "predicted_boolean_value": np.array(score["called"], bool),
-        "predicted_boolean_probability": np.array(score["probability"], np.float32),
-    }
-    buffer = io.BytesIO()
-    pd.DataFrame(table).to_parquet(buffer, index=False)
-    return buffer.getvalue()
-
-
-def _map(model: Model, study: Study) -> pd.DataFrame:
-    """Some patients' vectors on their first two principal components, with what to colour them by."""
-    cohort = study.cohort
-    cuts = at_patients(cohort)
-    cuts = cuts[np.random.default_rng(0).permutation(np.flatnonzero(has_code(cohort, cuts)))[:_MAP_PATIENTS]]
-    vectors = _embedder(model, study)(cuts)
-    left, strength, _ = np.linalg.svd(vectors - vectors.mean(axis=0), full_matrices=False)
-    x, y = np.pad(left * strength, ((0, 0), (0, 2)))[:, :2].T
-    visits = pd.Series(cohort.coded).groupby(cohort.visit_patient).cumsum().to_numpy()[cuts.visit]
-    return pd.DataFrame({"x": x, "y": y, "age": cohort.visits.age.to_numpy()[cuts.visit], "visits": visits})
+def _trained_on_next_visit(config: Config) -> list[str]:
+    """Names the methods whose training sees the next visit's codes."""
+    if config.model.predicts_next_visit:
+        return ["mpvaa", *USE_NEXT_VISIT]
+    return list(USE_NEXT_VISIT)

@@ -1,99 +1,135 @@
-"""Scores -> the contents of metrics.json: intervals, paired differences and verdicts."""
+"""Turns scores into the contents of metrics.json: intervals, paired differences and verdicts."""
 
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.evaluation.floors import FLOORS
-from mpvaa_jax.evaluation.metrics import interval
-from mpvaa_jax.evaluation.scoring import Score, Scorer, primary_metric
-from mpvaa_jax.records.codes.keys import KINDS, split_keys
+from mpvaa_jax.evaluation.labels.base import Score
+from mpvaa_jax.evaluation.metrics import DECIMALS, Interval, interval
+from mpvaa_jax.evaluation.scoring import Scorer
+from mpvaa_jax.evaluation.tasks.task import Task
 from mpvaa_jax.splits import PARTS
 
 Scores = dict[str, dict[str, list[Score]]]
 """By task and method, one for each seed."""
+_NamedReplicates = dict[str, np.ndarray]
+"""One method's bootstrap replicates, by metric or by group. The first replicate is the sample itself."""
 _SECTIONS = ("tasks", "differences", "against_mpvaa", "verdicts", "groups", "seeds", "probes", "cases")
 
 
-def _averaged(scores: list[Score], section: str) -> dict[str, np.ndarray]:
-    return {name: np.mean([score[section][name] for score in scores], axis=0) for name in scores[0][section]}
-
-
 def verdict(difference: dict[str, Any]) -> str:
-    return "better than" if difference["low"] > 0 else "worse than" if difference["high"] < 0 else "level with"
+    """Puts a difference into words. It is better or worse only if its interval leaves out 0.
+
+    Args:
+        difference: A method's metric less another's, with `low` and `high`.
+
+    Returns:
+        "better than", "worse than" or "level with".
+
+    Examples:
+        >>> verdict({"value": 0.02, "low": -0.01, "high": 0.05})
+        'level with'
+    """
+    if difference["low"] > 0:
+        return "better than"
+    if difference["high"] < 0:
+        return "worse than"
+    return "level with"
+
+
+def _mean_over_seeds(seeds: list[Score], section: str) -> _NamedReplicates:
+    """Averages the "metrics" or the "groups" of one method's scores."""
+    means = {}
+    for name in seeds[0][section]:
+        means[name] = np.mean([score[section][name] for score in seeds], axis=0)
+    return means
+
+
+def _intervals(replicates: _NamedReplicates) -> dict[str, Interval]:
+    return {metric: interval(values) for metric, values in replicates.items()}
+
+
+def _best_floor(replicates: dict[str, _NamedReplicates], metric: str) -> str:
+    """Picks the best floor on the test cases themselves, which can only count against a method."""
+    values = {method: replicates[method][metric][0] for method in replicates if method in FLOORS}
+    return max(values, key=lambda floor: values[floor])
+
+
+def _against_best_floor(replicates: dict[str, _NamedReplicates]) -> dict[str, dict[str, Any]]:
+    """Subtracts the best floor in each metric from every method that is not a floor."""
+    differences: dict[str, dict[str, Any]] = {method: {} for method in replicates if method not in FLOORS}
+    for metric in replicates["mpvaa"]:
+        floor = _best_floor(replicates, metric)
+        for method in differences:
+            difference = replicates[method][metric] - replicates[floor][metric]
+            differences[method][metric] = {**interval(difference), "floor": floor}
+    return differences
+
+
+def _against_mpvaa(replicates: dict[str, _NamedReplicates]) -> dict[str, dict[str, Interval]]:
+    """Subtracts the run from every other method."""
+    run = replicates["mpvaa"]
+    differences = {}
+    for method, by_metric in replicates.items():
+        if method != "mpvaa":
+            differences[method] = {metric: interval(values - run[metric]) for metric, values in by_metric.items()}
+    return differences
+
+
+def _by_group(scorer: Scorer, scores: dict[str, list[Score]]) -> dict[str, dict[str, Any]]:
+    """Gives each sex and age group's size, and every method's primary metric in it."""
+    replicates = {method: _mean_over_seeds(seeds, "groups") for method, seeds in scores.items()}
+    groups = {}
+    for group, members in scorer.groups.items():
+        intervals = {method: interval(by_group[group]) for method, by_group in replicates.items()}
+        groups[group] = {"cases": int(members.sum()), "methods": intervals}
+    return groups
+
+
+def _by_seed(seeds: list[Score], metric: str) -> list[float]:
+    """Gives a metric's value on the sample itself at each seed."""
+    replicates_by_seed = [score["metrics"][metric] for score in seeds]
+    return [round(replicates[0], DECIMALS) for replicates in replicates_by_seed]
+
+
+def _describe_cases(task: Task) -> dict[str, Any]:
+    cases: dict[str, Any] = {"question": task.question, "flow": task.flow}
+    for part in PARTS:
+        cases[part] = len(task.rows(part))
+    return cases | task.labels.case_counts(task.rows("test"))
+
+
+def _summarise_task(scorer: Scorer, scores: dict[str, list[Score]]) -> dict[str, Any]:
+    """Gives one task's entry in each of the sections."""
+    primary = scorer.task.labels.primary_metric
+    replicates = {method: _mean_over_seeds(seeds, "metrics") for method, seeds in scores.items()}
+    differences = _against_best_floor(replicates)
+    run_difference = differences["mpvaa"][primary]
+    return {
+        "tasks": {method: _intervals(by_metric) for method, by_metric in replicates.items()},
+        "differences": differences,
+        "against_mpvaa": _against_mpvaa(replicates),
+        "verdicts": {"metric": primary, "verdict": verdict(run_difference), **run_difference},
+        "groups": _by_group(scorer, scores),
+        "seeds": {method: _by_seed(seeds, primary) for method, seeds in scores.items()},
+        "probes": {method: seeds[0]["probe"] for method, seeds in scores.items()},
+        "cases": _describe_cases(scorer.task),
+    }
 
 
 def summarise(scorers: dict[str, Scorer], scores: Scores) -> dict[str, Any]:
-    """With several seeds, each bootstrap replicate is the mean over them."""
+    """Sums up every task's scores. With several seeds, each bootstrap replicate is the mean over them.
+
+    Args:
+        scorers: Each task's scorer, by the task's name.
+        scores: The scores. Every task must have those of "mpvaa" and of at least one floor.
+
+    Returns:
+        The sections of metrics.json that have an entry for each task, by section and then by task.
+    """
     results: dict[str, Any] = {section: {} for section in _SECTIONS}
-    for name, scorer in scorers.items():
-        task, methods, primary = scorer.task, scores[name], primary_metric(scorer.task)
-        values = {method: _averaged(own, "metrics") for method, own in methods.items()}
-        # The best floor is picked on the test cases themselves, which can only count against a method.
-        floors = [method for method in values if method in FLOORS]
-        best = {metric: max(floors, key=lambda floor: values[floor][metric][0]) for metric in values["mpvaa"]}
-        differences = {
-            method: {
-                metric: interval(own[metric] - values[floor][metric]) | {"floor": floor}
-                for metric, floor in best.items()
-            }
-            for method, own in values.items()
-            if method not in FLOORS
-        }
-        difference = differences["mpvaa"][primary]
-        sections = {
-            "tasks": {method: {metric: interval(v) for metric, v in own.items()} for method, own in values.items()},
-            "differences": differences,
-            "against_mpvaa": {
-                method: {metric: interval(v - values["mpvaa"][metric]) for metric, v in own.items()}
-                for method, own in values.items()
-                if method != "mpvaa"
-            },
-            "verdicts": {"metric": primary, "verdict": verdict(difference)} | difference,
-            "groups": {
-                group: {
-                    "cases": int(mask.sum()),
-                    "methods": {m: interval(_averaged(own, "groups")[group]) for m, own in methods.items()},
-                }
-                for group, mask in scorer.groups.items()
-            },
-            "seeds": {
-                method: [round(score["metrics"][primary][0], 6) for score in own] for method, own in methods.items()
-            },
-            "probes": {method: own[0]["probe"] for method, own in methods.items()},
-            "cases": {"question": task.question, "flow": task.flow}
-            | {part: len(task.rows(part)) for part in PARTS}
-            | ({"test_positives": int(task.labels[task.rows("test")].sum())} if task.binary else {}),
-        }
-        for section, value in sections.items():
-            results[section][name] = value
+    for task, scorer in scorers.items():
+        for section, content in _summarise_task(scorer, scores[task]).items():
+            results[section][task] = content
     return results
-
-
-def describe_cohort(study: Study) -> dict[str, Any]:
-    """The cohort's flow, and the paper's Tables 1 and 2 for its patients with two or more visits."""
-    cohort = study.cohort
-    visits = np.bincount(cohort.visit_patient[cohort.coded], minlength=len(study.parts))
-    codes = cohort.codes[visits[cohort.visit_patient[cohort.codes.visit.to_numpy()]] > 1]
-    kind = split_keys(codes.code.cat.categories).kind.to_numpy(str)[codes.code.array.codes]
-    distinct = {name: int(codes.code[kind == name].nunique()) for name in KINDS}
-    diagnoses = pd.Series(kind == "diagnosis").groupby(codes.visit.to_numpy()).sum()
-    return {
-        "format": cohort.format,
-        "synthetic": cohort.synthetic,
-        "rows": cohort.rows,
-        "dropped": cohort.dropped,
-        "visits": int(cohort.coded.sum()),
-        "patients": {part: int(((study.parts == part) & (visits > 0)).sum()) for part in PARTS},
-        "returning": {
-            "patients": int((visits > 1).sum()),
-            "visits": len(diagnoses),
-            "visits a patient": round(len(diagnoses) / max(1, int((visits > 1).sum())), 2),
-            "diagnoses a visit": round(float(diagnoses.mean()), 1) if len(diagnoses) else 0,
-            "most diagnoses in a visit": int(diagnoses.max()) if len(diagnoses) else 0,
-            "distinct codes": sum(distinct.values()),
-            **{f"distinct {name} codes": count for name, count in distinct.items()},
-        },
-    }

@@ -23,31 +23,75 @@ _STYLE: Any = {
     # A name from the data may hold dollar signs.
     "text.parse_math": False,
 }
+_DOTS_PER_INCH = 150
+_SIGNATURE = b"Made by mpvaa-jax, for research."
+"""The words that base.html puts at the foot of every page."""
 
 
 def style() -> AbstractContextManager[None]:
+    """Gives figures the look that all pages share.
+
+    Returns:
+        A context, inside which figures must be both drawn and saved.
+    """
     return matplotlib.rc_context(_STYLE)
 
 
 def picture(figure: Figure, format: str) -> bytes:
+    """Saves a figure to memory, and fixes its layout as it is.
+
+    Args:
+        figure: The finished figure.
+        format: A format that matplotlib writes, such as "png" or "pdf".
+
+    Returns:
+        The content of the picture's file.
+    """
     buffer = io.BytesIO()
-    figure.savefig(buffer, format=format, dpi=150)
+    figure.savefig(buffer, format=format, dpi=_DOTS_PER_INCH)
     figure.set_layout_engine("none")  # The layout is settled, and working it out again is slow.
     return buffer.getvalue()
 
 
 def data_address(png: bytes) -> str:
+    """Makes an address that holds a picture itself, so that a page needs no other file.
+
+    Args:
+        png: The content of a PNG file.
+
+    Returns:
+        A value for an image's `src`.
+
+    Examples:
+        >>> data_address(b"PNG")
+        'data:image/png;base64,UE5H'
+    """
     return "data:image/png;base64," + base64.b64encode(png).decode()
 
 
 def is_own_page(path: Path | epath.Path) -> bool:
-    """Whether a file is a page that `render` made."""
-    return path.exists() and b"Made by mpvaa-jax, for research." in path.read_bytes()
+    """Says whether a file is a page that `render` made.
+
+    Args:
+        path: The file, which need not exist.
+
+    Returns:
+        Whether it exists and has the words at the foot of every page.
+    """
+    return path.exists() and _SIGNATURE in path.read_bytes()
 
 
 def render(template: str, **values: Any) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__name__, "."), autoescape=True, undefined=jinja2.StrictUndefined
-    )
+    """Fills in a template. All text is escaped, and the filter `number` writes 1234 as 1,234.
+
+    Args:
+        template: The name of a file in this package, such as "report.html".
+        **values: Every name that the template uses.
+
+    Returns:
+        The page's HTML.
+    """
+    loader = jinja2.PackageLoader(__name__, ".")
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["number"] = "{:,}".format
     return environment.get_template(template).render(**values)

@@ -1,0 +1,88 @@
+"""What the report says about the cohort itself: its flow, the paper's Tables 1 and 2, and a map of patients."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool
+
+from mpvaa_jax.baselines.study import Embedder, Study
+from mpvaa_jax.batching.cuts import at_patients, has_code
+from mpvaa_jax.records import Cohort
+from mpvaa_jax.records.codes.keys import KINDS, split_keys
+from mpvaa_jax.splits import PARTS
+
+_PATIENTS_ON_MAP = 2000
+
+
+def _describe_returning(cohort: Cohort, is_returning: Bool[np.ndarray, " patients"]) -> dict[str, Any]:
+    """Computes the paper's Tables 1 and 2 for these patients."""
+    patient_of_code = cohort.visit_patient[cohort.codes.visit.to_numpy()]
+    codes = cohort.codes[is_returning[patient_of_code]]
+    kind_of_key = split_keys(codes.code.cat.categories).kind.to_numpy(str)
+    kind = kind_of_key[codes.code.array.codes]
+    distinct_codes = {name: int(codes.code[kind == name].nunique()) for name in KINDS}
+    diagnoses_by_visit = pd.Series(kind == "diagnosis").groupby(codes.visit.to_numpy()).sum()
+    patients = int(is_returning.sum())
+    visits = len(diagnoses_by_visit)
+    return {
+        "patients": patients,
+        "visits": visits,
+        "visits a patient": round(visits / max(1, patients), 2),
+        "diagnoses a visit": round(float(diagnoses_by_visit.mean()), 1) if visits else 0,
+        "most diagnoses in a visit": int(diagnoses_by_visit.max()) if visits else 0,
+        "distinct codes": sum(distinct_codes.values()),
+        **{f"distinct {name} codes": count for name, count in distinct_codes.items()},
+    }
+
+
+def describe_cohort(study: Study) -> dict[str, Any]:
+    """Counts what was read, left out and kept. Only visits with a code count.
+
+    Args:
+        study: The cohort and its split.
+
+    Returns:
+        The `cohort` section of metrics.json. Its `returning` has the paper's Tables 1 and 2, for the patients with
+        two or more visits.
+    """
+    cohort = study.cohort
+    visit_counts = np.bincount(cohort.visit_patient[cohort.coded], minlength=len(study.parts))
+    kept_parts = study.parts[visit_counts > 0]
+    return {
+        "format": cohort.format,
+        "synthetic": cohort.synthetic,
+        "rows": cohort.rows,
+        "dropped": cohort.dropped,
+        "visits": int(cohort.coded.sum()),
+        "patients": {part: int((kept_parts == part).sum()) for part in PARTS},
+        "returning": _describe_returning(cohort, visit_counts > 1),
+    }
+
+
+def map_patients(cohort: Cohort, embed: Embedder) -> pd.DataFrame:
+    """Places a sample of patients on the first two principal components of their vectors.
+
+    Args:
+        cohort: The records.
+        embed: Gives dense vectors for cuts of that cohort.
+
+    Returns:
+        A row for each patient in the sample, with `x` and `y`, and with `age` and `visits` to colour them by.
+    """
+    cuts = at_patients(cohort)
+    shuffled = np.random.default_rng(0).permutation(np.flatnonzero(has_code(cohort, cuts)))
+    cuts = cuts[shuffled[:_PATIENTS_ON_MAP]]
+    vectors = embed(cuts)
+    left, strength, _ = np.linalg.svd(vectors - vectors.mean(axis=0), full_matrices=False)
+    # Columns of zeros stand in where there are fewer than two components.
+    components = np.pad(left * strength, ((0, 0), (0, 2)))
+    visits_so_far = pd.Series(cohort.coded).groupby(cohort.visit_patient).cumsum().to_numpy()
+    return pd.DataFrame(
+        {
+            "x": components[:, 0],
+            "y": components[:, 1],
+            "age": cohort.visits.age.to_numpy()[cuts.visit],
+            "visits": visits_so_far[cuts.visit],
+        }
+    )

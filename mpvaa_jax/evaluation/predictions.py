@@ -1,0 +1,58 @@
+"""The run's predictions for a user's own labels, in the schema of meds-evaluation."""
+
+import io
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Shaped
+
+from mpvaa_jax.evaluation.summary import Scores
+from mpvaa_jax.evaluation.tasks import TASKS
+from mpvaa_jax.evaluation.tasks.task import Task
+from mpvaa_jax.files import OutputFolder
+from mpvaa_jax.records import Cohort
+from mpvaa_jax.records.tables import dates
+
+_PLAIN_INTEGER = r"-?[1-9]\d{0,17}|0"
+"""An id that fits in 64 bits, and reads the same once it is a number."""
+
+
+def _subject_ids(patient_ids: pd.Series) -> Shaped[np.ndarray, " cases"]:
+    """Gives the ids as integers, as MEDS has them, unless that would change one."""
+    if patient_ids.str.fullmatch(_PLAIN_INTEGER).all():
+        return patient_ids.to_numpy(np.int64)
+    return patient_ids.to_numpy(object)
+
+
+def write_predictions(output: OutputFolder, cohort: Cohort, tasks: list[Task], scores: Scores) -> None:
+    """Writes `predictions/<task>.parquet`, with a row for each test case, for each task that is not built in.
+
+    Records without dates get no such file, and nor does a kind of label without prediction columns.
+
+    Args:
+        output: The evaluation's folder.
+        cohort: The records that were evaluated on.
+        tasks: The tasks that were scored.
+        scores: Their scores, of which those of "mpvaa" at its first seed are used.
+
+    Raises:
+        InputError: A file would replace one that is not the program's own.
+    """
+    if not cohort.dated:
+        return
+    for task in tasks:
+        if task.name in TASKS:
+            continue
+        test = task.rows("test")
+        run_scores = scores[task.name]["mpvaa"]
+        columns = task.labels.prediction_columns(test, run_scores[0])
+        if not columns:
+            continue
+        cuts = task.cuts[test]
+        keys = {
+            "subject_id": _subject_ids(cohort.visits.patient_id.iloc[cuts.visit]),
+            "prediction_time": dates.timestamps(cuts.time),
+        }
+        buffer = io.BytesIO()
+        pd.DataFrame(keys | columns).to_parquet(buffer, index=False)
+        output.write(f"predictions/{task.name}.parquet", buffer.getvalue())

@@ -1,0 +1,73 @@
+"""Gradient boosting on sparse counts, the probe of the `counts-gbm` floor."""
+
+import copy
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from scipy import sparse
+from sklearn.ensemble import HistGradientBoostingClassifier
+
+from mpvaa_jax.evaluation.probes.search import Judge, Probe, best_of
+
+_MOST_COLUMNS = 2000
+_LEAF_COUNTS = (4, 12, 31)
+"""The sizes of tree to try."""
+_TREE_COUNTS = range(40, 481, 40)
+"""After how many trees the model is judged."""
+_FULL_LEAF = 20
+"""How many cases a leaf must hold, where there are plenty of cases."""
+
+
+def _commonest_columns(counts: sparse.csr_array, leaf_cases: int) -> Int[np.ndarray, " columns"]:
+    """Picks the columns that are nonzero in the most cases."""
+    cases_with = np.bincount(counts.indices, minlength=counts.shape[1])
+    # A column in fewer cases than a leaf holds can never be split on.
+    splittable = (cases_with >= leaf_cases).sum()
+    commonest_first = np.argsort(-cases_with, kind="stable")
+    return commonest_first[: np.clip(splittable, 1, _MOST_COLUMNS)]
+
+
+def _log_odds(
+    model: HistGradientBoostingClassifier, columns: Int[np.ndarray, " columns"], counts: sparse.csr_array
+) -> Float[np.ndarray, " cases"]:
+    return model.decision_function(counts[:, columns].toarray())
+
+
+def boosted_probe(counts: sparse.csr_array, labels: Bool[np.ndarray, " cases"], judge: Judge) -> Probe:
+    """Fits gradient-boosted trees. Validation cases choose the size of the trees and how many there are.
+
+    Args:
+        counts: The count vectors of training cases, [cases, width].
+        labels: Which of them are positive, [cases].
+        judge: Measures a probe on validation cases.
+
+    Returns:
+        A probe that predicts log odds.
+    """
+    leaf_cases = int(np.clip(len(labels) // 16, 2, _FULL_LEAF))
+    columns = _commonest_columns(counts, leaf_cases)
+    dense = counts[:, columns].toarray()
+
+    def grow(leaves: int) -> Iterator[Probe]:
+        model = HistGradientBoostingClassifier(
+            learning_rate=0.06,
+            max_leaf_nodes=leaves,
+            min_samples_leaf=leaf_cases,
+            l2_regularization=1.0,
+            max_features=0.5,
+            early_stopping=False,
+            warm_start=True,
+            random_state=0,
+        )
+        for trees in _TREE_COUNTS:
+            model.set_params(max_iter=trees).fit(dense, labels)
+            predict = functools.partial(_log_odds, copy.deepcopy(model), columns)
+            yield Probe(predict, f"{trees} trees of {leaves} leaves")
+
+    # Cases too few to fill the larger trees would grow the same ones again.
+    smallest, *larger = _LEAF_COUNTS
+    fillable = [leaves for leaves in larger if leaves * _FULL_LEAF <= len(labels)]
+    paths = (grow(leaves) for leaves in [smallest, *fillable])
+    return best_of(paths, judge, patience=1)

@@ -1,0 +1,19 @@
+"""The questions that vectors are scored on. To add one, write a function from a Study to a Task and list it here."""
+
+from collections.abc import Callable
+
+from mpvaa_jax.baselines.study import Study
+from mpvaa_jax.evaluation.tasks import diagnoses, heart_failure, readmission
+from mpvaa_jax.evaluation.tasks.task import Task
+
+__all__: list[str] = []
+
+TASKS: dict[str, Callable[[Study], Task]] = {
+    "heart_failure": heart_failure.heart_failure,
+    "heart_failure_incident": heart_failure.heart_failure_incident,
+    "heart_failure_paper": heart_failure.heart_failure_paper,
+    "next_diagnoses": diagnoses.next_diagnoses,
+    "new_diagnoses": diagnoses.new_diagnoses,
+    "readmission": readmission.readmission,
+}
+"""The built-in tasks. Each function raises `Unsupported` for a cohort that cannot support its task."""

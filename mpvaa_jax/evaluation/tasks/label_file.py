@@ -1,0 +1,36 @@
+"""A task made from a user's own table of labels."""
+
+import numpy as np
+
+from mpvaa_jax.baselines.study import Study
+from mpvaa_jax.batching.cuts import at_moments, has_code
+from mpvaa_jax.evaluation.labels.binary import BinaryLabels
+from mpvaa_jax.evaluation.tasks.task import Cases, Task
+from mpvaa_jax.records.moments import read_moments
+from mpvaa_jax.records.tables.table import TableLike
+
+
+def label_task(study: Study, name: str, source: TableLike) -> Task:
+    """Makes a case of each row that has a label and a history.
+
+    Args:
+        study: The cohort and its split.
+        name: What metrics.json calls the task.
+        source: A file or a DataFrame, with `label` and either `visit_id`, or `patient_id` and `time`.
+
+    Returns:
+        The task. Its `history` floor is the number of visits so far.
+
+    Raises:
+        InputError: The table cannot be read, or lists a visit under another patient.
+        Unsupported: There are too few cases.
+    """
+    moments = read_moments(source, study.cohort, labelled=True)
+    cuts = at_moments(study.cohort, moments)
+    label = moments.label.to_numpy()
+    has_label = ~np.isnan(label)
+    cases = Cases(study, cuts, {"rows read": len(cuts), "with a label": int(has_label.sum())})
+    is_usable = has_label & has_code(study.cohort, cuts)
+    cases.keep("of a known patient or visit, with a code known by then", is_usable)
+    labels = BinaryLabels(truth=label[is_usable] == 1, history=cases.visits_so_far)
+    return cases.task(name, "Your own label.", labels)

@@ -1,0 +1,162 @@
+"""A task, and the narrowing of a cohort's visits to its cases."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool, Float, Int, Shaped
+
+from mpvaa_jax.baselines.study import Study
+from mpvaa_jax.batching.cuts import Cuts, at_visits, has_code, next_visits
+from mpvaa_jax.evaluation.labels.base import Labels, Rows
+
+FEWEST_TEST_CASES = 10
+_FEWEST_CASES = {"test": FEWEST_TEST_CASES, "validation": 1, "train": 1}
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A question, and the cases that it is asked of. A case is one patient's history up to a cut.
+
+    Attributes:
+        name: What metrics.json calls it.
+        question: What is asked, in words for the report.
+        cuts: Where each case's history ends.
+        part: Whether each case is for "train", "validation" or "test", [cases].
+        labels: Each case's answer. Their kind decides how the task is scored.
+        flow: How many cases are left after each rule.
+    """
+
+    name: str
+    question: str
+    cuts: Cuts
+    part: Shaped[np.ndarray, " cases"]
+    labels: Labels
+    flow: dict[str, int]
+
+    def rows(self, part: str) -> Rows:
+        """Finds the cases of one part of the split.
+
+        Args:
+            part: "train", "validation" or "test".
+
+        Returns:
+            Their numbers, in rising order, [rows].
+        """
+        return np.flatnonzero(self.part == part)
+
+    def checked(self) -> "Task":
+        """Checks that every part of the split has enough cases.
+
+        Returns:
+            The task itself.
+
+        Raises:
+            Unsupported: One part has too few.
+        """
+        for part, fewest in _FEWEST_CASES.items():
+            self.labels.check_enough(self.rows(part), part, fewest)
+        return self
+
+
+class Cases:
+    """The cuts that may become a task's cases, narrowed one rule at a time.
+
+    Args:
+        study: The cohort and its split.
+        cuts: The cuts to start from.
+        flow: How many there were at each step so far.
+
+    Attributes:
+        cuts: The cuts that are left.
+        flow: How many were left after each rule.
+    """
+
+    def __init__(self, study: Study, cuts: Cuts, flow: dict[str, int]) -> None:
+        self._study = study
+        self.cuts = cuts
+        self.flow = flow
+
+    @classmethod
+    def at_discharges(cls, study: Study) -> "Cases":
+        """Starts from the end of every visit.
+
+        Args:
+            study: The cohort and its split.
+
+        Returns:
+            The visits that have a code, and by whose end some code is known.
+        """
+        cuts = at_visits(study.cohort)
+        cases = cls(study, cuts, {"visits with a code": len(cuts)})
+        cases.keep("with a code known by discharge", has_code(study.cohort, cuts))
+        return cases
+
+    @classmethod
+    def with_next_visit(cls, study: Study) -> "Cases":
+        """Starts from the end of every visit that another follows.
+
+        Args:
+            study: The cohort and its split.
+
+        Returns:
+            Those of `at_discharges` whose patient has a later visit with a code.
+        """
+        cases = cls.at_discharges(study)
+        cases.keep("with a next visit", cases.next_visit >= 0)
+        return cases
+
+    def keep(self, rule: str, passes: Bool[np.ndarray, " cases"]) -> None:
+        """Drops the cases that fail a rule, and notes how many are left.
+
+        Args:
+            rule: What the kept cases have in common, in words for the report.
+            passes: Which of the present cases to keep, [cases].
+        """
+        self.cuts = self.cuts[passes]
+        self.flow[rule] = len(self.cuts)
+
+    @functools.cached_property
+    def _following(self) -> Int[np.ndarray, " visits"]:
+        return next_visits(self._study.cohort)
+
+    @property
+    def next_visit(self) -> Int[np.ndarray, " cases"]:
+        """Each case's next visit with a code, as a row of `cohort.visits`, or -1."""
+        return self._following[self.cuts.visit]
+
+    @property
+    def visit_after_next(self) -> Int[np.ndarray, " cases"]:
+        """The visit that follows `next_visit`, or -1. Every case must have a next visit."""
+        return self._following[self.next_visit]
+
+    @property
+    def patient(self) -> Int[np.ndarray, " cases"]:
+        """The number of each case's patient."""
+        return self._study.cohort.visit_patient[self.cuts.visit]
+
+    @property
+    def part(self) -> Shaped[np.ndarray, " cases"]:
+        """Each case's part of the split, which is its patient's."""
+        return self._study.parts[self.patient]
+
+    @property
+    def visits_so_far(self) -> Float[np.ndarray, " cases"]:
+        """How many visits each case's history has, with the one that it ends at."""
+        return self.cuts.visit - self._study.timeline.first_visit[self.cuts.visit] + 1.0
+
+    def task(self, name: str, question: str, labels: Labels) -> Task:
+        """Makes a task of the cases that are left.
+
+        Args:
+            name: What metrics.json calls it.
+            question: What is asked, in words for the report.
+            labels: The labels of those cases.
+
+        Returns:
+            The task.
+
+        Raises:
+            Unsupported: A part of the split has too few cases.
+        """
+        return Task(name, question, self.cuts, self.part, labels, self.flow).checked()
