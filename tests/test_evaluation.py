@@ -1,3 +1,6 @@
+"""Whole evaluations: the tasks' cases, the files, what must not leak, and a new kind of label."""
+
+import base64
 import dataclasses
 import json
 import shutil
@@ -7,6 +10,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import TINY, cli, frames_of
+from sklearn.linear_model import Ridge
+from sklearn.metrics import r2_score
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax.baselines import BASELINES, glove
@@ -14,8 +19,13 @@ from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.embedding.tables import spreadsheet_csv
 from mpvaa_jax.evaluation import tasks
 from mpvaa_jax.evaluation.floors import FLOORS
+from mpvaa_jax.evaluation.labels.base import Labels
 from mpvaa_jax.evaluation.methods import ABLATIONS, ablated
+from mpvaa_jax.evaluation.metrics import mean
+from mpvaa_jax.evaluation.probes.search import Probe, best_of
+from mpvaa_jax.evaluation.tasks.task import Cases
 from mpvaa_jax.runs.folder import RunFolder
+from mpvaa_jax.splits import split_patients
 
 HEART = ["heart_failure"]
 
@@ -28,7 +38,8 @@ def _without_the_report(request, monkeypatch):
 
 
 @pytest.fixture
-def own(model, tmp_path):
+def restored(model, tmp_path):
+    """The model, restored from a copy of its folder that an evaluation may write to."""
     return mpvaa.restore(shutil.copytree(model.path, tmp_path / "run"))
 
 
@@ -41,8 +52,8 @@ def test_tasks_on_patient_timelines(monkeypatch):
     }
     rows = [
         (who, f"{who} {n}", f"2020-{day}", codes)
-        for who, own in timelines.items()
-        for n, (day, codes) in enumerate(own)
+        for who, timeline in timelines.items()
+        for n, (day, codes) in enumerate(timeline)
     ]
     visits = pd.DataFrame(rows, columns=["patient_id", "visit_id", "start", "code"]).assign(
         died=lambda v: v.visit_id == "never 1"
@@ -52,15 +63,9 @@ def test_tasks_on_patient_timelines(monkeypatch):
     study = Study(cohort, np.array(["train"] * 4), mpvaa.Config())
     monkeypatch.setattr(tasks.Task, "checked", lambda task: task)
 
-    def cases(name):
+    def cases(name, field="truth"):
         task = tasks.TASKS[name](study)
-        return dict(
-            zip(
-                cohort.visits.visit_id[task.cuts.visit],
-                task.labels if task.binary else task.relevant,
-                strict=True,
-            )
-        )
+        return dict(zip(cohort.visits.visit_id[task.cuts.visit], getattr(task.labels, field), strict=True))
 
     assert cases("heart_failure") == {
         "gets it 0": True,
@@ -72,26 +77,26 @@ def test_tasks_on_patient_timelines(monkeypatch):
     assert cases("heart_failure_incident") == {"gets it 0": True, "never 0": False, "crosses 0": True}
     assert sorted(cases("heart_failure_paper").items(), key=lambda case: case[1])[0] == ("never 0", False)
     assert len(cases("heart_failure_paper")) == 2
-    assert cases("next_diagnoses") == {
+    assert cases("next_diagnoses", "relevant") == {
         "gets it 0": 2,
         "had it 0": 1,
         "had it 1": 1,
         "never 0": 1,
         "crosses 0": 1,
     }
-    assert cases("new_diagnoses") == {"gets it 0": 1, "had it 0": 1, "had it 1": 1}
+    assert cases("new_diagnoses", "relevant") == {"gets it 0": 1, "had it 0": 1, "had it 1": 1}
     assert {visit for visit, label in cases("readmission").items() if label} == {"gets it 0", "had it 1"}
     assert "never 1" not in cases("readmission")
 
 
 @pytest.mark.report
-def test_eval_writes_every_task_and_floor_and_keeps_text_as_text(own, frames, tmp_path, capsys):
+def test_eval_writes_every_task_and_floor_and_keeps_text_as_text(restored, frames, tmp_path, capsys):
     labels = frames["visits"].assign(
         subject_id=lambda v: v.patient_id, prediction_time=lambda v: v.end, boolean_value=lambda v: v.age > 50
     )
     path = tmp_path / "=<b>old$.parquet"
     labels[["subject_id", "prediction_time", "boolean_value"]].to_parquet(path)
-    assert cli("eval", own.path, "--labels", path, "--compare", "glove") == 0
+    assert cli("eval", restored.path, "--labels", path, "--compare", "glove") == 0
     assert "the best floor" in capsys.readouterr().out
     folder = tmp_path / "run" / "eval"
     results = json.loads((folder / "metrics.json").read_text())
@@ -99,7 +104,7 @@ def test_eval_writes_every_task_and_floor_and_keeps_text_as_text(own, frames, tm
     assert set(results["tasks"]["heart_failure"]) == {"mpvaa", *FLOORS, "glove"}
     assert (folder / "figures" / "figure3.pdf").exists()
     assert set(results["tasks"]["heart_failure"]["mpvaa"]) == {"auroc", "auprc", "accuracy", "auroc@8"}
-    found = {method: own["ndcg@15"] for method, own in results["tasks"]["next_diagnoses"].items()}
+    found = {method: metrics["ndcg@15"] for method, metrics in results["tasks"]["next_diagnoses"].items()}
     assert found["frequency"]["high"] < found["mpvaa"]["low"] < found["mpvaa"]["value"] < found["mpvaa"]["high"]
     difference = results["differences"]["next_diagnoses"]["mpvaa"]["ndcg@15"]
     assert difference["value"] == pytest.approx(
@@ -120,7 +125,7 @@ def test_eval_writes_every_task_and_floor_and_keeps_text_as_text(own, frames, tm
         "predicted_boolean_value",
         "predicted_boolean_probability",
     ]
-    assert set(predicted.subject_id.map(RunFolder(own.path).parts)) == {"test"}
+    assert set(predicted.subject_id.map(RunFolder(restored.path).parts)) == {"test"}
 
 
 def test_spreadsheet_cells_stay_text_and_numbers_stay_numbers():
@@ -129,11 +134,11 @@ def test_spreadsheet_cells_stay_text_and_numbers_stay_numbers():
     assert spreadsheet_csv(pd.DataFrame({"mixed": [7499, 2.66]}, dtype=object)).split()[1:] == ["7499", "2.66"]
 
 
-def test_shuffled_labels_score_at_chance(own):
+def test_shuffled_labels_score_at_chance(restored):
     frames = frames_of(1500, 1)
     labels = frames["visits"].assign(label=np.random.default_rng(0).permutation(frames["visits"].age > 50))
     results = mpvaa.evaluate(
-        own,
+        restored,
         mpvaa.Cohort.from_frames(**frames),
         tasks=[],
         labels=labels[["visit_id", "label"]],
@@ -144,9 +149,9 @@ def test_shuffled_labels_score_at_chance(own):
         assert found["auroc"]["value"] == pytest.approx(0.5, abs=0.06)
 
 
-def test_changing_test_patients_changes_nothing_that_was_fitted(own, cohort, frames, tmp_path):
+def test_changing_test_patients_changes_nothing_that_was_fitted(restored, cohort, frames, tmp_path):
     visits = frames["visits"]
-    test = visits.visit_id[visits.patient_id.map(RunFolder(own.path).parts) == "test"]
+    test = visits.visit_id[visits.patient_id.map(RunFolder(restored.path).parts) == "test"]
     changed = test[::2]
     for name, column, value in (
         ("labs", "value", 1e4),
@@ -160,24 +165,26 @@ def test_changing_test_patients_changes_nothing_that_was_fitted(own, cohort, fra
     )
     other = mpvaa.Cohort.from_frames(**frames | {"codes": pd.concat([frames["codes"], extra])})
     again = mpvaa.train(other, TINY, tmp_path / "again")
-    assert again.vocabulary == own.vocabulary
-    pd.testing.assert_frame_equal(again.embed(cohort), own.embed(cohort), check_exact=True)
+    assert again.vocabulary == restored.vocabulary
+    pd.testing.assert_frame_equal(again.embed(cohort), restored.embed(cohort), check_exact=True)
 
     labels = visits.assign(label=visits.weight_kg > 70)[["visit_id", "label"]]
     results = [
-        mpvaa.evaluate(m, c, tasks=["next_diagnoses"], labels=labels) for m, c in ((own, cohort), (again, other))
+        mpvaa.evaluate(m, c, tasks=["next_diagnoses"], labels=labels) for m, c in ((restored, cohort), (again, other))
     ]
     assert results[0]["probes"] == results[1]["probes"]
-    left, right = (pd.read_parquet(f"{m.path}/eval/predictions/labels.parquet") for m in (own, again))
+    left, right = (pd.read_parquet(f"{m.path}/eval/predictions/labels.parquet") for m in (restored, again))
     untouched = ~left.subject_id.isin(visits.patient_id[changed.index])
     assert untouched.any()
     pd.testing.assert_frame_equal(left[untouched], right[untouched], atol=1e-4)
 
 
-def test_a_data_sets_own_split_cannot_put_training_patients_in_the_test(own, cohort):
-    honest = mpvaa.evaluate(own, cohort, tasks=HEART)
+def test_a_data_sets_own_split_cannot_put_training_patients_in_the_test(restored, cohort):
+    honest = mpvaa.evaluate(restored, cohort, tasks=HEART)
     assert (
-        mpvaa.evaluate(own, dataclasses.replace(cohort, parts=dict.fromkeys(cohort.patient_ids, "test")), tasks=HEART)
+        mpvaa.evaluate(
+            restored, dataclasses.replace(cohort, parts=dict.fromkeys(cohort.patient_ids, "test")), tasks=HEART
+        )
         == honest
     )
 
@@ -204,7 +211,7 @@ def test_removing_the_view_that_holds_the_signal_loses_it(tmp_path, view):
     assert found[f"no-{view}"]["auroc"]["value"] < 0.62
 
 
-def test_a_comparison_keeps_what_is_finished_and_survives_a_failure(own, cohort, monkeypatch):
+def test_a_comparison_keeps_what_is_finished_and_survives_a_failure(restored, cohort, monkeypatch):
     calls = []
 
     def broken(study):
@@ -212,38 +219,38 @@ def test_a_comparison_keeps_what_is_finished_and_survives_a_failure(own, cohort,
 
     monkeypatch.setitem(BASELINES, "glove", lambda study: calls.append(study.config.seed) or glove.glove(study))
     monkeypatch.setitem(BASELINES, "gram", broken)
-    first = mpvaa.evaluate(own, cohort, tasks=["next_diagnoses"], compare=["gram", "glove"])
+    first = mpvaa.evaluate(restored, cohort, tasks=["next_diagnoses"], compare=["gram", "glove"])
     assert first["skipped"] == {"gram": "failed: out of luck"}
-    assert mpvaa.evaluate(own, cohort, tasks=["next_diagnoses"])["tasks"] == first["tasks"]
+    assert mpvaa.evaluate(restored, cohort, tasks=["next_diagnoses"])["tasks"] == first["tasks"]
     assert "glove" in first["tasks"]["next_diagnoses"]
-    both = mpvaa.evaluate(own, cohort, tasks=["next_diagnoses"], compare=["glove"], seeds=2)
+    both = mpvaa.evaluate(restored, cohort, tasks=["next_diagnoses"], compare=["glove"], seeds=2)
     assert calls == [0, 1]
     for method in ("mpvaa", "glove"):
         seeds = both["seeds"]["next_diagnoses"][method]
         assert len(set(seeds)) == 2
         assert both["tasks"]["next_diagnoses"][method]["ndcg@15"]["value"] == pytest.approx(np.mean(seeds), abs=1e-5)
     with pytest.raises(mpvaa.InputError, match="Did you mean 'word2vec'"):
-        mpvaa.evaluate(own, cohort, compare=["wordvec"])
+        mpvaa.evaluate(restored, cohort, compare=["wordvec"])
 
 
-def test_a_researchers_own_vectors_and_method_get_the_same_evaluation(own, cohort):
+def test_a_researchers_own_vectors_and_method_get_the_same_evaluation(restored, cohort):
     class Mine:
         def fit(self, training):
             self.saw = set(training.patient_ids)
 
         def embed(self, cohort, at):
-            return own.embed(cohort, at)
+            return restored.embed(cohort, at)
 
-    mine, table = Mine(), own.embed(cohort, "visits")
+    mine, table = Mine(), restored.embed(cohort, "visits")
     found = mpvaa.evaluate(
-        own, cohort, tasks=HEART, methods={"table": table[::-1], "object": mine}, outcome_codes="ICD9:50*"
+        restored, cohort, tasks=HEART, methods={"table": table[::-1], "object": mine}, outcome_codes="ICD9:50*"
     )
     found = {method: metrics["auroc"]["value"] for method, metrics in found["tasks"]["heart_failure"].items()}
     assert found["table"] == found["object"] == pytest.approx(found["mpvaa"], abs=1e-3)
     assert found["history"] == 1
-    assert mine.saw == {patient for patient, part in RunFolder(own.path).parts.items() if part == "train"}
+    assert mine.saw == {patient for patient, part in RunFolder(restored.path).parts.items() if part == "train"}
     with pytest.raises(mpvaa.InputError, match="vectors of 'short' lack"):
-        mpvaa.evaluate(own, cohort, tasks=HEART, methods={"short": table[:50]})
+        mpvaa.evaluate(restored, cohort, tasks=HEART, methods={"short": table[:50]})
 
 
 @pytest.mark.parametrize("name", [name for name in ABLATIONS if name not in ("no-lab", "no-notes")])
@@ -256,28 +263,156 @@ def test_each_ablation_removes_what_it_names(model, cohort, name):
     )
     params = jax.tree.map(lambda shape: rng.normal(size=shape.shape).astype(np.float32), shapes)
     encode = jax.jit(changed.encode)
-    one, other = (encode(params, batch, key=jax.random.key(seed)) for seed in (0, 1))
-    assert np.array_equal(one.vector, other.vector) == (name in ("mmaa", "mmvaa", "vaa", "mean-pool"))
-    assert one.pooled.shape[::2] == {"mmaa": (1, 16), "mmvaa": (3, 16), "no-dem": (2, 8)}.get(name, (3, 8))
+    first, second = (encode(params, batch, key=jax.random.key(seed)) for seed in (0, 1))
+    assert np.array_equal(first.vector, second.vector) == (name in ("mmaa", "mmvaa", "vaa", "mean-pool"))
+    assert first.pooled.shape[::2] == {"mmaa": (1, 16), "mmvaa": (3, 16), "no-dem": (2, 8)}.get(name, (3, 8))
     assert ("graph" in params) == (name != "no-graph")
     order = np.lexsort((-np.arange(len(batch.slot)), batch.slot))
     reordered = batch._replace(
         **{field: getattr(batch, field)[order] for field in ("code", "visit", "repeats", "group", "member")}
     )
-    assert np.allclose(encode(params, reordered, key=jax.random.key(0)).pooled, one.pooled, atol=1e-3) == (
+    assert np.allclose(encode(params, reordered, key=jax.random.key(0)).pooled, first.pooled, atol=1e-3) == (
         name not in ("vaa", "mpvaa-sin")
     )
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class NumberLabels(Labels):
+    """A kind of label that the package knows nothing about: regression, scored by R²."""
+
+    truth: np.ndarray
+    history: np.ndarray
+
+    primary_metric = "r2"
+    metrics_note = "r2 is the share of variance explained."
+
+    def identity(self):
+        return self.truth
+
+    def score_vectors(self, vectors, trial, *, boosted):
+        assert not boosted
+
+        def fit(penalty):
+            return Probe(Ridge(penalty).fit(vectors[trial.train], self.truth[trial.train]).predict, f"ridge {penalty}")
+
+        def judge(probe):
+            return -np.square(probe.predict(vectors[trial.validation]) - self.truth[trial.validation]).mean()
+
+        probe = best_of([map(fit, (100, 10, 1))], judge)
+        return self._score(probe.predict(vectors[trial.test]), trial, probe.choice)
+
+    def score_frequency(self, trial):
+        return self._score(np.full(len(trial.test), self.truth[trial.train].mean()), trial, "none")
+
+    def score_history(self, trial):
+        return self._score(self.history[trial.test], trial, "none")
+
+    def _score(self, predicted, trial, choice):
+        truth = self.truth[trial.test]
+        explained = 1 - np.square(predicted - truth) / truth.var()
+        return {
+            "metrics": {"r2": mean(explained, trial.weights)},
+            "groups": {name: mean(explained[group], trial.weights[group]) for name, group in trial.groups.items()},
+            "probe": choice,
+            "predicted": predicted,
+        }
+
+    def case_counts(self, test):
+        return {"test_distinct": len(set(self.truth[test]))}
+
+    def prediction_columns(self, test, score):
+        return {"float_value": self.truth[test], "predicted_float_value": np.array(score["predicted"])}
+
+
+def age_at_next_visit(study, name, source):
+    cases = Cases.with_next_visit(study)
+    age = study.cohort.visits.age.to_numpy(float)
+    return cases.task(name, "How old next time?", NumberLabels(age[cases.next_visit], age[cases.cuts.visit]))
+
+
+@pytest.mark.report
+def test_a_new_kind_of_label_needs_only_its_own_class(restored, cohort, tmp_path, monkeypatch):
+    monkeypatch.setattr("mpvaa_jax.evaluation.selection.label_task", age_at_next_visit)
+    results = mpvaa.evaluate(restored, cohort, tasks=[], labels={"age": None})
+    r2 = {method: metrics["r2"]["value"] for method, metrics in results["tasks"]["age"].items()}
+    assert list(r2) == ["mpvaa", "frequency", "history", "counts"]
+    assert r2["frequency"] <= 0
+    assert 0.9 < r2["counts"] < r2["history"]
+    verdict = results["verdicts"]["age"]
+    assert (verdict["metric"], verdict["verdict"], verdict["floor"]) == ("r2", "worse than", "history")
+    assert {"female", "male"} <= set(results["groups"]["age"])
+
+    folder = tmp_path / "run" / "eval"
+    predictions = pd.read_parquet(folder / "predictions" / "age.parquet")
+    assert list(predictions) == ["subject_id", "prediction_time", "float_value", "predicted_float_value"]
+    assert r2_score(predictions.float_value, predictions.predicted_float_value) == pytest.approx(r2["mpvaa"], abs=1e-4)
+    assert results["cases"]["age"]["test_distinct"] == predictions.float_value.nunique()
+
+    page = (folder / "report.html").read_text()
+    assert f"How old next time? {len(predictions)} test cases." in page
+    assert NumberLabels.metrics_note in page
+    assert "r2 by sex and age" in page
+    assert "auroc" not in page
+    assert base64.b64encode((folder / "figures" / "task_age.png").read_bytes()).decode() in page
+    assert set(pd.read_csv(folder / "tables" / "metrics.csv").metric) == {"r2"}
+
+    # A second evaluation has only the kept scores to go on.
+    monkeypatch.setattr(NumberLabels, "_score", None)
+    monkeypatch.setattr("mpvaa_jax.evaluation.run.write_report", lambda *arguments: None)
+    assert mpvaa.evaluate(restored, cohort, tasks=[], labels={"age": None}) == results
+
+
+def count_readmission_cases(admissions_file, parts):
+    """Counts the readmission task's cases in MIMIC's own table."""
+    stays = pd.read_csv(admissions_file, parse_dates=["admittime", "dischtime"], dtype={"subject_id": str})
+    pairs = stays.merge(stays, on="subject_id", suffixes=("", "_other")).query("hadm_id != hadm_id_other")
+    wait = pairs.admittime_other - pairs.dischtime
+    readmitted = pairs.hadm_id[wait.between(pd.Timedelta(0), pd.Timedelta(days=30))]
+    survived = stays[stays.hospital_expire_flag == 0]
+    part = survived.subject_id.map(parts)
+    test_positives = survived[part == "test"].hadm_id.isin(readmitted).sum()
+    return {**part.value_counts(), "test_positives": test_positives}
+
+
+def count_next_visit_cases(admissions_file, parts):
+    """Counts the admissions that are not their patient's last."""
+    patients = pd.read_csv(admissions_file, dtype=str).subject_id
+    return dict(patients[patients.duplicated()].map(parts).value_counts())
+
+
 def test_a_run_on_the_mimic_demo_embeds_and_evaluates_every_open_data_set(data, tmp_path):
-    run, quick = tmp_path / "run", ["train.epochs=1", "graph.steps=0", "views.grouping=icd3", "views.min_count=3"]
+    run = tmp_path / "run"
+    quick = ["train.epochs=1", "graph.steps=0", "views.grouping=icd3", "views.min_count=3"]
     assert cli("train", "--data", data / "mimic-iii-demo", "--config", TINY, "--out", run, "--set", *quick) == 0
     model = mpvaa.restore(run)
-    for name in ("mimic-iii-demo", "mimic-iv-demo", "mimic-iv-demo-meds", "mimic-iv-demo-omop", "synthea-omop"):
+    asked = ["heart_failure_paper", "next_diagnoses", "readmission"]
+    scored = {
+        "mimic-iii-demo": [],
+        "mimic-iv-demo": ["next_diagnoses", "readmission"],
+        "mimic-iv-demo-meds": ["next_diagnoses"],
+        "mimic-iv-demo-omop": ["next_diagnoses"],
+        "synthea-omop": ["next_diagnoses"],
+    }
+    results_by_data_set = {}
+    for name, expected in scored.items():
         cohort = mpvaa.read(data / name)
         vectors = model.embed(cohort)
         assert len(vectors) == (28 if name == "synthea-omop" else 100)
         assert np.isfinite(vectors).all(axis=None)
-        results = mpvaa.evaluate(model, cohort, tasks=["heart_failure_paper", "readmission"])
-        assert {*results["tasks"], *results["skipped"]} == {"heart_failure_paper", "readmission"}
-        assert "it needs 10" in results["skipped"]["heart_failure_paper"]
+        results = mpvaa.evaluate(model, cohort, tasks=asked)
+        assert list(results["tasks"]) == expected, name
+        assert list(results["skipped"]) == [task for task in asked if task not in expected], name
+        assert all("it needs 10" in reason for reason in results["skipped"].values())
+        results_by_data_set[name] = results
+
+    results = results_by_data_set["mimic-iv-demo"]
+    assert list(results["tasks"]["readmission"]) == ["mpvaa", *FLOORS]
+    assert results["tasks"]["readmission"]["frequency"]["auroc"]["value"] == 0.5
+    ndcg = {method: metrics["ndcg@15"] for method, metrics in results["tasks"]["next_diagnoses"].items()}
+    assert ndcg["history"]["low"] > ndcg["frequency"]["high"]
+
+    admissions = data / "mimic-iv-demo" / "hosp" / "admissions.csv.gz"
+    parts = split_patients(mpvaa.read(data / "mimic-iv-demo"), model.config.split)
+    for task, count in (("readmission", count_readmission_cases), ("next_diagnoses", count_next_visit_cases)):
+        counted = {key: value for key, value in results["cases"][task].items() if key not in ("question", "flow")}
+        assert counted == count(admissions, parts), task
