@@ -1,4 +1,8 @@
-"""Other ways to turn a Cohort into vectors (§3.4). To add one, write a `Method` and list it here."""
+"""The paper's baselines (§3.4): other ways to turn a cohort into vectors.
+
+Each file holds one family. `study.py` says what a method is, and `trainer.py` and `visits.py` hold what the methods
+share. To add a baseline, write a `Method` and list it in `BASELINES`.
+"""
 
 from mpvaa_jax.baselines import (
     fusions,
@@ -30,5 +34,7 @@ BASELINES: dict[str, Method] = {
     "nl-mlp": visit_encoders.nl_mlp,
     "lstm-ae": lstm_ae.lstm_ae,
 }
+"""Every baseline, by the name that `mpvaa eval --compare` takes."""
+
 USE_NEXT_VISIT = ("med2vec", "gram", "lin", "nl-one", "nl-mlp")
 """No baseline sees an outcome label, but these train on the codes of the visit that follows."""

@@ -1,52 +1,109 @@
-"""GloVe (Pennington et al. 2014): weighted least squares on the log of how often two codes share a visit."""
+"""GloVe (§3.4; Pennington et al. 2014): weighted least squares on the log of how often two codes share a visit."""
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 from scipy import sparse
 
+from mpvaa_jax.baselines.embedders import from_code_vectors
+from mpvaa_jax.baselines.layers import Weights, small_uniform_vectors
 from mpvaa_jax.baselines.study import Embedder, Study
-from mpvaa_jax.baselines.trainer import Weights, fit, pairs_a_step
-from mpvaa_jax.baselines.visits import Visits, from_code_vectors
+from mpvaa_jax.baselines.trainer import fit, pairs_per_step
+from mpvaa_jax.baselines.visits import Visits
 from mpvaa_jax.errors import InputError
 
-_CAP, _POWER = 100.0, 0.75
+_FULL_WEIGHT_COUNT = 100.0
+"""GloVe's x_max: a pair that is seen this often, or more, has weight 1."""
+_WEIGHT_POWER = 0.75
+"""GloVe's α, which sets how fast the weight of a rarer pair falls."""
 _FEWEST_PAIRS = 2048
+_LEARNING_RATE = 0.01
 
 
-def loss(weights: Weights, batch: tuple[Array, Array, Array]) -> Float[Array, ""]:
-    one, other, count = batch
-    fitted = (
-        (weights["own"][one] * weights["context"][other]).sum(axis=-1)
-        + weights["own_bias"][one]
-        + weights["context_bias"][other]
-    )
-    return jnp.mean(jnp.minimum(count / _CAP, 1) ** _POWER * jnp.square(fitted - jnp.log(count)))
+def loss(
+    weights: Weights, batch: tuple[Int[Array, " pairs"], Int[Array, " pairs"], Float[Array, " pairs"]]
+) -> Float[Array, ""]:
+    """Scores how well two codes' dot product and biases give the log of how often they share a visit.
+
+    Args:
+        weights: The tables `target` and `context`, [codes, width], and `target_bias` and `context_bias`, [codes].
+        batch: The target codes, the context codes and their counts, each [pairs].
+
+    Returns:
+        The mean squared error, in which rare pairs count less.
+    """
+    target, context, count = batch
+    dot_product = (weights["target"][target] * weights["context"][context]).sum(axis=-1)
+    predicted = dot_product + weights["target_bias"][target] + weights["context_bias"][context]
+    pair_weight = jnp.minimum(count / _FULL_WEIGHT_COUNT, 1) ** _WEIGHT_POWER
+    return jnp.mean(pair_weight * jnp.square(predicted - jnp.log(count)))
 
 
-def fit_glove(study: Study, rows: sparse.csr_array) -> Float[np.ndarray, "columns width"]:
-    """`rows` is training visits by whatever is to be embedded."""
-    counts, rng, size = (rows.T @ rows).tocoo(), np.random.default_rng(study.config.seed), rows.shape[1]
+def fit_glove(study: Study, occurrences: sparse.csr_array) -> Float[np.ndarray, "columns width"]:
+    """Fits a vector to each column of a matrix, from how often the columns occur together.
+
+    Args:
+        study: Gives the width, the seed and the number of steps.
+        occurrences: How often each training visit has each thing to embed, such as a code, [visits, columns].
+
+    Returns:
+        The sum of each column's target and context vectors, [columns, width].
+
+    Raises:
+        InputError: No two columns occur together.
+        TrainingError: The loss is not finite.
+    """
+    counts = (occurrences.T @ occurrences).tocoo()
     pairs = np.flatnonzero(counts.row != counts.col)
     if not len(pairs):
         raise InputError("no train visit has two codes")
+    batch_size = pairs_per_step(len(pairs), _FEWEST_PAIRS)
 
     # Validation patients' counts are on another scale, so a fixed sample of these pairs stands in for them.
     def sample(rng: np.random.Generator, part: str) -> tuple[np.ndarray, ...]:
-        drawn = rng.choice(pairs, pairs_a_step(len(pairs), _FEWEST_PAIRS))
+        drawn = rng.choice(pairs, batch_size)
         return counts.row[drawn], counts.col[drawn], counts.data[drawn]
 
+    rng = np.random.default_rng(study.config.seed)
+    columns = occurrences.shape[1]
     weights = {
-        name: (rng.random((size, study.width), np.float32) - 0.5) / study.width**0.5 for name in ("own", "context")
+        "target": small_uniform_vectors(rng, columns, study.width),
+        "context": small_uniform_vectors(rng, columns, study.width),
+        "target_bias": np.zeros(columns, np.float32),
+        "context_bias": np.zeros(columns, np.float32),
     }
-    weights = fit(study, loss, weights | {f"{name}_bias": np.zeros(size, np.float32) for name in weights}, sample, 0.01)
-    return weights["own"] + weights["context"]
+    weights = fit(study, loss, weights, sample, _LEARNING_RATE)
+    return weights["target"] + weights["context"]
 
 
 def glove_vectors(study: Study) -> Float[np.ndarray, "codes width"]:
+    """Gives GloVe's code vectors, which are fitted once for each seed.
+
+    Args:
+        study: The cohort and its split.
+
+    Returns:
+        The vectors, [codes, width].
+
+    Raises:
+        InputError: No training visit has two codes.
+        TrainingError: The loss is not finite.
+    """
     visits = Visits.of(study)
-    return study.once(("glove", study.config.seed), lambda: fit_glove(study, visits.codes[visits.of_part["train"]]))
+    return study.once(("glove", study.config.seed), lambda: fit_glove(study, visits.training_codes()))
 
 
 def glove(study: Study) -> Embedder:
+    """Fits GloVe, with a visit as the window.
+
+    Args:
+        study: The cohort and its split.
+
+    Returns:
+        The fitted method.
+
+    Raises:
+        InputError: No training visit has two codes.
+        TrainingError: The loss is not finite.
+    """
     return from_code_vectors(study, glove_vectors(study))

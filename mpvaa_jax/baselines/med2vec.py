@@ -1,4 +1,4 @@
-"""Med2Vec (Choi et al. 2016): a visit predicts its neighbours, and a code the other codes of its visit."""
+"""Med2Vec (§3.4; Choi et al. 2016): a visit predicts its neighbours, and a code the other codes of its visit."""
 
 from typing import Any
 
@@ -6,67 +6,141 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
+from scipy import sparse
 
+from mpvaa_jax.baselines.embedders import KnownVisits, from_known_visits
+from mpvaa_jax.baselines.layers import Weights, dense, dense_weights
 from mpvaa_jax.baselines.study import Embedder, Study
-from mpvaa_jax.baselines.trainer import BATCH, Weights, dense, dense_weights, fit
-from mpvaa_jax.baselines.visits import Known, Visits, over_histories
+from mpvaa_jax.baselines.trainer import BATCH_SIZE, fit
+from mpvaa_jax.baselines.visits import Visits
 from mpvaa_jax.batching.graphs import incidence
+from mpvaa_jax.config import VIEWS
+
+_PAIRS_PER_STEP = 2 * BATCH_SIZE
+# These keep the logs finite. Near 1 a float32 is too coarse for the smaller one.
+_EPSILON_NEAR_ZERO = 1e-8
+_EPSILON_NEAR_ONE = 1e-6
 
 
-def visit_vectors(weights: Weights, codes: Any, demographics: Any) -> Float[Array, "visits width"]:
+def visit_vectors(
+    weights: Weights, codes: Float[Any, "visits codes"], demographics: Float[Any, "visits features"]
+) -> Float[Array, "visits width"]:
+    """Encodes visits with two layers, of which the second also reads the demographics.
+
+    Args:
+        weights: The dense layers `codes` and `visit`.
+        codes: The visits' multi-hot codes, dense or sparse, [visits, codes].
+        demographics: Their multi-hot demographics, [visits, features].
+
+    Returns:
+        Vectors with no negative entry, [visits, width].
+    """
     hidden = jax.nn.relu(dense(weights["codes"], codes))
-    return jax.nn.relu(dense(weights["visit"], jnp.concatenate([hidden, demographics], axis=-1)))
+    with_demographics = jnp.concatenate([hidden, demographics], axis=-1)
+    return jax.nn.relu(dense(weights["visit"], with_demographics))
 
 
 def visit_loss(
-    weights: Weights, codes: Array, demographics: Array, neighbours: Float[Array, "visits 2 codes"]
+    weights: Weights,
+    codes: Float[Array, "visits codes"],
+    demographics: Float[Array, "visits features"],
+    neighbours: Float[Array, "visits 2 codes"],
 ) -> Float[Array, ""]:
-    """The paper's cross-entropy between a softmax and each neighbouring visit's multi-hot codes."""
-    shares = jax.nn.softmax(dense(weights["out"], visit_vectors(weights, codes, demographics)))[:, None]
-    terms = -(neighbours * jnp.log(shares + 1e-8) + (1 - neighbours) * jnp.log(1 - shares + 1e-6)).sum(axis=-1)
+    """Scores a visit's softmax over the codes by its binary cross-entropy with each neighbour, as Choi et al. do.
+
+    Args:
+        weights: The dense layers `codes`, `visit` and `out`.
+        codes: The visits' multi-hot codes, [visits, codes].
+        demographics: Their multi-hot demographics, [visits, features].
+        neighbours: The multi-hot codes of the previous and the next visit, or zeros for none, [visits, 2, codes].
+
+    Returns:
+        The mean over the neighbours that exist.
+    """
+    logits = dense(weights["out"], visit_vectors(weights, codes, demographics))
+    probabilities = jax.nn.softmax(logits)[:, None]
+    present_terms = neighbours * jnp.log(probabilities + _EPSILON_NEAR_ZERO)
+    absent_terms = (1 - neighbours) * jnp.log(1 - probabilities + _EPSILON_NEAR_ONE)
+    cross_entropy = -(present_terms + absent_terms).sum(axis=-1)
     exists = neighbours.any(axis=-1)
-    return (terms * exists).sum() / exists.sum().clip(1)
+    return (cross_entropy * exists).sum() / exists.sum().clip(1)
 
 
-def code_loss(weights: Weights, one: Array, other: Array) -> Float[Array, ""]:
-    """Skip-gram on the non-negative part of the first layer's weights."""
+def code_loss(weights: Weights, target: Int[Array, " pairs"], context: Int[Array, " pairs"]) -> Float[Array, ""]:
+    """Scores skip-gram on the non-negative part of the first layer's weights.
+
+    Args:
+        weights: Holds the dense layer `codes`, whose kernel has a row for each code.
+        target: Some codes, [pairs].
+        context: For each, another code of its visit, [pairs].
+
+    Returns:
+        The mean cross-entropy of the context code, under a softmax over all codes.
+    """
     vectors = jax.nn.relu(weights["codes"]["w"])
-    return optax.softmax_cross_entropy_with_integer_labels(vectors[one] @ vectors.T, other).mean()
+    logits = vectors[target] @ vectors.T
+    return optax.softmax_cross_entropy_with_integer_labels(logits, context).mean()
 
 
 def loss(weights: Weights, batch: tuple[Array, ...]) -> Float[Array, ""]:
-    return visit_loss(weights, *batch[:3]) + code_loss(weights, *batch[3:])
+    """Adds the visit loss and the code loss.
+
+    Args:
+        weights: The dense layers `codes`, `visit` and `out`.
+        batch: The three arrays of `visit_loss`, and then the two of `code_loss`.
+
+    Returns:
+        The sum.
+    """
+    codes, demographics, neighbours, target, context = batch
+    return visit_loss(weights, codes, demographics, neighbours) + code_loss(weights, target, context)
+
+
+def _demographics_on_admission(study: Study) -> sparse.csr_array:
+    """Gives [visits, features]. Later facts are left out, so that a cut inside a stay sees nothing after it."""
+    facts = study.timeline.features["dem"]
+    admission_times = study.cohort.visits.start.to_numpy()
+    known = facts.time <= admission_times[facts.owner]
+    feature_count = study.timeline.vocabulary.feature_counts[VIEWS.index("dem")]
+    return incidence(facts.owner[known], facts.value[known], (len(admission_times), feature_count))
 
 
 def med2vec(study: Study) -> Embedder:
-    visits, rng, facts = (
-        Visits.of(study),
-        np.random.default_rng(study.config.seed),
-        study.timeline.features["dem"],
-    )
-    # Only what is known on admission, so that a cut inside a stay sees nothing later.
-    early = facts.time <= study.cohort.visits.start.to_numpy()[facts.owner]
-    dem = incidence(
-        facts.owner[early],
-        facts.value[early],
-        (len(visits.next), study.timeline.vocabulary.feature_counts[0]),
-    )
+    """Fits Med2Vec. A history is the mean of its visits' vectors.
+
+    Args:
+        study: The cohort and its split.
+
+    Returns:
+        The fitted method.
+
+    Raises:
+        InputError: Among the training or the validation visits, none has a next visit, or none has two codes.
+        TrainingError: The loss is not finite.
+    """
+    visits = Visits.of(study)
+    demographics = _demographics_on_admission(study)
 
     def sample(rng: np.random.Generator, part: str) -> tuple[np.ndarray, ...]:
-        rows = visits.draw(rng, part, BATCH, "a next visit")
-        rows = np.where(rng.random(BATCH) < 0.5, rows, visits.next[rows])
-        neighbours = visits.hot(np.stack([visits.previous[rows], visits.next[rows]], axis=1))
-        return visits.hot(rows), dem[rows].toarray(), neighbours, *visits.code_pairs(rng, part, 2 * BATCH)
+        # Either of two consecutive visits is taken, so that each has a neighbour and last visits are drawn too.
+        earlier = visits.draw(rng, part, BATCH_SIZE, having="a next visit")
+        takes_earlier = rng.random(BATCH_SIZE) < 0.5
+        rows = np.where(takes_earlier, earlier, visits.next[earlier])
+        neighbours = np.stack([visits.previous[rows], visits.next[rows]], axis=1)
+        target, context = visits.draw_code_pairs(rng, part, _PAIRS_PER_STEP)
+        return visits.multi_hot(rows), demographics[rows].toarray(), visits.multi_hot(neighbours), target, context
 
+    rng = np.random.default_rng(study.config.seed)
     weights = {
-        "codes": dense_weights(rng, visits.count, study.width),
-        "visit": dense_weights(rng, study.width + dem.shape[1], study.width),
-        "out": dense_weights(rng, study.width, visits.count),
+        "codes": dense_weights(rng, visits.code_count, study.width),
+        "visit": dense_weights(rng, study.width + demographics.shape[1], study.width),
+        "out": dense_weights(rng, study.width, visits.code_count),
     }
     weights = fit(study, loss, weights, sample)
 
-    def embed(known: Known) -> np.ndarray:
-        return known.mean(np.asarray(visit_vectors(weights, known.codes, dem[known.visit].toarray())))
+    def embed(known: KnownVisits) -> Float[np.ndarray, "cuts width"]:
+        vectors = visit_vectors(weights, known.codes, demographics[known.visit].toarray())
+        return known.history_means(np.asarray(vectors))
 
-    return over_histories(study, embed)
+    return from_known_visits(study, embed)

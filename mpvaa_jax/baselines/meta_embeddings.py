@@ -1,61 +1,145 @@
-"""Autoencoded meta-embeddings of the three view tables (Bollegala and Bao 2018)."""
+"""DAEME, CAEME and AAEME (§3.4): autoencoded meta-embeddings of the three view tables (Bollegala and Bao 2018).
 
+Each view has an encoder and a decoder. The three kinds differ in how the encodings are joined into a code's
+meta-embedding, and in what the decoders read:
+
+| Kind | Meta-embedding | A decoder reads |
+|---|---|---|
+| DAEME | The encodings side by side | Its view's encoding |
+| CAEME | The encodings side by side | The meta-embedding |
+| AAEME | The sum of the encodings | The meta-embedding |
+"""
+
+import functools
 import itertools
 import math
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from mpvaa_jax.baselines.embedders import from_code_vectors
 from mpvaa_jax.baselines.fusions import view_tables
+from mpvaa_jax.baselines.layers import Weights, dense, dense_weights, unit_rows
 from mpvaa_jax.baselines.study import Embedder, Study
-from mpvaa_jax.baselines.trainer import BATCH, Weights, dense, dense_weights, fit, unit_rows
-from mpvaa_jax.baselines.visits import from_code_vectors
+from mpvaa_jax.baselines.trainer import BATCH_SIZE, fit
 
+Kind = Literal["daeme", "caeme", "aaeme"]
 Tables = Float[Array, "codes views width"]
 
 
-def _encode(weights: Weights, tables: Tables) -> list[Array]:
+def _encode_views(weights: Weights, tables: Tables) -> list[Float[Array, "codes encoded"]]:
     return [jax.nn.relu(dense(encoder, tables[:, view])) for view, encoder in enumerate(weights["encoders"])]
 
 
-def meta_embedding(kind: str, weights: Weights, tables: Tables) -> Float[Array, "codes meta"]:
-    encoded = _encode(weights, tables)
-    return unit_rows(sum(encoded) if kind == "aaeme" else jnp.concatenate(encoded, axis=-1))
+def meta_embedding(kind: Kind, weights: Weights, tables: Tables) -> Float[Array, "codes meta"]:
+    """Joins each code's views into one vector.
 
+    Args:
+        kind: Which autoencoder it is.
+        weights: Its `encoders`, a dense layer for each view.
+        tables: The codes' vectors in each view, [codes, views, width].
 
-def loss(kind: str, weights: Weights, tables: Tables) -> Float[Array, ""]:
-    """DAEME decodes each view from its own encoding and pulls the encodings together.
-
-    The others decode every view from the meta-embedding.
+    Returns:
+        The meta-embeddings, scaled to length 1, [codes, meta].
     """
-    encoded = _encode(weights, tables)
-    sources = encoded if kind == "daeme" else [meta_embedding(kind, weights, tables)] * len(encoded)
-    errors = [dense(decoder, sources[view]) - tables[:, view] for view, decoder in enumerate(weights["decoders"])]
-    errors += [one - other for one, other in itertools.combinations(encoded, 2)] if kind == "daeme" else []
-    return jnp.stack([jnp.square(error).sum(axis=-1).mean() for error in errors]).sum()
+    encodings = _encode_views(weights, tables)
+    if kind == "aaeme":
+        return unit_rows(sum(encodings))
+    return unit_rows(jnp.concatenate(encodings, axis=-1))
 
 
-def _fuse(kind: str, study: Study) -> Embedder:
-    tables, rng = view_tables(study, study.width), np.random.default_rng(study.config.seed)
-    views = tables.shape[1]
-    each = study.width if kind == "aaeme" else math.ceil(study.width / views)
-    weights = {
-        "encoders": [dense_weights(rng, study.width, each) for _ in range(views)],
-        "decoders": [dense_weights(rng, each * (views if kind == "caeme" else 1), study.width) for _ in range(views)],
+def loss(kind: Kind, weights: Weights, tables: Tables) -> Float[Array, ""]:
+    """Scores how well the decoders rebuild the views. DAEME also pulls the views' encodings together.
+
+    Args:
+        kind: Which autoencoder it is.
+        weights: Its `encoders` and `decoders`, each a list with a dense layer for each view.
+        tables: The codes' vectors in each view, [codes, views, width].
+
+    Returns:
+        The sum of the squared errors, averaged over the codes.
+    """
+    if kind == "daeme":
+        decoder_inputs = _encode_views(weights, tables)
+    else:
+        decoder_inputs = [meta_embedding(kind, weights, tables)] * len(weights["decoders"])
+    errors = []
+    for view, decoder in enumerate(weights["decoders"]):
+        errors.append(dense(decoder, decoder_inputs[view]) - tables[:, view])
+    if kind == "daeme":
+        for first, second in itertools.combinations(decoder_inputs, 2):
+            errors.append(first - second)
+    squared_errors = [jnp.square(error).sum(axis=-1).mean() for error in errors]
+    return jnp.stack(squared_errors).sum()
+
+
+def _initial_weights(kind: Kind, views: int, width: int, seed: int) -> Weights:
+    """Sizes the encodings so that the meta-embedding is at least `width` wide."""
+    rng = np.random.default_rng(seed)
+    encoding_width = width if kind == "aaeme" else math.ceil(width / views)
+    decoder_input_width = encoding_width * views if kind == "caeme" else encoding_width
+    return {
+        "encoders": [dense_weights(rng, width, encoding_width) for _ in range(views)],
+        "decoders": [dense_weights(rng, decoder_input_width, width) for _ in range(views)],
     }
-    weights = fit(study, lambda w, batch: loss(kind, w, batch), weights, lambda rng, part: rng.choice(tables, BATCH))
-    return from_code_vectors(study, np.asarray(meta_embedding(kind, weights, jnp.asarray(tables)))[:, : study.width])
+
+
+def _fit_autoencoder(kind: Kind, study: Study) -> Embedder:
+    tables = view_tables(study, study.width)
+
+    # The examples are codes and not patients, so training and validation draw from the same ones.
+    def sample(rng: np.random.Generator, part: str) -> Float[np.ndarray, "batch views width"]:
+        return rng.choice(tables, BATCH_SIZE)
+
+    weights = _initial_weights(kind, views=tables.shape[1], width=study.width, seed=study.config.seed)
+    weights = fit(study, functools.partial(loss, kind), weights, sample)
+    vectors = np.asarray(meta_embedding(kind, weights, jnp.asarray(tables)))
+    return from_code_vectors(study, vectors[:, : study.width])
 
 
 def daeme(study: Study) -> Embedder:
-    return _fuse("daeme", study)
+    """Fits the decoupled autoencoded meta-embedding.
+
+    Args:
+        study: The cohort and its split.
+
+    Returns:
+        The fitted method.
+
+    Raises:
+        TrainingError: The loss is not finite.
+    """
+    return _fit_autoencoder("daeme", study)
 
 
 def caeme(study: Study) -> Embedder:
-    return _fuse("caeme", study)
+    """Fits the concatenated autoencoded meta-embedding.
+
+    Args:
+        study: The cohort and its split.
+
+    Returns:
+        The fitted method.
+
+    Raises:
+        TrainingError: The loss is not finite.
+    """
+    return _fit_autoencoder("caeme", study)
 
 
 def aaeme(study: Study) -> Embedder:
-    return _fuse("aaeme", study)
+    """Fits the averaged autoencoded meta-embedding.
+
+    Args:
+        study: The cohort and its split.
+
+    Returns:
+        The fitted method.
+
+    Raises:
+        TrainingError: The loss is not finite.
+    """
+    return _fit_autoencoder("aaeme", study)

@@ -1,9 +1,9 @@
-"""The protocol that every method follows: given a Study, it returns a function from cuts to vectors."""
+"""The protocol that every method follows: given a `Study`, it returns a function from cuts to vectors."""
 
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from jaxtyping import Bool, Shaped
@@ -17,38 +17,63 @@ from mpvaa_jax.views.vocabulary import fit_vocabulary
 Vectors = Any
 """A float32 array or sparse matrix, with a row for each cut."""
 Embedder = Callable[[Cuts], Vectors]
+"""A fitted method. It gives the vector of the history that ends at each cut."""
+
+_Value = TypeVar("_Value")
+_UNLIMITED_TOKENS = 2**30
 
 
 @dataclass(frozen=True, eq=False)
 class Study:
-    """A cohort and its split. A method learns from `training` patients alone."""
+    """A cohort and its split. A method learns from the `training` patients alone.
+
+    Attributes:
+        cohort: The records of every patient, whatever their part.
+        parts: Each patient's part of the split, such as "train", "validation" or "test", [patients].
+        config: The settings of the run that the methods are compared with.
+        shared: What several methods build on, such as GloVe's vectors. `once` fills it.
+    """
 
     cohort: Cohort
     parts: Shaped[np.ndarray, " patients"]
     config: Config
     shared: dict[Any, Any] = field(default_factory=dict)
-    """What several methods build on, such as GloVe's vectors."""
 
     @property
     def training(self) -> Bool[np.ndarray, " patients"]:
+        """Which patients a method may learn from, [patients]."""
         return self.parts == "train"
 
     @property
     def width(self) -> int:
+        """The width of the run's vectors, which every baseline matches."""
         return self.config.model.width
 
     @property
     def timeline(self) -> Timeline:
-        """Every code and whole histories, whatever the run itself groups or cuts."""
-        views = dataclasses.replace(self.config.views, grouping="", min_count=1, max_tokens=2**30)
-        return self.once(
-            "timeline", lambda: encode(self.cohort, fit_vocabulary(self.cohort, self.training, views), views)
-        )
+        """The cohort with every training code and whole histories, whatever the run itself groups or cuts."""
+        return self.once("timeline", self._encode_cohort)
 
-    def once(self, key: Any, make: Callable[[], Any]) -> Any:
+    def once(self, key: Any, make: Callable[[], _Value]) -> _Value:
+        """Computes a value the first time that it is asked for, and keeps it in `shared`.
+
+        Args:
+            key: Names the value. Studies with different seeds may have the same `shared`, so the key of a value
+                that depends on the seed must hold the seed.
+            make: Computes the value.
+
+        Returns:
+            The value that is kept under `key`.
+        """
         if key not in self.shared:
             self.shared[key] = make()
         return self.shared[key]
 
+    def _encode_cohort(self) -> Timeline:
+        views = dataclasses.replace(self.config.views, grouping="", min_count=1, max_tokens=_UNLIMITED_TOKENS)
+        vocabulary = fit_vocabulary(self.cohort, self.training, views)
+        return encode(self.cohort, vocabulary, views)
+
 
 Method = Callable[[Study], Embedder]
+"""Fits one way of making vectors to a study's training patients."""

@@ -3,85 +3,96 @@
 from collections.abc import Callable
 from typing import Any
 
-import flax.linen as nn
 import jax
 import numpy as np
 import optax
-from flax import traverse_util
 from jaxtyping import Array, Float
 
+from mpvaa_jax.baselines.layers import Weights
 from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.errors import TrainingError
 
-BATCH = 128
-RECURRENT = nn.initializers.normal(1.0)
-Weights = dict[str, Any]
+BATCH_SIZE = 128
+"""How many visits or codes a step takes, unless a method has a reason to differ."""
+
+Loss = Callable[[Weights, Any], Float[Array, ""]]
+"""Scores some weights on a batch. It must be pure, since it is compiled."""
 Sample = Callable[[np.random.Generator, str], Any]
-"""Draws a batch from the patients of one part."""
-_CHECKS = 10
+"""Draws a batch from the patients of one part, "train" or "validation"."""
+
+_MAX_GRADIENT_NORM = 5.0
+_FINAL_RATE_SHARE = 0.05
+"""The learning rate decays along a cosine to this share of its first value."""
+_VALIDATIONS = 10
+"""About how many times the weights are validated in one training."""
 _VALIDATION_BATCHES = 8
+_STEPS_PER_PASS = 100
 _MOST_PAIRS = 32_768
 
 
-def pairs_a_step(examples: int, fewest: int) -> int:
-    """A hundredth of the examples, so that a large cohort's are gone over as often as a small one's."""
-    return int(np.clip(examples // 100, fewest, _MOST_PAIRS))
+def pairs_per_step(examples: int, fewest: int) -> int:
+    """Sizes a batch of code pairs, so that a large cohort's examples are gone over as often as a small one's.
 
+    Args:
+        examples: How many examples there are to train on.
+        fewest: The smallest batch that is worth a step.
 
-def dense_weights(rng: np.random.Generator, inputs: int, outputs: int) -> Weights:
-    return {
-        "w": rng.standard_normal((inputs, outputs), np.float32) * inputs**-0.5,
-        "b": np.zeros(outputs, np.float32),
-    }
+    Returns:
+        A hundredth of the examples, but at least `fewest` and at most 32,768.
 
-
-def recurrent_weights(network: nn.Module, seed: int, *inputs: Any) -> Any:
-    """Initial weights for cells made with `recurrent_kernel_init=RECURRENT`, whose kernels become orthogonal.
-
-    NumPy does that, because on a CPU two of JAX's batched QR factorisations at once can deadlock its threads.
+    Examples:
+        >>> [pairs_per_step(examples, fewest=512) for examples in (10**3, 10**6, 10**9)]
+        [512, 10000, 32768]
     """
-
-    def orthogonal(path: tuple[Any, ...], values: np.ndarray) -> np.ndarray:
-        if path[-1] != "kernel" or not path[-2].startswith("h"):
-            return values
-        q, r = np.linalg.qr(values)
-        return q * np.sign(np.diagonal(r, axis1=-2, axis2=-1))[..., None, :]
-
-    return traverse_util.path_aware_map(
-        orthogonal, jax.device_get(jax.jit(network.init)(jax.random.key(seed), *inputs))
-    )
+    return int(np.clip(examples // _STEPS_PER_PASS, fewest, _MOST_PAIRS))
 
 
-def dense(weights: Weights, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-    return x @ weights["w"] + weights["b"]
+def _validation_loss(loss: Loss, weights: Weights, sample: Sample) -> float:
+    """Sums the loss over validation batches, which are the same at every call."""
+    rng = np.random.default_rng(0)
+    return sum(float(loss(weights, sample(rng, "validation"))) for _ in range(_VALIDATION_BATCHES))
 
 
-def unit_rows(x: Any) -> Any:
-    return x / ((x * x).sum(axis=-1, keepdims=True) + 1e-12) ** 0.5
+def fit(study: Study, loss: Loss, weights: Weights, sample: Sample, learning_rate: float = 0.003) -> Weights:
+    """Trains some weights for `eval.baseline_steps` steps.
 
+    Args:
+        study: Gives the number of steps and the seed.
+        loss: What to minimise.
+        weights: The weights to start from.
+        sample: Draws the training and the validation batches.
+        learning_rate: Adam's rate at the first step.
 
-def fit(
-    study: Study,
-    loss: Callable[[Weights, Any], Float[Array, ""]],
-    weights: Weights,
-    sample: Sample,
-    rate: float = 0.003,
-) -> Weights:
-    steps, rng = study.config.eval.baseline_steps, np.random.default_rng(study.config.seed)
-    optimizer = optax.chain(optax.clip_by_global_norm(5.0), optax.adam(optax.cosine_decay_schedule(rate, steps, 0.05)))
+    Returns:
+        The weights that had the lowest validation loss, as NumPy arrays.
+
+    Raises:
+        InputError: `sample` has nothing to draw from.
+        TrainingError: The lowest validation loss is not finite.
+    """
+    steps = study.config.eval.baseline_steps
+    validate_every = max(1, steps // _VALIDATIONS)
+    rng = np.random.default_rng(study.config.seed)
+    schedule = optax.cosine_decay_schedule(learning_rate, steps, _FINAL_RATE_SHARE)
+    optimizer = optax.chain(optax.clip_by_global_norm(_MAX_GRADIENT_NORM), optax.adam(schedule))
+    compiled_loss = jax.jit(loss)
 
     @jax.jit
     def step(weights: Weights, state: Any, batch: Any) -> tuple[Any, Any]:
-        updates, state = optimizer.update(jax.grad(loss)(weights, batch), state)
+        gradients = jax.grad(loss)(weights, batch)
+        updates, state = optimizer.update(gradients, state)
         return optax.apply_updates(weights, updates), state
 
-    state, score, best, lowest = optimizer.init(weights), jax.jit(loss), weights, np.inf
-    for done in range(1, steps + 1):
+    state = optimizer.init(weights)
+    best_weights = weights
+    lowest_loss = np.inf
+    for steps_done in range(1, steps + 1):
         weights, state = step(weights, state, sample(rng, "train"))
-        if done % max(1, steps // _CHECKS) == 0 or done == steps:
-            same = np.random.default_rng(0)
-            value = sum(float(score(weights, sample(same, "validation"))) for _ in range(_VALIDATION_BATCHES))
-            best, lowest = (weights, value) if value < lowest else (best, lowest)
-    if not np.isfinite(lowest):
+        if steps_done % validate_every == 0 or steps_done == steps:
+            validation_loss = _validation_loss(compiled_loss, weights, sample)
+            if validation_loss < lowest_loss:
+                best_weights = weights
+                lowest_loss = validation_loss
+    if not np.isfinite(lowest_loss):
         raise TrainingError("its loss is not finite")
-    return jax.device_get(best)
+    return jax.device_get(best_weights)

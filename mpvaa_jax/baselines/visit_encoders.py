@@ -1,60 +1,122 @@
-"""LIN, NL-One and NL-MLP: encoders of a multi-hot visit, started from GloVe.
+"""LIN, NL-One and NL-MLP (§3.4): encoders of a multi-hot visit, started from GloVe.
 
-The paper gives them no loss. Here each is trained to predict the next visit's codes.
+The paper gives them no loss. Here each is trained to predict the next visit's codes. A history is the mean of its
+visits' vectors.
 """
 
 from typing import Any
 
 import jax
 import numpy as np
-import optax
 from jaxtyping import Array, Float
 
+from mpvaa_jax.baselines.embedders import KnownVisits, from_known_visits
 from mpvaa_jax.baselines.glove import glove_vectors
+from mpvaa_jax.baselines.layers import Weights, dense, dense_weights, next_visit_loss
 from mpvaa_jax.baselines.study import Embedder, Study
-from mpvaa_jax.baselines.trainer import BATCH, Weights, dense, dense_weights, fit
-from mpvaa_jax.baselines.visits import Visits, over_histories
+from mpvaa_jax.baselines.trainer import BATCH_SIZE, fit
+from mpvaa_jax.baselines.visits import Visits
 
 
-def encode(weights: Weights, codes: Any, activations: int) -> Float[Array, "visits width"]:
-    x = codes @ weights["codes"]
-    x = jax.nn.relu(x) if activations else x
-    return jax.nn.relu(dense(weights["second"], x)) if activations == 2 else x
+def encode(weights: Weights, codes: Float[Any, "visits codes"], activations: int) -> Float[Any, "visits width"]:
+    """Turns visits into vectors.
+
+    Args:
+        weights: The table `codes`, [codes, width], and the dense layer `second`, which only NL-MLP uses.
+        codes: The visits' multi-hot codes, dense or sparse, [visits, codes].
+        activations: How many ReLUs the encoder has: 0 for LIN, 1 for NL-One and 2 for NL-MLP.
+
+    Returns:
+        The vectors, [visits, width].
+    """
+    vectors = codes @ weights["codes"]
+    if activations >= 1:
+        vectors = jax.nn.relu(vectors)
+    if activations == 2:
+        vectors = jax.nn.relu(dense(weights["second"], vectors))
+    return vectors
 
 
-def _start(study: Study) -> Float[np.ndarray, "codes width"]:
-    """GloVe's vectors, shrunk until a visit's sum is of unit size. The sum of a long visit's would kill most ReLUs."""
-    vectors, visits = glove_vectors(study), Visits.of(study)
-    sums = visits.codes[visits.of_part["train"]] @ vectors
-    return vectors / max(1.0, float(np.sqrt(np.square(sums).mean())))
+def _initial_code_vectors(study: Study) -> Float[np.ndarray, "codes width"]:
+    """Shrinks GloVe's vectors until a visit's sum is of unit size. The sum of a long visit's would kill most ReLUs."""
+    vectors = glove_vectors(study)
+    visit_sums = Visits.of(study).training_codes() @ vectors
+    root_mean_square = float(np.sqrt(np.square(visit_sums).mean()))
+    return vectors / max(1.0, root_mean_square)
 
 
-def _encoder(study: Study, activations: int) -> Embedder:
-    visits, rng = Visits.of(study), np.random.default_rng(study.config.seed)
+def _fit_encoder(study: Study, activations: int) -> Embedder:
+    visits = Visits.of(study)
 
-    def loss(weights: Weights, batch: tuple[Array, Array]) -> Float[Array, ""]:
-        logits = dense(weights["out"], encode(weights, batch[0], activations))
-        return optax.softmax_cross_entropy(logits, batch[1] / batch[1].sum(-1, keepdims=True)).mean()
+    def loss(
+        weights: Weights, batch: tuple[Float[Array, "visits codes"], Float[Array, "visits codes"]]
+    ) -> Float[Array, ""]:
+        codes, next_codes = batch
+        logits = dense(weights["out"], encode(weights, codes, activations))
+        return next_visit_loss(logits, next_codes)
 
-    def sample(rng: np.random.Generator, part: str) -> tuple[np.ndarray, np.ndarray]:
-        rows = visits.draw(rng, part, BATCH, "a next visit")
-        return visits.hot(rows), visits.hot(visits.next[rows])
+    def sample(rng: np.random.Generator, part: str) -> tuple[np.ndarray, ...]:
+        rows = visits.draw(rng, part, BATCH_SIZE, having="a next visit")
+        return visits.multi_hot(rows), visits.multi_hot(visits.next[rows])
 
-    layers = {
+    rng = np.random.default_rng(study.config.seed)
+    weights = {
+        "codes": _initial_code_vectors(study),
         "second": dense_weights(rng, study.width, study.width),
-        "out": dense_weights(rng, study.width, visits.count),
+        "out": dense_weights(rng, study.width, visits.code_count),
     }
-    weights = fit(study, loss, {"codes": _start(study)} | layers, sample)
-    return over_histories(study, lambda known: known.mean(np.asarray(encode(weights, known.codes, activations))))
+    weights = fit(study, loss, weights, sample)
+
+    def embed(known: KnownVisits) -> Float[np.ndarray, "cuts width"]:
+        vectors = encode(weights, known.codes, activations)
+        return known.history_means(np.asarray(vectors))
+
+    return from_known_visits(study, embed)
 
 
 def lin(study: Study) -> Embedder:
-    return _encoder(study, 0)
+    """Fits LIN, in which a visit is the sum of its codes' vectors.
+
+    Args:
+        study: The cohort and its split.
+
+    Returns:
+        The fitted method.
+
+    Raises:
+        InputError: No training visit has two codes, or no training or no validation visit has a next visit.
+        TrainingError: The loss is not finite.
+    """
+    return _fit_encoder(study, activations=0)
 
 
 def nl_one(study: Study) -> Embedder:
-    return _encoder(study, 1)
+    """Fits NL-One, which passes the sum of a visit's code vectors through a ReLU.
+
+    Args:
+        study: The cohort and its split.
+
+    Returns:
+        The fitted method.
+
+    Raises:
+        InputError: No training visit has two codes, or no training or no validation visit has a next visit.
+        TrainingError: The loss is not finite.
+    """
+    return _fit_encoder(study, activations=1)
 
 
 def nl_mlp(study: Study) -> Embedder:
-    return _encoder(study, 2)
+    """Fits NL-MLP, which adds a dense layer and a second ReLU to NL-One.
+
+    Args:
+        study: The cohort and its split.
+
+    Returns:
+        The fitted method.
+
+    Raises:
+        InputError: No training visit has two codes, or no training or no validation visit has a next visit.
+        TrainingError: The loss is not finite.
+    """
+    return _fit_encoder(study, activations=2)

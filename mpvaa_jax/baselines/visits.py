@@ -1,96 +1,153 @@
-"""Visits as multi-hot rows, for training baselines and for turning their output into history vectors."""
+"""Visits as multi-hot rows, from which the baselines draw their training batches."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from jaxtyping import Float, Int
 from scipy import sparse
 
-from mpvaa_jax.arrays import offsets
-from mpvaa_jax.baselines.study import Embedder, Study
-from mpvaa_jax.batching.cuts import Cuts, next_visits
+from mpvaa_jax.baselines.study import Study
+from mpvaa_jax.batching.cuts import next_visits
 from mpvaa_jax.batching.graphs import incidence
-from mpvaa_jax.batching.histories import select_tokens
 from mpvaa_jax.errors import InputError
 
-_CUTS_AT_ONCE = 2048
+Requirement = Literal["a code", "a next visit", "two codes"]
+"""What a visit must have to be drawn, in the words of the error that says that none has it."""
 
 
 class Visits:
+    """Every visit's codes and neighbours. A visit is known by its row in `cohort.visits`, and -1 is no visit.
+
+    Args:
+        study: The cohort and its split.
+
+    Attributes:
+        codes: A sparse matrix with 1 where a visit has a code, [visits, codes].
+        code_count: How many codes the vocabulary has.
+        next: For each visit, the patient's next one that has a code, [visits].
+        previous: For each visit with a code, the patient's previous one that has a code, [visits].
+    """
+
     def __init__(self, study: Study) -> None:
-        cohort, tokens = study.cohort, study.timeline.tokens
-        self.codes = incidence(tokens.owner, tokens.value, (len(cohort.visits), len(study.timeline.vocabulary.codes)))
-        self.count = self.codes.shape[1]
+        cohort = study.cohort
+        tokens = study.timeline.tokens
+        self.code_count = len(study.timeline.vocabulary.codes)
+        self.codes = incidence(tokens.owner, tokens.value, (len(cohort.visits), self.code_count))
+
         self.next = next_visits(cohort)
         self.previous = np.full(len(self.next), -1)
-        linked = np.flatnonzero(cohort.coded & (self.next >= 0))
-        self.previous[self.next[linked]] = linked
-        part = study.parts[cohort.visit_patient]
-        self.of_part = {name: np.flatnonzero(cohort.coded & (part == name)) for name in ("train", "validation")}
-        self._rows: dict[tuple[str, str], np.ndarray] = {}
+        followed = np.flatnonzero(cohort.coded & (self.next >= 0))
+        self.previous[self.next[followed]] = followed
+
+        visit_part = study.parts[cohort.visit_patient]
+        self._of_part = {part: np.flatnonzero(cohort.coded & (visit_part == part)) for part in ("train", "validation")}
+        self._candidates: dict[tuple[str, Requirement], np.ndarray] = {}
 
     @classmethod
     def of(cls, study: Study) -> "Visits":
+        """Gives a study's visits, which are built once for all its methods.
+
+        Args:
+            study: The cohort and its split.
+
+        Returns:
+            The visits.
+        """
         return study.once("visits", lambda: cls(study))
 
-    def draw(self, rng: np.random.Generator, part: str, size: int, having: str = "a code") -> Int[np.ndarray, " size"]:
-        if (part, having) not in self._rows:
-            rows = self.of_part[part]
-            has = {
-                "a code": True,
-                "a next visit": self.next >= 0,
-                "two codes": np.diff(self.codes.indptr) > 1,
-            }[having]
-            self._rows[part, having] = rows[np.broadcast_to(has, self.next.shape)[rows]]
-        if not len(self._rows[part, having]):
+    def training_codes(self) -> sparse.csr_array:
+        """Selects the training patients' visits that have a code.
+
+        Returns:
+            Their rows of `codes`, [training visits, codes].
+        """
+        return self.codes[self._of_part["train"]]
+
+    def draw(
+        self, rng: np.random.Generator, part: str, size: int, having: Requirement = "a code"
+    ) -> Int[np.ndarray, " size"]:
+        """Draws visits, with replacement.
+
+        Args:
+            rng: The source of the draws.
+            part: Whose visits to draw: "train" or "validation".
+            size: How many to draw.
+            having: What each must have.
+
+        Returns:
+            The visits, [size].
+
+        Raises:
+            InputError: No visit of that part has what is required.
+        """
+        if (part, having) not in self._candidates:
+            self._candidates[part, having] = self._find_candidates(part, having)
+        candidates = self._candidates[part, having]
+        if not len(candidates):
             raise InputError(f"no {part} visit has {having}")
-        return rng.choice(self._rows[part, having], size)
+        return rng.choice(candidates, size)
 
-    def hot(self, rows: Int[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape codes"]:
-        """Zeros for row -1."""
-        return self.codes[rows.ravel()].toarray().reshape(*rows.shape, -1) * (rows >= 0)[..., None]
+    def _find_candidates(self, part: str, having: Requirement) -> Int[np.ndarray, " candidates"]:
+        rows = self._of_part[part]
+        if having == "a next visit":
+            return rows[self.next[rows] >= 0]
+        if having == "two codes":
+            return rows[self._lengths(rows) > 1]
+        return rows
 
-    def code_pairs(self, rng: np.random.Generator, part: str, size: int) -> Int[np.ndarray, "2 size"]:
-        """Two different codes of one visit. Its codes have no order, so the whole visit is the window."""
-        rows = self.draw(rng, part, size, "two codes")
-        first, length = self.codes.indptr[rows], np.diff(self.codes.indptr)[rows]
-        one = rng.integers(length)
-        return self.codes.indices[first + np.stack([one, (one + rng.integers(1, length)) % length])]
+    def _lengths(self, rows: Int[np.ndarray, " visits"]) -> Int[np.ndarray, " visits"]:
+        """Counts the codes of some visits."""
+        return self.codes.indptr[rows + 1] - self.codes.indptr[rows]
+
+    def draw_code_pairs(
+        self, rng: np.random.Generator, part: str, size: int
+    ) -> tuple[Int[np.ndarray, " size"], Int[np.ndarray, " size"]]:
+        """Draws pairs of different codes that share a visit. Its codes have no order, so the whole visit is the window.
+
+        Args:
+            rng: The source of the draws.
+            part: Whose visits to draw from: "train" or "validation".
+            size: How many pairs to draw.
+
+        Returns:
+            The target codes and their context codes, each [size].
+
+        Raises:
+            InputError: No visit of that part has two codes.
+        """
+        rows = self.draw(rng, part, size, having="two codes")
+        lengths = self._lengths(rows)
+        target_places = rng.integers(lengths)
+        # Less than a full turn around the visit never comes back to the target.
+        context_places = (target_places + rng.integers(1, lengths)) % lengths
+        starts = self.codes.indptr[rows]
+        return self.codes.indices[starts + target_places], self.codes.indices[starts + context_places]
+
+    def multi_hot(self, rows: Int[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape codes"]:
+        """Writes some visits' codes out as dense rows.
+
+        Args:
+            rows: The visits, in any shape.
+
+        Returns:
+            1 where a visit has a code, [*shape, codes]. Visit -1 has none.
+        """
+        dense_rows = self.codes[rows.ravel()].toarray().reshape(*rows.shape, -1)
+        dense_rows[rows < 0] = 0
+        return dense_rows
 
     def leading_up_to(self, rows: Int[np.ndarray, " batch"], length: int) -> Int[np.ndarray, "batch length"]:
-        """Each visit last, after those before it; -1 where the history is shorter."""
-        columns = [rows]
+        """Lists the latest visits of the histories that end at some visits.
+
+        Args:
+            rows: Each history's last visit, [batch].
+            length: How many visits to list for each.
+
+        Returns:
+            The visits in order of time, [batch, length]. A shorter history is padded at the front with -1.
+        """
+        latest_first = [rows]
         for _ in range(length - 1):
-            columns.append(np.where(columns[-1] >= 0, self.previous[columns[-1]], -1))
-        return np.stack(columns[::-1], axis=1)
-
-
-@dataclass(frozen=True)
-class Known:
-    """The visits of some histories, as known by their cuts."""
-
-    codes: sparse.csr_array
-    cut: Int[np.ndarray, " visits"]
-    visit: Int[np.ndarray, " visits"]
-    first: Int[np.ndarray, " cuts+1"]
-
-    def mean(self, vectors: Float[np.ndarray, "visits width"]) -> Float[np.ndarray, "cuts width"]:
-        return np.add.reduceat(np.asarray(vectors), self.first[:-1]) / np.diff(self.first)[:, None]
-
-
-def over_histories(study: Study, embed: Callable[[Known], Float[np.ndarray, "cuts width"]]) -> Embedder:
-    def some(cuts: Cuts) -> np.ndarray:
-        cut, visit, row = select_tokens(study.timeline, cuts)
-        keys, place = np.unique((cut << 32) | visit, return_inverse=True)
-        codes = incidence(place, study.timeline.tokens.value[row], (len(keys), Visits.of(study).count))
-        return embed(Known(codes, keys >> 32, keys & 0xFFFFFFFF, offsets(np.bincount(keys >> 32)))).astype(np.float32)
-
-    return lambda cuts: np.concatenate(
-        [some(cuts[at : at + _CUTS_AT_ONCE]) for at in range(0, len(cuts), _CUTS_AT_ONCE)]
-    )
-
-
-def from_code_vectors(study: Study, vectors: Float[np.ndarray, "codes width"]) -> Embedder:
-    """A visit is the sum of its codes, and a history the mean of its visits."""
-    return over_histories(study, lambda known: known.mean(known.codes @ np.asarray(vectors)))
+            later = latest_first[-1]
+            latest_first.append(np.where(later >= 0, self.previous[later], -1))
+        return np.stack(latest_first[::-1], axis=1)

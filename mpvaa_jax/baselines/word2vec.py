@@ -1,39 +1,81 @@
-"""Skip-gram with negative sampling (Mikolov et al. 2013), with a visit as the window."""
+"""Word2vec (§3.4; Mikolov et al. 2013): skip-gram with negative sampling, with a visit as the window."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
+from mpvaa_jax.baselines.embedders import from_code_vectors
+from mpvaa_jax.baselines.layers import Weights, small_uniform_vectors
 from mpvaa_jax.baselines.study import Embedder, Study
-from mpvaa_jax.baselines.trainer import Weights, fit, pairs_a_step
-from mpvaa_jax.baselines.visits import Visits, from_code_vectors
+from mpvaa_jax.baselines.trainer import fit, pairs_per_step
+from mpvaa_jax.baselines.visits import Visits
 
-_NEGATIVES, _POWER = 5, 0.75
+_NEGATIVES_PER_PAIR = 5
+_NOISE_POWER = 0.75
 _FEWEST_PAIRS = 512
+_LEARNING_RATE = 0.01
 
 
-def loss(weights: Weights, batch: tuple[Array, Array, Array]) -> Float[Array, ""]:
-    centre, context, noise = batch
-    own = weights["own"][centre]
-    real, fake = (
-        (own * weights["context"][context]).sum(axis=-1),
-        jnp.einsum("pd,pnd->pn", own, weights["context"][noise]),
-    )
-    return jnp.mean(jax.nn.softplus(-real) + jax.nn.softplus(fake).sum(axis=-1))
+def loss(
+    weights: Weights, batch: tuple[Int[Array, " pairs"], Int[Array, " pairs"], Int[Array, "pairs negatives"]]
+) -> Float[Array, ""]:
+    """Scores how well a code tells another code of its visit from codes that were drawn at random.
+
+    Args:
+        weights: The tables `target` and `context`, each [codes, width].
+        batch: The target codes and their context codes, each [pairs], and the random codes, [pairs, negatives].
+
+    Returns:
+        The logistic loss of a pair and its negatives, averaged over the pairs.
+    """
+    target, context, negatives = batch
+    target_vectors = weights["target"][target]
+    context_logits = (target_vectors * weights["context"][context]).sum(axis=-1)
+    negative_logits = jnp.einsum("pd,pnd->pn", target_vectors, weights["context"][negatives])
+    return jnp.mean(jax.nn.softplus(-context_logits) + jax.nn.softplus(negative_logits).sum(axis=-1))
 
 
 def noise_distribution(counts: Float[np.ndarray, " codes"]) -> Float[np.ndarray, " codes"]:
-    return counts**_POWER / (counts**_POWER).sum()
+    """Says how often each code is drawn as a negative.
+
+    Args:
+        counts: How many training visits have each code, [codes].
+
+    Returns:
+        Probabilities in proportion to the counts to the power 3/4, which favours rare codes, [codes].
+    """
+    flattened = counts**_NOISE_POWER
+    return flattened / flattened.sum()
 
 
 def word2vec(study: Study) -> Embedder:
-    visits, rng = Visits.of(study), np.random.default_rng(study.config.seed)
-    counts = visits.codes[visits.of_part["train"]].sum(axis=0).astype(float)
-    noise, size = noise_distribution(counts), pairs_a_step(int(counts.sum()), _FEWEST_PAIRS)
+    """Fits word2vec. A code's vector is its target vector.
+
+    Args:
+        study: The cohort and its split.
+
+    Returns:
+        The fitted method.
+
+    Raises:
+        InputError: No training visit, or no validation visit, has two codes.
+        TrainingError: The loss is not finite.
+    """
+    visits = Visits.of(study)
+    counts = visits.training_codes().sum(axis=0).astype(float)
+    noise = noise_distribution(counts)
+    batch_size = pairs_per_step(int(counts.sum()), _FEWEST_PAIRS)
 
     def sample(rng: np.random.Generator, part: str) -> tuple[np.ndarray, ...]:
-        return *visits.code_pairs(rng, part, size), rng.choice(visits.count, (size, _NEGATIVES), p=noise)
+        target, context = visits.draw_code_pairs(rng, part, batch_size)
+        negatives = rng.choice(visits.code_count, (batch_size, _NEGATIVES_PER_PAIR), p=noise)
+        return target, context, negatives
 
-    own = (rng.random((visits.count, study.width), np.float32) - 0.5) / study.width**0.5
-    return from_code_vectors(study, fit(study, loss, {"own": own, "context": np.zeros_like(own)}, sample, 0.01)["own"])
+    rng = np.random.default_rng(study.config.seed)
+    weights = {
+        "target": small_uniform_vectors(rng, visits.code_count, study.width),
+        "context": np.zeros((visits.code_count, study.width), np.float32),
+    }
+    weights = fit(study, loss, weights, sample, _LEARNING_RATE)
+    return from_code_vectors(study, weights["target"])
