@@ -1,3 +1,9 @@
-"""Similar patients, attributions and scores."""
+"""Questions to ask of a trained model or of a cohort.
+
+- `neighbours`: which patients or codes are alike?
+- `attribution`: which codes, visits and views drive a score? `shapley` does its estimate, and `page` draws it.
+- `scores`: which diagnoses come next, and how unusual is a record?
+- `inspection`: what does a cohort hold? It needs no model, and so this file must import nothing that loads JAX.
+"""
 
 __all__: list[str] = []

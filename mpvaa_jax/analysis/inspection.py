@@ -1,8 +1,10 @@
-"""What a user checks before training."""
+"""What a user checks before training. `mpvaa inspect` prints it, and loads no JAX to do so."""
 
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Int
 
 from mpvaa_jax.config import ViewsConfig
 from mpvaa_jax.records import Cohort
@@ -10,65 +12,129 @@ from mpvaa_jax.records.codes.keys import KINDS, split_keys
 from mpvaa_jax.views.timeline import encode
 from mpvaa_jax.views.vocabulary import fit_vocabulary
 
-_COMMONEST = 5
+_COMMONEST_PER_KIND = 5
+_QUANTILES = {"median": 0.5, "p90": 0.9, "p99": 0.99, "most": 1}
+_SHARE_DECIMALS = 4
 
 
-def _spread(counts: np.ndarray) -> dict[str, int]:
-    values = np.quantile(counts[counts > 0], [0.5, 0.9, 0.99, 1], method="inverted_cdf")
-    return dict(zip(("median", "p90", "p99", "most"), map(int, values), strict=True))
+def _quantiles(counts: Int[np.ndarray, " owners"]) -> dict[str, int]:
+    """Summarises the counts that are above zero."""
+    values = np.quantile(counts[counts > 0], list(_QUANTILES.values()), method="inverted_cdf")
+    return {name: int(value) for name, value in zip(_QUANTILES, values, strict=True)}
 
 
-def _mentioned(cohort: Cohort, config: ViewsConfig) -> float:
-    """The share of the codes of visits with a note that have a mention, with some context, in it."""
+def _visits_per_patient(cohort: Cohort) -> Int[np.ndarray, " patients"]:
+    return np.bincount(cohort.visit_patient[cohort.coded])
+
+
+def _codes_per_patient(cohort: Cohort) -> Int[np.ndarray, " patients"]:
+    return np.bincount(cohort.visit_patient[cohort.codes.visit.to_numpy()])
+
+
+def _lengths(cohort: Cohort) -> dict[str, dict[str, int]]:
+    codes_per_visit = np.bincount(cohort.codes.visit.to_numpy())
+    return {
+        "visits_a_patient": _quantiles(_visits_per_patient(cohort)),
+        "codes_a_visit": _quantiles(codes_per_visit),
+        "codes_a_patient": _quantiles(_codes_per_patient(cohort)),
+    }
+
+
+def _mentioned_share(cohort: Cohort, config: ViewsConfig) -> float:
+    """Gives the share of the codes of visits with a note that have a mention, with some context, in it."""
     everyone = np.ones(len(cohort.patient_ids), bool)
-    timeline = encode(cohort, fit_vocabulary(cohort, everyone, config), config)
-    with_note = np.isin(timeline.tokens.owner, cohort.notes.visit)
-    return float((np.diff(timeline.contexts.first) > 0)[with_note].sum() / max(with_note.sum(), 1))
+    vocabulary = fit_vocabulary(cohort, everyone, config)
+    timeline = encode(cohort, vocabulary, config)
+    has_note = np.isin(timeline.tokens.owner, cohort.notes.visit)
+    has_context = np.diff(timeline.contexts.first) > 0
+    return float(has_context[has_note].sum() / max(has_note.sum(), 1))
+
+
+def _coverage(cohort: Cohort, config: ViewsConfig, keys: pd.Index) -> dict[str, float]:
+    """Says what share of the visits with a code, and of the codes, has each thing that the views are made from."""
+    shares = {}
+    for name, table in (("labs", cohort.labs), ("notes", cohort.notes)):
+        has_rows = np.bincount(table.visit, minlength=len(cohort.visits)) > 0
+        shares[f"visits_with_{name}"] = float(has_rows[cohort.coded].mean())
+    for name in ("age", "gender", "weight_kg", "height_cm"):
+        has_value = cohort.visits[name].notna().to_numpy()
+        shares[f"visits_with_{name}"] = float(has_value[cohort.coded].mean())
+    shares["codes_with_a_name"] = float(np.mean([key in cohort.names for key in keys]))
+    if len(cohort.notes):
+        shares["codes_mentioned_in_their_notes"] = _mentioned_share(cohort, config)
+    return {name: round(share, _SHARE_DECIMALS) for name, share in shares.items()}
+
+
+def _known_after_discharge(cohort: Cohort, table: pd.DataFrame) -> Bool[np.ndarray, " rows"]:
+    discharge_times = cohort.visits.end.to_numpy()
+    return table.time.to_numpy() > discharge_times[table.visit.to_numpy()]
+
+
+def _notable(cohort: Cohort, config: ViewsConfig) -> dict[str, int]:
+    """Counts the records that are kept, but that a user may not expect."""
+    latest_end = cohort.visits.end.groupby(cohort.visit_patient).cummax()
+    latest_earlier_end = latest_end.groupby(cohort.visit_patient).shift()
+    masks = {
+        "visits_without_a_code": ~cohort.coded,
+        "visits_that_overlap_an_earlier_one": cohort.visits.start < latest_earlier_end,
+        "codes_known_after_discharge": _known_after_discharge(cohort, cohort.codes),
+        "labs_known_after_discharge": _known_after_discharge(cohort, cohort.labs),
+        "labs_of_visits_without_a_code": ~cohort.coded[cohort.labs.visit.to_numpy()],
+        "histories_longer_than_max_tokens": _codes_per_patient(cohort) > config.max_tokens,
+    }
+    return {name: int(mask.sum()) for name, mask in masks.items()}
+
+
+def _commonest(cohort: Cohort, counts_by_kind: dict[str, pd.Series]) -> list[dict[str, Any]]:
+    rows = []
+    for counts in counts_by_kind.values():
+        for key, count in counts.head(_COMMONEST_PER_KIND).items():
+            rows.append({"code": key, "visits": int(count), "name": cohort.names.get(key, "")})
+    return rows
 
 
 def describe(cohort: Cohort, config: ViewsConfig) -> dict[str, Any]:
-    visits, coded, patient = cohort.visits, cohort.coded, cohort.visit_patient
-    counts = cohort.codes.code.value_counts(sort=False).sort_values(ascending=False, kind="stable")
-    kind = split_keys(list(counts.index)).kind.to_numpy(str)
-    visit, end = cohort.codes.visit.to_numpy(), visits.end.to_numpy()
-    has = {name: np.bincount(getattr(cohort, name).visit, minlength=len(visits)) > 0 for name in ("labs", "notes")}
-    has |= {name: visits[name].notna().to_numpy() for name in ("age", "gender", "weight_kg", "height_cm")}
-    coverage = {f"visits_with_{name}": float(mask[coded].mean()) for name, mask in has.items()}
-    coverage["codes_with_a_name"] = float(np.mean([key in cohort.names for key in counts.index]))
-    if len(cohort.notes):
-        coverage["codes_mentioned_in_their_notes"] = _mentioned(cohort, config)
-    notable = {
-        "visits_without_a_code": ~coded,
-        "visits_that_overlap_an_earlier_one": visits.start
-        < visits.end.groupby(patient).cummax().groupby(patient).shift(),
-        "codes_known_after_discharge": cohort.codes.time.to_numpy() > end[visit],
-        "labs_known_after_discharge": cohort.labs.time.to_numpy() > end[cohort.labs.visit.to_numpy()],
-        "labs_of_visits_without_a_code": ~coded[cohort.labs.visit.to_numpy()],
-        "histories_longer_than_max_tokens": np.bincount(patient[visit]) > config.max_tokens,
-    }
+    """Summarises a cohort, so that mistakes in reading it show before any training.
+
+    Args:
+        cohort: The records.
+        config: Says how long a history may be, and how codes are looked for in notes.
+
+    Returns:
+        What `mpvaa inspect --json` prints. Beside the cohort's sizes, in which only visits with a code count, it has:
+
+        - `lengths`: quantiles of the visits of a patient, and of the codes of a visit and of a patient.
+        - `coverage`: the shares of visits that have labs, notes and demographics, and of codes that have a name or
+          a mention in their visit's notes.
+        - `commonest`: the commonest codes of each kind.
+        - `notable`: counts of records that are kept, but that a user may not expect.
+        - `rows` and `dropped`: how many rows each table had, and how many were left out for each reason.
+
+    Examples:
+        >>> summary = describe(mpvaa.read("data/records"), ViewsConfig())
+        >>> summary["patients"]
+        300
+        >>> summary["lengths"]["visits_a_patient"]["most"]
+        4
+    """
+    code_counts = cohort.codes.code.value_counts(sort=False).sort_values(ascending=False, kind="stable")
+    code_kinds = split_keys(list(code_counts.index)).kind.to_numpy(str)
+    counts_by_kind: dict[str, pd.Series] = {kind: code_counts[code_kinds == kind] for kind in KINDS}
     return {
         "format": cohort.format,
         "synthetic": cohort.synthetic,
         "dated": cohort.dated,
         "patients": len(cohort),
-        "returning_patients": int((np.bincount(patient[coded]) > 1).sum()),
-        "visits": int(coded.sum()),
-        "codes": {name: int(counts[kind == name].sum()) for name in KINDS},
-        "distinct_codes": {name: int((counts[kind == name] > 0).sum()) for name in KINDS},
+        "returning_patients": int((_visits_per_patient(cohort) > 1).sum()),
+        "visits": int(cohort.coded.sum()),
+        "codes": {kind: int(counts.sum()) for kind, counts in counts_by_kind.items()},
+        "distinct_codes": {kind: int((counts > 0).sum()) for kind, counts in counts_by_kind.items()},
         "labs": len(cohort.labs),
         "notes": len(cohort.notes),
-        "lengths": {
-            "visits_a_patient": _spread(np.bincount(patient[coded])),
-            "codes_a_visit": _spread(np.bincount(visit)),
-            "codes_a_patient": _spread(np.bincount(patient[visit])),
-        },
-        "coverage": {name: round(share, 4) for name, share in coverage.items()},
-        "commonest": [
-            {"code": key, "visits": int(count), "name": cohort.names.get(key, "")}
-            for name in KINDS
-            for key, count in counts[kind == name].head(_COMMONEST).items()
-        ],
-        "notable": {name: int(mask.sum()) for name, mask in notable.items()},
+        "lengths": _lengths(cohort),
+        "coverage": _coverage(cohort, config, code_counts.index),
+        "commonest": _commonest(cohort, counts_by_kind),
+        "notable": _notable(cohort, config),
         "rows": cohort.rows,
         "dropped": cohort.dropped,
     }

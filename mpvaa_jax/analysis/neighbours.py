@@ -9,14 +9,10 @@ from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.codes.keys import split_keys
 from mpvaa_jax.records.codes.maps import in_code_list, read_code_list
 
-
-def _nearest(vectors: pd.DataFrame, row: int, top: int) -> pd.DataFrame:
-    values = vectors.to_numpy(float)
-    values = values / np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1e-12)
-    cosine = values @ values[row]
-    order = np.argsort(-cosine, kind="stable")
-    order = order[order != row][:top]
-    return pd.DataFrame({"similarity": cosine[order]}, vectors.index[order])
+_SHORTEST_LENGTH = 1e-12
+"""Stands in for the length of a zero vector, to divide by."""
+_MOST_CANDIDATES = 5
+"""How many keys the error for an ambiguous code names."""
 
 
 def similar(
@@ -27,38 +23,101 @@ def similar(
     code: str | None = None,
     top: int = 10,
 ) -> pd.DataFrame:
-    """The nearest by cosine similarity: patients, with the codes that they share (rarest first), or codes."""
+    """Finds the patients that are most like a patient, or the codes that are most like a code.
+
+    Give a cohort and a patient, or else a code. Likeness is the cosine similarity of the vectors that `Model.embed`
+    or `Model.embed_codes` gives. A search for a patient embeds the whole cohort, at every call.
+
+    Args:
+        model: A trained model.
+        cohort: The patients to search among, who must include `patient`. A search for a code does not use it.
+        patient: The id of the patient whose neighbours are wanted.
+        code: The code whose neighbours are wanted. It is a whole key, such as "diagnosis/ICD9/4280", or a bare code
+            that fits only one key, such as "428.0" or "ICD9:428.0".
+        top: The most neighbours to list.
+
+    Returns:
+        The neighbours, the nearest first and without the patient or the code itself. The column `similarity` runs
+        from -1 to 1. Patients are indexed by `patient_id`, and their column `shared` lists the codes that they have in
+        common with the patient, each as its key and its name, the rarest in the cohort first. Codes are indexed by
+        `kind`, `system`, `code` and `name`.
+
+    Raises:
+        InputError: The arguments ask for both searches or for neither, `top` is below 1, the cohort has no such
+            patient with a code, or the code fits none of the model's keys or several.
+
+    Examples:
+        >>> model = mpvaa.restore("runs/first")
+        >>> cohort = mpvaa.read("data/records")
+        >>> patients = mpvaa.similar(model, cohort, "pt0003x", top=5)
+        >>> len(patients), list(patients.columns)
+        (5, ['similarity', 'shared'])
+        >>> codes = mpvaa.similar(model, code="428.0", top=3)
+        >>> list(codes.reset_index().columns)
+        ['kind', 'system', 'code', 'name', 'similarity']
+    """
     if top < 1:
         raise InputError(f"top must be at least 1, not {top}.")
     if code is not None and patient is None:
         return _nearest(model.embed_codes(), _find_code(model, code), top)
     if cohort is None or patient is None or code is not None:
         raise InputError("Give a cohort and a patient, or else a code.")
-    patient, vectors = str(patient), model.embed(cohort)
+    return _similar_patients(model, cohort, str(patient), top)
+
+
+def _nearest(vectors: pd.DataFrame, row: int, top: int) -> pd.DataFrame:
+    """Lists the `top` other rows with the highest cosine similarity to this one."""
+    directions = vectors.to_numpy(float)
+    lengths = np.linalg.norm(directions, axis=1, keepdims=True)
+    directions = directions / np.maximum(lengths, _SHORTEST_LENGTH)
+    similarity = directions @ directions[row]
+    nearest_first = np.argsort(-similarity, kind="stable")
+    neighbours = nearest_first[nearest_first != row][:top]
+    return pd.DataFrame({"similarity": similarity[neighbours]}, vectors.index[neighbours])
+
+
+def _similar_patients(model: Model, cohort: Cohort, patient: str, top: int) -> pd.DataFrame:
+    vectors = model.embed(cohort)
     if patient not in vectors.index:
         raise InputError(f"The cohort has no patient {patient!r} with a code.")
-    found = _nearest(vectors, vectors.index.get_loc(patient), top)
+    neighbours = _nearest(vectors, vectors.index.get_loc(patient), top)
+    return neighbours.assign(shared=_shared_codes(cohort, patient, neighbours.index))
+
+
+def _shared_codes(cohort: Cohort, patient: str, neighbours: pd.Index) -> list[list[str]]:
+    """Lists, for each neighbour, the keys and names of the patient's codes that it has too, the rarest first."""
     codes = cohort.codes.code
-    owner = cohort.visit_patient[cohort.codes.visit.to_numpy()]
-    rarest_first = codes[owner == cohort.patient_ids.get_loc(patient)].drop_duplicates().astype(str)
-    rarest_first = rarest_first.iloc[np.argsort(codes.value_counts()[rarest_first].to_numpy(), kind="stable")]
-    shared = [
-        rarest_first[rarest_first.isin(codes[owner == cohort.patient_ids.get_loc(other)])] for other in found.index
-    ]
-    return found.assign(shared=[[f"{key} {cohort.names.get(key, '')}".strip() for key in keys] for keys in shared])
+    code_patient = cohort.visit_patient[cohort.codes.visit.to_numpy()]
+
+    def codes_of(patient_id: str) -> pd.Series:
+        return codes[code_patient == cohort.patient_ids.get_loc(patient_id)]
+
+    patient_codes = codes_of(patient).drop_duplicates().astype(str)
+    cohort_counts = codes.value_counts()[patient_codes].to_numpy()
+    rarest_first = patient_codes.iloc[np.argsort(cohort_counts, kind="stable")]
+
+    shared = []
+    for neighbour in neighbours:
+        keys = rarest_first[rarest_first.isin(codes_of(neighbour))]
+        shared.append([f"{key} {cohort.names.get(key, '')}".strip() for key in keys])
+    return shared
 
 
 def _find_code(model: Model, code: str) -> int:
-    """Its row in `embed_codes`."""
-    keys = model.vocabulary.codes[1:]
+    """Finds a code's row in `embed_codes`: by its whole key, by its bare code, or as a code list would spell it."""
+    keys = model.vocabulary.codes[1:]  # The unknown code, which comes first, has no row.
     if code in keys:
         return keys.index(code)
-    parts = split_keys(keys)
-    rows = np.flatnonzero(parts.code == code)
-    if not len(rows) and " " not in code and code.strip(","):
-        rows = np.flatnonzero(in_code_list(keys, read_code_list(code).assign(kind=None)))
+    bare_codes = split_keys(keys).code
+    rows = np.flatnonzero(bare_codes == code)
+    reads_as_code_list = " " not in code and code.strip(",") != ""
+    if not len(rows) and reads_as_code_list:
+        of_any_kind = read_code_list(code).assign(kind=None)
+        rows = np.flatnonzero(in_code_list(keys, of_any_kind))
+
     if len(rows) > 1:
-        raise InputError(f"{code!r} may be {' or '.join(keys[row] for row in rows[:5])}. Give the whole key.")
+        candidates = " or ".join(keys[row] for row in rows[:_MOST_CANDIDATES])
+        raise InputError(f"{code!r} may be {candidates}. Give the whole key.")
     if not len(rows):
-        raise unknown("code", code, keys if "/" in code else parts.code)
+        raise unknown("code", code, keys if "/" in code else bare_codes)
     return int(rows[0])

@@ -1,114 +1,202 @@
-"""An explanation as one offline page: the timeline, the views' graphs and the attention."""
-
-from typing import TYPE_CHECKING
+"""An explanation as one offline page: the timeline, the views' graphs (eq. 2) and the attention."""
 
 import numpy as np
 import pandas as pd
 from etils import epath
-from jaxtyping import Float
+from jaxtyping import Float, Int
+from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
 from mpvaa_jax import pages
-from mpvaa_jax.batching.histories import build_histories
-from mpvaa_jax.config import VIEWS
+from mpvaa_jax.batching.histories import Histories, build_histories
+from mpvaa_jax.config import VIEWS, View
 from mpvaa_jax.embedding import Batches, Model
 from mpvaa_jax.files import PathLike, write_atomically
+from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.tables import dates
 
-if TYPE_CHECKING:
-    from mpvaa_jax.analysis.attribution import Explanation
+_RAISING_COLOUR = "#0b62a4"
+_LOWERING_COLOUR = "#b3261e"
+_VISIT_BAR_COLOUR = "#d8dde2"
+_ZERO_LINE_COLOUR = "#59636e"
+_VISIT_BORDER_COLOUR = "#d9730d"
 
-_RAISES, _LOWERS = "#0b62a4", "#b3261e"
-_NODES = 14
-_LISTED = 25
+_TIMELINE_INCHES = (11, 3)
+_PANELS_INCHES = (11, 3.7)
+_JITTER = 0.3
+"""How far a code's dot may stray from the middle of its visit's bar, so that dots do not hide each other."""
+_MOST_VISIT_LABELS = 12
+_MOST_NODES = 14
+_CIRCLE_LIMITS = (-1.15, 1.15)
+"""The extent of a graph's panel: the unit circle, and room for the nodes on it."""
+_LISTED_CODES = 25
+"""How many codes the page shows before the rest are folded away."""
 
 
-def _timeline(found: "Explanation", visits: pd.DataFrame) -> Figure:
-    figure = Figure((11, 3), layout="constrained")
-    axis, place = (
-        figure.subplots(),
-        found.codes.visit_id.map({visit: n for n, visit in enumerate(found.visits.index)}),
-    )
-    axis.bar(range(len(visits)), found.visits, color="#d8dde2", label="visit")
-    jitter = np.random.default_rng(0).uniform(-0.3, 0.3, len(place))
-    colours = np.where(found.codes.contribution >= 0, _RAISES, _LOWERS)
-    axis.scatter(place + jitter, found.codes.contribution, s=9, c=colours, zorder=2, label="code")
-    axis.axhline(0, color="#59636e", linewidth=0.6)
-    every = len(visits) // 12 + 1
-    axis.set_xticks(range(0, len(visits), every), visits.when[::every])
-    axis.set(ylabel="contribution", xlabel="visits, in order")
-    axis.legend()
+def _colours(contributions: pd.Series) -> np.ndarray:
+    return np.where(contributions >= 0, _RAISING_COLOUR, _LOWERING_COLOUR)
+
+
+def _view_panels(views: tuple[View, ...]) -> tuple[Figure, list[Axes]]:
+    """Makes a figure with a panel for each view, side by side."""
+    figure = Figure(_PANELS_INCHES, layout="constrained")
+    (panels,) = figure.subplots(1, len(views), squeeze=False)
+    return figure, list(panels)
+
+
+def _visit_table(cohort: Cohort, contributions: pd.Series) -> pd.DataFrame:
+    """Adds each visit's `contribution` to its record, and as `when` its date, or its id if there are no dates."""
+    visits = cohort.visits.set_index("visit_id").loc[contributions.index]
+    when = visits.index
+    if cohort.dated:
+        when = np.datetime_as_string(dates.timestamps(visits.start.to_numpy()), "D")
+    return visits.assign(when=when, contribution=contributions.to_numpy())
+
+
+def _draw_timeline(codes: pd.DataFrame, visits: pd.DataFrame) -> Figure:
+    """Draws the contributions in order of time: a bar for each visit, and a dot for each of its codes."""
+    figure = Figure(_TIMELINE_INCHES, layout="constrained")
+    panel = figure.subplots()
+    panel.bar(range(len(visits)), visits.contribution, color=_VISIT_BAR_COLOUR, label="visit")
+
+    visit_places = visits.index.get_indexer(codes.visit_id)
+    jitter = np.random.default_rng(0).uniform(-_JITTER, _JITTER, len(codes))
+    colours = _colours(codes.contribution)
+    panel.scatter(visit_places + jitter, codes.contribution, s=9, c=colours, zorder=2, label="code")
+
+    panel.axhline(0, color=_ZERO_LINE_COLOUR, linewidth=0.6)
+    label_every = len(visits) // _MOST_VISIT_LABELS + 1
+    panel.set_xticks(range(0, len(visits), label_every), visits.when[::label_every])
+    panel.set(ylabel="contribution", xlabel="visits, in order")
+    panel.legend()
     return figure
 
 
-def _graphs(
-    found: "Explanation", columns: dict[str, np.ndarray], views: tuple[str, ...]
-) -> tuple[Figure, pd.DataFrame]:
-    """The strongest codes on a circle. An edge joins codes of one visit, and its shade is their Dice similarity."""
-    nodes = found.codes.loc[found.codes.contribution.abs().sort_values(ascending=False).index].drop_duplicates("code")
-    nodes = nodes.head(_NODES).sort_index()
-    group, member = columns["tokens.group"][nodes.index], columns["tokens.class"][nodes.index]
-    groups, angle = len(columns["groups.size"]), np.arange(len(nodes)) * 2 * np.pi / len(nodes)
-    points = np.column_stack([np.sin(angle), np.cos(angle)])
-    linked = np.zeros((groups, groups), bool)
-    linked[columns["edges.receiver"], columns["edges.sender"]] = True
-    one, other = np.nonzero(np.triu(linked[np.ix_(group, group)], 1))
-    dice = columns["pairs.weight"].reshape(groups, -1, len(VIEWS)) / columns["groups.size"][:, None, None]
-    figure = Figure((11, 3.7), layout="constrained")
-    for axis, view in zip(figure.subplots(1, len(views), squeeze=False)[0], views, strict=True):
-        shade = (dice[group[one], member[other]] + dice[group[other], member[one]])[:, VIEWS.index(view)] / 2  # type: ignore[arg-type]
-        edges = LineCollection(
-            list(np.stack([points[one], points[other]], axis=1)),
-            array=shade,
-            cmap="viridis_r",
-            clim=(0, 1),
-            linewidths=0.9,
-        )
-        axis.add_collection(edges)
-        axis.scatter(*points.T, s=230, c=np.where(nodes.contribution >= 0, _RAISES, _LOWERS), zorder=2)
-        for number, point in enumerate(points, 1):
-            axis.text(*point, str(number), color="white", ha="center", va="center", fontsize=8)
-        axis.set(title=view, aspect="equal", xlim=(-1.15, 1.15), ylim=(-1.15, 1.15))
-        axis.set_axis_off()
-    figure.colorbar(edges, ax=figure.axes, label="Dice similarity", shrink=0.8)
-    return figure, nodes
+def _strongest_codes(codes: pd.DataFrame) -> pd.DataFrame:
+    """Picks the graphs' nodes: the distinct codes that move the score most either way, in the history's order."""
+    strongest_first = codes.contribution.abs().sort_values(ascending=False).index
+    distinct = codes.loc[strongest_first].drop_duplicates("code")
+    return distinct.head(_MOST_NODES).sort_index()
 
 
-def _attention(weights: Float[np.ndarray, "views tokens tokens"], visit: np.ndarray, views: tuple[str, ...]) -> Figure:
-    figure = Figure((11, 3.7), layout="constrained")
-    relative = weights * len(visit)
-    limits = np.quantile(relative, [0.01, 0.99])
-    for axis, view, own in zip(figure.subplots(1, len(views), squeeze=False)[0], views, relative, strict=True):
-        image = axis.imshow(own, cmap="Blues", vmin=limits[0], vmax=limits[1])
-        for edge in np.flatnonzero(np.diff(visit)) + 0.5:
-            axis.axhline(edge, color="#d9730d", linewidth=0.6)
-            axis.axvline(edge, color="#d9730d", linewidth=0.6)
-        axis.set(title=view, xlabel="code attended to", ylabel="code")
+def _edges(
+    history: Histories, tokens: Int[np.ndarray, " nodes"]
+) -> tuple[Int[np.ndarray, " edges"], Int[np.ndarray, " edges"], Float[np.ndarray, "edges views"]]:
+    """Finds the pairs of these tokens whose codes share a visit: both ends, and the Dice similarity in each view."""
+    columns = history.columns
+    node_group = columns["tokens.group"][tokens]
+    node_class = columns["tokens.class"][tokens]
+    group_sizes = columns["groups.size"]
+    group_count = len(group_sizes)
+
+    groups_linked = np.zeros((group_count, group_count), bool)
+    groups_linked[columns["edges.receiver"], columns["edges.sender"]] = True
+    nodes_linked = groups_linked[np.ix_(node_group, node_group)]
+    first, second = np.nonzero(np.triu(nodes_linked, 1))
+
+    # A history holds only each group's summed similarity to each class. So an edge gets the mean over one end's
+    # group, taken in both directions.
+    summed_dice = columns["pairs.weight"].reshape(group_count, -1, len(VIEWS))
+    mean_dice = summed_dice / group_sizes[:, None, None]
+    forward = mean_dice[node_group[first], node_class[second]]
+    backward = mean_dice[node_group[second], node_class[first]]
+    return first, second, (forward + backward) / 2
+
+
+def _draw_graphs(nodes: pd.DataFrame, history: Histories, views: tuple[View, ...]) -> Figure:
+    """Draws some codes on a circle for each view. An edge's shade is its codes' Dice similarity in that view."""
+    angles = np.arange(len(nodes)) * 2 * np.pi / len(nodes)
+    points = np.column_stack([np.sin(angles), np.cos(angles)])
+    first, second, dice = _edges(history, nodes.index.to_numpy())
+    segments = list(np.stack([points[first], points[second]], axis=1))
+
+    figure, panels = _view_panels(views)
+    for panel, view in zip(panels, views, strict=True):
+        shades = dice[:, VIEWS.index(view)]
+        lines = LineCollection(segments, array=shades, cmap="viridis_r", clim=(0, 1), linewidths=0.9)
+        panel.add_collection(lines)
+        panel.scatter(points[:, 0], points[:, 1], s=230, c=_colours(nodes.contribution), zorder=2)
+        for number, (x, y) in enumerate(points, 1):
+            panel.text(x, y, str(number), color="white", ha="center", va="center", fontsize=8)
+        panel.set(title=view, aspect="equal", xlim=_CIRCLE_LIMITS, ylim=_CIRCLE_LIMITS)
+        panel.set_axis_off()
+    figure.colorbar(lines, ax=figure.axes, label="Dice similarity", shrink=0.8)
+    return figure
+
+
+def _draw_attention(
+    weights: Float[np.ndarray, "views tokens tokens"], token_visits: Int[np.ndarray, " tokens"], views: tuple[View, ...]
+) -> Figure:
+    """Draws each view's attention as a multiple of uniform attention, with lines between the visits."""
+    relative_weights = weights * len(token_visits)
+    lightest, darkest = np.quantile(relative_weights, [0.01, 0.99])
+    visit_borders = np.flatnonzero(np.diff(token_visits)) + 0.5
+
+    figure, panels = _view_panels(views)
+    for panel, view, view_weights in zip(panels, views, relative_weights, strict=True):
+        image = panel.imshow(view_weights, cmap="Blues", vmin=lightest, vmax=darkest)
+        for border in visit_borders:
+            panel.axhline(border, color=_VISIT_BORDER_COLOUR, linewidth=0.6)
+            panel.axvline(border, color=_VISIT_BORDER_COLOUR, linewidth=0.6)
+        panel.set(title=view, xlabel="code attended to", ylabel="code")
     figure.colorbar(image, ax=figure.axes, label="weight (1 is uniform)", shrink=0.8)
     return figure
 
 
-def write_page(path: PathLike, found: "Explanation", model: Model, batches: Batches) -> None:
-    cohort, views = batches.timeline.cohort, model.config.model.views
-    histories = build_histories(batches.timeline, batches.cuts)
-    weights = model.recipe.attention(model.params, batches.timeline, batches.cuts)
-    visits = cohort.visits.set_index("visit_id").loc[found.visits.index]
-    when = np.datetime_as_string(dates.timestamps(visits.start.to_numpy()), "D") if cohort.dated else visits.index
-    visits = visits.assign(when=when, contribution=found.visits.to_numpy())
+def _inline(figure: Figure) -> str:
+    """Gives an `<img>` source that holds the picture itself."""
+    return pages.data_address(pages.picture(figure, "png"))
+
+
+def write_page(
+    path: PathLike,
+    model: Model,
+    batches: Batches,
+    *,
+    subject: str,
+    score: float,
+    baseline: float,
+    codes: pd.DataFrame,
+    visits: pd.Series,
+    views: pd.Series,
+) -> None:
+    """Draws an explanation, and writes it as one HTML file. The keyword arguments are an `Explanation`'s fields.
+
+    Args:
+        path: The file to write.
+        model: The model that is explained.
+        batches: Batches of the explained history alone.
+        subject: What the score is, which is the page's title.
+        score: The number that is explained.
+        baseline: The score of an empty history.
+        codes: Each code's contribution, indexed by its place in the history.
+        visits: Each visit's contribution.
+        views: Each view's contribution.
+    """
+    cohort = batches.timeline.cohort
+    view_names = model.config.model.views
+    history = build_histories(batches.timeline, batches.cuts)
+    attention = model.recipe.attention(model.params, batches.timeline, batches.cuts)
+    visit_table = _visit_table(cohort, visits)
+    nodes = _strongest_codes(codes)
     with pages.style():
-        graphs, nodes = _graphs(found, histories.columns, views)
-        attention = _attention(weights, histories.columns["tokens.visit"], views)
-        images = [
-            pages.data_address(pages.picture(figure, "png")) for figure in (_timeline(found, visits), graphs, attention)
-        ]
+        timeline_image = _inline(_draw_timeline(codes, visit_table))
+        graphs_image = _inline(_draw_graphs(nodes, history, view_names))
+        attention_image = _inline(_draw_attention(attention, history.columns["tokens.visit"], view_names))
     page = pages.render(
         "explanation.html",
-        found=found,
-        visits=visits,
+        subject=subject,
+        score=score,
+        baseline=baseline,
+        codes=codes,
+        visits=visit_table,
+        views=views,
         nodes=nodes,
-        images=images,
-        listed=_LISTED,
+        timeline_image=timeline_image,
+        graphs_image=graphs_image,
+        attention_image=attention_image,
+        listed_codes=_LISTED_CODES,
         synthetic=cohort.synthetic,
     )
     write_atomically(epath.Path(path), page)

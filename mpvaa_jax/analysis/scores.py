@@ -1,9 +1,10 @@
-"""What the model's own heads say about a patient: likely next diagnoses, and how unusual the record is."""
+"""What the model's own heads say about a patient: likely next diagnoses, and how unusual the record is (eq. 21)."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import InputError
@@ -11,46 +12,100 @@ from mpvaa_jax.recipes.protocol import AnyBatch
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.tables.table import TableLike
 
+_TUKEY_FENCE = 1.5
+"""A loss is unusual if it is more than this many interquartile ranges above the upper quartile."""
+
 
 def next_diagnoses(model: Model, cohort: Cohort, at: TableLike = "patients", *, top: int = 10) -> pd.DataFrame:
-    """Each history's likeliest next diagnoses: rank, code, name and score. Scores order codes, and are not risks."""
+    """Ranks the diagnoses that the model expects at the visit after each history.
+
+    It uses the head that the model trained with, so nothing is fitted. A score is a code's share of a softmax over
+    all codes, medications and procedures included. Scores order the codes, and are not risks.
+
+    Args:
+        model: A model that trained with a next-visit loss, as the `default` config does and `paper` does not.
+        cohort: The records.
+        at: Where the histories end, as for `Model.embed`: "patients" for each patient's latest discharge, "visits"
+            for the end of each visit, or a table of times or of visits.
+        top: How many diagnoses to list for each history. If the model knows fewer, all are listed.
+
+    Returns:
+        `top` rows for each history, the likeliest first, with the columns `rank` (from 1), `code`, `name` and `score`.
+        The index is that of `Model.embed`, with each entry repeated.
+
+    Raises:
+        InputError: The model has no next-visit loss or knows no diagnosis, `top` is below 1, `at` cannot be read, or
+            none of the histories has a code.
+
+    Examples:
+        >>> model = mpvaa.restore("runs/first")
+        >>> cohort = mpvaa.read("data/records")
+        >>> diagnoses = mpvaa.next_diagnoses(model, cohort, top=3)
+        >>> list(diagnoses.columns)
+        ['rank', 'code', 'name', 'score']
+        >>> diagnoses.loc["pt0003x", "rank"].tolist()
+        [1, 2, 3]
+    """
     if not model.recipe.forecasts:
         raise InputError("This model did not train with a next-visit loss. The `default` config does.")
     keys = np.array(model.vocabulary.codes, object)
-    columns = np.flatnonzero([key.startswith("diagnosis/") for key in keys])
-    if top < 1 or not len(columns):
+    diagnoses = np.flatnonzero([key.startswith("diagnosis/") for key in keys])
+    if top < 1 or not len(diagnoses):
         raise InputError(
-            f"top must be at least 1, and the model must know a diagnosis: it is {top}, and knows {len(columns)}."
+            f"top must be at least 1, and the model must know a diagnosis: it is {top}, and knows {len(diagnoses)}."
         )
-    top = min(top, len(columns))
+    top = min(top, len(diagnoses))
 
-    def compute(batch: AnyBatch) -> np.ndarray:
-        scores = jax.nn.softmax(jnp.asarray(model.compiled(model.params, batch, key=None).forecast))
-        return np.stack(jax.lax.top_k(scores[:, columns], top), axis=-1)
+    # `collect` gathers one array, so each score travels beside its place among the diagnoses.
+    def likeliest(batch: AnyBatch) -> Float[np.ndarray, "slots top 2"]:
+        logits = model.compiled(model.params, batch, key=None).forecast
+        probabilities = jax.nn.softmax(jnp.asarray(logits))
+        scores, places = jax.lax.top_k(probabilities[:, diagnoses], top)
+        return np.stack([scores, places], axis=-1)
 
     batches = model.batches(cohort, at)
-    score, place = model.collect(batches, compute).reshape(-1, 2).T
-    code = columns[place.astype(int)]
+    scores, places = model.collect(batches, likeliest).reshape(-1, 2).T
+    codes = diagnoses[places.astype(int)]
     table = {
-        "rank": np.arange(len(code)) % top + 1,
-        "code": keys[code],
-        "name": np.array(model.vocabulary.names, object)[code],
-        "score": score,
+        "rank": np.arange(len(codes)) % top + 1,
+        "code": keys[codes],
+        "name": np.array(model.vocabulary.names, object)[codes],
+        "score": scores,
     }
     return pd.DataFrame(table, batches.ids.repeat(top))
 
 
 def reconstruction_score(model: Model, cohort: Cohort, at: TableLike = "patients") -> pd.DataFrame:
-    """`loss` is eq. 21's mean over a history's codes. `unusual` marks those far above the rest of this cohort."""
-    compute = jax.jit(model.recipe.reconstruction_losses)
+    """Scores how badly the model rebuilds each history, which points to records unlike those that it trained on.
+
+    `percentile` and `unusual` compare the histories of this call with each other, so they mean little for a handful.
+
+    Args:
+        model: A trained model.
+        cohort: The records.
+        at: Where the histories end, as for `Model.embed`: "patients" for each patient's latest discharge, "visits"
+            for the end of each visit, or a table of times or of visits.
+
+    Returns:
+        A row for each history, indexed as by `Model.embed`. `loss` is the decoder's loss (eq. 21), averaged over the
+        history's codes. `percentile` is its rank among these histories, with 100 for the highest. `unusual` is true
+        above Tukey's fence, which is 1.5 interquartile ranges above the upper quartile.
+
+    Raises:
+        InputError: `at` cannot be read, or none of the histories has a code.
+
+    Examples:
+        >>> model = mpvaa.restore("runs/first")
+        >>> cohort = mpvaa.read("data/records")
+        >>> scores = mpvaa.reconstruction_score(model, cohort)
+        >>> list(scores.columns)
+        ['loss', 'percentile', 'unusual']
+        >>> to_review = scores[scores.unusual].sort_values("loss", ascending=False)
+    """
+    batch_losses = jax.jit(model.recipe.reconstruction_losses)
     batches = model.batches(cohort, at)
-    loss = pd.Series(model.collect(batches, lambda batch: compute(model.params, batch)), batches.ids)
-    lower, upper = loss.quantile([0.25, 0.75])
-    # Tukey's fence.
-    return pd.DataFrame(
-        {
-            "loss": loss,
-            "percentile": 100 * loss.rank(pct=True),
-            "unusual": loss > upper + 1.5 * (upper - lower),
-        }
-    )
+    values = model.collect(batches, lambda batch: batch_losses(model.params, batch))
+    losses = pd.Series(values, batches.ids)
+    lower_quartile, upper_quartile = losses.quantile([0.25, 0.75])
+    fence = upper_quartile + _TUKEY_FENCE * (upper_quartile - lower_quartile)
+    return pd.DataFrame({"loss": losses, "percentile": 100 * losses.rank(pct=True), "unusual": losses > fence})
