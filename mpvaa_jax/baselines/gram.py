@@ -22,7 +22,7 @@ from mpvaa_jax.baselines.study import Embedder, Study
 from mpvaa_jax.baselines.trainer import BATCH_SIZE, fit
 from mpvaa_jax.baselines.visits import Visits
 from mpvaa_jax.batching.graphs import incidence
-from mpvaa_jax.records.codes.maps import look_up, read_groups
+from mpvaa_jax.records.codes.maps import find_group_rows, read_groups
 
 _ATTENTION_WIDTH = 100
 _INITIAL_SCORE_SCALE = 0.1
@@ -66,7 +66,7 @@ def ancestry(keys: list[str], hierarchy: str) -> Int[np.ndarray, "codes depth"]:
     paths = [_prefix_path(key) for key in keys]
     if hierarchy:
         groups = read_groups(hierarchy)
-        for code, row in enumerate(look_up(keys, groups)):
+        for code, row in enumerate(find_group_rows(keys, groups)):
             if row >= 0:
                 key, *_, kind = paths[code]
                 ancestors = [f"{kind}/{name}" for name in groups.ancestors[row]]

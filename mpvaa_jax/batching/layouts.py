@@ -9,7 +9,7 @@ from jaxtyping import Bool, Int
 from mpvaa_jax.arrays import round_up
 from mpvaa_jax.batching.cuts import Cuts
 from mpvaa_jax.batching.histories import build_histories, token_bounds
-from mpvaa_jax.batching.packing import Layout, needs
+from mpvaa_jax.batching.packing import Layout, layout_sizes
 from mpvaa_jax.views.timeline import Timeline
 
 TOKEN_STEP = 128
@@ -98,7 +98,7 @@ class Profile:
             The sizes.
         """
         window_sizes = [
-            needs(build_histories(timeline, cuts[window], graphs=graphs)) for window in windows(timeline, cuts)
+            layout_sizes(build_histories(timeline, cuts[window], graphs=graphs)) for window in windows(timeline, cuts)
         ]
         sizes = np.concatenate(window_sizes)
         mean = sizes.mean(axis=0)
@@ -141,7 +141,7 @@ def widen(layout: Layout, sizes: Int[np.ndarray, "histories limits"]) -> Layout:
 
     Args:
         layout: The usual limits.
-        sizes: What each history takes of each limit, as `needs` gives it, [histories, limits].
+        sizes: What each history takes of each limit, as `layout_sizes` gives it, [histories, limits].
 
     Returns:
         The layout, with each limit doubled until every history fits a row by itself.

@@ -151,7 +151,7 @@ class Batch(NamedTuple):
         return cls(*fields)
 
 
-def needs(histories: Histories) -> Int[np.ndarray, "histories limits"]:
+def layout_sizes(histories: Histories) -> Int[np.ndarray, "histories limits"]:
     """Measures histories against a Layout's limits.
 
     Args:
@@ -168,7 +168,7 @@ def first_fit(sizes: Int[np.ndarray, "histories limits"], layout: Layout) -> lis
     """Shares histories out among rows, filling one row at a time with the longest that still fit.
 
     Args:
-        sizes: What `needs` gives, [histories, limits]. Every history must fit a row, which `widen` sees to.
+        sizes: What `layout_sizes` gives, [histories, limits]. Every history must fit a row, which `widen` sees to.
         layout: The limits of a row.
 
     Returns:

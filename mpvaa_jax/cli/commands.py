@@ -28,12 +28,12 @@ def train(args: argparse.Namespace) -> None:
     """
     from mpvaa_jax.cli.demo import train_on_synthetic_records
     from mpvaa_jax.runs.folder import RunFolder, new_run_path
-    from mpvaa_jax.training.start import check_own
+    from mpvaa_jax.training.start import check_run_folder
     from mpvaa_jax.training.trainer import train_run
 
     run = RunFolder(args.out or new_run_path())
     config = settings.for_training(args, run)
-    check_own(run)
+    check_run_folder(run)
     if args.data or (run.started and not run.source.get("built_in")):
         cohort = settings.read_records(args.data or settings.training_records(run), config)
         model = train_run(cohort, config, run)

@@ -13,6 +13,9 @@ if TYPE_CHECKING:  # They import JAX, which `inspect` does without.
 _MOST_LIST_ITEMS = 5
 """How many items of a list a table's cell shows."""
 
+_FURTHER_METRICS = ("auprc", "auroc@32", "ndcg@5", "ndcg@25")
+"""Printed beside a task's primary metric, where it has them. metrics.json has the rest."""
+
 
 def print_trained(model: "Model", folder: str, out: str | None, *, synthetic: bool) -> None:
     """Says where a trained model is, and which command comes next.
@@ -40,7 +43,8 @@ def print_evaluation(metrics: dict[str, Any], folder: str, *, synthetic: bool) -
         print("These results are on synthetic records, and say nothing about real patients.")
     for task, methods in metrics["tasks"].items():
         title = _task_title(task, metrics["cases"][task]["test"], metrics["verdicts"][task])
-        names = [name for name in methods["mpvaa"] if name in ("auroc", "auprc", "auroc@32") or name.startswith("ndcg")]
+        printed = (metrics["verdicts"][task]["metric"], *_FURTHER_METRICS)
+        names = [name for name in methods["mpvaa"] if name in printed]
         rows = []
         for method, scores in methods.items():
             intervals = [_with_interval(scores[name]) for name in names]

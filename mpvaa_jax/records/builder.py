@@ -14,7 +14,7 @@ from mpvaa_jax.records.dropped import count_dropped
 from mpvaa_jax.records.growing import GrowingTable
 from mpvaa_jax.records.placing import Events, Placer
 from mpvaa_jax.records.tables import text
-from mpvaa_jax.records.tables.table import Reading
+from mpvaa_jax.records.tables.reading import Reading
 from mpvaa_jax.records.units import PLAUSIBLE
 from mpvaa_jax.records.visits import tidy_visits
 

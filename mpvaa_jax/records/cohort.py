@@ -15,7 +15,8 @@ from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.base import Records
 from mpvaa_jax.records.formats import plain
 from mpvaa_jax.records.notes.concepts import add_concepts
-from mpvaa_jax.records.tables.table import Reading, Table
+from mpvaa_jax.records.tables.reading import Reading
+from mpvaa_jax.records.tables.table import Table
 
 _ROWS_HASHED_AT_ONCE = 1 << 20
 _NOTES_HASHED_AT_ONCE = 1 << 14

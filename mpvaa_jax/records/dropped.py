@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from mpvaa_jax.records.tables.table import Reading
+from mpvaa_jax.records.tables.reading import Reading
 
 
 def count_dropped(reading: Reading, table: str, reason: str, mask: Bool[np.ndarray, " rows"] | pd.Series) -> None:

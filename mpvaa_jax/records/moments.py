@@ -6,7 +6,8 @@ from mpvaa_jax.config import Config
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.cohort import Cohort
 from mpvaa_jax.records.tables.chunks import Chunk
-from mpvaa_jax.records.tables.table import Reading, Table, TableLike
+from mpvaa_jax.records.tables.reading import Reading
+from mpvaa_jax.records.tables.table import Table, TableLike
 
 # The names that each column may have. The first that a table has is used.
 _PATIENT_COLUMNS = ["patient_id", "subject_id"]

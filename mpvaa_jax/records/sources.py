@@ -13,7 +13,8 @@ from mpvaa_jax.records.cache import cached
 from mpvaa_jax.records.cohort import Cohort, as_cohort
 from mpvaa_jax.records.formats import meds, mimic, omop, plain
 from mpvaa_jax.records.notes.concepts import add_concepts
-from mpvaa_jax.records.tables.table import Folder, Reading
+from mpvaa_jax.records.tables.reading import Reading
+from mpvaa_jax.records.tables.table import Folder
 
 SYNTHETIC_MARKER = "SYNTHETIC.txt"
 """A file of this name marks its folder as holding made-up patients."""

@@ -6,7 +6,8 @@ from jaxtyping import Bool
 
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.dropped import count_dropped
-from mpvaa_jax.records.tables.table import Reading, Table
+from mpvaa_jax.records.tables.reading import Reading
+from mpvaa_jax.records.tables.table import Table
 from mpvaa_jax.records.units import PLAUSIBLE
 
 _COLUMNS = {

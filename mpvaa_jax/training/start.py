@@ -22,7 +22,7 @@ from mpvaa_jax.views.vocabulary import fit_vocabulary
 _STARTING_FILE = ".mpvaa-starting"
 
 
-def check_own(run: RunFolder) -> None:
+def check_run_folder(run: RunFolder) -> None:
     """Checks that training may write in a folder: it is new or empty, or holds a run or the marked start of one.
 
     Args:

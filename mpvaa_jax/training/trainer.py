@@ -23,7 +23,7 @@ from mpvaa_jax.training import hardware
 from mpvaa_jax.training.journal import Journal, check_tensorboard
 from mpvaa_jax.training.loop import Loop
 from mpvaa_jax.training.resume import check_not_shortened, check_resumable, latest_checkpoint, repair_best
-from mpvaa_jax.training.start import check_own, prepare
+from mpvaa_jax.training.start import check_run_folder, prepare
 from mpvaa_jax.training.state import first_state, resumed_state
 from mpvaa_jax.views.timeline import Timeline, encode
 
@@ -81,7 +81,7 @@ def _claim(
     run: RunFolder, cohort: Cohort, config: Config, held: contextlib.ExitStack, on_start: Callable[[], None]
 ) -> Timeline:
     """Locks the folder for as long as `held` is open, and starts a run in it or checks that its run may go on."""
-    check_own(run)
+    check_run_folder(run)
     # A run that has saved nothing yet starts anew, so a failed first launch never stands in the next one's way.
     start = None if run.started and run.holds_results else prepare(cohort, config)
     run.path.mkdir(parents=True, exist_ok=True)

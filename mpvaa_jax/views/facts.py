@@ -71,7 +71,7 @@ class Facts:
         return cls(first, fact_value.astype(np.int32), earliest)
 
     @classmethod
-    def none(cls, owners: int) -> "Facts":
+    def empty(cls, owners: int) -> "Facts":
         """Builds an empty table.
 
         Args:

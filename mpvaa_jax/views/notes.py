@@ -49,7 +49,7 @@ def _annotations(cohort: Cohort, words: Words, first_note: int, note_count: int)
     first_span, stop_span = cohort.spans.note.searchsorted([first_note, first_note + note_count])
     block_spans = cohort.spans.iloc[first_span:stop_span]
     # A span counts words from the start of its note, and a match from the start of the block.
-    first_word = words.firsts(note_count)[block_spans.note.to_numpy() - first_note]
+    first_word = words.text_starts(note_count)[block_spans.note.to_numpy() - first_note]
     columns = {
         "start": block_spans.start + first_word,
         "stop": block_spans.stop + first_word,
@@ -204,8 +204,8 @@ def encode(
     visit_count = len(cohort.visits)
     token_count = len(token_keys)
 
-    terms = [Facts.none(visit_count)]
-    contexts = [Facts.none(token_count)]
+    terms = [Facts.empty(visit_count)]
+    contexts = [Facts.empty(token_count)]
     for block in _read_blocks(cohort, list(dictionary), annotated):
         word_feature = text.per_row(block.term, features.get_indexer(block.term.categories), -1)
         terms.append(Facts.of(note_visit[block.note], word_feature, note_time[block.note], visit_count))

@@ -57,8 +57,8 @@ class Timeline:
         Returns:
             A timeline with the same codes, and no demographics, labs or notes.
         """
-        features = dict.fromkeys(VIEWS, Facts.none(len(self.cohort.visits)))
-        contexts = Facts.none(len(self.tokens.value))
+        features = dict.fromkeys(VIEWS, Facts.empty(len(self.cohort.visits)))
+        contexts = Facts.empty(len(self.tokens.value))
         return dataclasses.replace(self, features=features, contexts=contexts)
 
     def warn_about_gaps(self, views: tuple[View, ...]) -> None:

@@ -13,7 +13,7 @@ from mpvaa_jax.config import VIEWS, ViewsConfig
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.codes.keys import split_keys
-from mpvaa_jax.records.codes.maps import look_up, read_groups
+from mpvaa_jax.records.codes.maps import find_group_rows, read_groups
 from mpvaa_jax.records.notes import titles
 from mpvaa_jax.records.notes.words import Matcher
 from mpvaa_jax.views import demographics, labs, notes
@@ -102,7 +102,7 @@ class Vocabulary:
             grouped = grouped.mask(is_icd, parts.kind + "/" + parts.system + "/" + _icd_stems(parts))
         if self.groups:
             table = pd.DataFrame(self.groups, dtype="string")
-            row = look_up(keys, table)
+            row = find_group_rows(keys, table)
             group = table.group.to_numpy(object)[row]
             grouped = grouped.mask(row >= 0, parts.kind + "/GROUP/" + group)
         return pd.Index(grouped, dtype=object)
@@ -200,7 +200,7 @@ def _with_groups(
 ) -> tuple[Vocabulary, dict[str, str]]:
     """Adds the inherited map, or else the one in the files `grouping`. Also names the groups of `keys`, by key."""
     table = pd.DataFrame(inherited | {"name": None}, dtype="string") if inherited else read_groups(grouping)
-    row = look_up(keys, table)
+    row = find_group_rows(keys, table)
     is_listed = row >= 0
     if not is_listed.any():
         raise InputError(f"views.grouping: {grouping} lists none of the cohort's codes.")

@@ -10,7 +10,7 @@ from typing_extensions import override
 from mpvaa_jax.batching.batches import Batches
 from mpvaa_jax.batching.histories import TokenFilter, build_histories
 from mpvaa_jax.batching.layouts import widen, windows
-from mpvaa_jax.batching.packing import Batch, Layout, blank, first_fit, needs, pack, stack
+from mpvaa_jax.batching.packing import Batch, Layout, blank, first_fit, layout_sizes, pack, stack
 
 _Row = tuple[Layout, np.ndarray]
 """A row's shape, and the numbers of the histories in it."""
@@ -48,7 +48,7 @@ class HistoryBatches(Batches):
             index = self.order[window]
             keep = self._filter_for(index)
             histories = build_histories(self.timeline, self.cuts[index], graphs=self.graphs, keep=keep)
-            for layout, chosen in self._plan_rows(needs(histories)):
+            for layout, chosen in self._plan_rows(layout_sizes(histories)):
                 yield layout, pack(histories, chosen, index[chosen], layout)
 
     def _stacked_rows(self, devices: int) -> Iterator[Batch]:

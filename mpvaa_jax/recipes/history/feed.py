@@ -10,7 +10,7 @@ from mpvaa_jax.arrays import round_up
 from mpvaa_jax.batching.cuts import Cuts, next_visits
 from mpvaa_jax.batching.histories import TABLES, Histories, build_histories, warn_about_long
 from mpvaa_jax.batching.layouts import TOKEN_STEP, Profile, widen, windows
-from mpvaa_jax.batching.packing import Layout, first_fit, needs, pack, stack
+from mpvaa_jax.batching.packing import Layout, first_fit, layout_sizes, pack, stack
 from mpvaa_jax.config import Config
 from mpvaa_jax.recipes.history.sampler import Sampler
 from mpvaa_jax.recipes.protocol import Feed, Round, Topology, Work
@@ -94,7 +94,7 @@ class HistoryFeed(Feed):
         """
         graphs = self._config.graph.scope == "patient"
         histories = build_histories(self._timeline, cuts, graphs=graphs, following=self._following, hidden=hidden)
-        rows = self._plan_rows(needs(histories))
+        rows = self._plan_rows(layout_sizes(histories))
         rounds = [self._pack_round(histories, rows, first) for first in range(0, len(rows), self._rows_at_once)]
         tokens = int(histories.sizes[:, TABLES.index("tokens")].sum())
         with_next_visit = np.count_nonzero(histories.sizes[:, TABLES.index("targets")])

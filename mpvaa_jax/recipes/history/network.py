@@ -58,12 +58,12 @@ class Predictions(NamedTuple):
     Attributes:
         codes: The logits of each token's code, given the tokens before it (eq. 20), [tokens, codes].
         next_visit: The logits of the next visit's codes, [slots, codes], or None without a next-visit loss.
-        spread_loss: Zero. Adding it to the loss gives the `VarianceScaler`s their gradients.
+        variance_loss: Zero. Adding it to the loss gives the `VarianceScaler`s their gradients.
     """
 
     codes: Float[Array, "tokens codes"]
     next_visit: _CodeLogits | None
-    spread_loss: Float[Array, ""]
+    variance_loss: Float[Array, ""]
 
 
 class MPVAA(nn.Module):
@@ -163,9 +163,9 @@ class MPVAA(nn.Module):
         """
         fused = self._fused_for_decoder(encoded)
         states = self.decoder(self._dropout(encoded.inputs), fused, segments(batch))  # Eqs. 14-19.
-        spread_loss = self._variance_loss(batch, encoded)
+        variance_loss = self._variance_loss(batch, encoded)
         code_logits = self.head(states).astype(jnp.float32)  # Eq. 20.
-        return Predictions(code_logits, encoded.forecast, spread_loss)
+        return Predictions(code_logits, encoded.forecast, variance_loss)
 
     def graph_logits(self, batch: Batch) -> Float[Array, "groups views hidden"]:
         """Computes eq. 3 before its softmax, which is where the graph autoencoder's loss is taken.

@@ -28,8 +28,8 @@ def _model_losses(network: MPVAA, params: Params, batch: Batch, keys: Keys | Non
     losses = {}
     if predictions.next_visit is not None:
         losses["next_visit"] = model.next_visit_weight * next_visit_loss(predictions.next_visit, batch)
-    # The spread's loss is always zero. It is here for its gradient.
-    losses["reconstruction"] = reconstruction_loss(predictions, batch).sum() + predictions.spread_loss
+    # The variance loss is always zero. It is here for its gradient.
+    losses["reconstruction"] = reconstruction_loss(predictions, batch).sum() + predictions.variance_loss
     return losses
 
 

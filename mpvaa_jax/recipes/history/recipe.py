@@ -15,7 +15,7 @@ from mpvaa_jax.arrays import round_up
 from mpvaa_jax.batching.cuts import Cuts
 from mpvaa_jax.batching.histories import TokenFilter, build_histories
 from mpvaa_jax.batching.layouts import TOKEN_STEP, Profile, widen
-from mpvaa_jax.batching.packing import Batch, Layout, blank, needs, pack
+from mpvaa_jax.batching.packing import Batch, Layout, blank, layout_sizes, pack
 from mpvaa_jax.config import Config
 from mpvaa_jax.model.pooling import EVEN_MIX
 from mpvaa_jax.recipes.axes import Params, VocabularyAxes
@@ -161,7 +161,7 @@ class HistoryRecipe(Recipe):
     @override
     def attention(self, params: Params, timeline: Timeline, cut: Cuts) -> Float[np.ndarray, "views tokens tokens"]:
         histories = build_histories(timeline, cut)
-        layout = widen(self.layout, needs(histories))._replace(tokens=len(histories.columns["tokens.code"]))
+        layout = widen(self.layout, layout_sizes(histories))._replace(tokens=len(histories.columns["tokens.code"]))
         only_history = np.zeros(1, int)
         batch = pack(histories, only_history, only_history, layout)
 

@@ -75,7 +75,7 @@ def _read_ccs_groups(table: Table, header: list[str]) -> pd.DataFrame:
     return pd.DataFrame(columns)
 
 
-def look_up(keys: pd.Index | list[str], table: pd.DataFrame) -> Int[np.ndarray, " keys"]:
+def find_group_rows(keys: pd.Index | list[str], table: pd.DataFrame) -> Int[np.ndarray, " keys"]:
     """Finds codes in a table of groups.
 
     Args:

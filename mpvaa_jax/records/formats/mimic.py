@@ -51,7 +51,7 @@ def read_mimic3(folder: Folder) -> Records:
     age = age.mask(age > _OLDEST_UNMASKED_AGE, _MASKED_AGE)
     builder = Builder(folder.reading, "admissions", visits.assign(age=age))
     _add_icd_codes(builder, folder, "", ["icd9_code"])
-    _add_drugs(builder, folder.expect("prescriptions"), "startdate")
+    _add_drugs(builder, folder.find_or_warn("prescriptions"), "startdate")
     _add_labs(builder, folder.find("labevents"), folder.find("d_labitems"))
     _add_icu_measures(builder, folder.find("chartevents"), folder.find("inputevents_mv"))
     _add_mimic3_notes(builder, folder.find("noteevents"))
@@ -77,7 +77,7 @@ def read_mimic4(folder: Folder) -> Records:
     admission_year = pd.DatetimeIndex(timestamps(visits.start.to_numpy())).year
     builder = Builder(folder.reading, "admissions", visits.assign(age=admission_year - visits.birth_year))
     _add_icd_codes(builder, folder, hosp, ["icd_code", "icd_version"])
-    _add_drugs(builder, folder.expect(f"{hosp}prescriptions"), "starttime")
+    _add_drugs(builder, folder.find_or_warn(f"{hosp}prescriptions"), "starttime")
     _add_labs(builder, folder.find(f"{hosp}labevents"), folder.find(f"{hosp}d_labitems"))
     _add_outpatient_measures(builder, folder.find(f"{hosp}omr"))
     charts = folder.find("icu/chartevents", "chartevents")
@@ -146,7 +146,7 @@ def _add_icd_codes(builder: Builder, folder: Folder, subfolder: str, columns: li
     code_column = columns[0]
     for kind, plural in _ICD_TABLES.items():
         name = f"{subfolder}{plural}_icd"
-        table = folder.require(name) if kind == "diagnosis" else folder.expect(name)
+        table = folder.require(name) if kind == "diagnosis" else folder.find_or_warn(name)
         dictionary = folder.find(f"{subfolder}d_icd_{plural}")
 
         listed: set[str] = set()

@@ -63,7 +63,7 @@ def read_folder(folder: Folder) -> Records:
     """
     builder = _start_builder(folder)
     for code_table in _CODE_TABLES:
-        _add_codes(builder, folder.expect(code_table.name), code_table)
+        _add_codes(builder, folder.find_or_warn(code_table.name), code_table)
     _add_measurements(builder, folder.find("measurement"))
     _add_notes(builder, folder.find("note"))
     records = builder.finish("omop")

@@ -8,7 +8,8 @@ import pandas as pd
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.notes.lexicons import open_lines
 from mpvaa_jax.records.tables.chunks import Chunk
-from mpvaa_jax.records.tables.table import SUFFIX, Reading, Table
+from mpvaa_jax.records.tables.reading import Reading
+from mpvaa_jax.records.tables.table import TABLE_SUFFIX, Table
 
 # MetaMap's fielded output is id|MMI|score|name|CUI|types|triggers|location|positions|tree codes.
 _ID_FIELD = 0
@@ -36,7 +37,7 @@ def read_annotations(path: Path, reading: Reading) -> pd.DataFrame:
         InputError: The path does not exist, or a file is neither a table of spans nor MetaMap's output.
     """
     files = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
-    is_metamap = path.exists() and files and not SUFFIX.search(files[0].name)
+    is_metamap = path.exists() and files and not TABLE_SUFFIX.search(files[0].name)
     if not is_metamap:
         return _read_table(Table.of(path, "annotations", reading))
     annotations = []

@@ -12,7 +12,7 @@ from mpvaa_jax.records.notes.annotations import read_annotations
 from mpvaa_jax.records.notes.lexicons import read_lexicon
 from mpvaa_jax.records.notes.words import Matcher, Words, blocks, word_starts
 from mpvaa_jax.records.tables import text
-from mpvaa_jax.records.tables.table import Reading
+from mpvaa_jax.records.tables.reading import Reading
 
 
 def add_concepts(records: Records, reading: Reading) -> Records:
@@ -111,7 +111,7 @@ def _match_terms(records: Records, terms: pd.DataFrame) -> pd.DataFrame:
         words = Words.of(texts)
         matches = matcher.find(words)
         note = words.text[matches.start]
-        first_word = words.firsts(len(texts))[note]
+        first_word = words.text_starts(len(texts))[note]
         columns = {
             "note": note + first_note,
             "start": matches.start - first_word,

@@ -96,7 +96,7 @@ class Words:
             spellings=pd.Index(spellings, dtype=object),
         )
 
-    def firsts(self, texts: int) -> Int[np.ndarray, " {texts}+1"]:
+    def text_starts(self, texts: int) -> Int[np.ndarray, " {texts}+1"]:
         """Finds where each text starts.
 
         Args:
@@ -179,7 +179,7 @@ class Matcher:
         phrases = pd.Series(phrases, dtype="string")
         phrase_count = len(phrases)
         words = Words.of(phrases)
-        first_words = words.firsts(phrase_count)
+        first_words = words.text_starts(phrase_count)
         lengths = np.diff(first_words)
         self.same_as = np.arange(phrase_count)
         self._spellings = words.spellings

@@ -13,7 +13,7 @@ from mpvaa_jax.records.tables.chunks import Chunk
 from mpvaa_jax.records.tables.parts import Part
 from mpvaa_jax.records.tables.reading import Reading
 
-SUFFIX = re.compile(r"\.(?:[ct]sv(?:\.gz)?|parquet)$", re.IGNORECASE)
+TABLE_SUFFIX = re.compile(r"\.(?:[ct]sv(?:\.gz)?|parquet)$", re.IGNORECASE)
 """The ending of a table's file."""
 TableLike: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 """A table as a user gives it: a file, a folder of files, or a DataFrame."""
@@ -171,7 +171,7 @@ def _table_files(folder: Path) -> list[Path]:
     files = []
     for path in folder.rglob("*"):
         is_hidden = any(name.startswith(_HIDDEN_PREFIXES) for name in path.relative_to(folder).parts)
-        if not is_hidden and SUFFIX.search(path.name) and path.is_file():
+        if not is_hidden and TABLE_SUFFIX.search(path.name) and path.is_file():
             files.append(path)
     return sorted(files)
 
@@ -180,7 +180,7 @@ def _holds_table(path: Path) -> bool:
     """Says whether a path is a table's file, or a folder of them."""
     if path.is_dir():
         return bool(_table_files(path))
-    return bool(SUFFIX.search(path.name))
+    return bool(TABLE_SUFFIX.search(path.name))
 
 
 def _entries(folders: Sequence[Path]) -> Iterator[Path]:
@@ -230,7 +230,7 @@ class Folder:
                 return Table.of(paths[0], stem, self.reading)
         return None
 
-    def expect(self, name: str) -> Table | None:
+    def find_or_warn(self, name: str) -> Table | None:
         """Looks for a table of codes that a data set nearly always has, and warns if it is absent.
 
         Args:
@@ -270,6 +270,6 @@ class Folder:
         folders = [self.path]
         for subfolder in subfolders:
             folders = [path for path in _entries(folders) if path.name.lower() == subfolder and path.is_dir()]
-        named = sorted(path for path in _entries(folders) if SUFFIX.sub("", path.name).lower() == stem)
+        named = sorted(path for path in _entries(folders) if TABLE_SUFFIX.sub("", path.name).lower() == stem)
         tables = [path for path in named if _holds_table(path)]
         return _without_unpacked_archives(tables)
