@@ -30,6 +30,16 @@ from helpers import TINY, frames_of, write_frames  # noqa: E402
 
 import mpvaa_jax as mpvaa  # noqa: E402
 
+SLOW_FILES = ("baselines", "cache", "evaluation", "examples", "preemption", "training")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make check` leaves out these files, and whatever needs the trained model or the open data sets."""
+    for item in items:
+        if item.path.stem.removeprefix("test_") in SLOW_FILES or {"model", "data"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture(scope="session")
 def data():

@@ -7,6 +7,7 @@ import sys
 import orbax.checkpoint as ocp
 
 from mpvaa_jax.cli import main
+from mpvaa_jax.embedding import Model
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.runs.items import Series
 from mpvaa_jax.training.journal import Journal
@@ -18,7 +19,7 @@ POINTS = {
     "saving": (ocp.StandardCheckpointHandler, "finalize"),
     "pruning": (Series, "_remove"),
     "after the best": (Journal, "checkpoint"),
-    "embedding": (sys.modules["mpvaa_jax.embedding.model"].Model, "vectors"),
+    "embedding": (Model, "vectors"),
 }
 
 if __name__ == "__main__":

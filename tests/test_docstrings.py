@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import runpy
 import shutil
 
 import numpy as np
@@ -54,3 +55,9 @@ def test_the_examples_of_a_module_give_what_they_show(path, request, tmp_path, m
     flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
     failed, attempted = doctest.testmod(module, extraglobs=names, optionflags=flags)
     assert (failed, attempted) == (0, path.read_text().count(">>> "))
+
+
+def test_the_api_reference_is_up_to_date():
+    made = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))["reference"]()
+    assert (ROOT / "docs" / "api.md").read_text() == made, "Run `make reference`."
+    assert [name for name in mpvaa.__all__ if f"### `{name}" not in made] == []

@@ -132,12 +132,6 @@ def test_the_snippets_of_a_page_give_what_it_says(page, model, folder, tmp_path,
     CHECKS[page.name](**names)
 
 
-def test_the_api_reference_is_up_to_date():
-    made = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))["reference"]()
-    assert (ROOT / "docs" / "api.md").read_text() == made, "Run `make reference`."
-    assert [name for name in mpvaa.__all__ if f"### `{name}" not in made] == []
-
-
 def test_the_docs_name_every_config_key_and_link_only_to_what_exists():
     text = (ROOT / "docs" / "configuration.md").read_text()
     assert [key for key in mpvaa.Config().flat() if f"`{key}`" not in text] == []
