@@ -149,6 +149,7 @@ def _fit(run: RunFolder, timeline: Timeline, config: Config, topology: Topology)
 
 
 def _initial_params(recipe: Recipe, run: RunFolder, timeline: Timeline, config: Config, journal: Journal) -> Params:
+    reporter().say("Compiling the network, and making its initial weights.")
     donor = None
     if config.train.init_from:
         model = Model.restore(config.train.init_from)
