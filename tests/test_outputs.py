@@ -22,7 +22,7 @@ def no_embedding(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["report.html", "metrics.json", "tables/cohort.csv", "figures", "figures/task_heart_failure.pdf"]
+    "name", ["report.html", "metrics.json", "tables/cohort.csv", "figures", "scores", "figures/task_heart_failure.pdf"]
 )
 def test_eval_refuses_to_overwrite_a_users_file(model, tmp_path, capsys, no_embedding, name):
     before = contents(plant(tmp_path, name))

@@ -47,7 +47,7 @@ def _mentioned_share(cohort: Cohort, config: ViewsConfig) -> float:
     timeline = encode(cohort, vocabulary, config)
     has_note = np.isin(timeline.tokens.owner, cohort.notes.visit)
     has_context = np.diff(timeline.contexts.first) > 0
-    return float(has_context[has_note].sum() / max(has_note.sum(), 1))
+    return int(has_context[has_note].sum()) / max(int(has_note.sum()), 1)
 
 
 def _coverage(cohort: Cohort, config: ViewsConfig, keys: pd.Index) -> dict[str, float]:

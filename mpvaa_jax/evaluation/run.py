@@ -22,7 +22,7 @@ from mpvaa_jax.evaluation.predictions import write_predictions
 from mpvaa_jax.evaluation.report import write_report
 from mpvaa_jax.evaluation.selection import select_methods, select_tasks
 from mpvaa_jax.evaluation.summary import Scores, summarise
-from mpvaa_jax.files import PathLike
+from mpvaa_jax.files import PathLike, check_writable
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.splits import split_patients
@@ -64,6 +64,7 @@ def evaluate_model(
     log = run.log()
     output = output_folder(folder)
     output.check(output_names({}))
+    check_writable(folder / "scores")
     compared = select_methods(compare, user_methods)
     study = _split_as_trained(run, cohort, config)
     tasks, skipped_tasks = select_tasks(study, task_names, labels)
