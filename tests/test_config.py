@@ -60,7 +60,7 @@ def test_a_file_and_settings_lay_over_default(tmp_path):
         (["--set", "data.max_field_bytes=3000000000"], "data.max_field_bytes must be at most 2,000,000,000"),
         (["--set", "eval.bootstraps=1000000000"], "eval.bootstraps must be at most"),
         (["--set", "data.date_format=%Q"], "data.date_format=%Q is not a strptime pattern"),
-        (["--set", "data.date_format=%d%d"], "data.date_format=%d%d is not a strptime pattern"),
+        (["--set", "data.date_format=%Y%Y"], "data.date_format=%Y%Y is not a strptime pattern"),
         (["--set", "epochs"], "--set takes section.key=value"),
         (["--config", "papr"], "Did you mean 'paper'?"),
         (["--format", "mimic5"], "Did you mean"),
