@@ -29,7 +29,7 @@ from mpvaa_jax.recipes.protocol import AnyBatch, AnyProfile, Encoding, Recipe
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.codes.keys import split_keys
 from mpvaa_jax.records.tables.table import TableLike
-from mpvaa_jax.runs.folder import RunFolder
+from mpvaa_jax.runs.folder import RunFolder, model_params
 from mpvaa_jax.views.timeline import Timeline, encode
 from mpvaa_jax.views.vocabulary import Vocabulary
 
@@ -91,7 +91,7 @@ class Model:
             raise InputError(f"{path} has no checkpoint yet. Run `mpvaa train --out {path}` to make one.")
         step, item = stored
         run.check_params(item["params"])
-        params = jax.tree.map(jnp.asarray, item.get("average", item["params"]))
+        params = jax.tree.map(jnp.asarray, model_params(item))
         return cls(run.config, run.vocabulary, run.profile, params, step, str(run.path))
 
     def __repr__(self) -> str:

@@ -24,7 +24,7 @@ from mpvaa_jax.evaluation.selection import select_methods, select_tasks
 from mpvaa_jax.evaluation.summary import Scores, summarise
 from mpvaa_jax.files import PathLike, check_writable
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.runs.folder import RunFolder
+from mpvaa_jax.runs.folder import RunFolder, model_params
 from mpvaa_jax.splits import split_patients
 
 
@@ -97,7 +97,7 @@ def _is_stored_model(run: RunFolder, digest: str) -> bool:
     if stored is None:
         return False
     _, item = stored
-    return digest == weights_digest(item.get("average", item["params"]))
+    return digest == weights_digest(model_params(item))
 
 
 def _results_folder(model: Model, run: RunFolder, config: Config, out: PathLike | None) -> epath.Path:

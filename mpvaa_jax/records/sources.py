@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mpvaa_jax.config import DataConfig
 from mpvaa_jax.errors import InputError
+from mpvaa_jax.files import in_bucket
 from mpvaa_jax.records.base import Records
 from mpvaa_jax.records.cache import cached
 from mpvaa_jax.records.cohort import Cohort, as_cohort
@@ -83,7 +84,7 @@ def detect_format(folder: Folder) -> str:
 
 def _local_folder(path: str | os.PathLike[str]) -> Path:
     """Resolves the path, and refuses it unless it is a folder on this machine."""
-    if "://" in str(path):
+    if in_bucket(path):
         raise InputError(f"Data is read from local folders, not from {path}. Copy it here, or mount the bucket.")
     root = Path(path).expanduser().resolve()
     if not root.exists():

@@ -58,6 +58,18 @@ def library_versions() -> dict[str, str]:
     return versions
 
 
+def model_params(item: Item) -> dict[str, Any]:
+    """Picks the parameters that stand for the model from a stored item.
+
+    Args:
+        item: A checkpoint, or an item of `best/`.
+
+    Returns:
+        The moving average of the weights if the item has one, and otherwise the weights.
+    """
+    return item["average" if "average" in item else "params"]
+
+
 class RunFolder:
     """Reads and writes one run's files. Reading one that is missing or damaged raises an `InputError` that names it.
 

@@ -6,7 +6,7 @@ from typing import Any
 from mpvaa_jax.config import Config
 from mpvaa_jax.errors import InputError, TrainingError, warn
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.runs.folder import RunFolder
+from mpvaa_jax.runs.folder import RunFolder, model_params
 from mpvaa_jax.runs.items import Item
 
 # Reading options may change, since the fingerprint says whether the cohort did.
@@ -56,7 +56,7 @@ def repair_best(run: RunFolder) -> bool:
     checkpoints = dict(run.checkpoints.latest_first())
     step = min(checkpoints, key=lambda step: losses.get(step, math.inf))
     loss = losses.get(step, math.inf)
-    params = checkpoints[step].get("average", checkpoints[step]["params"])
+    params = model_params(checkpoints[step])
     run.best.replace(step, {"params": params, "loss": loss})
     message = f"{run.best.folder} held no whole parameters, and now holds those of the checkpoint at step {step:,}."
     best_step = min(losses, key=lambda step: losses[step], default=step)

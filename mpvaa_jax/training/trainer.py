@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable
 
 import jax
+import numpy as np
+from jaxtyping import Shaped
 
 from mpvaa_jax.batching.cuts import cuts_at
 from mpvaa_jax.config import Config
@@ -109,7 +111,8 @@ def _record_changes(run: RunFolder, cohort: Cohort, config: Config) -> None:
 def _fit(run: RunFolder, timeline: Timeline, config: Config, topology: Topology) -> bool:
     """Trains whatever is left, and says whether the run's model may have changed."""
     recipe = recipe_class(config)(config, run.vocabulary, run.profile)
-    feed = recipe.feed(timeline, timeline.cohort.patient_ids.map(run.parts).to_numpy(), topology)
+    parts = timeline.cohort.patient_ids.map(run.parts).to_numpy()
+    feed = recipe.feed(timeline, parts, topology)
     phases = recipe.phases(feed.epoch_steps)
     last_phase = phases[-1]
 
@@ -132,7 +135,7 @@ def _fit(run: RunFolder, timeline: Timeline, config: Config, topology: Topology)
         run, step if checkpoint else -1, writes=topology.host == 0, tensorboard=config.runtime.tensorboard
     )
     with contextlib.closing(journal), hardware.stop_requests() as stop_request:
-        params = checkpoint["params"] if checkpoint else _initial_params(recipe, run, timeline, config, journal)
+        params = checkpoint["params"] if checkpoint else _initial_params(recipe, timeline, parts, config, journal)
         loop = Loop(config, feed, journal, stop_request, str(run.path / "profile"))
         for phase in phases:
             if step >= phase.steps.stop:
@@ -148,13 +151,15 @@ def _fit(run: RunFolder, timeline: Timeline, config: Config, topology: Topology)
     return True
 
 
-def _initial_params(recipe: Recipe, run: RunFolder, timeline: Timeline, config: Config, journal: Journal) -> Params:
+def _initial_params(
+    recipe: Recipe, timeline: Timeline, parts: Shaped[np.ndarray, " patients"], config: Config, journal: Journal
+) -> Params:
     reporter().say("Compiling the network, and making its initial weights.")
     donor = None
     if config.train.init_from:
         model = Model.restore(config.train.init_from)
         donor = Donor(model.params, model.vocabulary)
-    training = timeline.cohort.patient_ids.map(run.parts).to_numpy() == "train"
+    training = parts == "train"
     log_at_step_zero = functools.partial(journal.log, 0)
     return hardware.from_first_host(recipe.initial_params(timeline, training, donor, log_at_step_zero))
 
