@@ -13,6 +13,7 @@ from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.moments import read_moments
 from mpvaa_jax.records.tables import dates
 from mpvaa_jax.records.tables.table import TableLike
+from mpvaa_jax.views.timeline import Timeline
 
 
 @dataclass(frozen=True)
@@ -23,21 +24,40 @@ class Cuts:
         visit: Each history's latest visit, as a row of `cohort.visits`, [cuts]. It is -1 before the patient's
             first visit, and for an id that the cohort lacks.
         time: Each history holds only what was known by this time, [cuts].
+        patient: Each history's place in `cohort.patient_ids`, or -1 for an id that the cohort lacks, [cuts]. It may
+            be None if every history has a visit. Read it through `patients_of`.
 
     Examples:
         >>> cuts = Cuts(visit=np.array([0, -1, 4]), time=np.array([10.0, 3.0, 25.0]))
-        >>> cuts[cuts.visit >= 0]
-        Cuts(visit=array([0, 4]), time=array([10., 25.]))
+        >>> cuts[cuts.visit >= 0].time
+        array([10., 25.])
     """
 
     visit: Int[np.ndarray, " cuts"]
     time: Float[np.ndarray, " cuts"]
+    patient: Int[np.ndarray, " cuts"] | None = None
 
     def __len__(self) -> int:
         return len(self.visit)
 
     def __getitem__(self, which: Any) -> "Cuts":
-        return Cuts(self.visit[which], self.time[which])
+        patient = None if self.patient is None else self.patient[which]
+        return Cuts(self.visit[which], self.time[which], patient)
+
+
+def patients_of(cohort: Cohort, cuts: Cuts) -> Int[np.ndarray, " cuts"]:
+    """Says whose some histories are.
+
+    Args:
+        cohort: The records.
+        cuts: Where the histories end.
+
+    Returns:
+        Each one's place in `cohort.patient_ids`, or -1 for an id that the cohort lacks, [cuts].
+    """
+    if cuts.patient is not None:
+        return cuts.patient
+    return np.where(cuts.visit >= 0, cohort.visit_patient[cuts.visit], -1)
 
 
 def has_code(cohort: Cohort, cuts: Cuts) -> Bool[np.ndarray, " cuts"]:
@@ -139,7 +159,7 @@ def _at_listed_times(cohort: Cohort, moments: pd.DataFrame) -> Cuts:
     visit_starts = time_keys(cohort.visit_patient, cohort.visits.start.to_numpy())
     visit = np.searchsorted(visit_starts, time_keys(patient, time), side="right") - 1
     is_same_patient = cohort.visit_patient[visit] == patient
-    return Cuts(np.where(is_same_patient, visit, -1), time)
+    return Cuts(np.where(is_same_patient, visit, -1), time, patient)
 
 
 def cuts_at(cohort: Cohort, at: TableLike) -> tuple[Cuts, pd.Index]:
@@ -172,6 +192,19 @@ def cuts_at(cohort: Cohort, at: TableLike) -> tuple[Cuts, pd.Index]:
     ids = cohort.visits.iloc[cuts.visit].assign(time=time)
     ids = ids.astype({"patient_id": str, "visit_id": str})
     return cuts, ids.set_index(id_columns).index
+
+
+def every_cut_at(timeline: Timeline, at: TableLike) -> tuple[Cuts, pd.Index]:
+    """Finds the histories that a user asks for, whether they have a code or not.
+
+    Args:
+        timeline: The encoded cohort.
+        at: "patients", "visits", or a table (a file or a DataFrame) of visits, or of patients and times.
+
+    Returns:
+        The cuts, and an id for each, as `cuts_at` gives them.
+    """
+    return cuts_at(timeline.cohort, at)
 
 
 def _requested_cuts(cohort: Cohort, at: TableLike) -> tuple[Cuts, list[str]]:

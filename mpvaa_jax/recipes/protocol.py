@@ -163,6 +163,8 @@ class Recipe(Protocol):
     """The usual shape of a batch when embedding."""
     part_names: tuple[str, ...]
     """The names of the terms of `Encoding.parts`. The views come first."""
+    needs_codes: ClassVar[bool]
+    """Whether only a history that holds a code gets a vector."""
     forecasts: bool
     """Whether an `Encoding` has a forecast."""
 

@@ -105,6 +105,11 @@ class Cohort(Records):
         return np.bincount(self.codes.visit, minlength=len(self.visits)) > 0
 
     @functools.cached_property
+    def open(self) -> Bool[np.ndarray, " visits"]:
+        """Which visits have no discharge yet, [visits]."""
+        return np.zeros(len(self.visits), bool)
+
+    @functools.cached_property
     def fingerprint(self) -> dict[str, str]:
         """A digest of each table, which the order of the source's rows does not change."""
         return {

@@ -16,6 +16,8 @@ from mpvaa_jax.records.codes.keys import split_keys
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.views import demographics, labs, notes
 from mpvaa_jax.views.facts import Facts
+from mpvaa_jax.views.gathering import gather_events
+from mpvaa_jax.views.stream import Stream
 from mpvaa_jax.views.vocabulary import Vocabulary
 
 
@@ -23,23 +25,75 @@ from mpvaa_jax.views.vocabulary import Vocabulary
 class Timeline:
     """An encoded cohort, from which a history can be cut at any time. Make one with `encode`.
 
+    Each table is built when it is first read, so a recipe pays only for those that it uses.
+
     Attributes:
         cohort: The records.
         vocabulary: What the numbers of codes and features stand for.
         config: The settings that it was encoded with.
-        tokens: Each visit's codes. A *token* is one row of this table: one code in one visit.
-        features: For each view, each visit's features.
-        contexts: For each token, the note terms near its mentions.
-        unknown: The rows of `cohort.codes` that the vocabulary lacks.
+        has_features: False leaves out the demographics, the labs and the notes.
     """
 
     cohort: Cohort
     vocabulary: Vocabulary
     config: ViewsConfig
-    tokens: Facts
-    features: dict[View, Facts]
-    contexts: Facts
-    unknown: Int[np.ndarray, " rows"]
+    has_features: bool = True
+
+    @functools.cached_property
+    def stream(self) -> Stream:
+        """Every event, inside a visit or not, in the order in which it became known."""
+        return gather_events(self.cohort, self.vocabulary)
+
+    @functools.cached_property
+    def _code(self) -> Int[np.ndarray, " rows"]:
+        return _find_codes(self.cohort, self.vocabulary)
+
+    @functools.cached_property
+    def tokens(self) -> Facts:
+        """Each visit's codes. A *token* is one row of this table: one code in one visit."""
+        codes = self.cohort.codes
+        return Facts.of(codes.visit.to_numpy(), self._code, codes.time.to_numpy(), len(self.cohort.visits))
+
+    @functools.cached_property
+    def unknown(self) -> Int[np.ndarray, " rows"]:
+        """The rows of `cohort.codes` that the vocabulary lacks."""
+        return np.flatnonzero(self._code == 0)
+
+    @functools.cached_property
+    def features(self) -> dict[View, Facts]:
+        """For each view, each visit's features."""
+        if not self.has_features:
+            return dict.fromkeys(VIEWS, Facts.empty(len(self.cohort.visits)))
+        terms, _ = self._terms_and_contexts
+        return {
+            "dem": demographics.encode(self.cohort, self.config),
+            "lab": labs.encode(self.cohort, self._feature_names("lab"), self.vocabulary.lab_edges),
+            "notes": terms,
+        }
+
+    @functools.cached_property
+    def contexts(self) -> Facts:
+        """For each token, the note terms near its mentions."""
+        if not self.has_features:
+            return Facts.empty(len(self.tokens.value))
+        _, contexts = self._terms_and_contexts
+        return contexts
+
+    def _feature_names(self, view: View) -> pd.Index:
+        return pd.Index(list(self.vocabulary.features[view]), dtype=object)
+
+    @functools.cached_property
+    def _terms_and_contexts(self) -> tuple[Facts, Facts]:
+        links = self.cohort.links.assign(code=self.vocabulary.find(list(self.cohort.links.code)))
+        return notes.encode(
+            self.cohort,
+            self.tokens,
+            self._feature_names("notes"),
+            self.vocabulary.dictionary,
+            links[links.code > 0],
+            annotated=self.vocabulary.annotated,
+            window=self.config.note_window,
+        )
 
     @functools.cached_property
     def first_visit(self) -> Int[np.ndarray, " visits"]:
@@ -57,9 +111,7 @@ class Timeline:
         Returns:
             A timeline with the same codes, and no demographics, labs or notes.
         """
-        features = dict.fromkeys(VIEWS, Facts.empty(len(self.cohort.visits)))
-        contexts = Facts.empty(len(self.tokens.value))
-        return dataclasses.replace(self, features=features, contexts=contexts)
+        return dataclasses.replace(self, has_features=False)
 
     def warn_about_gaps(self, views: tuple[View, ...]) -> None:
         """Warns about codes that a trained model does not know, and about its views that are empty here.
@@ -94,25 +146,7 @@ def encode(cohort: Cohort, vocabulary: Vocabulary, config: ViewsConfig) -> Timel
     Returns:
         The encoded cohort.
     """
-    code = _find_codes(cohort, vocabulary)
-    tokens = Facts.of(cohort.codes.visit.to_numpy(), code, cohort.codes.time.to_numpy(), len(cohort.visits))
-    feature_names = {view: pd.Index(list(vocabulary.features[view]), dtype=object) for view in VIEWS}
-    links = cohort.links.assign(code=vocabulary.find(list(cohort.links.code)))
-    terms, contexts = notes.encode(
-        cohort,
-        tokens,
-        feature_names["notes"],
-        vocabulary.dictionary,
-        links[links.code > 0],
-        annotated=vocabulary.annotated,
-        window=config.note_window,
-    )
-    features: dict[View, Facts] = {
-        "dem": demographics.encode(cohort, config),
-        "lab": labs.encode(cohort, feature_names["lab"], vocabulary.lab_edges),
-        "notes": terms,
-    }
-    return Timeline(cohort, vocabulary, config, tokens, features, contexts, unknown=np.flatnonzero(code == 0))
+    return Timeline(cohort, vocabulary, config)
 
 
 def _find_codes(cohort: Cohort, vocabulary: Vocabulary) -> Int[np.ndarray, " rows"]:

@@ -68,6 +68,7 @@ class HistoryRecipe(Recipe):
 
     profile_type: ClassVar[type] = Profile
     vocabulary_axes: ClassVar[VocabularyAxes] = VocabularyAxes(_CODE_AXES, _FEATURE_AXES)
+    needs_codes: ClassVar[bool] = True
     network: MPVAA
     layout: Layout
 

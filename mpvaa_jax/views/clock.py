@@ -1,0 +1,65 @@
+"""The scale of time that suits a cohort: how long a moment is, and how far ahead to forecast."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool
+
+from mpvaa_jax.records.tables.dates import HOUR
+from mpvaa_jax.views.stream import VISIT_START, Stream
+
+_RESOLUTIONS = np.array([0.25, 0.5, 1, 2, 4, 6, 12, 24])
+"""The hours that a moment may last. A day is the most, so that an outpatient visit is a moment of its own."""
+_TIMES_IN_A_MOMENT = 3
+_LONG_RECORD_QUANTILE = 0.75
+_FEWEST_RETURNING_SHARE = 0.01
+
+
+@dataclass(frozen=True)
+class Clock:
+    """How a model divides time, and which futures it forecasts.
+
+    Attributes:
+        resolution_hours: How long a moment is. It is 0 where visits have only an order, and each is a moment.
+        horizon_hours: The lengths of the stretches of future that are forecast, rising. Without dates there are none.
+        next_visit: Whether the patient's next visit is forecast too.
+    """
+
+    resolution_hours: float
+    horizon_hours: tuple[float, ...]
+    next_visit: bool
+
+
+def measure_clock(stream: Stream, training: Bool[np.ndarray, " patients"], *, dated: bool) -> Clock:
+    """Takes a clock from the training patients' events.
+
+    A moment holds about three of the times at which a patient has events. The long horizon is half of a long record,
+    so that a good share of moments have that much record ahead of them. The short one lies midway, on a log scale,
+    between that and the usual gap between moments.
+
+    Args:
+        stream: The cohort's events.
+        training: Which patients may be learned from, [patients].
+        dated: Whether times are seconds, and not only an order.
+
+    Returns:
+        The clock.
+    """
+    is_start = np.isin(stream.key, np.flatnonzero(np.array(stream.keys, object) == VISIT_START))
+    visit_counts = np.bincount(stream.patient[is_start], minlength=stream.patients)[training]
+    next_visit = bool(np.count_nonzero(visit_counts > 1) > _FEWEST_RETURNING_SHARE * len(visit_counts))
+    if not dated:
+        return Clock(0.0, (), next_visit)
+
+    gaps = np.diff(stream.time) / HOUR
+    is_gap = (np.diff(stream.patient) == 0) & (gaps > 0) & training[stream.patient[1:]]
+    if not is_gap.any():
+        return Clock(float(_RESOLUTIONS[-1]), (), next_visit)
+    usual_gap = np.median(gaps[is_gap])
+    resolution = _RESOLUTIONS[np.abs(np.log(_RESOLUTIONS / (_TIMES_IN_A_MOMENT * usual_gap))).argmin()]
+
+    record_hours = np.bincount(stream.patient[1:][is_gap], gaps[is_gap])
+    long = np.quantile(record_hours[record_hours > 0], _LONG_RECORD_QUANTILE) / 2
+    short = np.sqrt(long * max(resolution, usual_gap))
+    horizons = {float(f"{hours:.2g}") for hours in (short, long) if hours >= resolution}
+    return Clock(float(resolution), tuple(sorted(horizons)), next_visit)
