@@ -182,21 +182,36 @@ def first_fit(sizes: Int[np.ndarray, "histories limits"], layout: Layout) -> lis
         >>> first_fit(sizes, Layout(10, 10, 10, 10, 10, 10, 10, 10, 10))
         [array([0, 1]), array([2, 3])]
     """
-    tokens = sizes[:, Layout._fields.index("tokens")]
-    waiting = np.argsort(-tokens, kind="stable")
+    return fill_rows(sizes, layout, length=sizes[:, Layout._fields.index("tokens")])
+
+
+def fill_rows(
+    sizes: Int[np.ndarray, "histories limits"], limits: tuple[int, ...], length: Int[np.ndarray, " histories"]
+) -> list[Int[np.ndarray, " _chosen"]]:
+    """Does what `first_fit` does, for rows with any limits.
+
+    Args:
+        sizes: How much of each limit each history takes, [histories, limits]. Every history must fit a row.
+        limits: The limits of a row.
+        length: Says which histories are the longest, [histories].
+
+    Returns:
+        For each row, the numbers of its histories, in rising order.
+    """
+    waiting = np.argsort(-length, kind="stable")
     rows = []
     while len(waiting):
-        row = _fill_row(sizes, waiting, layout)
+        row = _fill_row(sizes, waiting, limits)
         rows.append(row)
         waiting = waiting[~np.isin(waiting, row)]
     return rows
 
 
 def _fill_row(
-    sizes: Int[np.ndarray, "histories limits"], candidates: Int[np.ndarray, " candidates"], layout: Layout
+    sizes: Int[np.ndarray, "histories limits"], candidates: Int[np.ndarray, " candidates"], limits: tuple[int, ...]
 ) -> Int[np.ndarray, " chosen"]:
     """Takes each candidate in turn if there is still room for it. It takes a whole run of them at a time."""
-    room = np.array(layout)
+    room = np.array(limits)
     runs: list[np.ndarray] = []
     while True:
         fits_alone = (sizes[candidates] <= room).all(axis=1)

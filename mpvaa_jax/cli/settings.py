@@ -55,14 +55,14 @@ def for_training(args: argparse.Namespace, run: "RunFolder") -> Config:
     """
     from mpvaa_jax.runs.folder import RunFolder
 
+    changes = _requested_changes(args)
     if run.started and not args.config:
         defaults = Config().flat()
         stored = RunFolder.open(run.path).config
-        base = stored.replace({key: defaults[key] for key in _LAUNCH_KEYS})
+        config = stored.replace({key: defaults[key] for key in _LAUNCH_KEYS}).replace(changes)
     else:
         default_name = "default" if args.data else "demo"
-        base = load_config(args.config or default_name)
-    config = base.replace(_requested_changes(args))
+        config = load_config(args.config or default_name).replace(changes)
     if not args.out and (config.runtime.distributed or config.runtime.coordinator):
         raise InputError("With several hosts, give the same --out on each.")
     return config

@@ -4,7 +4,8 @@
 - `values.py` converts and checks one value against such a declaration.
 - `settings.py` joins the sections into a `Config`, and holds the rules between settings.
 - `limits.py` holds the checks that apply to new settings and never to a stored run's.
-- `loading.py` reads TOML files and `--set` arguments.
+- `keys.py` handles settings by dotted key, and `files.py` reads them from TOML files.
+- `loading.py` makes a `Config` from a name, a file or `--set` arguments.
 """
 
 from mpvaa_jax.config.limits import LIMITS, check_limits
@@ -19,6 +20,7 @@ from mpvaa_jax.config.sections import (
     Pooling,
     RuntimeConfig,
     SplitConfig,
+    TimelineConfig,
     TrainConfig,
     View,
     ViewsConfig,
@@ -37,6 +39,7 @@ __all__ = [
     "Pooling",
     "RuntimeConfig",
     "SplitConfig",
+    "TimelineConfig",
     "TrainConfig",
     "View",
     "ViewsConfig",

@@ -17,6 +17,7 @@ LIMITS = {
     "model.feedforward": 256,
     "model.window": 1_000_000_000,
     "model.recency": 1_048_576,
+    "timeline.window": 4_096,
     "train.epochs": 1_000_000,
     "runtime.rows_per_device": 4_096,
     "runtime.prefetch": 10_000,

@@ -25,6 +25,7 @@ View = Literal["dem", "lab", "notes"]
 VIEWS: tuple[View, ...] = ("dem", "lab", "notes")
 Pooling = Literal["mixed", "mean", "max", "concat", "last", "slots"]
 Kernel = Literal["auto", "blocked", "dense", "fused"]
+RecipeName = Literal["history", "timeline"]
 _MOST_EPOCHS_FOR_MIN_STEPS = 12
 
 
@@ -187,6 +188,36 @@ class ModelConfig:
     def predicts_next_visit(self) -> bool:
         """Whether training has a next-visit loss."""
         return self.next_visit_weight > 0
+
+
+@dataclass(frozen=True)
+class TimelineConfig:
+    """What only the timeline network has. docs/model.md explains these."""
+
+    resolution_hours: NonNegative[float] = 0.0
+    """How long a moment is. 0 takes it from the data."""
+    horizon_hours: tuple[Positive[float], ...] = ()
+    """The lengths of the stretches of future to forecast. Empty takes them from the data."""
+    window: Positive[int] = 32
+    """How many earlier moments a moment attends to, in each layer."""
+    targets: Positive[int] = 4096
+    """How many of the commonest events are counted, reconstructed and forecast."""
+    values: bool = True
+    """Whether the network sees and predicts numbers, and not only that they were measured."""
+    time: bool = True
+    """Whether the network sees how much time has passed, and not only the order of moments."""
+    ancestors: bool = True
+    """Whether an ICD code also counts as its category and its block."""
+    past_weight: NonNegative[float] = 0.3
+    """The weight of the loss that reconstructs the past."""
+    forecast_weight: NonNegative[float] = 1.0
+    """The weight of the loss that forecasts. 0 leaves the forecast out, of the vector too."""
+    state_scale: NonNegative[float] = 0.5
+    """The spread of the state in the vector."""
+    forecast_scale: NonNegative[float] = 1.0
+    """The spread of the forecast in the vector."""
+    summaries_scale: NonNegative[float] = 0.5
+    """The spread of the sketch of summaries in the vector. 0 leaves the whole width to the learned parts."""
 
 
 @dataclass(frozen=True)

@@ -8,19 +8,26 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from mpvaa_jax.config.files import read_settings
+from mpvaa_jax.config.keys import flatten, history_settings, with_exact_epochs
 from mpvaa_jax.config.limits import check_limits
 from mpvaa_jax.config.sections import (
     DataConfig,
     EvalConfig,
     GraphConfig,
     ModelConfig,
+    RecipeName,
     RuntimeConfig,
     SplitConfig,
+    TimelineConfig,
     TrainConfig,
     ViewsConfig,
 )
 from mpvaa_jax.config.values import Seed, Setting, settings_of
-from mpvaa_jax.errors import InputError, unknown
+from mpvaa_jax.errors import InputError, unknown, warn
+
+_TWIN = "_twin"
+"""The attribute that holds the settings of `Config.history_twin`. It is no field, so it is not compared or stored."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,10 @@ class Config:
     """How the work is laid on the hardware."""
     eval: EvalConfig = EvalConfig()
     """How vectors are scored."""
+    recipe: RecipeName = "history"
+    """Which network it is: `history` gives one vector for one whole history, and `timeline` one at every moment."""
+    timeline: TimelineConfig = TimelineConfig()
+    """What only the timeline network has."""
 
     def __post_init__(self) -> None:
         values = self.flat()
@@ -72,6 +83,9 @@ class Config:
     def replace(self, changes: Mapping[str, Any]) -> "Config":
         """Changes some settings. Setting `train.epochs` alone also sets `train.min_steps` to 0.
 
+        A setting that only the history network has, given over a config of the timeline network, goes over
+        `history_twin()` instead, with a warning.
+
         Args:
             changes: The new values, under dotted keys or in nested tables.
 
@@ -82,11 +96,63 @@ class Config:
             InputError: A key is unknown, a value has the wrong type, is out of bounds or is above its entry in
                 `LIMITS`, or two settings do not go together.
         """
-        changed = self._replace_without_limits(changes)
-        before = self.flat()
-        new_values = {key: value for key, value in changed.flat().items() if value != before[key]}
-        check_limits(new_values)
-        return changed
+        changes = with_exact_epochs(flatten(changes))
+        if self.recipe != "timeline":
+            return self._replace_within_limits(changes)
+        if _asks_for_history(changes):
+            return self.history_twin()._replace_within_limits(changes)
+        return self._replace_within_limits(changes)._with_twin(self._twin_settings() | changes)
+
+    def history_twin(self) -> "Config":
+        """Gives what the same files and changes mean for the history network.
+
+        That is the config with `sketch`, `sketch-demo` and `sketch-tpu` in place of `default`, `demo` and `tpu`. A run
+        of the history network resumes under it.
+
+        Returns:
+            That config. It is still of the timeline network if `recipe` was set to that by name.
+
+        Examples:
+            >>> mpvaa.load_config("default", seed=3).history_twin() == mpvaa.load_config("sketch", seed=3)
+            True
+        """
+        if self.recipe != "timeline":
+            return self
+        return Config()._replace_without_limits(self._twin_settings())
+
+    def _twin_settings(self) -> dict[str, Any]:
+        """Gives the settings of `history_twin`. Without a record of them, they are what differs from `default`."""
+        if _TWIN in vars(self):
+            return vars(self)[_TWIN]
+        default = Config.from_stored(read_settings("default")).flat()
+        return read_settings("sketch") | {key: value for key, value in self.flat().items() if value != default[key]}
+
+    def _with_twin(self, settings: dict[str, Any]) -> "Config":
+        vars(self)[_TWIN] = settings
+        return self
+
+    @classmethod
+    def from_file(cls, source: str, changes: Mapping[str, Any]) -> "Config":
+        """Does the work of `load_config` for a name or a file.
+
+        Args:
+            source: The name of a built-in config, or a TOML file.
+            changes: The new values, under dotted keys or in nested tables.
+
+        Returns:
+            The config.
+
+        Raises:
+            InputError: There is no such config, its file is not TOML or extends itself, or a setting is refused.
+        """
+        changes = with_exact_epochs(flatten(changes))
+        settings = read_settings(source)
+        twin = read_settings(source, twins=True)
+        asked_for = {key: settings[key] for key in history_settings(settings)} | changes
+        inherits_timeline = settings.get("recipe") == "timeline" and "recipe" not in twin
+        if inherits_timeline and _asks_for_history(asked_for):
+            return cls().replace(twin | changes)
+        return cls().replace(settings | changes)._with_twin(twin | changes)
 
     @classmethod
     def from_stored(cls, settings: Mapping[str, Any]) -> "Config":
@@ -104,6 +170,14 @@ class Config:
         """
         return cls()._replace_without_limits(settings)
 
+    def _replace_within_limits(self, changes: Mapping[str, Any]) -> "Config":
+        changed = self._replace_without_limits(changes)
+        before = self.flat()
+        new_values = {key: value for key, value in changed.flat().items() if value != before[key]}
+        check_limits(new_values)
+        _check_network_has(changed.recipe, new_values)
+        return changed
+
     def _replace_without_limits(self, changes: Mapping[str, Any]) -> "Config":
         values = self.flat()
         for key, value in with_exact_epochs(flatten(changes)).items():
@@ -113,12 +187,14 @@ class Config:
         return _unflatten(values)
 
 
-_SECTIONS: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Config) if field.name != "seed"}
+_SECTIONS: dict[str, Any] = {
+    field.name: field.type for field in dataclasses.fields(Config) if dataclasses.is_dataclass(field.type)
+}
 """The class of each section, by name."""
 
 
 def _declared_settings() -> dict[str, Setting]:
-    settings = {"seed": Setting("seed", Seed)}
+    settings = {"seed": Setting("seed", Seed), "recipe": Setting("recipe", RecipeName)}
     for name, section in _SECTIONS.items():
         settings |= settings_of(section, f"{name}.")
     return settings
@@ -128,46 +204,36 @@ SETTINGS = _declared_settings()
 """The declaration of every setting, by dotted key."""
 
 
-def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Turns nested tables into one.
-
-    Args:
-        values: Values, and tables of values. Keys may be dotted already.
-        prefix: What to put before every key.
-
-    Returns:
-        The values by dotted key.
-    """
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[prefix + key] = value
-    return flat
-
-
 def _unflatten(values: Mapping[str, Any]) -> Config:
     """Builds a config from the value of every dotted key."""
     sections = {}
     for name, section in _SECTIONS.items():
         fields = {field.name: values[f"{name}.{field.name}"] for field in dataclasses.fields(section)}
         sections[name] = section(**fields)
-    return Config(seed=values["seed"], **sections)
+    return Config(seed=values["seed"], recipe=values["recipe"], **sections)
 
 
-def with_exact_epochs(changes: dict[str, Any]) -> dict[str, Any]:
-    """Sees to it that whoever sets the epochs alone gets just that many.
+def _asks_for_history(changes: Mapping[str, Any]) -> bool:
+    """Says whether changes to a config of the timeline network call for the history network, and warns if they do."""
+    if "recipe" in changes:
+        return changes["recipe"] == "history"
+    keys = history_settings(changes)
+    if keys:
+        warn(
+            f"Only the history network has {', '.join(keys)}, so this uses that network: `sketch`, `sketch-demo` or "
+            "`sketch-tpu` in place of `default`, `demo` or `tpu`. Name that config to be rid of this notice."
+        )
+    return bool(keys)
 
-    Args:
-        changes: New values by dotted key.
 
-    Returns:
-        The changes, with `train.min_steps` at 0 if they set `train.epochs` and not that.
-    """
-    if "train.epochs" in changes:
-        return {"train.min_steps": 0} | changes
-    return changes
+def _check_network_has(recipe: RecipeName, new_values: Mapping[str, Any]) -> None:
+    """Refuses a setting of the other network, which would do nothing."""
+    if recipe == "timeline":
+        foreign = history_settings(new_values)
+    else:
+        foreign = [key for key in new_values if key.startswith("timeline.")]
+    if foreign:
+        raise InputError(f"The {recipe} network has no such setting as {foreign[0]}={new_values[foreign[0]]!r}.")
 
 
 def _check_rules_between_settings(config: Config) -> None:
@@ -177,6 +243,8 @@ def _check_rules_between_settings(config: Config) -> None:
             raise InputError(f"{key} ({width}) must be a multiple of model.heads ({model.heads}).")
     if len(config.views.bmi_edges) != len(config.views.weight_edges):
         raise InputError("views.bmi_edges and views.weight_edges must have the same length.")
+    if config.recipe == "timeline":
+        return
     if config.graph.scope == "none" and not model.code_vectors:
         raise InputError("graph.scope=none leaves tokens without a vector. Set model.code_vectors=true.")
     if model.predicts_next_visit and config.train.cuts == "whole":

@@ -14,6 +14,7 @@ from mpvaa_jax.embedding.model import Model
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import PathLike, check_writable
 from mpvaa_jax.runs.folder import RunFolder, library_versions
+from mpvaa_jax.views.events import EventVocabulary
 from mpvaa_jax.views.vocabulary import Vocabulary
 
 PLATFORMS = ("cpu", "cuda", "tpu")
@@ -32,7 +33,7 @@ Vectors of width {width} for patients, from the Mixed Pooling Multi-View Attenti
 ## Privacy
 
 This folder holds no patient id, patient vector, data path or sentence of a note. It does hold weights that
-were learned from patients, and the vocabulary: codes, their names, lab bins, and single words and terms
+were learned from patients, and the vocabulary: codes, their names, lab bins and quantiles, and single words and terms
 from notes, with counts of patients. There is no formal privacy guarantee. Read `vocabulary.json`, and
 check your data use agreement, before you share it.
 
@@ -47,7 +48,7 @@ where `arrays` is `batch.arrays()` for a batch of this model's `batches(cohort)`
 def _without_rare(vocabulary: Vocabulary, fewest: int) -> Vocabulary:
     """Leaves out the codes, features and phrases that fewer than `fewest` training patients have."""
     common_codes = [code for code, patients in enumerate(vocabulary.patients) if code and patients >= fewest]
-    if not common_codes:
+    if not common_codes and vocabulary.events is None:
         raise InputError(f"No code occurs in {fewest} training patients. Lower min_patients.")
     kept = [0, *common_codes]  # Code 0 is the unknown code.
     new_number = {code: number for number, code in enumerate(kept)}
@@ -61,15 +62,27 @@ def _without_rare(vocabulary: Vocabulary, fewest: int) -> Vocabulary:
         kept_codes = [new_number[code] for code in codes if code in new_number]
         if kept_codes or fewest == 1 or f"concept:{phrase}" in features["notes"]:
             dictionary[phrase] = kept_codes
+    kept_keys = [vocabulary.codes[code] for code in kept]
+    events = vocabulary.events and _without_rare_events(vocabulary.events, kept_keys, fewest)
     return dataclasses.replace(
         vocabulary,
-        codes=[vocabulary.codes[code] for code in kept],
+        codes=kept_keys,
         names=[vocabulary.names[code] for code in kept],
         patients=[vocabulary.patients[code] for code in kept],
         features=features,
         lab_edges={item: edges for item, edges in vocabulary.lab_edges.items() if item in lab_items},
         dictionary=dictionary,
+        events=events,
     )
+
+
+def _without_rare_events(events: EventVocabulary, codes: list[str], fewest: int) -> EventVocabulary:
+    patients = {key: count for key, count in events.patients.items() if count >= fewest}
+    kept = {*codes, *patients}
+    targets = [key for key in events.targets if key in kept]
+    if not targets:
+        raise InputError(f"No code or other event occurs in {fewest} training patients. Lower min_patients.")
+    return EventVocabulary(patients, {key: values for key, values in events.quantiles.items() if key in kept}, targets)
 
 
 def _without_paths(config: Config) -> Config:

@@ -15,8 +15,7 @@ import pandas as pd
 from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 
 from mpvaa_jax.batching.batches import Batches
-from mpvaa_jax.batching.cuts import Cuts, cuts_at
-from mpvaa_jax.batching.histories import warn_about_long
+from mpvaa_jax.batching.cuts import Cuts, cuts_at, every_cut_at
 from mpvaa_jax.config import Config, RuntimeConfig
 from mpvaa_jax.embedding.tables import vector_table
 from mpvaa_jax.errors import InputError, unknown
@@ -40,6 +39,14 @@ def _one_behind(items: Iterable[T]) -> Iterator[T]:
     """Yields each item only once the one after it has been made."""
     for item, _ in itertools.pairwise(itertools.chain(items, [None])):
         yield cast(T, item)
+
+
+def _check_one_batch(batch: AnyBatch) -> None:
+    if jnp.ndim(batch.index) != 1:
+        raise InputError(
+            f"Expected one batch, with index of shape [slots], not {list(jnp.shape(batch.index))}. "
+            "Map over a leading axis with jax.pmap or jax.vmap."
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -148,11 +155,7 @@ class Model:
         Raises:
             InputError: The batch has a leading axis, which `jax.pmap` or `jax.vmap` should map over.
         """
-        if jnp.ndim(batch.index) != 1:
-            raise InputError(
-                f"Expected one batch, with index of shape [slots], not {list(jnp.shape(batch.index))}. "
-                "Map over a leading axis with jax.pmap or jax.vmap."
-            )
+        _check_one_batch(batch)
         params, batch = jax.tree.map(jnp.asarray, (params, batch))
         mix = jnp.full(batch.index.shape, EVEN_MIX) if key is None else draw_mix(key, batch.patient)
         return self.recipe.encode(params, batch, mix)
@@ -182,6 +185,26 @@ class Model:
         """
         return self.encode(params, batch, key=key).vector
 
+    def states(self, params: Params, batch: AnyBatch) -> Float[Array, "views places hidden"]:
+        """Computes each moment's hidden states. It is pure, and works under `jit`, `vmap`, `grad` and `pmap`.
+
+        Args:
+            params: The parameters, usually `model.params`.
+            batch: One batch from `model.batches`.
+
+        Returns:
+            The state of each of `model.views` at each place, with zeros on padding, [views, places, hidden]. The
+            places are the batch's moments, patient by patient, and then one for each slot. `batch.hours` gives their
+            times, and slot `s` follows the moments from `batch.first[p]` up to `batch.stop[p]`, where `p` is its
+            place. Under `paper` and `sketch` the places are the batch's tokens.
+
+        Raises:
+            InputError: The batch has a leading axis, which `jax.pmap` or `jax.vmap` should map over.
+        """
+        _check_one_batch(batch)
+        params, batch = jax.tree.map(jnp.asarray, (params, batch))
+        return self.recipe.states(params, batch)
+
     def timeline(self, cohort: Cohort) -> Timeline:
         """Encodes a cohort in this model's vocabulary, and warns about what the model cannot use.
 
@@ -197,15 +220,30 @@ class Model:
         if not isinstance(cohort, Cohort):
             raise InputError(f"Expected a Cohort, not {type(cohort).__name__}. Use mpvaa.read or Cohort.from_frames.")
         timeline = encode(cohort, self.vocabulary, self.config.views)
-        timeline.warn_about_gaps(self.config.model.views)
+        self.recipe.warn_about_gaps(timeline)
         return timeline
+
+    def cuts_at(self, timeline: Timeline, at: TableLike) -> tuple[Cuts, pd.Index]:
+        """Finds the histories that are asked for and that this model can embed, and warns about any others.
+
+        Args:
+            timeline: What `model.timeline` gave.
+            at: Where the histories end, as for `embed`.
+
+        Returns:
+            The cuts, and an id for each.
+
+        Raises:
+            InputError: `at` cannot be read, or names no history that gets a vector.
+        """
+        return cuts_at(timeline.cohort, at) if self.recipe.needs_codes else every_cut_at(timeline, at)
 
     def batches_at(self, timeline: Timeline, cuts: Cuts, ids: pd.Index | None = None) -> Batches:
         """Packs the histories of a cohort that is already encoded.
 
         Args:
             timeline: What `model.timeline` gave.
-            cuts: Where the histories end. Each must have a code.
+            cuts: Where the histories end. Each must be of a known patient, and for the history network have a code.
             ids: A name for each cut. By default they are numbered.
 
         Returns:
@@ -228,7 +266,8 @@ class Model:
         Args:
             cohort: The records.
             at: Where the histories end: "patients", "visits", or a table of `patient_id` with `time` or `visit_id`,
-                as a DataFrame or a file. A history with no code yet is left out, with a warning.
+                as a DataFrame or a file. An unknown id is left out, with a warning. So is a history with no code
+                yet, under `paper` and `sketch`.
             batch_size: The most histories in a batch. A batch also ends when its tokens are full.
             shuffle: True, or a seed, to take the histories in a random order. Each pass has the same order.
             devices: If given, batches are stacked along a leading axis of this length, for `pmap` or `vmap`.
@@ -237,14 +276,14 @@ class Model:
             The batches, which are built as they are needed.
 
         Raises:
-            InputError: `at` names no history with a code, or a size is not a whole number above 0.
+            InputError: `at` names no history that gets a vector, or a size is not a whole number above 0.
         """
         for name, value in (("batch_size", batch_size), ("devices", devices)):
             if value is not None and (not isinstance(value, int | np.integer) or value < 1):
                 raise InputError(f"{name} must be a whole number above 0, not {value!r}.")
         timeline = self.timeline(cohort)
-        cuts, ids = cuts_at(cohort, at)
-        warn_about_long(timeline, cuts)
+        cuts, ids = self.cuts_at(timeline, at)
+        self.recipe.warn_about_long(timeline, cuts)
         order = None
         if shuffle is not False and shuffle is not None:
             order = np.random.default_rng(self.config.seed if shuffle is True else shuffle).permutation(len(cuts))
@@ -254,6 +293,11 @@ class Model:
     def compiled(self) -> Callable[..., Encoding]:
         """`encode` under jit, shared by every method so that each shape compiles once."""
         return jax.jit(self.encode)
+
+    @functools.cached_property
+    def _compiled_apply(self) -> Callable[..., Array]:
+        """`apply` under jit. It is quicker than `compiled`, which also computes the parts and the forecast."""
+        return jax.jit(self.apply)
 
     def collect(self, batches: Batches, compute: Callable[[AnyBatch], Any]) -> Shaped[np.ndarray, "histories ..."]:
         """Calls a function on every batch, and gathers its rows for the slots that are filled.
@@ -265,18 +309,19 @@ class Model:
         Returns:
             One row for each history, [histories, ...], in the order of `batches.ids`.
         """
-        rows = []
-        places = []
+        rows = np.zeros(0)
         done = 0
         with reporter().task("Embedding", len(batches.ids)) as advance:
             # The device works on one batch while the one before is fetched and the next is packed.
             started = ((batch, compute(batch)) for batch in batches)
             for batch, result in _one_behind(started):
-                rows.append(np.asarray(result)[batch.mask])
-                places.append(batch.index[batch.mask])
-                done += len(places[-1])
+                filled = np.asarray(result)[batch.mask]
+                if not len(rows):
+                    rows = np.zeros((len(batches.ids), *filled.shape[1:]), filled.dtype)
+                rows[batch.index[batch.mask]] = filled
+                done += len(filled)
                 advance(done, "")
-        return np.concatenate(rows)[np.argsort(np.concatenate(places))]
+        return rows
 
     def vectors(self, batches: Batches) -> Float[np.ndarray, "histories width"]:
         """Computes the vectors of some batches, with λ at 0.5.
@@ -287,7 +332,7 @@ class Model:
         Returns:
             The vectors, [histories, width], in the order of `batches.ids`.
         """
-        return self.collect(batches, lambda batch: self.compiled(self.params, batch, key=None).vector)
+        return self.collect(batches, lambda batch: self._compiled_apply(self.params, batch, None))
 
     def embed(
         self,
@@ -302,7 +347,8 @@ class Model:
         Args:
             cohort: The records.
             at: Where the histories end: "patients", "visits", or a table of `patient_id` with `time` or `visit_id`,
-                as a DataFrame or a file. A history with no code yet is left out, with a warning.
+                as a DataFrame or a file. An unknown id is left out, with a warning. So is a history with no code
+                yet, under `paper` and `sketch`.
             view: "dem", "lab" or "notes", to get that view's pooled vector (eq. 13) in place of the patient vector.
             key: A PRNG key, from which each patient's λ is drawn. Without one, λ is 0.5.
 
@@ -311,7 +357,7 @@ class Model:
             `visit_id` or `time` as a second level unless `at` is "patients".
 
         Raises:
-            InputError: `at` names no history with a code, or the model has no such view.
+            InputError: `at` names no history that gets a vector, or the model has no such view.
 
         Examples:
             >>> model = mpvaa.restore("runs/first")
@@ -324,8 +370,9 @@ class Model:
             raise unknown("view", view, views)
 
         def compute(batch: AnyBatch) -> Array:
-            encoded = self.compiled(self.params, batch, key=key)
-            return encoded.vector if view is None else encoded.pooled[views.index(view)]
+            if view is None:
+                return self._compiled_apply(self.params, batch, key)
+            return self.compiled(self.params, batch, key=key).pooled[views.index(view)]
 
         batches = self.batches(cohort, at)
         return vector_table(self.collect(batches, compute), batches.ids)
@@ -345,7 +392,7 @@ class Model:
             The standard deviation of each entry over the draws, in a table like `embed`'s.
 
         Raises:
-            InputError: There are fewer than 2 draws, or `at` names no history with a code.
+            InputError: There are fewer than 2 draws, or `at` names no history that gets a vector.
         """
         if draws < 2:
             raise InputError(f"draws must be at least 2, not {draws}.")
@@ -353,7 +400,7 @@ class Model:
         draw_keys = jax.random.split(key, draws)
 
         def compute(batch: AnyBatch) -> Array:
-            drawn = [self.compiled(self.params, batch, key=draw_key).vector for draw_key in draw_keys]
+            drawn = [self._compiled_apply(self.params, batch, draw_key) for draw_key in draw_keys]
             return jnp.stack(drawn).std(axis=0, ddof=1)
 
         return vector_table(self.collect(batches, compute), batches.ids)

@@ -29,7 +29,8 @@ def vector_table(vectors: Float[np.ndarray, "rows width"], ids: pd.Index) -> pd.
     Returns:
         A table with the float32 columns e0, e1 and so on.
     """
-    return pd.DataFrame(vectors.astype(np.float32), ids, [f"e{number}" for number in range(vectors.shape[1])])
+    columns = [f"e{number}" for number in range(vectors.shape[1])]
+    return pd.DataFrame(vectors.astype(np.float32, copy=False), ids, columns, copy=False)
 
 
 def store_embeddings(run: RunFolder, step: int, table: pd.DataFrame) -> None:

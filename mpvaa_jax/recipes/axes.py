@@ -1,7 +1,8 @@
 """Moves parameters to another vocabulary: a grown one, or one without rare terms."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import fnmatch
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,19 +16,36 @@ Params = dict[str, Any]
 """A network's parameters: a tree of dicts with arrays as its leaves."""
 
 
-def _feature_keys(vocabulary: Vocabulary) -> list[str]:
-    return [f"{view}/{name}" for view in VIEWS for name in vocabulary.features[view]]
+def _entry_names(vocabulary: Vocabulary, kind: str) -> list[str]:
+    """Names the entries along one kind of axis."""
+    if kind == "codes":
+        return vocabulary.codes
+    if kind == "features":
+        return [f"{view}/{name}" for view in VIEWS for name in vocabulary.features[view]]
+    if vocabulary.events is None:
+        return []
+    return vocabulary.events.input_names(vocabulary.codes) if kind == "inputs" else vocabulary.events.column_names
 
 
 @dataclass(frozen=True)
 class VocabularyAxes:
-    """Which axis of which parameter has one entry for each code, or for each feature.
+    """Which axis of which parameter has one entry for each code, feature, input or column of the vocabulary.
 
-    A parameter is named by its path, such as `head/kernel`. A network need not have every one that is listed.
+    A parameter is named by its path, such as `head/kernel`, in which `*` stands for any text. A network need not have
+    every one that is listed. `EventVocabulary` says what inputs and columns are.
     """
 
     codes: Mapping[str, int]
     features: Mapping[str, int]
+    inputs: Mapping[str, int] = field(default_factory=dict)
+    columns: Mapping[str, int] = field(default_factory=dict)
+
+    def _axes_among(self, paths: Iterable[str]) -> Iterator[tuple[str, str, int]]:
+        """Yields the kind, the path and the axis of each of these parameters that follows the vocabulary."""
+        for kind, axes in vars(self).items():
+            for pattern, axis in axes.items():
+                for path in fnmatch.filter(paths, pattern):
+                    yield kind, path, axis
 
     def fit(self, params: Params, vocabulary: Vocabulary) -> bool:
         """Checks the parameters' sizes against a vocabulary.
@@ -37,13 +55,11 @@ class VocabularyAxes:
             vocabulary: The vocabulary that they should go with.
 
         Returns:
-            Whether each listed axis is as long as the vocabulary's codes or features.
+            Whether each listed axis is as long as the vocabulary says.
         """
-        by_path = traverse_util.flatten_dict(params, sep="/")
-        for axes, size in ((self.codes, len(vocabulary.codes)), (self.features, sum(vocabulary.feature_counts))):
-            if any(by_path[path].shape[axis] != size for path, axis in axes.items() if path in by_path):
-                return False
-        return True
+        by_path: dict[Any, Any] = traverse_util.flatten_dict(params, sep="/")
+        axes = self._axes_among(by_path)
+        return all(by_path[path].shape[axis] == len(_entry_names(vocabulary, kind)) for kind, path, axis in axes)
 
     def carry_over(self, params: Params, old: Vocabulary, new: Vocabulary, fresh: Params | None = None) -> Params:
         """Puts parameters in another vocabulary's order.
@@ -58,16 +74,14 @@ class VocabularyAxes:
         Returns:
             Parameters that go with `new`.
         """
-        old_codes = pd.Index(old.codes).get_indexer(new.codes)
-        old_features = pd.Index(_feature_keys(old)).get_indexer(_feature_keys(new))
         moved: dict[Any, Any] = traverse_util.flatten_dict(params, sep="/")
         fresh_by_path = traverse_util.flatten_dict(fresh or {}, sep="/")
-        for axes, old_places in ((self.codes, old_codes), (self.features, old_features)):
+        for kind, path, axis in self._axes_among(list(moved)):
+            old_places = pd.Index(_entry_names(old, kind)).get_indexer(_entry_names(new, kind))
             is_new = old_places < 0
-            for path in axes.keys() & moved.keys():
-                moved[path] = np.take(np.asarray(moved[path]), old_places, axes[path])
-                if is_new.any():
-                    entries = np.moveaxis(moved[path], axes[path], 0)
-                    fresh_entries = np.moveaxis(np.asarray(fresh_by_path[path]), axes[path], 0)
-                    entries[is_new] = fresh_entries[is_new]
+            moved[path] = np.take(np.asarray(moved[path]), old_places, axis)
+            if is_new.any():
+                entries = np.moveaxis(moved[path], axis, 0)
+                fresh_entries = np.moveaxis(np.asarray(fresh_by_path[path]), axis, 0)
+                entries[is_new] = fresh_entries[is_new]
         return traverse_util.unflatten_dict(moved, sep="/")

@@ -3,6 +3,7 @@
 from mpvaa_jax.config import Config
 from mpvaa_jax.recipes.history.recipe import HistoryRecipe
 from mpvaa_jax.recipes.protocol import Recipe
+from mpvaa_jax.recipes.timeline.recipe import TimelineRecipe
 
 
 def recipe_class(config: Config) -> type[Recipe]:
@@ -12,6 +13,6 @@ def recipe_class(config: Config) -> type[Recipe]:
         config: The settings of a run.
 
     Returns:
-        The recipe's class. Every config describes the history network, in one form or another.
+        The recipe's class.
     """
-    return HistoryRecipe
+    return TimelineRecipe if config.recipe == "timeline" else HistoryRecipe

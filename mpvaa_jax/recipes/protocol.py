@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 from mpvaa_jax.batching.batches import Batches
 from mpvaa_jax.batching.cuts import Cuts
 from mpvaa_jax.batching.histories import TokenFilter
-from mpvaa_jax.config import Config
+from mpvaa_jax.config import Config, View
 from mpvaa_jax.recipes.axes import Params, VocabularyAxes
 from mpvaa_jax.views.timeline import Timeline
 from mpvaa_jax.views.vocabulary import Vocabulary
@@ -110,6 +110,17 @@ class Feed(Protocol):
             The work, in pieces that fit in memory.
         """
 
+    def refit(self, params: Params) -> Params:
+        """Fits, at the end of each epoch, the frozen parameters that must follow the trained ones.
+
+        Args:
+            params: All of the network's parameters, on the host.
+
+        Returns:
+            New values for some top-level entries, of the same shapes. By default there are none.
+        """
+        return {}
+
     def warn_about_left_out(self) -> None:
         """Warns of any training records that the batches leave out."""
 
@@ -171,6 +182,23 @@ class Recipe(Protocol):
     def __init__(self, config: Config, vocabulary: Vocabulary, profile: AnyProfile) -> None: ...
 
     @staticmethod
+    def complete_vocabulary(config: Config, timeline: Timeline, training: Bool[np.ndarray, " patients"]) -> Vocabulary:
+        """Adds to a vocabulary whatever else the network needs to have fitted.
+
+        Args:
+            config: The settings of the run.
+            timeline: The cohort, encoded in the vocabulary that every recipe starts from.
+            training: Which patients are for training, [patients].
+
+        Returns:
+            The run's vocabulary. By default it is the timeline's own.
+
+        Raises:
+            InputError: The cohort has nothing that the recipe can train on.
+        """
+        return timeline.vocabulary
+
+    @staticmethod
     def measure(config: Config, timeline: Timeline, training: Bool[np.ndarray, " patients"]) -> AnyProfile:
         """Measures the sizes that fix the shape of a run's batches.
 
@@ -185,6 +213,34 @@ class Recipe(Protocol):
         Raises:
             InputError: The cohort has nothing that the recipe can train on.
         """
+
+    def empty_views(self, timeline: Timeline) -> list[View]:
+        """Finds the views that the config asks for and the training cohort has nothing for.
+
+        Args:
+            timeline: The encoded cohort.
+
+        Returns:
+            Those views. By default there are none.
+        """
+        return []
+
+    def warn_about_gaps(self, timeline: Timeline) -> None:
+        """Warns about what the trained network cannot use of a cohort. By default there is nothing.
+
+        Args:
+            timeline: The encoded cohort.
+        """
+        return
+
+    def warn_about_long(self, timeline: Timeline, cuts: Cuts) -> None:
+        """Warns of histories that `batches` would cut short. By default it cuts none.
+
+        Args:
+            timeline: The encoded cohort.
+            cuts: Where the histories end.
+        """
+        return
 
     def feed(self, timeline: Timeline, parts: Shaped[np.ndarray, " patients"], topology: Topology) -> Feed:
         """Plans the steps of training.
@@ -266,6 +322,17 @@ class Recipe(Protocol):
 
         Returns:
             The vectors, and what they are made of.
+        """
+
+    def states(self, params: Params, batch: AnyBatch) -> Float[Array, "views places hidden"]:
+        """Runs the encoders alone. It is pure.
+
+        Args:
+            params: The network's parameters.
+            batch: One batch.
+
+        Returns:
+            Each view's hidden state at each of the batch's moments or tokens, [views, places, hidden].
         """
 
     def reconstruction_losses(self, params: Params, batch: AnyBatch) -> Float[Array, " slots"]:

@@ -12,6 +12,7 @@ from mpvaa_jax.config import Config
 from mpvaa_jax.errors import Interrupted
 from mpvaa_jax.progress import reporter
 from mpvaa_jax.recipes.protocol import Feed, Losses, Phase, Work
+from mpvaa_jax.training import hardware
 from mpvaa_jax.training.journal import Journal, not_finite
 from mpvaa_jax.training.prefetch import prefetch
 from mpvaa_jax.training.state import State, replicate, to_host
@@ -111,6 +112,7 @@ class Loop:
                 if saves or done % _LOG_EVERY == 0:
                     values = recent.log_values(phase.loss_names)
                     if ends_epoch:
+                        state = self._refitted(state)
                         values |= {"epoch": epochs} | self._validate(stepper, state, done)
                     if "validation_loss" in values:
                         validation_status = f", validation {values['validation_loss']:.3f}"
@@ -130,6 +132,13 @@ class Loop:
             trace.enter_context(jax.profiler.trace(self.profile_dir))
         elif steps_run == _STEPS_BEFORE_PROFILE + profile_steps:
             trace.close()
+
+    def _refitted(self, state: State) -> State:
+        """Brings the frozen parameters that follow the trained ones up to date."""
+        fitted = self.feed.refit(to_host((state.average or state.params) | state.frozen))
+        if not fitted:
+            return state
+        return state._replace(frozen=state.frozen | replicate(hardware.from_first_host(fitted)))
 
     def _validate(self, stepper: Stepper, state: State, step: int) -> dict[str, float]:
         """Scores the validation patients, if there are any, and saves the parameters if they are the best yet."""

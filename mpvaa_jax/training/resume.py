@@ -13,6 +13,31 @@ from mpvaa_jax.runs.items import Item
 _MAY_CHANGE = ("data.", "runtime.", "eval.", "train.epochs", "train.min_steps", "train.checkpoint_every")
 
 
+def under_stored_recipe(run: RunFolder, config: Config) -> Config:
+    """Reads a config of the timeline network as its twin, if the run or its donor is of the history network.
+
+    Args:
+        run: The run folder, which need not exist yet.
+        config: The settings that were asked for.
+
+    Returns:
+        The settings to train with.
+
+    Raises:
+        InputError: The run's or the donor's folder cannot be read.
+    """
+    if config.recipe != "timeline":
+        return config
+    if run.started and run.holds_results:
+        return config.history_twin() if RunFolder.open(run.path).config.recipe == "history" else config
+    if config.train.init_from and RunFolder.open(config.train.init_from).config.recipe == "history":
+        twin = config.history_twin()
+        if twin.recipe == "history":
+            warn("train.init_from names a run of the history network, so this run uses that network too.")
+        return twin
+    return config
+
+
 def latest_checkpoint(run: RunFolder) -> tuple[int, Item | None]:
     """Finds the checkpoint to resume from.
 

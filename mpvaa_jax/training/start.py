@@ -108,8 +108,10 @@ def prepare(cohort: Cohort, config: Config) -> Start:
     vocabulary = fit_vocabulary(cohort, training, config.views, inherited_groups(donor, config))
     if donor:
         vocabulary = grow_vocabulary(donor.vocabulary, vocabulary)
+    recipe = recipe_class(config)
+    vocabulary = recipe.complete_vocabulary(config, encode(cohort, vocabulary, config.views), training)
     timeline = encode(cohort, vocabulary, config.views)
-    profile = recipe_class(config).measure(config, timeline, training)
+    profile = recipe.measure(config, timeline, training)
     # Whoever the donor trained on stays out of this run's test cases too.
     absent = {patient: part for patient, part in inherited.items() if patient not in parts.index}
     parts = pd.concat([parts, pd.Series(absent, dtype=object)]).rename("part").rename_axis("patient_id")

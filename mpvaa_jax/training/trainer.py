@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from jaxtyping import Shaped
 
-from mpvaa_jax.batching.cuts import cuts_at
 from mpvaa_jax.config import Config
 from mpvaa_jax.embedding.model import Model
 from mpvaa_jax.embedding.tables import store_embeddings, vector_table
@@ -24,7 +23,7 @@ from mpvaa_jax.runs.lock import locked
 from mpvaa_jax.training import hardware
 from mpvaa_jax.training.journal import Journal, check_tensorboard
 from mpvaa_jax.training.loop import Loop
-from mpvaa_jax.training.resume import check_not_shortened, check_resumable, latest_checkpoint, repair_best
+from mpvaa_jax.training.resume import check_not_shortened, check_resumable, latest_checkpoint, repair_best, under_stored_recipe
 from mpvaa_jax.training.start import check_run_folder, prepare
 from mpvaa_jax.training.state import first_state, resumed_state
 from mpvaa_jax.views.timeline import Timeline, encode
@@ -56,6 +55,7 @@ def train_run(
         Interrupted: A signal asked the run to stop. Its last step is saved.
     """
     topology = hardware.connect(config.runtime)
+    config = under_stored_recipe(run, config)
     if config.runtime.tensorboard:
         check_tensorboard()
     with contextlib.ExitStack() as held:
@@ -67,7 +67,7 @@ def train_run(
         hardware.wait_for_every_host()
         model = Model.restore(run.path)
         if topology.host == 0 and store_vectors and (changed or not _holds_vectors_of(run, model)):
-            cuts, ids = cuts_at(cohort, "patients")
+            cuts, ids = model.cuts_at(timeline, "patients")
             vectors = model.vectors(model.batches_at(timeline, cuts, ids))
             store_embeddings(run, model.step, vector_table(vectors, ids))
         hardware.wait_for_every_host()
@@ -129,7 +129,7 @@ def _fit(run: RunFolder, timeline: Timeline, config: Config, topology: Topology)
     if step >= last_phase.steps.stop:
         reporter().say(f"{run.path} is finished at step {step:,}. Raise train.epochs to train it further.")
         return repaired
-    _describe(timeline, feed, config, topology, step)
+    _describe(recipe, timeline, feed, config, topology, step)
 
     journal = Journal(
         run, step if checkpoint else -1, writes=topology.host == 0, tensorboard=config.runtime.tensorboard
@@ -164,7 +164,7 @@ def _initial_params(
     return hardware.from_first_host(recipe.initial_params(timeline, training, donor, log_at_step_zero))
 
 
-def _describe(timeline: Timeline, feed: Feed, config: Config, topology: Topology, step: int) -> None:
+def _describe(recipe: Recipe, timeline: Timeline, feed: Feed, config: Config, topology: Topology, step: int) -> None:
     """Says what is about to be trained on, and warns of what cannot be used."""
     cohort = timeline.cohort
     devices = topology.devices * topology.hosts
@@ -177,9 +177,7 @@ def _describe(timeline: Timeline, feed: Feed, config: Config, topology: Topology
     )
     feed.warn_about_left_out()
     records = {"dem": 0, "lab": len(cohort.labs), "notes": len(cohort.notes)}
-    for view in config.model.views:
-        if len(timeline.features[view].value):
-            continue
+    for view in recipe.empty_views(timeline):
         why = "no feature has views.min_term_patients patients" if records[view] else "the cohort has no such records"
         warn(f"The {view} view is off: {why}.")
     if len(timeline.unknown):

@@ -7,6 +7,7 @@ from mpvaa_jax.errors import InputError
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.views.vocabulary import Groups, Vocabulary
 
+_FIXED = ("model.", "views.", "graph.scope", "graph.output", "timeline.values", "timeline.time", "timeline.ancestors")
 _MAY_DIFFER = (
     "model.dropout", "model.window", "views.min_count", "views.min_term_patients", "views.max_terms",
     "views.max_tokens",
@@ -28,11 +29,13 @@ def open_donor(config: Config) -> RunFolder | None:
     if not config.train.init_from:
         return None
     donor = RunFolder.open(config.train.init_from)
+    if donor.config.recipe != config.recipe:
+        raise InputError(f"train.init_from: that run has recipe={donor.config.recipe!r}, and this one {config.recipe!r}.")
     donor_settings = donor.config.flat()
     # A map of codes is stored with the model, so what counts is its content and not its path.
     may_differ = (*_MAY_DIFFER, "views.grouping") if donor.vocabulary.groups else _MAY_DIFFER
     for key, value in config.flat().items():
-        fixed = key.startswith(("model.", "views.", "graph.scope", "graph.output")) and key not in may_differ
+        fixed = key.startswith(_FIXED) and key not in may_differ
         if fixed and value != donor_settings[key]:
             raise InputError(f"train.init_from: that run has {key}={donor_settings[key]!r}, and this one {value!r}.")
     return donor

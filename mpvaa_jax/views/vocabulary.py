@@ -17,6 +17,7 @@ from mpvaa_jax.records.codes.maps import find_group_rows, read_groups
 from mpvaa_jax.records.notes import titles
 from mpvaa_jax.records.notes.words import Matcher
 from mpvaa_jax.views import demographics, labs, notes
+from mpvaa_jax.views.events import EventVocabulary
 
 UNKNOWN = "unknown//"
 """The key of code 0, which stands for all of a visit's codes that the vocabulary lacks."""
@@ -49,6 +50,7 @@ class Vocabulary:
         icd_stems: Whether ICD codes are cut to their three-character category, as `views.grouping = "icd3"` asks.
         groups: The map that `views.grouping` named, as the columns `kind`, `system`, `code` and `group`, or an
             empty dict. A row whose kind or system is None applies to any.
+        events: What the timeline network knows besides the codes. For the history network it is None.
     """
 
     codes: list[str]
@@ -60,6 +62,7 @@ class Vocabulary:
     annotated: bool
     icd_stems: bool
     groups: Groups
+    events: EventVocabulary | None = None
 
     @property
     def feature_counts(self) -> tuple[int, ...]:
@@ -84,7 +87,7 @@ class Vocabulary:
         column_lengths = {len(column) for column in self.groups.values()}
         if self.groups and (set(self.groups) != set(_GROUP_COLUMNS) or len(column_lengths) > 1):
             return "groups must have the columns kind, system, code and group, all of one length"
-        return ""
+        return self.events.inconsistency(self.codes) if self.events else ""
 
     def grouped(self, keys: pd.Index | list[str]) -> pd.Index:
         """Applies the vocabulary's grouping to some keys, whether it lists them or not.
@@ -95,6 +98,8 @@ class Vocabulary:
         Returns:
             For each key, its ICD stem's key, or its group's key `kind/GROUP/group`, or else the key itself.
         """
+        if not self.icd_stems and not self.groups:
+            return pd.Index(keys, dtype=object)
         parts = split_keys(keys)
         grouped = pd.Series(list(keys), dtype="string")
         if self.icd_stems:
@@ -149,12 +154,12 @@ def fit_vocabulary(
         The vocabulary.
 
     Raises:
-        InputError: No training patient has a code, no code reaches `views.min_count`, or the map of groups
+        InputError: No patient is for training, no code reaches `views.min_count`, or the map of groups
             cannot be read or lists none of the cohort's codes.
     """
     training_visits = training[cohort.visit_patient]
     training_codes = cohort.codes[training_visits[cohort.codes.visit.to_numpy()]]
-    if training_codes.empty:
+    if not training.any():
         raise InputError(
             f"None of the {len(cohort):,} patients is in the training part. Change split.fractions or split.seed."
         )
@@ -165,7 +170,8 @@ def fit_vocabulary(
     if groups or (config.grouping and not vocabulary.icd_stems):
         vocabulary, group_names = _with_groups(vocabulary, cohort.codes.code.cat.categories, config.grouping, groups)
         names |= group_names
-    vocabulary = _with_codes(vocabulary, cohort, training_codes, names, config.min_count)
+    if len(training_codes):
+        vocabulary = _with_codes(vocabulary, cohort, training_codes, names, config.min_count)
 
     lab_features, lab_edges = labs.fit(cohort, training_visits, config)
     dictionary: dict[str, list[int]] = {}

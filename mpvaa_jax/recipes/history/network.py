@@ -167,6 +167,20 @@ class MPVAA(nn.Module):
         code_logits = self.head(states).astype(jnp.float32)  # Eq. 20.
         return Predictions(code_logits, encoded.forecast, variance_loss)
 
+    def states(self, batch: Batch) -> _States:
+        """Runs the encoders alone.
+
+        Args:
+            batch: A row of histories.
+
+        Returns:
+            H_e of eq. 10 for each view, with zeros on padding, [views, tokens, hidden].
+        """
+        segment = segments(batch)
+        nodes = self._graph_vectors(batch)
+        inputs, _ = self._token_vectors(batch, nodes)
+        return jnp.where(segment[None, :, None] >= 0, self._encoder_states(batch, nodes, inputs, segment), 0)
+
     def graph_logits(self, batch: Batch) -> Float[Array, "groups views hidden"]:
         """Computes eq. 3 before its softmax, which is where the graph autoencoder's loss is taken.
 

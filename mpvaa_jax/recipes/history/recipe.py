@@ -13,10 +13,11 @@ from typing_extensions import override
 
 from mpvaa_jax.arrays import round_up
 from mpvaa_jax.batching.cuts import Cuts
-from mpvaa_jax.batching.histories import TokenFilter, build_histories
+from mpvaa_jax.batching.histories import TokenFilter, build_histories, warn_about_long
 from mpvaa_jax.batching.layouts import TOKEN_STEP, Profile, widen
 from mpvaa_jax.batching.packing import Batch, Layout, blank, layout_sizes, pack
-from mpvaa_jax.config import Config
+from mpvaa_jax.config import Config, View
+from mpvaa_jax.errors import InputError
 from mpvaa_jax.model.pooling import EVEN_MIX
 from mpvaa_jax.recipes.axes import Params, VocabularyAxes
 from mpvaa_jax.recipes.history.batches import HistoryBatches
@@ -58,7 +59,7 @@ def _attention_block(mean_tokens: float) -> int:
 
 
 class HistoryRecipe(Recipe):
-    """One vector for one whole history: the paper's network, and what `default` adds to it.
+    """One vector for one whole history: the paper's network, and what `sketch` adds to it.
 
     Args:
         config: The settings of the run.
@@ -84,7 +85,21 @@ class HistoryRecipe(Recipe):
     @staticmethod
     @override
     def measure(config: Config, timeline: Timeline, training: Bool[np.ndarray, " patients"]) -> Profile:
+        if len(timeline.vocabulary.codes) == 1:
+            raise InputError("No training patient has a code, which `paper` and `sketch` need. `default` needs none.")
         return measure_profile(config, timeline, training)
+
+    @override
+    def empty_views(self, timeline: Timeline) -> list[View]:
+        return [view for view in self._config.model.views if not len(timeline.features[view].value)]
+
+    @override
+    def warn_about_gaps(self, timeline: Timeline) -> None:
+        timeline.warn_about_gaps(self._config.model.views)
+
+    @override
+    def warn_about_long(self, timeline: Timeline, cuts: Cuts) -> None:
+        warn_about_long(timeline, cuts)
 
     @override
     def feed(self, timeline: Timeline, parts: Shaped[np.ndarray, " patients"], topology: Topology) -> HistoryFeed:
@@ -139,6 +154,11 @@ class HistoryRecipe(Recipe):
     def encode(self, params: Params, batch: Batch, mix: Float[Array, " slots"]) -> Encoded:
         encoded: Any = self.network.apply({"params": params}, batch, mix, method=MPVAA.encode)
         return encoded
+
+    @override
+    def states(self, params: Params, batch: Batch) -> Float[Array, "views places hidden"]:
+        states: Any = self.network.apply({"params": params}, batch, method=MPVAA.states)
+        return states
 
     @override
     def reconstruction_losses(self, params: Params, batch: Batch) -> Float[Array, " slots"]:

@@ -1,0 +1,218 @@
+"""The encoder (eqs. 4-10) and mixed pooling (eqs. 11-13) made causal, at a cost that is linear in a row's length.
+
+A row's places are its moments, patient after patient, and then its queries. A place sees itself and the moments that
+it follows. Nothing sees a query.
+"""
+
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from mpvaa_jax.model.blocked import MASKED_SCORE
+from mpvaa_jax.model.inputs import AnyArray
+
+_Heads = Float[Array, "places heads depth"]
+_SLOPE_SPEEDUP = 5.0
+"""Adam moves a weight by about its learning rate a step. The slopes are multiplied by this to keep up."""
+
+
+class Order(NamedTuple):
+    """Which moments each place follows, and when it is.
+
+    Attributes:
+        first: The first moment of each place's patient, [places].
+        stop: One past the last moment that it follows, [places]. For a moment that is its own number.
+        hours: Its time, [places].
+    """
+
+    first: Int[AnyArray, " places"]
+    stop: Int[AnyArray, " places"]
+    hours: Float[AnyArray, " places"]
+
+
+def _time_bias(slopes: Float[Array, " heads"], hours: Float[Array, "*pairs"], seen: Bool[Array, "*pairs"]) -> Array:
+    """Gives what is added to the scores of these pairs, [heads, *pairs]: less, the longer ago the key was."""
+    distance = jnp.log1p(jnp.where(seen, hours, 0).clip(0))
+    return jnp.where(seen, -jnp.multiply.outer(slopes, distance), MASKED_SCORE)
+
+
+def _attend_from_moments(
+    query: _Heads, key: _Heads, value: _Heads, order: Order, slopes: Float[Array, " heads"], window: int
+) -> _Heads:
+    """Cuts the moments into blocks of `window`, each of which needs the keys of only itself and the block before."""
+    moments, heads, depth = query.shape
+    padding = -moments % window
+
+    def blocks(x: AnyArray) -> Array:
+        padded = jnp.pad(x, [(0, padding)] + [(0, 0)] * (x.ndim - 1))
+        return padded.reshape(-1, window, *x.shape[1:])
+
+    def with_block_before(x: AnyArray) -> Array:
+        own = blocks(x)
+        return jnp.concatenate([jnp.roll(own, 1, axis=0), own], axis=1)
+
+    query_number = np.arange(moments + padding).reshape(-1, window, 1)
+    key_number = query_number[:, :1] + np.arange(-window, window)
+    in_window = (key_number <= query_number) & (key_number >= query_number - window)
+    seen = in_window & (key_number >= blocks(order.first)[:, :, None])
+    hours_ago = blocks(order.hours)[:, :, None] - with_block_before(order.hours)[:, None]
+
+    scores = jnp.einsum("bqhd,bkhd->hbqk", blocks(query), with_block_before(key)).astype(jnp.float32)
+    weights = jax.nn.softmax(scores + _time_bias(slopes, hours_ago, seen)).astype(value.dtype)
+    attended = jnp.einsum("hbqk,bkhd->bqhd", weights, with_block_before(value))
+    return attended.reshape(-1, heads, depth)[:moments]
+
+
+def _attend_from_queries(
+    query: _Heads, key: _Heads, value: _Heads, order: Order, slopes: Float[Array, " heads"], window: int, moments: int
+) -> Float[Array, "slots heads depth"]:
+    """Gathers each query's keys: the last `window` moments that it follows, and itself."""
+    earlier = order.stop[moments:, None] + np.arange(-window, 0)
+    itself = np.arange(moments, len(query))[:, None]
+    number = jnp.concatenate([earlier.clip(0), itself], axis=1)
+    seen = jnp.pad(earlier >= order.first[moments:, None], ((0, 0), (0, 1)), constant_values=True)
+    hours_ago = order.hours[moments:, None] - jnp.asarray(order.hours)[number]
+
+    scores = jnp.einsum("qhd,qkhd->hqk", query[moments:], key[number]).astype(jnp.float32)
+    weights = jax.nn.softmax(scores + _time_bias(slopes, hours_ago, seen)).astype(value.dtype)
+    return jnp.einsum("hqk,qkhd->qhd", weights, value[number])
+
+
+def _initial_slopes(key: Any, shape: tuple[int]) -> Array:
+    """Gives each head its own reach, from one that ignores time to one that looks mostly at the latest moments."""
+    return jnp.linspace(0, 1.5, shape[0]) / _SLOPE_SPEEDUP
+
+
+class CausalAttention(nn.Module):
+    """Eqs. 4-7 over the last `window` moments, with a bias that falls with the log of the hours since each.
+
+    To read the attention weights, pass `mutable="attention"` to `apply`. Their mean over the heads is then stored as
+    `weights`, [places, places].
+
+    Attributes:
+        heads: How many heads share the width.
+        window: How many earlier moments a place sees.
+        dtype: The type of the activations.
+    """
+
+    heads: int
+    window: int
+    dtype: Any = jnp.float32
+
+    @nn.compact
+    def __call__(self, x: Float[AnyArray, "places width"], order: Order, moments: int) -> Float[Array, "places width"]:
+        """Attends from each place to itself and to the moments that it follows.
+
+        Args:
+            x: The places' states, [places, width].
+            order: Which moments each follows.
+            moments: How many of the places are moments.
+
+        Returns:
+            The attended vectors, [places, width].
+        """
+        places, width = x.shape
+        projected = nn.Dense(3 * width, use_bias=False, dtype=self.dtype, name="query_key_value")(x)
+        query, key, value = (part.reshape(places, self.heads, -1) for part in jnp.split(projected, 3, axis=1))
+        query *= (width // self.heads) ** -0.5
+        slopes = _SLOPE_SPEEDUP * self.param("slopes", _initial_slopes, (self.heads,))
+
+        moment_order = Order(*(column[:moments] for column in order))
+        from_moments = _attend_from_moments(query[:moments], key[:moments], value[:moments], moment_order, slopes, self.window)
+        from_queries = _attend_from_queries(query, key, value, order, slopes, self.window, moments)
+        if self.is_mutable_collection("attention") and not self.is_initializing():
+            self.sow("attention", "weights", self._mean_weights(query, key, order, slopes))
+        attended = jnp.concatenate([from_moments, from_queries]).reshape(places, width)
+        return nn.Dense(width, use_bias=False, dtype=self.dtype, name="out")(attended)
+
+    def _mean_weights(
+        self, query: _Heads, key: _Heads, order: Order, slopes: Float[Array, " heads"]
+    ) -> Float[Array, "places places"]:
+        number = jnp.arange(len(query))
+        earliest = jnp.maximum(order.first, order.stop - self.window)
+        seen = ((number >= earliest[:, None]) & (number < order.stop[:, None])) | (number == number[:, None])
+        bias = _time_bias(slopes, jnp.subtract.outer(order.hours, order.hours), seen)
+        return jax.nn.softmax(jnp.einsum("qhd,khd->hqk", query, key) + bias).mean(axis=0)
+
+
+class CausalLayer(nn.Module):
+    """Eqs. 7-10, with each normalisation before its sublayer. Dropout is on when `apply` gets a `dropout` key.
+
+    Attributes:
+        heads: How many heads share the width.
+        window: How many earlier moments a place sees.
+        feedforward: The width of the feed-forward layer, as a multiple of the states'.
+        dropout: The share of activations that training drops.
+        dtype: The type of the matrix products.
+    """
+
+    heads: int
+    window: int
+    feedforward: int
+    dropout: float
+    dtype: Any = jnp.float32
+
+    @nn.compact
+    def __call__(self, x: Float[AnyArray, "places width"], order: Order, moments: int) -> Float[Array, "places width"]:
+        """Applies one layer.
+
+        Args:
+            x: The places' states, [places, width].
+            order: Which moments each follows.
+            moments: How many of the places are moments.
+
+        Returns:
+            The new states, [places, width].
+        """
+        width = x.shape[1]
+        attention = CausalAttention(self.heads, self.window, self.dtype, name="attention")
+        attended = x + attention(nn.RMSNorm(name="attention_norm")(x), order, moments)
+        normalised = nn.RMSNorm(name="feedforward_norm")(attended)
+        hidden = nn.relu(nn.Dense(self.feedforward * width, dtype=self.dtype, name="up")(normalised))
+        return attended + nn.Dense(width, dtype=self.dtype, name="down")(hidden)
+
+
+def running_max_and_mean(
+    x: Float[Array, "places width"], order: Order, moments: int
+) -> tuple[Float[Array, "places width"], Float[Array, "places width"]]:
+    """Computes eqs. 11 and 12 at every place, over itself and all of the moments that it follows.
+
+    Args:
+        x: The places' states, [places, width].
+        order: Which moments each follows.
+        moments: How many of the places are moments.
+
+    Returns:
+        The running max and the running mean, each [places, width].
+
+    Examples:
+        One patient has two moments, and a query that follows only the first.
+
+        >>> order = Order(first=np.zeros(3, int), stop=np.array([0, 1, 1]), hours=np.zeros(3))
+        >>> peak, mean = running_max_and_mean(jnp.array([[4.0], [8.0], [2.0]]), order, moments=2)
+        >>> peak.ravel().tolist(), mean.ravel().tolist()
+        ([4.0, 8.0, 4.0], [4.0, 6.0, 3.0])
+    """
+    earlier = jnp.asarray(order.stop - order.first)[:, None]
+
+    def double_reach(running: tuple[Array, Array], reach: Array) -> tuple[tuple[Array, Array], None]:
+        peak, total = running
+        reaches = earlier[:moments] >= reach
+        peak = jnp.where(reaches, jnp.maximum(peak, jnp.roll(peak, reach, axis=0)), peak)
+        return (peak, total + jnp.where(reaches, jnp.roll(total, reach, axis=0), 0)), None
+
+    # Each pass doubles how far back a moment has looked. Its sums do not depend on where in the row it lies.
+    running = (x[:moments], x[:moments])
+    for power in range((moments - 1).bit_length()):
+        running, _ = double_reach(running, 1 << power)
+    peak, total = running
+
+    latest = (order.stop[moments:] - 1).clip(0)
+    follows_any = earlier[moments:] > 0
+    query_peak = jnp.where(follows_any, jnp.maximum(x[moments:], peak[latest]), x[moments:])
+    query_total = x[moments:] + jnp.where(follows_any, total[latest], 0)
+    return jnp.concatenate([peak, query_peak]), jnp.concatenate([total, query_total]) / (earlier + 1)

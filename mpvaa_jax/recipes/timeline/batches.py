@@ -1,0 +1,103 @@
+"""The rows for the times that a user asks about, built as they are needed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Int
+from typing_extensions import override
+
+from mpvaa_jax.batching.batches import Batches
+from mpvaa_jax.batching.cuts import patients_of
+from mpvaa_jax.batching.histories import TokenFilter
+from mpvaa_jax.batching.packing import stack
+from mpvaa_jax.recipes.timeline.events import Events
+from mpvaa_jax.recipes.timeline.moments import Queries, Stretches, build_places
+from mpvaa_jax.recipes.timeline.profile import event_windows
+from mpvaa_jax.recipes.timeline.rows import Packer, RowShape, TimelineBatch, blank_row
+
+
+@dataclass(frozen=True, eq=False)
+class TimelineBatches(Batches):
+    """Queries packed into rows. A patient's queries that come one after another share the patient's moments.
+
+    Attributes:
+        events: The cohort's events.
+        shape: The usual shape of a row. A patient who does not fit it gets a larger one.
+        order: The order in which the cuts are taken, [cuts]. None takes them patient by patient.
+        batch_size: The most queries in a row, or None for as many as fit.
+        devices: If set, this many rows are stacked along a leading axis, and blank rows fill up the last stack.
+        keep: If set, it says which events of the stream each cut keeps.
+    """
+
+    events: Events
+    shape: RowShape
+    order: Int[np.ndarray, " cuts"] | None = None
+    batch_size: int | None = None
+    devices: int | None = None
+    keep: TokenFilter | None = None
+
+    @override
+    def __iter__(self) -> Iterator[TimelineBatch]:
+        if self.devices is None:
+            return (batch for _, batch in self._packed_rows())
+        return self._stacked_rows(self.devices)
+
+    def _stacked_rows(self, devices: int) -> Iterator[TimelineBatch]:
+        """Stacks a row for each device. Only rows of one shape can share a stack."""
+        waiting: dict[RowShape, list[TimelineBatch]] = {}
+        for shape, batch in self._packed_rows():
+            waiting.setdefault(shape, []).append(batch)
+            if len(waiting[shape]) == devices:
+                yield stack(waiting.pop(shape))
+        for shape, last_rows in waiting.items():
+            yield stack(last_rows + [blank_row(shape)] * (devices - len(last_rows)))
+
+    def _stretch_numbers(self, patient: Int[np.ndarray, " cuts"], stop: Int[np.ndarray, " cuts"]) -> Int[np.ndarray, " cuts"]:
+        """Divides cuts into runs that share a stretch: of one patient, and no more than its row has slots for."""
+        place = np.arange(len(patient))
+        if self.keep is not None:
+            return place
+        starts_run = np.diff(patient, prepend=-1) != 0
+        if self.batch_size:
+            return np.cumsum(starts_run | (place % self.batch_size == 0)) - 1
+        run_first = np.flatnonzero(starts_run)
+        run = np.cumsum(starts_run) - 1
+        sizes = np.zeros((len(run_first), len(self.shape)), int)
+        sizes[:, 0] = self.events.moments_in(self.events.first[patient[run_first]], np.maximum.reduceat(stop, run_first))
+        slots = self.shape.slots << self.shape.doublings_for(sizes)
+        return np.cumsum((place - run_first[run]) % slots[run] == 0) - 1
+
+    def _packed_rows(self) -> Iterator[tuple[RowShape, TimelineBatch]]:
+        """Builds the places a window at a time, so that a large cohort's are never all in memory."""
+        events = self.events
+        patient = patients_of(self.timeline.cohort, self.cuts)
+        stop = events.stops(self.cuts)
+        hours = events.hours_at(patient, self.cuts.time).clip(0)
+        order = np.lexsort((stop, patient)) if self.order is None else self.order
+        stretch = self._stretch_numbers(patient[order], stop[order])
+        first_cut = np.flatnonzero(np.diff(stretch, prepend=-1))
+        stretch_patient = patient[order[first_cut]]
+        stretch_stop = np.maximum.reduceat(stop[order], first_cut)
+        batch_number = first_cut // (self.batch_size or len(order))
+
+        event_counts = stretch_stop - events.first[stretch_patient]
+        for batches in event_windows(np.bincount(batch_number, event_counts).astype(int) if self.batch_size else event_counts):
+            unit = batch_number if self.batch_size else np.arange(len(first_cut))
+            first, last = np.searchsorted(unit, [batches[0], batches[-1] + 1])
+            cuts = slice(*np.searchsorted(stretch, [first, last]))
+            index = order[cuts]
+            stretches = Stretches.plain(stretch_patient[first:last], stretch_stop[first:last])
+            queries = Queries(stretch[cuts] - first, stop[index], hours[index])
+            places = build_places(events, stretches, queries, keep=self._filter_for(index))
+            packer = Packer(places, self.timeline.patient_hash[stretches.patient], index)
+            for together in np.split(np.arange(last - first), np.flatnonzero(np.diff(batch_number[first:last])) + 1):
+                for shape, chosen in packer.plan(together, self.shape):
+                    yield shape, packer.pack(chosen, shape)
+
+    def _filter_for(self, index: Int[np.ndarray, " window"]) -> TokenFilter | None:
+        """Adapts `keep`, which numbers all of the cuts, to a window that numbers its own from 0."""
+        keep = self.keep
+        if keep is None:
+            return None
+        return lambda cut, row: keep(index[cut], row)

@@ -1,0 +1,50 @@
+"""Warns about what a trained timeline network cannot use of a cohort."""
+
+import numpy as np
+
+from mpvaa_jax.errors import warn
+from mpvaa_jax.recipes.timeline.events import Events
+from mpvaa_jax.recipes.timeline.vocabulary import is_code
+from mpvaa_jax.views.events import view_of
+
+_NAMED_KEYS = 3
+
+
+def warn_about_gaps(events: Events) -> None:
+    """Warns of unknown codes and events, of views that are empty here, and of dates that differ from training's.
+
+    Args:
+        events: The cohort's events, with the network's tokens and clock.
+    """
+    tokens = events.tokens
+    stream = events.timeline.stream
+    counts = np.bincount(stream.key, minlength=len(stream.keys))
+    wanted = {key: count for key, count in zip(stream.keys, counts, strict=True) if view_of(key) in tokens.wanted_views}
+    unknown = {key: count for key, count in wanted.items() if key not in tokens.number}
+
+    codes = {key: count for key, count in wanted.items() if is_code(key)}
+    unseen = [count for key, count in codes.items() if key in unknown]
+    if unseen:
+        warn(
+            f"The model knows {len(codes) - len(unseen):,} of the cohort's {len(codes):,} distinct codes. "
+            f"{len(unseen):,} unseen codes, in {sum(unseen):,} of {sum(codes.values()):,} coded events, are read as "
+            "one unknown code, with any ICD ancestors that the model knows."
+        )
+    others = sorted((key for key in unknown if key not in codes), key=lambda key: -unknown[key])
+    if others:
+        warn(
+            f"{sum(unknown[key] for key in others):,} of {len(stream):,} events are left out, because the model does "
+            f"not know their {len(others):,} kinds, such as {', '.join(others[:_NAMED_KEYS])}."
+        )
+
+    filled_views = {view_of(key) for key in wanted if key not in unknown or key in codes}
+    for view in tokens.views:
+        if view not in filled_views:
+            message = f"The model trained with the {view} view, but this cohort has none of its features."
+            if view == "notes" and tokens.vocabulary.annotated:
+                message += " It read concepts from data.lexicon or data.annotations."
+            warn(message)
+    if events.clock.resolution_hours and not events.timeline.cohort.dated:
+        warn("The model trained on dates, but these visits have only an order. They are read as one moment apart.")
+    if events.timeline.cohort.dated and not events.clock.resolution_hours:
+        warn("The model trained on visits that have only an order, so it does not see how much time passes here.")

@@ -1,0 +1,152 @@
+"""What is measured on the training patients to fix the clock and the shape of rows."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from mpvaa_jax.arrays import round_up
+from mpvaa_jax.config import Config
+from mpvaa_jax.errors import InputError
+from mpvaa_jax.recipes.timeline.events import Events
+from mpvaa_jax.recipes.timeline.moments import Queries, Stretches, build_places
+from mpvaa_jax.recipes.timeline.rows import RowShape
+from mpvaa_jax.recipes.timeline.vocabulary import Tokens
+from mpvaa_jax.views.clock import Clock, measure_clock
+from mpvaa_jax.views.timeline import Timeline
+
+SHAPE_STEP = 32
+_ENTRY_STEP = 256
+_ENTRY_ROOM = 1.2
+_FEWEST_MOMENTS = 128
+_SLOT_SHARES = (1 / 8, 1 / 2)
+"""A row for embedding has between these many slots for each moment."""
+_EVENTS_AT_ONCE = 500_000
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The clock, and the sizes of the training patients' records. A run stores it as shapes.json.
+
+    Attributes:
+        clock: How time is divided, and which futures are forecast.
+        mean_moments: How many moments a patient has, on average.
+        mean_visits: How many visits.
+        mean_entries: How many entries a moment has, on average.
+        most_moments: The most moments of any patient, up to `views.max_tokens`.
+        most_entries: The most entries of any patient, in that many moments.
+    """
+
+    clock: Clock
+    mean_moments: float
+    mean_visits: float
+    mean_entries: float
+    most_moments: int
+    most_entries: int
+
+    def shape(self, moments: float, slots: float, filled_places: float) -> RowShape:
+        """Makes a shape that holds any training patient.
+
+        Args:
+            moments: The fewest moments that it should hold.
+            slots: The fewest slots.
+            filled_places: How many of its places will hold events.
+
+        Returns:
+            The shape.
+        """
+        entries = max(_ENTRY_ROOM * filled_places * self.mean_entries, _ENTRY_ROOM * self.most_entries)
+        return RowShape(round_up(max(moments, self.most_moments), SHAPE_STEP), round_up(slots, 8), round_up(entries, _ENTRY_STEP))
+
+    def embedding_shape(self) -> RowShape:
+        """Makes the usual shape of a row for embedding.
+
+        Returns:
+            A shape with about a slot for each visit.
+        """
+        moments = max(_FEWEST_MOMENTS, self.most_moments)
+        slots = moments * float(np.clip(self.mean_visits / self.mean_moments, *_SLOT_SHARES))
+        return self.shape(moments, slots, moments + slots)
+
+
+def trainable_patients(events: Events, wanted: Bool[np.ndarray, " patients"], min_visits: int) -> Int[np.ndarray, " _kept"]:
+    """Picks the patients who have an event, and enough visits.
+
+    Args:
+        events: The cohort's events.
+        wanted: The patients to choose from, [patients].
+        min_visits: `train.min_visits`. At 1, a patient needs no visit.
+
+    Returns:
+        Their numbers, rising.
+    """
+    visits = np.bincount(events.timeline.cohort.visit_patient, minlength=len(wanted))
+    return np.flatnonzero(wanted & (np.diff(events.first) > 0) & (visits.clip(1) >= min_visits))
+
+
+def event_windows(event_counts: Int[np.ndarray, " stretches"]) -> list[Int[np.ndarray, " _window"]]:
+    """Divides stretches into runs that are small enough to build at once.
+
+    Args:
+        event_counts: How many events each has, [stretches].
+
+    Returns:
+        The numbers of each run's stretches.
+    """
+    window = np.cumsum(event_counts + 1) // _EVENTS_AT_ONCE
+    return np.split(np.arange(len(window)), np.flatnonzero(np.diff(window)) + 1)
+
+
+def _clock(config: Config, timeline: Timeline, training: Bool[np.ndarray, " patients"]) -> Clock:
+    """Takes the clock from the data, and then from the settings."""
+    settings = config.timeline
+    if not timeline.cohort.dated and (settings.resolution_hours or settings.horizon_hours):
+        raise InputError("timeline.resolution_hours and timeline.horizon_hours need dates, and these visits have only an order.")
+    clock = measure_clock(timeline.stream, training, dated=timeline.cohort.dated)
+    clock = dataclasses.replace(
+        clock,
+        resolution_hours=settings.resolution_hours or clock.resolution_hours,
+        horizon_hours=tuple(sorted(set(settings.horizon_hours))) or clock.horizon_hours,
+    )
+    return clock if settings.forecast_weight else Clock(clock.resolution_hours, (), next_visit=False)
+
+
+def measure_profile(config: Config, timeline: Timeline, training: Bool[np.ndarray, " patients"]) -> Profile:
+    """Measures the training patients' records.
+
+    Args:
+        config: The settings of the run.
+        timeline: The encoded cohort.
+        training: Which patients are for training, [patients].
+
+    Returns:
+        The profile.
+
+    Raises:
+        InputError: No training patient has `train.min_visits` visits, or a setting needs dates that the cohort lacks.
+    """
+    clock = _clock(config, timeline, training)
+    events = Events(timeline, Tokens(timeline.vocabulary, config.model.views), clock)
+    patients = trainable_patients(events, training, config.train.min_visits)
+    if not len(patients):
+        raise InputError(f"No training patient has {config.train.min_visits} or more visits. Lower train.min_visits.")
+
+    no_queries = Queries(np.zeros(0, int), np.zeros(0, int), np.zeros(0))
+    moment_counts = []
+    entry_counts = []
+    for window in event_windows(np.diff(events.first)[patients]):
+        places = build_places(events, Stretches.plain(patients[window], events.first[patients[window] + 1]), no_queries)
+        moment_counts.append(np.diff(places.first_moment))
+        entry_counts.append(np.diff(places.entries.first[places.first_moment]))
+    moments = np.concatenate(moment_counts)
+    entries = np.concatenate(entry_counts)
+    kept_moments = moments.clip(max=config.views.max_tokens)
+    return Profile(
+        clock=clock,
+        mean_moments=float(kept_moments.mean()),
+        mean_visits=float(np.isin(timeline.cohort.visit_patient, patients).sum() / len(patients)),
+        mean_entries=float(entries.sum() / moments.sum()),
+        most_moments=int(kept_moments.max()),
+        most_entries=int((entries * kept_moments / moments).max()),
+    )

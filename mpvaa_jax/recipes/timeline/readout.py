@@ -1,0 +1,142 @@
+"""Turns the state, the forecast and the summaries into the patient vector. Its weights are fitted, never trained.
+
+The state and the forecast go to their leading principal directions, and the summaries to theirs. The two results lie
+side by side, and are then turned by a random rotation. That changes no distance and no ridge probe, and gives every
+column about the same spread, so that standardising the columns does not blow up the weak directions.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from scipy import sparse
+
+from mpvaa_jax.config import Config
+from mpvaa_jax.recipes.axes import Params
+from mpvaa_jax.recipes.timeline.tallies import Summaries
+
+_LEARNED_SHARE = 0.25
+"""The share of the vector's width that the state and the forecast get, beside a sketch."""
+_LATEST_TARGET_WEIGHT = 0.3
+"""What a target's being among the latest events counts for in the sketch, against its log(1 + count)."""
+_WEAKEST_DIRECTION = 1e-4
+"""A direction whose spread is under this share of the largest is left out."""
+_LEAST_VARIANCE = 1e-6
+
+
+def learned_width(config: Config) -> int:
+    """Counts the directions that the state and the forecast get.
+
+    Args:
+        config: The settings of the run.
+
+    Returns:
+        All of the vector's width if there is no sketch, and else a share of it.
+    """
+    if not config.timeline.summaries_scale:
+        return config.model.width
+    return max(1, int(_LEARNED_SHARE * config.model.width))
+
+
+def _principal_directions(rows: Any, width: int, seed: int) -> Float[np.ndarray, "columns width"]:
+    """Finds the leading singular directions of a dense or sparse matrix. Any that it lacks are zeros."""
+    from sklearn.utils.extmath import randomized_svd
+
+    directions = np.zeros((rows.shape[1], width), np.float32)
+    if width:
+        _, spreads, found = randomized_svd(rows, min(width, *rows.shape), n_iter=2, random_state=seed)
+        found = found[spreads > _WEAKEST_DIRECTION * spreads[0]]
+        directions[:, : len(found)] = found.T
+    return directions
+
+
+def fit_learned(
+    state: Float[np.ndarray, "samples hidden"], forecasts: dict[str, Float[np.ndarray, "samples columns"]], config: Config
+) -> Params:
+    """Fits the map of the state and the forecast.
+
+    Args:
+        state: The sum in eq. 18, at some times of training patients, [samples, hidden].
+        forecasts: The roots of each future's probabilities at those times, each [samples, columns].
+        config: The settings, which give the spread of each part.
+
+    Returns:
+        The parameters `readout`: the weights `state` and `forecast`, and the offsets that centre each.
+    """
+    blocks = [state, *forecasts.values()]
+    state_factor = config.timeline.state_scale / np.sqrt(state.var(axis=0).sum() + _LEAST_VARIANCE)
+    forecast_variance = sum(forecast.var(axis=0).sum() for forecast in forecasts.values())
+    forecast_factor = config.timeline.forecast_scale / np.sqrt(forecast_variance + _LEAST_VARIANCE)
+    factors = np.array([state_factor] + [forecast_factor] * len(forecasts), np.float32)
+
+    means = [block.mean(axis=0) for block in blocks]
+    scaled = np.hstack([(block - mean) * factor for block, mean, factor in zip(blocks, means, factors, strict=True)])
+    directions = _principal_directions(scaled, learned_width(config), config.seed)
+    by_block = np.split(directions, np.cumsum([len(mean) for mean in means])[:-1])
+    weights = [factor * block for factor, block in zip(factors, by_block, strict=True)]
+    offsets = np.stack([-mean @ block for mean, block in zip(means, weights, strict=True)])
+    readout = {"state": weights[0], "state_offset": offsets[0], "forecast_offset": offsets[1:].sum(axis=0)}
+    return readout | {f"forecast_{name}_weights": block for name, block in zip(forecasts, weights[1:], strict=True)}
+
+
+def fit_sketch(summaries: Iterable[Float[np.ndarray, "_samples both"]], targets: int, config: Config) -> Params:
+    """Fits the map of the summaries, and draws the rotation.
+
+    Args:
+        summaries: `ever` and then `latest` at some times of training patients, in pieces of [samples, 2 * columns].
+        targets: How many of the columns are targets, and not knots.
+        config: The settings, which give the sketch's spread.
+
+    Returns:
+        The parameters `sketch`: the weights `ever` and `latest`, the `offset` that centres them, and `rotation`.
+    """
+    rows = sparse.vstack([sparse.csr_array(piece) for piece in summaries], format="csr")
+    columns = rows.shape[1] // 2
+    scales = np.ones(2 * columns, np.float32)
+    scales[columns : columns + targets] = _LATEST_TARGET_WEIGHT
+    mean = rows.mean(axis=0, dtype=float)
+    variance = (rows.power(2).mean(axis=0, dtype=float) - mean**2) @ scales**2
+    scales *= config.timeline.summaries_scale / np.sqrt(max(variance, _LEAST_VARIANCE))
+
+    width = config.model.width
+    directions = _principal_directions(rows @ sparse.diags_array(scales), width - learned_width(config), config.seed)
+    weights = scales[:, None] * directions
+    rotation, _ = np.linalg.qr(np.random.default_rng(config.seed).standard_normal((width, width), np.float32))
+    sketch = {"rotation": rotation}
+    if weights.size:
+        sketch |= {"ever": weights[:columns], "latest": weights[columns:], "offset": -(mean @ weights).astype(np.float32)}
+    return sketch
+
+
+def vector_parts(
+    params: Params, fused: Float[Array, "views slots hidden"], forecasts: dict[str, Float[Array, "slots columns"]], summaries: Summaries
+) -> tuple[Float[Array, "slots width"], Float[Array, "views+2 slots width"]]:
+    """Computes the patient vectors.
+
+    Args:
+        params: All of the network's parameters.
+        fused: Each view's term of the sum in eq. 18, [views, slots, hidden].
+        forecasts: The roots of each future's probabilities, each [slots, columns].
+        summaries: What each slot knows.
+
+    Returns:
+        The vectors, [slots, width], and terms that add up to them: each view's, the summaries' and the forecast's.
+    """
+    readout = params["readout"]
+    sketch = params["sketch"]
+    views, slots, _ = fused.shape
+    learned = len(readout["state_offset"])
+    by_view = fused @ readout["state"] + readout["state_offset"] / views
+    forecast = jnp.zeros((slots, learned)) + readout["forecast_offset"]
+    for name, roots in forecasts.items():
+        forecast += roots @ readout[f"forecast_{name}_weights"]
+    summary = jnp.zeros((slots, len(sketch["rotation"])))
+    if "offset" in sketch:
+        sketched = summaries.ever @ sketch["ever"] + summaries.latest @ sketch["latest"] + sketch["offset"]
+        summary = sketched @ sketch["rotation"][learned:]
+
+    rotation = sketch["rotation"][:learned]
+    vector = (by_view.sum(axis=0) + forecast) @ rotation + summary
+    return vector, jnp.concatenate([by_view @ rotation, summary[None], (forecast @ rotation)[None]])

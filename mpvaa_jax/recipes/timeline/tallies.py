@@ -1,0 +1,182 @@
+"""Counts of the targets over any range of moments, from which come the summaries and what the decoder must predict."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from mpvaa_jax.model.inputs import AnyArray
+from mpvaa_jax.recipes.timeline.rows import TimelineBatch
+from mpvaa_jax.recipes.timeline.vocabulary import Tokens
+from mpvaa_jax.views.events import KNOTS
+
+_POSITION_STEPS = 64
+"""Positions are rounded to this many steps between knots. Their sums are then whole numbers, and so exact."""
+Columns = Float[Array, "places columns"]
+
+
+def between_knots(position: Float[AnyArray, " entries"]) -> tuple[Int[Array, " entries"], Float[Array, " entries"]]:
+    """Spreads numbers over their two nearest knots.
+
+    Args:
+        position: Where they lie along the knots, [entries].
+
+    Returns:
+        The lower knot, and the share that goes to the one above it, each [entries].
+    """
+    lower = jnp.floor(position).clip(0, KNOTS - 2)
+    return lower.astype(jnp.int32), position - lower
+
+
+def split_columns(
+    columns: Float[Array, "places columns"], tokens: Tokens
+) -> tuple[Float[Array, "places targets"], Float[Array, "places knots measures"]]:
+    """Parts the targets' columns from the knots'.
+
+    Args:
+        columns: An entry for each column, [places, columns].
+        tokens: The network's tokens.
+
+    Returns:
+        The targets' entries, [places, targets], and the knots', [places, knots, measures].
+    """
+    knots = columns[:, tokens.targets :].reshape(len(columns), KNOTS, len(tokens.measure_targets))
+    return columns[:, : tokens.targets], knots
+
+
+def join_columns(targets: Float[Array, "places targets"], knots: Float[Array, "places knots measures"]) -> Columns:
+    """Undoes `split_columns`.
+
+    Args:
+        targets: The targets' entries, [places, targets].
+        knots: The knots', [places, knots, measures].
+
+    Returns:
+        An entry for each column, [places, columns].
+    """
+    return jnp.concatenate([targets, knots.reshape(len(knots), -1)], axis=1)
+
+
+def knot_shares(weights: Float[Array, "places knots measures"]) -> Float[Array, "places knots measures"]:
+    """Turns the weights of each measure's knots into shares.
+
+    Args:
+        weights: Counts of the knots, [places, knots, measures].
+
+    Returns:
+        Shares that add up to 1 for each measure, or zeros where it has no number.
+    """
+    return weights / weights.sum(axis=1, keepdims=True).clip(1)
+
+
+class Summaries(NamedTuple):
+    """What each place knows of the targets, with no parameter.
+
+    Attributes:
+        ever: log(1 + count) of each target, and the root of each knot's share of its measure, [places, columns].
+        latest: Which targets the latest events hold, and the knots of each measure's last number, [places, columns].
+    """
+
+    ever: Columns
+    latest: Columns
+
+
+class Tallies(NamedTuple):
+    """A row's events as counts in columns. A number counts `_POSITION_STEPS` times, shared between two knots.
+
+    Attributes:
+        own: The counts of each place itself, [places, columns].
+        before: The counts of all of the row's moments before each one, and lastly of all, [moments + 1, columns].
+    """
+
+    own: Int[Array, "places columns"]
+    before: Int[Array, "bounds columns"]
+
+    @classmethod
+    def of(cls, batch: TimelineBatch, tokens: Tokens) -> "Tallies":
+        """Counts a row.
+
+        Args:
+            batch: The row.
+            tokens: The network's tokens.
+
+        Returns:
+            Its tallies.
+        """
+        measures = len(tokens.measure_targets)
+        target = jnp.asarray(tokens.target)[batch.token]
+        measure = jnp.asarray(tokens.target_measure)[batch.token]
+        lower, upper_share = between_knots(batch.mean)
+        upper_steps = jnp.round(upper_share * _POSITION_STEPS)
+        nowhere = tokens.columns
+        lower_column = jnp.where((measure >= 0) & (batch.mean >= 0), tokens.targets + lower * measures + measure, nowhere)
+        column = jnp.stack([jnp.where(target >= 0, target, nowhere), lower_column, lower_column + measures], axis=1)
+        count = jnp.stack([batch.count, _POSITION_STEPS - upper_steps, upper_steps], axis=1).astype(jnp.int32)
+
+        own = jnp.zeros((len(batch.first), tokens.columns), jnp.int32)
+        own = own.at[batch.place[:, None], column].add(count, mode="drop")
+        running = jax.lax.associative_scan(jnp.add, own[: len(batch.moment_patient)])
+        return cls(own, jnp.pad(running, ((1, 0), (0, 0))))
+
+    def between(self, first: Int[AnyArray, " places"], stop: Int[AnyArray, " places"]) -> Columns:
+        """Counts some ranges of moments.
+
+        Args:
+            first: Each range's first moment, [places].
+            stop: One past its last, [places].
+
+        Returns:
+            The counts, [places, columns].
+        """
+        return (self.before[stop] - self.before[first]).astype(jnp.float32)
+
+    def so_far(self, batch: TimelineBatch) -> Columns:
+        """Counts all that each place knows.
+
+        Args:
+            batch: The row.
+
+        Returns:
+            The counts, [places, columns].
+        """
+        return self.between(batch.first, batch.stop) + self.own
+
+
+def _last_knots(batch: TimelineBatch, tokens: Tokens) -> Float[Array, "places knots measures"]:
+    """Spreads the last number of each measure that a place knows over its knots."""
+    places = len(batch.first)
+    moments = len(batch.moment_patient)
+    measures = len(tokens.measure_targets)
+    measure = jnp.asarray(tokens.target_measure)[batch.token]
+    measure = jnp.where((measure >= 0) & (batch.last >= 0), measure, measures)
+    # Entries are in the order of their places, so the latest entry is the one with the highest number.
+    own = jnp.full((places, measures), -1).at[batch.place, measure].set(np.arange(len(measure)), mode="drop")
+    running = jax.lax.associative_scan(jnp.maximum, own[:moments])
+    earlier = jnp.pad(running, ((1, 0), (0, 0)), constant_values=-1)[batch.stop]
+    is_same_patient = (earlier >= 0) & (batch.place[earlier] >= batch.first[:, None])
+    entry = jnp.maximum(own, jnp.where(is_same_patient, earlier, -1))
+    distance = jnp.abs(batch.last[entry][:, None] - np.arange(KNOTS)[:, None])
+    return jnp.where(entry[:, None] >= 0, (1 - distance).clip(0), 0)
+
+
+def summarise(batch: TimelineBatch, tallies: Tallies, tokens: Tokens) -> Summaries:
+    """Sums up what each place knows.
+
+    Args:
+        batch: The row.
+        tallies: Its counts.
+        tokens: The network's tokens.
+
+    Returns:
+        The summaries.
+    """
+    counts, knot_weights = split_columns(tallies.so_far(batch), tokens)
+    ever = join_columns(jnp.log1p(counts), jnp.sqrt(knot_shares(knot_weights)))
+
+    places = len(batch.first)
+    holds_events = jnp.zeros(places, bool).at[batch.place].set(True, mode="drop")
+    latest_place = jnp.where(holds_events | (batch.stop == batch.first), np.arange(places), batch.stop - 1)
+    in_latest = tallies.own[latest_place, : tokens.targets] > 0
+    return Summaries(ever, join_columns(in_latest.astype(jnp.float32), _last_knots(batch, tokens)))

@@ -1,0 +1,222 @@
+"""Fits the timeline network's tokens, measures and targets, and numbers them."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Int
+
+from mpvaa_jax.arrays import offsets
+from mpvaa_jax.batching.graphs import binary, incidence
+from mpvaa_jax.config import VIEWS, Config, View
+from mpvaa_jax.errors import InputError
+from mpvaa_jax.records.codes.keys import KINDS
+from mpvaa_jax.views.events import KNOTS, EventVocabulary, ancestors_of, fit_quantiles, view_of, view_order
+from mpvaa_jax.views.stream import Stream
+from mpvaa_jax.views.timeline import Timeline
+from mpvaa_jax.views.vocabulary import Vocabulary
+
+_FEWEST_TARGETS = 64
+"""In a small cohort this many tokens are targets, however rare they are."""
+
+
+def is_code(key: str) -> bool:
+    """Says whether a key is a diagnosis, a procedure or a medication, and not an ancestor of one.
+
+    Args:
+        key: An event's key.
+
+    Returns:
+        Whether it belongs among the vocabulary's codes.
+    """
+    kind, _, _ = key.partition("/")
+    return kind in KINDS and not key.endswith("*")
+
+
+def _patient_counts(stream: Stream, training: Bool[np.ndarray, " patients"], *, ancestors: bool) -> pd.Series:
+    """Counts the training patients who have each key or ancestor, if any does."""
+    pairs = [(number, key) for number, key in enumerate(stream.keys)]
+    if ancestors:
+        pairs += [(number, ancestor) for number, key in enumerate(stream.keys) for ancestor in ancestors_of(key)]
+    table = pd.DataFrame(pairs, columns=["key", "token"])
+    token, tokens = pd.factorize(table.token, sort=True)
+    key_tokens = incidence(table.key.to_numpy(int), token, (len(stream.keys), len(tokens)))
+    is_training = training[stream.patient]
+    patient_keys = incidence(stream.patient[is_training], stream.key[is_training], (stream.patients, len(stream.keys)))
+    counts = pd.Series(binary(patient_keys @ key_tokens).sum(axis=0).astype(int), tokens)
+    return counts[counts > 0]
+
+
+def _quantiles(stream: Stream, training: Bool[np.ndarray, " patients"], tokens: pd.Index) -> dict[str, list[float]]:
+    """Describes the training values of each of these tokens that has any."""
+    has_number = training[stream.patient] & ~np.isnan(stream.value)
+    key = stream.key[has_number]
+    by_key = stream.value[has_number][np.argsort(key, kind="stable")]
+    first = offsets(np.bincount(key, minlength=len(stream.keys)))
+    measured = [number for number in np.flatnonzero(np.diff(first)) if stream.keys[number] in tokens]
+    return {stream.keys[number]: fit_quantiles(by_key[first[number] : first[number + 1]]) for number in measured}
+
+
+def _targets(counts: pd.Series, config: Config) -> list[str]:
+    """Picks the commonest tokens."""
+    commonest_first = counts.sort_values(ascending=False, kind="stable")
+    common = np.count_nonzero(commonest_first >= config.views.min_term_patients)
+    wanted = min(max(common, _FEWEST_TARGETS), config.timeline.targets)
+    return sorted(commonest_first.index[:wanted], key=view_order)
+
+
+def with_events(config: Config, timeline: Timeline, training: Bool[np.ndarray, " patients"]) -> Vocabulary:
+    """Completes a vocabulary for the timeline network.
+
+    Args:
+        config: The settings of the run.
+        timeline: The cohort, encoded in a vocabulary that has the codes of visits and the terms of notes. If it has
+            events too, they are a donor's: they keep their places and their quantiles.
+        training: Which patients may be learned from, [patients].
+
+    Returns:
+        That vocabulary, with the codes that occur only outside visits, and with `events`.
+
+    Raises:
+        InputError: The training patients have no event in any of `model.views`.
+    """
+    vocabulary = timeline.vocabulary
+    counts = _patient_counts(timeline.stream, training, ancestors=config.timeline.ancestors)
+    are_codes = np.array([is_code(key) for key in counts.index], bool)
+    code_counts = counts[are_codes & (counts >= config.views.min_count)]
+    new_codes = code_counts[~code_counts.index.isin(vocabulary.codes)]
+    # What describes a visit or a patient is one of a few fixed keys, and is kept even in a tiny cohort.
+    is_fixed = np.array([key.startswith(("visit/", "patient/")) for key in counts.index], bool)
+    is_read = np.array([view_of(key) in config.model.views for key in counts.index], bool)
+    event_counts = counts[~are_codes & is_read & (is_fixed | (counts >= config.views.min_term_patients))]
+
+    candidates = pd.concat([code_counts, event_counts]) if "dem" in config.model.views else event_counts
+    if candidates.empty:
+        raise InputError(
+            f"The training patients have no event in the views {', '.join(config.model.views)} that "
+            "views.min_term_patients of them share. Lower it, or add to model.views."
+        )
+    donor = vocabulary.events or EventVocabulary({}, {}, [])
+    quantiles = _quantiles(timeline.stream, training, event_counts.index) if config.timeline.values else {}
+    events = EventVocabulary(
+        patients=donor.patients | {key: int(count) for key, count in event_counts.items()},
+        quantiles=quantiles | donor.quantiles,
+        targets=_targets(candidates, config),
+    )
+    return dataclasses.replace(
+        vocabulary,
+        codes=[*vocabulary.codes, *new_codes.index],
+        names=[*vocabulary.names, *(timeline.cohort.names.get(key, "") for key in new_codes.index)],
+        patients=[*vocabulary.patients, *new_codes.tolist()],
+        events=events,
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens:
+    """A vocabulary as the tables that the network looks things up in. `views/events.py` defines the words.
+
+    Attributes:
+        vocabulary: The vocabulary, which must have `events`.
+        wanted_views: `model.views`.
+    """
+
+    vocabulary: Vocabulary
+    wanted_views: tuple[View, ...]
+
+    @property
+    def events(self) -> EventVocabulary:
+        """The vocabulary's events."""
+        if self.vocabulary.events is None:
+            raise InputError("vocabulary.json lists no events, which the timeline network needs. Put back a good copy.")
+        return self.vocabulary.events
+
+    @functools.cached_property
+    def keys(self) -> list[str]:
+        """Each token's key. Token 0 is the unknown code."""
+        return [*self.vocabulary.codes, *self.events.patients]
+
+    @functools.cached_property
+    def number(self) -> dict[str, int]:
+        """The number of each token that a wanted view reads, by key."""
+        return {key: number for number, key in enumerate(self.keys) if view_of(key) in self.wanted_views}
+
+    @functools.cached_property
+    def patients(self) -> Int[np.ndarray, " tokens"]:
+        """How many training patients have each token, [tokens]."""
+        return np.array([*self.vocabulary.patients, *self.events.patients.values()])
+
+    @functools.cached_property
+    def views(self) -> tuple[View, ...]:
+        """The wanted views that have any token. The others get no encoder."""
+        in_use = {view_of(key) for key in self.number}
+        return tuple(view for view in VIEWS if view in in_use)
+
+    @functools.cached_property
+    def view(self) -> Int[np.ndarray, " tokens"]:
+        """Each token's place in `views`, or 0 if it is never read, [tokens]."""
+        places = {view: place for place, view in enumerate(self.views)}
+        return np.array([places.get(view_of(key), 0) for key in self.keys], np.int32)
+
+    def _places_in(self, keys: list[str]) -> Int[np.ndarray, " tokens"]:
+        return pd.Index(keys, dtype=object).get_indexer(self.keys).astype(np.int32)
+
+    @functools.cached_property
+    def measure(self) -> Int[np.ndarray, " tokens"]:
+        """Each token's place among the measures, or -1, [tokens]."""
+        return self._places_in(list(self.events.quantiles))
+
+    @functools.cached_property
+    def target(self) -> Int[np.ndarray, " tokens"]:
+        """Each token's place among the targets, or -1, [tokens]."""
+        return self._places_in(self.events.targets)
+
+    @functools.cached_property
+    def target_measure(self) -> Int[np.ndarray, " tokens"]:
+        """Each token's place among the targets that are measures, or -1, [tokens]."""
+        return self._places_in(self.events.target_measures)
+
+    @functools.cached_property
+    def measure_targets(self) -> Int[np.ndarray, " target_measures"]:
+        """For each target that is a measure, its place among all targets, [target_measures]."""
+        return np.flatnonzero([key in self.events.quantiles for key in self.events.targets])
+
+    @property
+    def inputs(self) -> int:
+        """How many inputs there are."""
+        return len(self.keys) + KNOTS * len(self.events.quantiles)
+
+    @property
+    def targets(self) -> int:
+        """How many targets there are."""
+        return len(self.events.targets)
+
+    @property
+    def columns(self) -> int:
+        """How many columns there are."""
+        return len(self.events.column_names)
+
+    def column_ranges(self, view: View) -> list[slice]:
+        """Finds a view's columns.
+
+        Args:
+            view: The view.
+
+        Returns:
+            The range of its targets, and then that of each knot of its measures. Empty ranges are left out.
+        """
+        measures = self.events.target_measures
+        ranges = [_range_of(view, self.events.targets, 0)]
+        ranges += [_range_of(view, measures, self.targets + knot * len(measures)) for knot in range(KNOTS)]
+        return [columns for columns in ranges if columns.stop > columns.start]
+
+
+def _range_of(view: View, keys: list[str], offset: int) -> slice:
+    """Finds a view's stretch of keys that are sorted by view."""
+    views = [VIEWS.index(view_of(key)) for key in keys]
+    first, stop = np.searchsorted(views, [VIEWS.index(view), VIEWS.index(view) + 1]).tolist()
+    return slice(offset + first, offset + stop)
+
+

@@ -1,0 +1,163 @@
+"""What the timeline network knows of events, besides the codes.
+
+- A *token* is a kind of event that has a vector: a code, an ICD ancestor, a lab item, a note term, and so on.
+- A *measure* is a token that comes with a number. The number is spread over the two nearest of its `KNOTS` knots.
+- An *input* is a row of the table of input vectors: each token, and then each knot of each measure.
+- A *target* is one of the commonest tokens, which are counted, reconstructed and forecast.
+- A *column* is an entry of those counts and forecasts: each target, and then each knot of each target that is a measure.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+from scipy.special import ndtr
+
+from mpvaa_jax.config import VIEWS, View
+
+_KNOT_SCORES = (-3.0, -1.6, -0.5, 0.5, 1.6, 3.0)
+"""The normal score of each knot. The outer ones lie far out, so that extremes stay extreme."""
+KNOTS = len(_KNOT_SCORES)
+_POSITIONS = np.linspace(0, KNOTS - 1, 26)
+"""The places along the knots at which a measure's quantiles are stored."""
+_ICD_SYSTEMS = ("ICD9", "ICD10")
+ANCESTORS = 2
+
+
+@dataclass(frozen=True)
+class EventVocabulary:
+    """The tokens besides the codes, the measures, and the targets. `Stream` describes the keys.
+
+    Attributes:
+        patients: How many training patients have each token that is no code, by key. An ICD ancestor's key is that
+            of its codes' start, followed by `*`. These tokens are numbered after the vocabulary's codes.
+        quantiles: For each measure, its training values at 26 even steps from the first knot to the last.
+        targets: The keys of the targets, codes among them, view by view.
+    """
+
+    patients: dict[str, int]
+    quantiles: dict[str, list[float]]
+    targets: list[str]
+
+    @functools.cached_property
+    def target_measures(self) -> list[str]:
+        """The keys of the targets that are measures, in the order of `targets`."""
+        return [key for key in self.targets if key in self.quantiles]
+
+    @functools.cached_property
+    def column_names(self) -> list[str]:
+        """A name for each column: the targets, then the first knot of each measure among them, and so on."""
+        return [*self.targets, *_knot_names(self.target_measures)]
+
+    def input_names(self, codes: list[str]) -> list[str]:
+        """Names the inputs.
+
+        Args:
+            codes: The vocabulary's codes.
+
+        Returns:
+            The codes, the other tokens, then the first knot of each measure, and so on.
+        """
+        return [*codes, *self.patients, *_knot_names(list(self.quantiles))]
+
+    def inconsistency(self, codes: list[str]) -> str:
+        """Checks whether the fields contradict each other, as those of a damaged file may.
+
+        Args:
+            codes: The vocabulary's codes.
+
+        Returns:
+            The first contradiction in words, or "" if there is none.
+        """
+        if not {*self.targets, *self.quantiles} <= {*codes, *self.patients}:
+            return "a target or a measure is not among the codes and events"
+        if self.targets != sorted(set(self.targets), key=view_order):
+            return "each target must be listed once, view by view"
+        if any(len(values) != len(_POSITIONS) or values != sorted(values) for values in self.quantiles.values()):
+            return f"each measure must have {len(_POSITIONS)} rising quantiles"
+        return ""
+
+
+def _knot_names(measures: list[str]) -> list[str]:
+    return [f"knot {knot} of {key}" for knot in range(KNOTS) for key in measures]
+
+
+def view_of(key: str) -> View:
+    """Says which view reads an event.
+
+    Args:
+        key: The event's key.
+
+    Returns:
+        `lab` for labs and for events of their own kind, such as vital signs, `notes` for note terms, and else `dem`.
+    """
+    kind, _, _ = key.partition("/")
+    if kind in ("lab", "event"):
+        return "lab"
+    return "notes" if kind == "note" else "dem"
+
+
+def view_order(key: str) -> tuple[int, str]:
+    """Sorts keys by view, and then by their text.
+
+    Args:
+        key: An event's key.
+
+    Returns:
+        What to sort by.
+    """
+    return VIEWS.index(view_of(key)), key
+
+
+def ancestors_of(key: str) -> list[str]:
+    """Finds an ICD code's category and block, which are its first three and its first two characters.
+
+    Args:
+        key: Any event's key.
+
+    Returns:
+        The keys of up to `ANCESTORS` ancestors. Other events have none.
+
+    Examples:
+        >>> ancestors_of("diagnosis/ICD9/42833"), ancestors_of("lab//sodium")
+        (['diagnosis/ICD9/428*', 'diagnosis/ICD9/42*'], [])
+    """
+    kind, system, code = key.split("/", 2)
+    if system not in _ICD_SYSTEMS:
+        return []
+    # ICD-9's external causes, such as E880, have one character more.
+    category = 4 if system == "ICD9" and code.startswith("E") else 3
+    return [f"{kind}/{system}/{code[:length]}*" for length in (category, category - 1) if len(code) >= length]
+
+
+def fit_quantiles(values: Float[np.ndarray, " values"]) -> list[float]:
+    """Describes the distribution of one measure.
+
+    Args:
+        values: Its training values, [values].
+
+    Returns:
+        Its entry in `EventVocabulary.quantiles`.
+    """
+    shares = ndtr(np.interp(_POSITIONS, np.arange(KNOTS), _KNOT_SCORES))
+    return np.quantile(values, shares, method="inverted_cdf").astype(float).tolist()
+
+
+def knot_positions(values: Float[np.ndarray, " values"], quantiles: list[float]) -> Float[np.ndarray, " values"]:
+    """Places a measure's values along its knots.
+
+    Args:
+        values: The values, [values].
+        quantiles: The measure's entry in `EventVocabulary.quantiles`.
+
+    Returns:
+        Positions from 0 to `KNOTS - 1`, [values]. A value that many share lies midway along their stretch.
+
+    Examples:
+        >>> knot_positions(np.array([-1.0, 12.5, 99.0]), list(range(26))).tolist()
+        [0.0, 2.5, 5.0]
+    """
+    distinct, first, counts = np.unique(quantiles, return_index=True, return_counts=True)
+    midway = (_POSITIONS[first] + _POSITIONS[first + counts - 1]) / 2
+    return np.interp(values, distinct, midway, left=0, right=KNOTS - 1)
