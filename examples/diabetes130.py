@@ -9,6 +9,7 @@ import argparse
 from pathlib import Path
 
 import pandas as pd
+from converting import write_tables
 
 DEATH = ["11", "19", "20", "21"]
 HOSPICE = ["13", "14"]
@@ -39,17 +40,9 @@ def convert(source: Path, out: Path) -> None:
         ~rows.discharge_disposition_id.isin(DEATH + HOSPICE)
     ]
 
-    out.mkdir(parents=True, exist_ok=True)
     tables = {"visits": visits, "codes": codes[["visit_id", "kind", "system", "code", "name"]], "labs": labs}
     tables["readmitted"] = labels
-    contents = {name: table.to_csv(index=False).encode() for name, table in tables.items()}
-    for name, content in contents.items():
-        path = out / f"{name}.csv"
-        if path.exists() and path.read_bytes() != content:
-            raise FileExistsError(f"{path} holds something else, and would be overwritten. Choose a new folder.")
-    for name, table in tables.items():
-        (out / f"{name}.csv").write_bytes(contents[name])
-        print(f"{out / name}.csv: {len(table):,} rows")
+    write_tables(tables, out)
 
 
 if __name__ == "__main__":
