@@ -82,7 +82,8 @@ def _without_rare_events(events: EventVocabulary, codes: list[str], fewest: int)
     targets = [key for key in events.targets if key in kept]
     if not targets:
         raise InputError(f"No code or other event occurs in {fewest} training patients. Lower min_patients.")
-    return EventVocabulary(patients, {key: values for key, values in events.quantiles.items() if key in kept}, targets)
+    quantiles = {key: values for key, values in events.quantiles.items() if key in kept}
+    return EventVocabulary(patients, quantiles, targets, events.views)
 
 
 def _without_paths(config: Config) -> Config:

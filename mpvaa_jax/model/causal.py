@@ -4,6 +4,7 @@ A row's places are its moments, patient after patient, and then its queries. A p
 it follows. Nothing sees a query.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -16,6 +17,8 @@ from mpvaa_jax.model.blocked import MASKED_SCORE
 from mpvaa_jax.model.inputs import AnyArray
 
 _Heads = Float[Array, "places heads depth"]
+_DENSE_WINDOWS = 20
+"""In a row of up to this many windows, scoring every place is quicker for a query than gathering its keys."""
 _SLOPE_SPEEDUP = 5.0
 """Adam moves a weight by about its learning rate a step. The slopes are multiplied by this to keep up."""
 
@@ -37,7 +40,7 @@ class Order(NamedTuple):
 def _time_bias(slopes: Float[Array, " heads"], hours: Float[Array, "*pairs"], seen: Bool[Array, "*pairs"]) -> Array:
     """Gives what is added to the scores of these pairs, [heads, *pairs]: less, the longer ago the key was."""
     distance = jnp.log1p(jnp.where(seen, hours, 0).clip(0))
-    return jnp.where(seen, -jnp.multiply.outer(slopes, distance), MASKED_SCORE)
+    return jnp.where(seen, -jnp.expand_dims(slopes, range(1, hours.ndim + 1)) * distance[None], MASKED_SCORE)
 
 
 def _attend_from_moments(
@@ -82,6 +85,17 @@ def _attend_from_queries(
     return jnp.einsum("hqk,qkhd->qhd", weights, value[number])
 
 
+def _dense_weights(
+    query: _Heads, key: _Heads, order: Order, slopes: Float[Array, " heads"], window: int, first_place: int
+) -> Float[Array, "heads later_places places"]:
+    """Computes eq. 4's softmax over all places, for each place from `first_place` on."""
+    number = np.arange(len(query))
+    first, stop, hours = (column[first_place:, None] for column in order)
+    seen = ((number >= jnp.maximum(first, stop - window)) & (number < stop)) | (number == number[first_place:, None])
+    scores = jnp.einsum("qhd,khd->hqk", query[first_place:], key).astype(jnp.float32)
+    return jax.nn.softmax(scores + _time_bias(slopes, hours - order.hours[None], seen))
+
+
 def _initial_slopes(key: Any, shape: tuple[int]) -> Array:
     """Gives each head its own reach, from one that ignores time to one that looks mostly at the latest moments."""
     return jnp.linspace(0, 1.5, shape[0]) / _SLOPE_SPEEDUP
@@ -123,20 +137,15 @@ class CausalAttention(nn.Module):
 
         moment_order = Order(*(column[:moments] for column in order))
         from_moments = _attend_from_moments(query[:moments], key[:moments], value[:moments], moment_order, slopes, self.window)
-        from_queries = _attend_from_queries(query, key, value, order, slopes, self.window, moments)
+        if places > _DENSE_WINDOWS * self.window:
+            from_queries = _attend_from_queries(query, key, value, order, slopes, self.window, moments)
+        else:
+            weights = _dense_weights(query, key, order, slopes, self.window, moments)
+            from_queries = jnp.einsum("hqk,khd->qhd", weights.astype(value.dtype), value)
         if self.is_mutable_collection("attention") and not self.is_initializing():
-            self.sow("attention", "weights", self._mean_weights(query, key, order, slopes))
+            self.sow("attention", "weights", _dense_weights(query, key, order, slopes, self.window, 0).mean(axis=0))
         attended = jnp.concatenate([from_moments, from_queries]).reshape(places, width)
         return nn.Dense(width, use_bias=False, dtype=self.dtype, name="out")(attended)
-
-    def _mean_weights(
-        self, query: _Heads, key: _Heads, order: Order, slopes: Float[Array, " heads"]
-    ) -> Float[Array, "places places"]:
-        number = jnp.arange(len(query))
-        earliest = jnp.maximum(order.first, order.stop - self.window)
-        seen = ((number >= earliest[:, None]) & (number < order.stop[:, None])) | (number == number[:, None])
-        bias = _time_bias(slopes, jnp.subtract.outer(order.hours, order.hours), seen)
-        return jax.nn.softmax(jnp.einsum("qhd,khd->hqk", query, key) + bias).mean(axis=0)
 
 
 class CausalLayer(nn.Module):
@@ -176,6 +185,27 @@ class CausalLayer(nn.Module):
         return attended + nn.Dense(width, dtype=self.dtype, name="down")(hidden)
 
 
+def _running(
+    combine: Callable[[Array, Array], Array], x: Float[Array, "moments width"], earlier: Int[Array, "moments 1"]
+) -> Float[Array, "moments width"]:
+    """Combines each moment with its patient's `earlier` ones. The result does not depend on its place in the row."""
+
+    def double_reach(so_far: Array, reach: Array) -> tuple[Array, None]:
+        return jnp.where(earlier >= reach, combine(so_far, jnp.roll(so_far, reach, axis=0)), so_far), None
+
+    reaches = 1 << np.arange((len(x) - 1).bit_length())
+    combined, _ = jax.lax.scan(double_reach, x, reaches)
+    return combined
+
+
+def _running_max(x: Float[Array, "moments width"], earlier: Int[Array, "moments 1"]) -> Float[Array, "moments width"]:
+    """Finds which moment holds each running max, and reads it from there, so that the search needs no gradient."""
+    fixed = jax.lax.stop_gradient(x)
+    is_record = fixed >= _running(jnp.maximum, fixed, earlier)
+    holder = jax.lax.cummax(jnp.where(is_record, np.arange(len(x))[:, None], 0))
+    return jnp.take_along_axis(x, holder, axis=0, mode="promise_in_bounds")
+
+
 def running_max_and_mean(
     x: Float[Array, "places width"], order: Order, moments: int
 ) -> tuple[Float[Array, "places width"], Float[Array, "places width"]]:
@@ -198,18 +228,8 @@ def running_max_and_mean(
         ([4.0, 8.0, 4.0], [4.0, 6.0, 3.0])
     """
     earlier = jnp.asarray(order.stop - order.first)[:, None]
-
-    def double_reach(running: tuple[Array, Array], reach: Array) -> tuple[tuple[Array, Array], None]:
-        peak, total = running
-        reaches = earlier[:moments] >= reach
-        peak = jnp.where(reaches, jnp.maximum(peak, jnp.roll(peak, reach, axis=0)), peak)
-        return (peak, total + jnp.where(reaches, jnp.roll(total, reach, axis=0), 0)), None
-
-    # Each pass doubles how far back a moment has looked. Its sums do not depend on where in the row it lies.
-    running = (x[:moments], x[:moments])
-    for power in range((moments - 1).bit_length()):
-        running, _ = double_reach(running, 1 << power)
-    peak, total = running
+    peak = _running_max(x[:moments], earlier[:moments])
+    total = _running(jnp.add, x[:moments], earlier[:moments])
 
     latest = (order.stop[moments:] - 1).clip(0)
     follows_any = earlier[moments:] > 0

@@ -24,12 +24,14 @@ def _entry_names(vocabulary: Vocabulary, kind: str) -> list[str]:
         return [f"{view}/{name}" for view in VIEWS for name in vocabulary.features[view]]
     if vocabulary.events is None:
         return []
+    if kind == "views":
+        return list(vocabulary.events.views)
     return vocabulary.events.input_names(vocabulary.codes) if kind == "inputs" else vocabulary.events.column_names
 
 
 @dataclass(frozen=True)
 class VocabularyAxes:
-    """Which axis of which parameter has one entry for each code, feature, input or column of the vocabulary.
+    """Which axis of which parameter has one entry for each code, feature, input, column or view of the vocabulary.
 
     A parameter is named by its path, such as `head/kernel`, in which `*` stands for any text. A network need not have
     every one that is listed. `EventVocabulary` says what inputs and columns are.
@@ -39,6 +41,7 @@ class VocabularyAxes:
     features: Mapping[str, int]
     inputs: Mapping[str, int] = field(default_factory=dict)
     columns: Mapping[str, int] = field(default_factory=dict)
+    views: Mapping[str, int] = field(default_factory=dict)
 
     def _axes_among(self, paths: Iterable[str]) -> Iterator[tuple[str, str, int]]:
         """Yields the kind, the path and the axis of each of these parameters that follows the vocabulary."""

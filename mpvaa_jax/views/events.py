@@ -34,11 +34,13 @@ class EventVocabulary:
             of its codes' start, followed by `*`. These tokens are numbered after the vocabulary's codes.
         quantiles: For each measure, its training values at 26 even steps from the first knot to the last.
         targets: The keys of the targets, codes among them, view by view.
+        views: The views that have an encoder: those of `model.views` that training had any token for.
     """
 
     patients: dict[str, int]
     quantiles: dict[str, list[float]]
     targets: list[str]
+    views: list[View]
 
     @functools.cached_property
     def target_measures(self) -> list[str]:

@@ -9,7 +9,7 @@ import jraph
 import numpy as np
 from jaxtyping import Array, Float
 
-from mpvaa_jax.config import Config, View
+from mpvaa_jax.config import Config
 from mpvaa_jax.model.causal import CausalLayer, Order, running_max_and_mean
 from mpvaa_jax.model.encoder import sinusoids
 from mpvaa_jax.model.inputs import AnyArray
@@ -127,7 +127,9 @@ class TimelineNetwork(nn.Module):
         self.latest = self.param("latest", small, (self.tokens.columns, model.hidden))
         if self.config.graph.scope != "none":
             self.graph = self.param("graph", nn.initializers.zeros, (len(self.tokens.vocabulary.codes), model.hidden))
-        self.encoder = {view: ViewEncoder(self.config) for view in self.tokens.views}
+        # One encoder a view, each with its own weights, compiled once.
+        variable_axes: Any = {"params": 0, "attention": 0}
+        self.encoders = nn.vmap(ViewEncoder, variable_axes, {"params": True, "dropout": True}, in_axes=(1, None, None))(self.config)
         self.decoder = Decoder(self.tokens.columns, model.feedforward, jnp.dtype(self.config.runtime.dtype))
         self.drop = nn.Dropout(model.dropout)
 
@@ -156,12 +158,8 @@ class TimelineNetwork(nn.Module):
         """
         tallies = Tallies.of(batch, self.tokens)
         summaries = summarise(batch, tallies, self.tokens)
-        events = self._event_inputs(batch)
-        by_view = []
-        for place, view in enumerate(self.tokens.views):
-            inputs = events[:, place] + self._summary_inputs(summaries, view)
-            by_view.append(self.encoder[view](inputs, batch, mix))
-        states, pooled, fused = (jnp.stack(outputs) for outputs in zip(*by_view, strict=True))
+        inputs = self._event_inputs(batch) + self._summary_inputs(summaries)
+        states, pooled, fused = self.encoders(inputs, batch, mix)
         return Trunk(states, pooled, fused, tallies, summaries)
 
     def decode(self, fused: Float[Array, "places hidden"], summaries: Summaries) -> dict[str, Columns]:
@@ -199,12 +197,15 @@ class TimelineNetwork(nn.Module):
         entries = jraph.segment_sum(jnp.ones(len(segment)), segment, places * views)
         return (sums * jax.lax.rsqrt(entries.clip(1))[:, None]).reshape(places, views, -1)
 
-    def _summary_inputs(self, summaries: Summaries, view: View) -> Float[Array, "places hidden"] | float:
-        """Maps a view's counts so far and its last values, which attention alone would have to gather."""
-        ranges = self.tokens.column_ranges(view)
-        if not ranges:
-            return 0.0
+    def _summary_inputs(self, summaries: Summaries) -> Float[Array, "places views hidden"]:
+        """Maps each view's counts so far and its last values, which attention alone would have to gather."""
         dtype = jnp.dtype(self.config.runtime.dtype)
-        known = jnp.concatenate([part[:, columns] for part in summaries for columns in ranges], axis=1)
-        weights = jnp.concatenate([part[columns] for part in (self.ever, self.latest) for columns in ranges])
-        return (known.astype(dtype) @ weights.astype(dtype)).astype(jnp.float32)
+        views = len(self.tokens.views)
+        in_view = (self.tokens.column_view[:, None] == np.arange(views))[:, :, None]
+
+        def mapped(known: Columns, weights: Float[Array, "columns hidden"]) -> Array:
+            by_view = jnp.where(in_view, weights[:, None], 0).reshape(len(weights), -1)
+            return (known.astype(dtype) @ by_view.astype(dtype)).astype(jnp.float32)
+
+        inputs = mapped(summaries.ever, self.ever) + mapped(summaries.latest, self.latest)
+        return inputs.reshape(len(inputs), views, -1)

@@ -81,7 +81,7 @@ class TimelineRecipe(Recipe):
 
     profile_type: ClassVar[type] = Profile
     vocabulary_axes: ClassVar[VocabularyAxes] = VocabularyAxes(
-        codes={"graph": 0}, features={}, inputs={"inputs": 0}, columns=dict.fromkeys(_COLUMN_PATHS, 0)
+        codes={"graph": 0}, features={}, inputs={"inputs": 0}, columns=dict.fromkeys(_COLUMN_PATHS, 0), views={"encoders/*": 0}
     )
     needs_codes: ClassVar[bool] = False
     network: TimelineNetwork
@@ -231,8 +231,8 @@ class TimelineRecipe(Recipe):
             mix = jnp.full(len(batch.first), EVEN_MIX)
             outputs: Any = self.network.apply({"params": params}, batch, mix, method=TimelineNetwork.encode, mutable="attention")
             _, sown = outputs
-            layers = [sown["attention"][f"encoder_{view}"][f"layer_{self._config.model.layers - 1}"] for view in self._tokens.views]
-            return self._for_each_wanted_view(jnp.stack([layer["attention"]["weights"][0] for layer in layers]))
+            last_layer = sown["attention"]["encoders"][f"layer_{self._config.model.layers - 1}"]
+            return self._for_each_wanted_view(last_layer["attention"]["weights"][0])
 
         return np.asarray(last_layer_weights(params, batch))[:, batch.is_real][:, :, batch.is_real]
 

@@ -117,7 +117,7 @@ class Tallies(NamedTuple):
 
         own = jnp.zeros((len(batch.first), tokens.columns), jnp.int32)
         own = own.at[batch.place[:, None], column].add(count, mode="drop")
-        running = jax.lax.associative_scan(jnp.add, own[: len(batch.moment_patient)])
+        running = jnp.cumsum(own[: len(batch.moment_patient)], axis=0)
         return cls(own, jnp.pad(running, ((1, 0), (0, 0))))
 
     def between(self, first: Int[AnyArray, " places"], stop: Int[AnyArray, " places"]) -> Columns:
@@ -153,7 +153,7 @@ def _last_knots(batch: TimelineBatch, tokens: Tokens) -> Float[Array, "places kn
     measure = jnp.where((measure >= 0) & (batch.last >= 0), measure, measures)
     # Entries are in the order of their places, so the latest entry is the one with the highest number.
     own = jnp.full((places, measures), -1).at[batch.place, measure].set(np.arange(len(measure)), mode="drop")
-    running = jax.lax.associative_scan(jnp.maximum, own[:moments])
+    running = jax.lax.cummax(own[:moments])
     earlier = jnp.pad(running, ((1, 0), (0, 0)), constant_values=-1)[batch.stop]
     is_same_patient = (earlier >= 0) & (batch.place[earlier] >= batch.first[:, None])
     entry = jnp.maximum(own, jnp.where(is_same_patient, earlier, -1))

@@ -98,12 +98,14 @@ def with_events(config: Config, timeline: Timeline, training: Bool[np.ndarray, "
             f"The training patients have no event in the views {', '.join(config.model.views)} that "
             "views.min_term_patients of them share. Lower it, or add to model.views."
         )
-    donor = vocabulary.events or EventVocabulary({}, {}, [])
+    donor = vocabulary.events or EventVocabulary({}, {}, [], [])
+    in_use = {*donor.views, *map(view_of, candidates.index)}
     quantiles = _quantiles(timeline.stream, training, event_counts.index) if config.timeline.values else {}
     events = EventVocabulary(
         patients=donor.patients | {key: int(count) for key, count in event_counts.items()},
         quantiles=quantiles | donor.quantiles,
         targets=_targets(candidates, config),
+        views=[view for view in VIEWS if view in in_use],
     )
     return dataclasses.replace(
         vocabulary,
@@ -140,19 +142,18 @@ class Tokens:
 
     @functools.cached_property
     def number(self) -> dict[str, int]:
-        """The number of each token that a wanted view reads, by key."""
-        return {key: number for number, key in enumerate(self.keys) if view_of(key) in self.wanted_views}
+        """The number of each token that one of `views` reads, by key."""
+        return {key: number for number, key in enumerate(self.keys) if view_of(key) in self.views}
 
     @functools.cached_property
     def patients(self) -> Int[np.ndarray, " tokens"]:
         """How many training patients have each token, [tokens]."""
         return np.array([*self.vocabulary.patients, *self.events.patients.values()])
 
-    @functools.cached_property
-    def views(self) -> tuple[View, ...]:
-        """The wanted views that have any token. The others get no encoder."""
-        in_use = {view_of(key) for key in self.number}
-        return tuple(view for view in VIEWS if view in in_use)
+    @property
+    def views(self) -> list[View]:
+        """The views that have an encoder."""
+        return self.events.views
 
     @functools.cached_property
     def view(self) -> Int[np.ndarray, " tokens"]:
@@ -198,25 +199,8 @@ class Tokens:
         """How many columns there are."""
         return len(self.events.column_names)
 
-    def column_ranges(self, view: View) -> list[slice]:
-        """Finds a view's columns.
-
-        Args:
-            view: The view.
-
-        Returns:
-            The range of its targets, and then that of each knot of its measures. Empty ranges are left out.
-        """
-        measures = self.events.target_measures
-        ranges = [_range_of(view, self.events.targets, 0)]
-        ranges += [_range_of(view, measures, self.targets + knot * len(measures)) for knot in range(KNOTS)]
-        return [columns for columns in ranges if columns.stop > columns.start]
-
-
-def _range_of(view: View, keys: list[str], offset: int) -> slice:
-    """Finds a view's stretch of keys that are sorted by view."""
-    views = [VIEWS.index(view_of(key)) for key in keys]
-    first, stop = np.searchsorted(views, [VIEWS.index(view), VIEWS.index(view) + 1]).tolist()
-    return slice(offset + first, offset + stop)
-
-
+    @functools.cached_property
+    def column_view(self) -> Int[np.ndarray, " columns"]:
+        """Each column's place in `views`, [columns]."""
+        keys = self.events.targets + KNOTS * self.events.target_measures
+        return np.array([self.views.index(view_of(key)) for key in keys], np.int32)
