@@ -26,7 +26,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Named shapes are checked at every call. The hook must be in place before the package is imported.
 jaxtyping.install_import_hook("mpvaa_jax", "shapes.check_arrays")
 
-from helpers import TINY, frames_of, write_frames  # noqa: E402
+from helpers import TINY, TINY_SKETCH, frames_of, write_frames  # noqa: E402
 
 import mpvaa_jax as mpvaa  # noqa: E402
 
@@ -37,7 +37,7 @@ SLOW_FILES = ("baselines", "cache", "evaluation", "examples", "preemption", "tra
 def pytest_collection_modifyitems(items):
     """`make check` leaves out these files, and whatever needs the trained model or the open data sets."""
     for item in items:
-        if item.path.stem.removeprefix("test_") in SLOW_FILES or {"model", "data"} & set(item.fixturenames):
+        if item.path.stem.removeprefix("test_") in SLOW_FILES or {"model", "sketch", "data"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
 
 
@@ -72,6 +72,12 @@ def cohort(folder):
 def model(cohort, tmp_path_factory):
     """The `default` recipe, small. Tests copy its folder before they change it."""
     return mpvaa.train(cohort, TINY, tmp_path_factory.mktemp("runs") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def sketch(cohort, tmp_path_factory):
+    """The `sketch` recipe, small."""
+    return mpvaa.train(cohort, TINY_SKETCH, tmp_path_factory.mktemp("runs") / "sketch")
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import pandas as pd
 
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests" / "tiny.toml"
+TINY_SKETCH = ROOT / "tests" / "tiny-sketch.toml"
 FAMILIES = 4
 WORDS = ["stable", "worse", "improving", "severe", "resolved", "recurrent"]
 

@@ -42,7 +42,9 @@ def history_settings(settings: Mapping[str, Any]) -> list[str]:
         >>> history_settings({"train.cuts": "all", "train.epochs": 3, "graph.scope": "patient"})
         ['train.cuts', 'graph.scope']
     """
-    return [key for key, value in settings.items() if key in _HISTORY_KEYS or (key, value) == ("graph.scope", "patient")]
+    return [
+        key for key, value in settings.items() if key in _HISTORY_KEYS or (key, value) == ("graph.scope", "patient")
+    ]
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

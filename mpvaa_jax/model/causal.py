@@ -136,7 +136,9 @@ class CausalAttention(nn.Module):
         slopes = _SLOPE_SPEEDUP * self.param("slopes", _initial_slopes, (self.heads,))
 
         moment_order = Order(*(column[:moments] for column in order))
-        from_moments = _attend_from_moments(query[:moments], key[:moments], value[:moments], moment_order, slopes, self.window)
+        from_moments = _attend_from_moments(
+            query[:moments], key[:moments], value[:moments], moment_order, slopes, self.window
+        )
         if places > _DENSE_WINDOWS * self.window:
             from_queries = _attend_from_queries(query, key, value, order, slopes, self.window, moments)
         else:

@@ -23,7 +23,13 @@ from mpvaa_jax.runs.lock import locked
 from mpvaa_jax.training import hardware
 from mpvaa_jax.training.journal import Journal, check_tensorboard
 from mpvaa_jax.training.loop import Loop
-from mpvaa_jax.training.resume import check_not_shortened, check_resumable, latest_checkpoint, repair_best, under_stored_recipe
+from mpvaa_jax.training.resume import (
+    check_not_shortened,
+    check_resumable,
+    latest_checkpoint,
+    repair_best,
+    under_stored_recipe,
+)
 from mpvaa_jax.training.start import check_run_folder, prepare
 from mpvaa_jax.training.state import first_state, resumed_state
 from mpvaa_jax.views.timeline import Timeline, encode

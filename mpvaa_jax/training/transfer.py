@@ -30,7 +30,9 @@ def open_donor(config: Config) -> RunFolder | None:
         return None
     donor = RunFolder.open(config.train.init_from)
     if donor.config.recipe != config.recipe:
-        raise InputError(f"train.init_from: that run has recipe={donor.config.recipe!r}, and this one {config.recipe!r}.")
+        raise InputError(
+            f"train.init_from: that run has recipe={donor.config.recipe!r}, and this one {config.recipe!r}."
+        )
     donor_settings = donor.config.flat()
     # A map of codes is stored with the model, so what counts is its content and not its path.
     may_differ = (*_MAY_DIFFER, "views.grouping") if donor.vocabulary.groups else _MAY_DIFFER

@@ -48,5 +48,12 @@ def gather_events(cohort: Cohort, vocabulary: Vocabulary) -> Stream:
     tie = np.where(visits.start.to_numpy()[visit] == time, visit, -1)
     order = np.lexsort((value, key, tie, time, patient))
     return Stream(
-        list(keys), len(cohort.patient_ids), patient[order], time[order], key[order], value[order], visit[order], tie[order]
+        list(keys),
+        len(cohort.patient_ids),
+        patient[order],
+        time[order],
+        key[order],
+        value[order],
+        visit[order],
+        tie[order],
     )

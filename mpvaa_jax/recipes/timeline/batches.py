@@ -53,7 +53,9 @@ class TimelineBatches(Batches):
         for shape, last_rows in waiting.items():
             yield stack(last_rows + [blank_row(shape)] * (devices - len(last_rows)))
 
-    def _stretch_numbers(self, patient: Int[np.ndarray, " cuts"], stop: Int[np.ndarray, " cuts"]) -> Int[np.ndarray, " cuts"]:
+    def _stretch_numbers(
+        self, patient: Int[np.ndarray, " cuts"], stop: Int[np.ndarray, " cuts"]
+    ) -> Int[np.ndarray, " cuts"]:
         """Divides cuts into runs that share a stretch: of one patient, and no more than its row has slots for."""
         place = np.arange(len(patient))
         if self.keep is not None:
@@ -64,7 +66,9 @@ class TimelineBatches(Batches):
         run_first = np.flatnonzero(starts_run)
         run = np.cumsum(starts_run) - 1
         sizes = np.zeros((len(run_first), len(self.shape)), int)
-        sizes[:, 0] = self.events.moments_in(self.events.first[patient[run_first]], np.maximum.reduceat(stop, run_first))
+        sizes[:, 0] = self.events.moments_in(
+            self.events.first[patient[run_first]], np.maximum.reduceat(stop, run_first)
+        )
         slots = self.shape.slots << self.shape.doublings_for(sizes)
         return np.cumsum((place - run_first[run]) % slots[run] == 0) - 1
 
@@ -82,7 +86,9 @@ class TimelineBatches(Batches):
         batch_number = first_cut // (self.batch_size or len(order))
 
         event_counts = stretch_stop - events.first[stretch_patient]
-        for batches in event_windows(np.bincount(batch_number, event_counts).astype(int) if self.batch_size else event_counts):
+        for batches in event_windows(
+            np.bincount(batch_number, event_counts).astype(int) if self.batch_size else event_counts
+        ):
             unit = batch_number if self.batch_size else np.arange(len(first_cut))
             first, last = np.searchsorted(unit, [batches[0], batches[-1] + 1])
             cuts = slice(*np.searchsorted(stretch, [first, last]))

@@ -66,7 +66,9 @@ class Decoder(nn.Module):
     dtype: Any
 
     @nn.compact
-    def __call__(self, fused: Float[Array, "places hidden"], summaries: Summaries, heads: tuple[str, ...]) -> dict[str, Columns]:
+    def __call__(
+        self, fused: Float[Array, "places hidden"], summaries: Summaries, heads: tuple[str, ...]
+    ) -> dict[str, Columns]:
         """Decodes some places.
 
         Args:

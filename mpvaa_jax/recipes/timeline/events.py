@@ -105,7 +105,9 @@ class Events:
         """The patient and the time of each distinct start of a visit."""
         return np.unique(self.timeline.stream.time_keys[self.row[self.starts_visit]])
 
-    def hours_at(self, patient: Int[np.ndarray, " times"], time: Float[np.ndarray, " times"]) -> Float[np.ndarray, " times"]:
+    def hours_at(
+        self, patient: Int[np.ndarray, " times"], time: Float[np.ndarray, " times"]
+    ) -> Float[np.ndarray, " times"]:
         """Puts times of the cohort on the network's clock.
 
         Args:
@@ -154,7 +156,9 @@ class Events:
         is_new[self._first_of_each] = True
         return np.cumsum(is_new)
 
-    def moments_in(self, first: Int[np.ndarray, " ranges"], stop: Int[np.ndarray, " ranges"]) -> Int[np.ndarray, " ranges"]:
+    def moments_in(
+        self, first: Int[np.ndarray, " ranges"], stop: Int[np.ndarray, " ranges"]
+    ) -> Int[np.ndarray, " ranges"]:
         """Counts the moments of some ranges of events.
 
         Args:

@@ -111,7 +111,10 @@ class TimelineFeed(Feed):
             )
 
     def work(
-        self, patients: Int[np.ndarray, " patients"], rng: np.random.Generator, hidden: Bool[np.ndarray, " tokens"] | None = None
+        self,
+        patients: Int[np.ndarray, " patients"],
+        rng: np.random.Generator,
+        hidden: Bool[np.ndarray, " tokens"] | None = None,
     ) -> Work:
         """Packs some patients as one step.
 
@@ -150,7 +153,9 @@ class TimelineFeed(Feed):
     def _queries(self, stretches: Stretches, rng: np.random.Generator) -> Queries:
         """Draws times within the records, and keeps those that do not cut a moment in two."""
         events = self._events
-        moments = events.moments_in(events.first[stretches.patient], stretches.stop).clip(max=self._config.views.max_tokens)
+        moments = events.moments_in(events.first[stretches.patient], stretches.stop).clip(
+            max=self._config.views.max_tokens
+        )
         share = _QUERIES_PER_MOMENT if events.clock.resolution_hours else 0.0
         stretch = np.repeat(np.arange(len(moments)), rng.binomial(moments - 1, share))
         hours = rng.uniform(stretches.earliest[stretch], events.hours[stretches.stop[stretch] - 1])

@@ -36,7 +36,9 @@ class ReadoutFitter:
         shape: The usual shape of a row for embedding.
     """
 
-    def __init__(self, network: TimelineNetwork, events: Events, patients: Int[np.ndarray, " patients"], shape: RowShape) -> None:
+    def __init__(
+        self, network: TimelineNetwork, events: Events, patients: Int[np.ndarray, " patients"], shape: RowShape
+    ) -> None:
         self._network = network
         self._events = events
         self._patients = patients
@@ -69,7 +71,9 @@ class ReadoutFitter:
         on_device = jax.tree.map(jnp.asarray, {name: params[name] for name in params.keys() - {"readout", "sketch"}})
 
         def filled_slots(batch: TimelineBatch) -> Any:
-            return jax.tree.map(lambda values: np.asarray(values)[batch.mask], self._state_and_forecasts(on_device, batch))
+            return jax.tree.map(
+                lambda values: np.asarray(values)[batch.mask], self._state_and_forecasts(on_device, batch)
+            )
 
         pieces = [filled_slots(batch) for batch in self._learned_sample]
         state, forecasts = jax.tree.map(lambda *values: np.concatenate(values), *pieces)

@@ -54,7 +54,9 @@ def _node_features(association: sparse.coo_array, seed: int) -> Float[np.ndarray
     from sklearn.preprocessing import normalize
     from sklearn.utils.extmath import randomized_svd
 
-    directions, _, _ = randomized_svd(normalize(association.tocsr()), min(_FEATURES, *association.shape), random_state=seed)
+    directions, _, _ = randomized_svd(
+        normalize(association.tocsr()), min(_FEATURES, *association.shape), random_state=seed
+    )
     return (directions * len(directions) ** 0.5).astype(np.float32)
 
 
@@ -62,7 +64,9 @@ def _scores(z: Float[Array, "codes width"], pairs: Any) -> Float[Array, " pairs"
     return (z[pairs[:, 0]] * z[pairs[:, 1]]).sum(axis=1)
 
 
-def _train(features: Float[np.ndarray, "codes features"], links: Int[np.ndarray, "links 2"], steps: int, seed: int) -> Array:
+def _train(
+    features: Float[np.ndarray, "codes features"], links: Int[np.ndarray, "links 2"], steps: int, seed: int
+) -> Array:
     """Trains the network to tell links from random pairs, and gives every code's vector."""
     both_ways = np.concatenate([links, links[:, ::-1]])
     graph = jraph.GraphsTuple(

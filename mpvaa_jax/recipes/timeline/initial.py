@@ -49,7 +49,9 @@ def _with_donor(params: Params, donor: Donor, axes: VocabularyAxes, network: Tim
     fresh: dict[Any, Any] = traverse_util.flatten_dict(params, sep="/")
     trained = {name: weights for name, weights in donor.params.items() if name not in _FITTED}
     shared = {path: weights for path, weights in traverse_util.flatten_dict(trained, sep="/").items() if path in fresh}
-    moved = axes.carry_over(traverse_util.unflatten_dict(shared, sep="/"), donor.vocabulary, network.tokens.vocabulary, params)
+    moved = axes.carry_over(
+        traverse_util.unflatten_dict(shared, sep="/"), donor.vocabulary, network.tokens.vocabulary, params
+    )
     return traverse_util.unflatten_dict(fresh | traverse_util.flatten_dict(moved, sep="/"), sep="/")
 
 
@@ -83,7 +85,9 @@ def initial_params(
         return _with_donor(params, donor, axes, network)
     if config.graph.scope != "none":
         reporter().say("Training the cohort-wide graph autoencoder.")
-        params["graph"], auroc = fit_graph(events, patients, width=config.model.hidden, steps=config.graph.steps, seed=config.seed)
+        params["graph"], auroc = fit_graph(
+            events, patients, width=config.model.hidden, steps=config.graph.steps, seed=config.seed
+        )
         if auroc is not None:
             log("graph", edge_auroc=auroc)
     return params

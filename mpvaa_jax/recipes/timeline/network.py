@@ -86,7 +86,14 @@ class ViewEncoder(nn.Module):
         states = nn.Dropout(model.dropout, deterministic=not self.has_rng("dropout"))(inputs)
         layer_class: Any = nn.remat(CausalLayer, static_argnums=3) if self.config.runtime.remat else CausalLayer
         for number in range(model.layers):
-            layer = layer_class(model.heads, self.config.timeline.window, model.feedforward, model.dropout, dtype, name=f"layer_{number}")
+            layer = layer_class(
+                model.heads,
+                self.config.timeline.window,
+                model.feedforward,
+                model.dropout,
+                dtype,
+                name=f"layer_{number}",
+            )
             states = layer(states, order, moments)  # Eqs. 7-10.
         states = nn.RMSNorm(name="norm")(states)
         pooled = self._pool(states, order, moments, mix)  # Eqs. 11-13.
@@ -129,7 +136,9 @@ class TimelineNetwork(nn.Module):
             self.graph = self.param("graph", nn.initializers.zeros, (len(self.tokens.vocabulary.codes), model.hidden))
         # One encoder a view, each with its own weights, compiled once.
         variable_axes: Any = {"params": 0, "attention": 0}
-        self.encoders = nn.vmap(ViewEncoder, variable_axes, {"params": True, "dropout": True}, in_axes=(1, None, None))(self.config)
+        self.encoders = nn.vmap(ViewEncoder, variable_axes, {"params": True, "dropout": True}, in_axes=(1, None, None))(
+            self.config
+        )
         self.decoder = Decoder(self.tokens.columns, model.feedforward, jnp.dtype(self.config.runtime.dtype))
         self.drop = nn.Dropout(model.dropout)
 

@@ -37,7 +37,9 @@ class SlotOutputs(NamedTuple):
     roots: dict[str, Float[Array, "slots columns"]]
 
 
-def slot_outputs(network: TimelineNetwork, params: Params, batch: TimelineBatch, mix: Float[Array, " slots"]) -> SlotOutputs:
+def slot_outputs(
+    network: TimelineNetwork, params: Params, batch: TimelineBatch, mix: Float[Array, " slots"]
+) -> SlotOutputs:
     """Encodes a row, and decodes its slots alone.
 
     Args:

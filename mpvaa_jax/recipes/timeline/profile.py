@@ -57,7 +57,9 @@ class Profile:
             The shape.
         """
         entries = max(_ENTRY_ROOM * filled_places * self.mean_entries, _ENTRY_ROOM * self.most_entries)
-        return RowShape(round_up(max(moments, self.most_moments), SHAPE_STEP), round_up(slots, 8), round_up(entries, _ENTRY_STEP))
+        return RowShape(
+            round_up(max(moments, self.most_moments), SHAPE_STEP), round_up(slots, 8), round_up(entries, _ENTRY_STEP)
+        )
 
     def embedding_shape(self) -> RowShape:
         """Makes the usual shape of a row for embedding.
@@ -70,7 +72,9 @@ class Profile:
         return self.shape(moments, slots, moments + slots)
 
 
-def trainable_patients(events: Events, wanted: Bool[np.ndarray, " patients"], min_visits: int) -> Int[np.ndarray, " _kept"]:
+def trainable_patients(
+    events: Events, wanted: Bool[np.ndarray, " patients"], min_visits: int
+) -> Int[np.ndarray, " _kept"]:
     """Picks the patients who have an event, and enough visits.
 
     Args:
@@ -102,7 +106,9 @@ def _clock(config: Config, timeline: Timeline, training: Bool[np.ndarray, " pati
     """Takes the clock from the data, and then from the settings."""
     settings = config.timeline
     if not timeline.cohort.dated and (settings.resolution_hours or settings.horizon_hours):
-        raise InputError("timeline.resolution_hours and timeline.horizon_hours need dates, and these visits have only an order.")
+        raise InputError(
+            "timeline.resolution_hours and timeline.horizon_hours need dates, and these visits have only an order."
+        )
     clock = measure_clock(timeline.stream, training, dated=timeline.cohort.dated)
     clock = dataclasses.replace(
         clock,

@@ -53,7 +53,9 @@ def _principal_directions(rows: Any, width: int, seed: int) -> Float[np.ndarray,
 
 
 def fit_learned(
-    state: Float[np.ndarray, "samples hidden"], forecasts: dict[str, Float[np.ndarray, "samples columns"]], config: Config
+    state: Float[np.ndarray, "samples hidden"],
+    forecasts: dict[str, Float[np.ndarray, "samples columns"]],
+    config: Config,
 ) -> Params:
     """Fits the map of the state and the forecast.
 
@@ -106,12 +108,19 @@ def fit_sketch(summaries: Iterable[Float[np.ndarray, "_samples both"]], targets:
     rotation, _ = np.linalg.qr(np.random.default_rng(config.seed).standard_normal((width, width), np.float32))
     sketch = {"rotation": rotation}
     if weights.size:
-        sketch |= {"ever": weights[:columns], "latest": weights[columns:], "offset": -(mean @ weights).astype(np.float32)}
+        sketch |= {
+            "ever": weights[:columns],
+            "latest": weights[columns:],
+            "offset": -(mean @ weights).astype(np.float32),
+        }
     return sketch
 
 
 def vector_parts(
-    params: Params, fused: Float[Array, "views slots hidden"], forecasts: dict[str, Float[Array, "slots columns"]], summaries: Summaries
+    params: Params,
+    fused: Float[Array, "views slots hidden"],
+    forecasts: dict[str, Float[Array, "slots columns"]],
+    summaries: Summaries,
 ) -> tuple[Float[Array, "slots width"], Float[Array, "views+2 slots width"]]:
     """Computes the patient vectors.
 

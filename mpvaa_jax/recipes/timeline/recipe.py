@@ -81,7 +81,11 @@ class TimelineRecipe(Recipe):
 
     profile_type: ClassVar[type] = Profile
     vocabulary_axes: ClassVar[VocabularyAxes] = VocabularyAxes(
-        codes={"graph": 0}, features={}, inputs={"inputs": 0}, columns=dict.fromkeys(_COLUMN_PATHS, 0), views={"encoders/*": 0}
+        codes={"graph": 0},
+        features={},
+        inputs={"inputs": 0},
+        columns=dict.fromkeys(_COLUMN_PATHS, 0),
+        views={"encoders/*": 0},
     )
     needs_codes: ClassVar[bool] = False
     network: TimelineNetwork
@@ -229,7 +233,9 @@ class TimelineRecipe(Recipe):
         @jax.jit
         def last_layer_weights(params: Params, batch: TimelineBatch) -> Array:
             mix = jnp.full(len(batch.first), EVEN_MIX)
-            outputs: Any = self.network.apply({"params": params}, batch, mix, method=TimelineNetwork.encode, mutable="attention")
+            outputs: Any = self.network.apply(
+                {"params": params}, batch, mix, method=TimelineNetwork.encode, mutable="attention"
+            )
             _, sown = outputs
             last_layer = sown["attention"]["encoders"][f"layer_{self._config.model.layers - 1}"]
             return self._for_each_wanted_view(last_layer["attention"]["weights"][0])

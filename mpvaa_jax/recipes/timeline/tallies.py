@@ -111,7 +111,9 @@ class Tallies(NamedTuple):
         lower, upper_share = between_knots(batch.mean)
         upper_steps = jnp.round(upper_share * _POSITION_STEPS)
         nowhere = tokens.columns
-        lower_column = jnp.where((measure >= 0) & (batch.mean >= 0), tokens.targets + lower * measures + measure, nowhere)
+        lower_column = jnp.where(
+            (measure >= 0) & (batch.mean >= 0), tokens.targets + lower * measures + measure, nowhere
+        )
         column = jnp.stack([jnp.where(target >= 0, target, nowhere), lower_column, lower_column + measures], axis=1)
         count = jnp.stack([batch.count, _POSITION_STEPS - upper_steps, upper_steps], axis=1).astype(jnp.int32)
 
