@@ -38,7 +38,7 @@ def test_mimic3_details(data):
     assert 30 < cohort.visits.weight_kg.min() < cohort.visits.weight_kg.max() < 300
     assert cohort.names["diagnosis/ICD9/4280"] == "Congestive heart failure, unspecified"
     assert cohort.rows["labevents"] == len(cohort.labs) + sum(
-        n for why, n in cohort.dropped.items() if why.startswith("labevents")
+        n for why, n in [*cohort.dropped.items(), *cohort.timeline_only.items()] if why.startswith("labevents")
     )
 
 
@@ -181,7 +181,7 @@ def test_meds_without_visits_has_one_a_day_and_takes_a_users_prefixes(tmp_path):
     pd.DataFrame({"subject_id": 1, "time": times, "code": ["ICD10CM/I50.9", "RX//aspirin", "RX//aspirin"]}).to_parquet(
         tmp_path / "data" / "0.parquet"
     )
-    assert mpvaa.read(tmp_path).dropped == {"data: no rule for prefix RX": 2}
+    assert mpvaa.read(tmp_path).timeline_only == {"data: no rule for prefix RX": 2}
     cohort = mpvaa.read(tmp_path, meds_prefixes=["RX//=medication:LOCAL"])
     assert list(zip(cohort.codes.visit, cohort.codes.code, strict=True)) == [
         (0, "diagnosis/ICD10/I509"), (0, "medication/LOCAL/aspirin"), (1, "medication/LOCAL/aspirin"),

@@ -249,7 +249,7 @@ def test_an_event_without_a_visit_joins_the_one_around_or_just_after_it(tmp_path
         "before": "11",
         "outer": "10",
     }
-    assert cohort.dropped == {"labs: no visit id, and no visit at its time": 2}
+    assert (cohort.dropped, cohort.timeline_only) == ({}, {"labs: no visit id, and no visit at its time": 2})
     assert len(read(tmp_path, {"join_hours": 0}, labs=labs).labs) == 2
 
 

@@ -19,12 +19,14 @@ _SHARE_DECIMALS = 4
 
 def _quantiles(counts: Int[np.ndarray, " owners"]) -> dict[str, int]:
     """Summarises the counts that are above zero."""
+    if not counts.any():
+        return dict.fromkeys(_QUANTILES, 0)
     values = np.quantile(counts[counts > 0], list(_QUANTILES.values()), method="inverted_cdf")
     return {name: int(value) for name, value in zip(_QUANTILES, values, strict=True)}
 
 
 def _visits_per_patient(cohort: Cohort) -> Int[np.ndarray, " patients"]:
-    return np.bincount(cohort.visit_patient[cohort.coded])
+    return np.bincount(cohort.visit_patient[cohort.counted])
 
 
 def _codes_per_patient(cohort: Cohort) -> Int[np.ndarray, " patients"]:
@@ -50,17 +52,21 @@ def _mentioned_share(cohort: Cohort, config: ViewsConfig) -> float:
     return int(has_context[has_note].sum()) / max(int(has_note.sum()), 1)
 
 
+def _share(mask: Bool[np.ndarray, " rows"]) -> float:
+    return int(mask.sum()) / max(len(mask), 1)
+
+
 def _coverage(cohort: Cohort, config: ViewsConfig, keys: pd.Index) -> dict[str, float]:
-    """Says what share of the visits with a code, and of the codes, has each thing that the views are made from."""
+    """Says what share of the counted visits, and of the codes, has each thing that the views are made from."""
     shares = {}
     for name, table in (("labs", cohort.labs), ("notes", cohort.notes)):
         has_rows = np.bincount(table.visit, minlength=len(cohort.visits)) > 0
-        shares[f"visits_with_{name}"] = float(has_rows[cohort.coded].mean())
+        shares[f"visits_with_{name}"] = _share(has_rows[cohort.counted])
     for name in ("age", "gender", "weight_kg", "height_cm"):
         has_value = cohort.visits[name].notna().to_numpy()
-        shares[f"visits_with_{name}"] = float(has_value[cohort.coded].mean())
-    shares["codes_with_a_name"] = float(np.mean([key in cohort.names for key in keys]))
-    if len(cohort.notes):
+        shares[f"visits_with_{name}"] = _share(has_value[cohort.counted])
+    shares["codes_with_a_name"] = _share(keys.isin(list(cohort.names)))
+    if len(cohort.notes) and len(cohort.codes):
         shares["codes_mentioned_in_their_notes"] = _mentioned_share(cohort, config)
     return {name: round(share, _SHARE_DECIMALS) for name, share in shares.items()}
 
@@ -75,6 +81,8 @@ def _notable(cohort: Cohort, config: ViewsConfig) -> dict[str, int]:
     latest_end = cohort.visits.end.groupby(cohort.visit_patient).cummax()
     latest_earlier_end = latest_end.groupby(cohort.visit_patient).shift()
     masks = {
+        "patients_without_a_visit": np.ones(len(cohort.other_patients), bool),
+        "visits_that_are_open": cohort.open,
         "visits_without_a_code": ~cohort.coded,
         "visits_that_overlap_an_earlier_one": cohort.visits.start < latest_earlier_end,
         "codes_known_after_discharge": _known_after_discharge(cohort, cohort.codes),
@@ -101,7 +109,7 @@ def describe(cohort: Cohort, config: ViewsConfig) -> dict[str, Any]:
         config: Says how long a history may be, and how codes are looked for in notes.
 
     Returns:
-        What `mpvaa inspect --json` prints. Beside the cohort's sizes, in which only visits with a code count, it has:
+        What `mpvaa inspect --json` prints. Beside the cohort's sizes, in which the visits are `cohort.counted`, it has:
 
         - `lengths`: quantiles of the visits of a patient, and of the codes of a visit and of a patient.
         - `coverage`: the shares of visits that have labs, notes and demographics, and of codes that have a name or
@@ -109,6 +117,7 @@ def describe(cohort: Cohort, config: ViewsConfig) -> dict[str, Any]:
         - `commonest`: the commonest codes of each kind.
         - `notable`: counts of records that are kept, but that a user may not expect.
         - `rows` and `dropped`: how many rows each table had, and how many were left out for each reason.
+        - `timeline_only`: how many rows the timeline network reads and `paper` and `sketch` do not, for each reason.
 
     Examples:
         >>> summary = describe(mpvaa.read("data/records"), ViewsConfig())
@@ -126,7 +135,7 @@ def describe(cohort: Cohort, config: ViewsConfig) -> dict[str, Any]:
         "dated": cohort.dated,
         "patients": len(cohort),
         "returning_patients": int((_visits_per_patient(cohort) > 1).sum()),
-        "visits": int(cohort.coded.sum()),
+        "visits": int(cohort.counted.sum()),
         "codes": {kind: int(counts.sum()) for kind, counts in counts_by_kind.items()},
         "distinct_codes": {kind: int((counts > 0).sum()) for kind, counts in counts_by_kind.items()},
         "labs": len(cohort.labs),
@@ -137,4 +146,5 @@ def describe(cohort: Cohort, config: ViewsConfig) -> dict[str, Any]:
         "notable": _notable(cohort, config),
         "rows": cohort.rows,
         "dropped": cohort.dropped,
+        "timeline_only": cohort.timeline_only,
     }

@@ -136,20 +136,21 @@ def at_moments(cohort: Cohort, moments: pd.DataFrame) -> Cuts:
         InputError: A row gives a visit to a patient whose visit it is not.
     """
     if "visit_id" in moments:
-        return _at_listed_visits(cohort, moments)
+        visit = _listed_visits(cohort, moments)
+        return Cuts(visit, cohort.visits.end.to_numpy()[visit])
     return _at_listed_times(cohort, moments)
 
 
-def _at_listed_visits(cohort: Cohort, moments: pd.DataFrame) -> Cuts:
-    """Cuts at the end of each row's visit. A row may leave out the patient."""
+def _listed_visits(cohort: Cohort, moments: pd.DataFrame) -> Int[np.ndarray, " cuts"]:
+    """Finds each row's visit, or -1. A row may leave out the patient."""
     visit = pd.Index(cohort.visits.visit_id).get_indexer(moments.visit_id)
-    true_patient = cohort.visits.patient_id.to_numpy()[visit]
+    true_patient = np.append(cohort.visits.patient_id.to_numpy(object), "")[visit]
     patient_differs = (moments.patient_id != true_patient).fillna(False).to_numpy(bool)
     is_wrong = (visit >= 0) & patient_differs
     if is_wrong.any():
         row = moments[is_wrong].iloc[0]
         raise InputError(f"Visit {row.visit_id!r} is listed for patient {row.patient_id!r}, but is another's.")
-    return Cuts(visit, cohort.visits.end.to_numpy()[visit])
+    return visit
 
 
 def _at_listed_times(cohort: Cohort, moments: pd.DataFrame) -> Cuts:
@@ -195,16 +196,107 @@ def cuts_at(cohort: Cohort, at: TableLike) -> tuple[Cuts, pd.Index]:
 
 
 def every_cut_at(timeline: Timeline, at: TableLike) -> tuple[Cuts, pd.Index]:
-    """Finds the histories that a user asks for, whether they have a code or not.
+    """Finds the histories that a user asks for, whether they have a code or not, and warns about unknown ids.
 
     Args:
         timeline: The encoded cohort.
-        at: "patients", "visits", or a table (a file or a DataFrame) of visits, or of patients and times.
+        at: "patients", for each at their last event; "visits", for each at its end or, if it is open, at its last
+            event; or a table (a file or a DataFrame) of visits, or of patients and times.
 
     Returns:
-        The cuts, and an id for each, as `cuts_at` gives them.
+        The cuts in the order asked for, and an id for each, as `cuts_at` gives them.
+
+    Raises:
+        InputError: `at` is another word, or a table that is unreadable or wrong, or no id is in the cohort.
     """
-    return cuts_at(timeline.cohort, at)
+    cohort = timeline.cohort
+    _check_word(at)
+    if isinstance(at, str) and at == "patients":
+        return _at_last_events(timeline), cohort.patient_ids.astype(str)
+    if isinstance(at, str) and at == "visits":
+        name = "visit_id"
+        moment = cohort.visits.visit_id.array
+        cuts = _at_visit_ends(timeline, np.arange(len(moment)))
+    else:
+        moments = read_moments(at, cohort, labelled=False)
+        name = "visit_id" if "visit_id" in moments else "time"
+        moment = moments[name].array
+        cuts = every_cut_at_moments(timeline, moments)
+
+    patient = patients_of(cohort, cuts)
+    is_known = patient >= 0
+    if not is_known.any():
+        raise InputError(f"None of the {len(cuts):,} requested histories is in the cohort. Check the ids.")
+    if not is_known.all():
+        warn(f"{(~is_known).sum():,} of {len(cuts):,} histories get no vector: no such id.")
+    cuts = cuts[is_known]
+    if name == "visit_id":
+        level = pd.Index(moment[is_known]).astype(str)
+    else:
+        level = pd.Index(dates.timestamps(cuts.time) if cohort.dated else cuts.time)
+    patient_ids = cohort.patient_ids[patient[is_known]].astype(str)
+    return cuts, pd.MultiIndex.from_arrays([patient_ids, level], names=["patient_id", name])
+
+
+def every_cut_at_moments(timeline: Timeline, moments: pd.DataFrame) -> Cuts:
+    """Cuts at the moments that a table lists. An open visit is cut at its last event.
+
+    Args:
+        timeline: The encoded cohort.
+        moments: What `read_moments` gives: the column `patient_id`, and either `visit_id` or `time`.
+
+    Returns:
+        One cut for each row, whose patient is -1 if the cohort lacks the id.
+
+    Raises:
+        InputError: A row gives a visit to a patient whose visit it is not.
+    """
+    cohort = timeline.cohort
+    if "visit_id" in moments:
+        return _at_visit_ends(timeline, _listed_visits(cohort, moments))
+    patient = cohort.patient_ids.get_indexer(moments.patient_id)
+    time = moments.time.to_numpy(float)
+    return Cuts(_latest_visits(cohort, patient, time), time, patient)
+
+
+def _latest_visits(
+    cohort: Cohort, patient: Int[np.ndarray, " cuts"], time: Float[np.ndarray, " cuts"]
+) -> Int[np.ndarray, " cuts"]:
+    """Gives each patient's last visit that was known by a time, or -1."""
+    starts = time_keys(cohort.visit_patient, cohort.known_visits["start"].to_numpy())
+    order = np.argsort(starts, kind="stable")
+    latest = np.append(np.maximum.accumulate(order), -1)
+    visit = latest[np.searchsorted(starts[order], time_keys(patient, time), side="right") - 1]
+    return np.where(np.append(cohort.visit_patient, -1)[visit] == patient, visit, -1)
+
+
+def _at_last_events(timeline: Timeline) -> Cuts:
+    """Cuts after all of each patient's events. The time of a patient who has none is 0."""
+    stream = timeline.stream
+    patient = np.arange(stream.patients)
+    has_events = np.diff(stream.first) > 0
+    time = np.zeros(stream.patients)
+    time[has_events] = stream.time[stream.first[1:][has_events] - 1]
+    return Cuts(_latest_visits(timeline.cohort, patient, time), time, patient)
+
+
+def _at_visit_ends(timeline: Timeline, visit: Int[np.ndarray, " cuts"]) -> Cuts:
+    """Cuts at the end of some visits, or at the last event of an open one. Visit -1 is nobody's."""
+    cohort = timeline.cohort
+    start = cohort.known_visits["start"].to_numpy()
+    end = np.where(cohort.open, start, np.maximum(start, cohort.visits["end"].to_numpy()))
+    if cohort.open.any():
+        stream = timeline.stream
+        in_open_visit = np.append(cohort.open, False)[stream.visit]
+        np.maximum.at(end, stream.visit[in_open_visit], stream.time[in_open_visit])
+    # A history that ends as its visit starts is bounded by the number that the visit has in `Stream.tie`.
+    bound = np.arange(len(end)) + np.where(end == start, cohort.known_visits["shift"].to_numpy(), 0)
+    return Cuts(np.append(bound, -1)[visit], np.append(end, 0.0)[visit], np.append(cohort.visit_patient, -1)[visit])
+
+
+def _check_word(at: TableLike) -> None:
+    if isinstance(at, str) and at.isalpha() and at not in ("patients", "visits"):
+        raise InputError(f"`at` must be patients, visits or a table of times, not {at!r}.")
 
 
 def _requested_cuts(cohort: Cohort, at: TableLike) -> tuple[Cuts, list[str]]:
@@ -214,8 +306,7 @@ def _requested_cuts(cohort: Cohort, at: TableLike) -> tuple[Cuts, list[str]]:
             return at_patients(cohort), ["patient_id"]
         if at == "visits":
             return at_visits(cohort), ["patient_id", "visit_id"]
-        if at.isalpha():
-            raise InputError(f"`at` must be patients, visits or a table of times, not {at!r}.")
+    _check_word(at)
     moments = read_moments(at, cohort, labelled=False)
     moment_column = "visit_id" if "visit_id" in moments else "time"
     return at_moments(cohort, moments), ["patient_id", moment_column]

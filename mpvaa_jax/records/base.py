@@ -3,13 +3,53 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from jaxtyping import Float, Int
+
+from mpvaa_jax.records.growing import GrowingTable
 
 # Where a lab value lies against the reference range on its own row.
 NO_RANGE = -1
 LOW = 0
 NORMAL = 1
 HIGH = 2
+FROM_THE_FIRST = -np.inf
+"""The time of a static event, which is known from its patient's first other event."""
+EVENT_COLUMNS = {
+    "patient": np.int32,
+    "visit": np.int32,
+    "time": float,
+    "key": "category",
+    "value": np.float32,
+    "source": "category",
+}
+_OTHER_NOTE_COLUMNS = {"patient": np.int32, "visit": np.int32, "time": float, "note_id": "category", "text": "string"}
+
+
+def no_spans() -> pd.DataFrame:
+    """Makes a table of spans for notes that have none.
+
+    Returns:
+        The columns of `Records.spans`, without rows.
+    """
+    return GrowingTable({"note": np.int32, "start": np.int32, "stop": np.int32, "concept": "category"}).pop_all()
+
+
+def revisions_table(
+    row: Int[np.ndarray, " rows"], visit: Int[np.ndarray, " rows"], time: Float[np.ndarray, " rows"]
+) -> pd.DataFrame:
+    """Makes one table of `Records.revisions`.
+
+    Args:
+        row: Rows of a main table, [rows].
+        visit: The visit of each, or -1, [rows].
+        time: When each became known, [rows].
+
+    Returns:
+        The three as columns.
+    """
+    return pd.DataFrame({"row": row, "visit": visit, "time": time})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -17,6 +57,10 @@ class Records:
     """The contents of a `Cohort`, as the readers make them and the cache keeps them.
 
     In the tables of events, `visit` is a row of `visits`, and `time` is when the event became known.
+
+    The `paper` and `sketch` networks read the tables from `visits` to `sources`. The timeline network also reads those
+    from `stays` on. There, `patient` is a place in `Cohort.patient_ids`, `visit` is -1 outside every visit, and `time`
+    is infinite for a row that still waits for a discharge.
     """
 
     visits: pd.DataFrame
@@ -46,6 +90,20 @@ class Records:
     rows: dict[str, int] = field(default_factory=dict)
     """How many rows were read from each table."""
     dropped: dict[str, int] = field(default_factory=dict)
-    """How many rows were left out, under `<table>: <reason>`."""
+    """How many rows no network reads, under `<table>: <reason>`."""
     origin: dict[str, Any] = field(default_factory=dict)
     """The folder, under `path`, and the `options` that it was read with."""
+    stays: pd.DataFrame | None = None
+    """The rows of `visits` without hindsight, as `stays.make_stays` describes them. None takes them as they are."""
+    events: pd.DataFrame = field(default_factory=lambda: GrowingTable(EVENT_COLUMNS).pop_all())
+    """patient, visit, time, key, value and source of the events that `codes` and `labs` lack."""
+    other_notes: pd.DataFrame = field(default_factory=lambda: GrowingTable(_OTHER_NOTE_COLUMNS).pop_all())
+    """patient, visit, time, note_id and text of the notes that `notes` lacks."""
+    other_spans: pd.DataFrame = field(default_factory=no_spans)
+    """The spans of `other_notes`."""
+    other_patients: tuple[str, ...] = ()
+    """The ids of the patients who have events and no visit, sorted."""
+    revisions: dict[str, pd.DataFrame] = field(default_factory=dict)
+    """For codes, labs and notes, the row, visit and time of those that the timeline takes otherwise, or never."""
+    timeline_only: dict[str, int] = field(default_factory=dict)
+    """How many rows the timeline network reads and `paper` and `sketch` do not, under `<table>: <reason>`."""

@@ -8,21 +8,22 @@ import pyarrow as pa
 from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.errors import InputError, warn
-from mpvaa_jax.records.base import HIGH, LOW, NO_RANGE, NORMAL, Records
+from mpvaa_jax.records.base import Records, no_spans
 from mpvaa_jax.records.codes.keys import code_keys
-from mpvaa_jax.records.dropped import count_dropped
+from mpvaa_jax.records.extras import Extras
 from mpvaa_jax.records.growing import GrowingTable
+from mpvaa_jax.records.knowing import Knowledge, Known
 from mpvaa_jax.records.placing import Events, Placer
+from mpvaa_jax.records.results import as_float32, lab_keys, levels, text_results
+from mpvaa_jax.records.sorting import Sorter
+from mpvaa_jax.records.stays import make_stays
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.reading import Reading
 from mpvaa_jax.records.units import PLAUSIBLE
 from mpvaa_jax.records.visits import tidy_visits
 
-_NO_RESULT = r"_+|#[A-Za-z/0]+[!?]"
-"""A masked value, or a spreadsheet's error."""
-_LARGEST_VALUE = 3e38
-"""About the most that a float32 holds."""
-_CODE_COLUMNS = {"visit": np.int32, "code": "category", "source": "category", "time": float}
+_KNOWN_COLUMNS = {"known_visit": np.int32, "known_time": float}
+_CODE_COLUMNS = {"visit": np.int32, "code": "category", "source": "category", "time": float} | _KNOWN_COLUMNS
 _LAB_COLUMNS = {
     "visit": np.int32,
     "item": "category",
@@ -31,7 +32,8 @@ _LAB_COLUMNS = {
     "level": np.int8,
     "time": float,
 }
-_NOTE_COLUMNS = {"visit": np.int32, "note_id": "category", "text": "string", "time": float}
+_NOTE_COLUMNS = {"visit": np.int32, "note_id": "category", "text": "string", "time": float} | _KNOWN_COLUMNS
+_REPEAT = "repeat of a code within its visit"
 
 
 class Builder:
@@ -40,7 +42,7 @@ class Builder:
     Args:
         reading: The reading that is under way.
         table: The name of the table of visits, for messages.
-        visits: patient_id, visit_id and start, and any of a cohort's other visit columns.
+        visits: patient_id, visit_id, start and end, and any of a cohort's other visit columns or `INFERRED_COLUMNS`.
         dated: Whether times are seconds since 1970, and not only an order.
 
     Attributes:
@@ -54,7 +56,12 @@ class Builder:
         self.reading = reading
         self.dated = dated
         self.visits, left_out = tidy_visits(visits, table, reading)
-        self._placer = Placer(self.visits, left_out, reading.options.join_hours if dated else None)
+        self._stays = make_stays(self.visits, visits, dated=dated)
+        placer = Placer(self.visits, left_out, reading.options.join_hours if dated else None)
+        knowledge = Knowledge(self.visits, self._stays, dated=dated, inferred="first_seen" in visits)
+        self._sorter = Sorter(reading, placer, knowledge, self.visits.end.to_numpy())
+        self._extras = Extras(self.visits)
+        self._lab_count = 0
         self._codes = GrowingTable(_CODE_COLUMNS)
         self._labs = GrowingTable(_LAB_COLUMNS)
         self._notes = GrowingTable(_NOTE_COLUMNS)
@@ -81,10 +88,15 @@ class Builder:
             name: The codes' names, [rows].
             source: The source values behind mapped codes, [rows].
         """
-        rows = len(code)
-        key = text.combine([_for_each_row(kind, rows), _for_each_row(system, rows), code], code_keys)
-        visit, time, kept = self._place(events, key.isna(), "no code")
-        self._codes.append(visit=visit, code=key[kept], source=_for_each_row(source, rows)[kept], time=time)
+        count = len(code)
+        key = text.combine([_for_each_row(kind, count), _for_each_row(system, count), code], code_keys)
+        source = _for_each_row(source, count)
+        rows = self._sorter.sort(events, key.isna(), "no code")
+        placed = rows.placed
+        known = _as_columns(rows.known_of(placed))
+        self._codes.append(visit=rows.visit, code=key[placed], source=source[placed], time=rows.time, **known)
+        outside = rows.outside
+        self._extras.add_events(events.patient_id[outside], rows.known_of(outside), key[outside], None, source[outside])
         if name is not None:
             self.add_names(key, name)
 
@@ -122,11 +134,36 @@ class Builder:
         """
         item = text.relabel(item, lambda items: items.str.lower())
         numeric = ~np.isnan(value)
-        words = _text_results(words, numeric)
-        level = _levels(value, low, high)
-        visit, time, kept = self._place(events, item.isna() | (~numeric & words.isna()), "no item or value")
-        value = np.clip(value[kept], -_LARGEST_VALUE, _LARGEST_VALUE).astype(np.float32)
-        self._labs.append(visit=visit, item=item[kept], value=value, text=words[kept], level=level[kept], time=time)
+        words = text_results(words, numeric)
+        level = levels(value, low, high)
+        value = as_float32(value)
+        rows = self._sorter.sort(events, item.isna() | (~numeric & words.isna()), "no item or value")
+        kept = rows.placed
+        columns = {"item": item[kept], "value": value[kept], "text": words[kept], "level": level[kept]}
+        self._labs.append(visit=rows.visit, time=rows.time, **columns)
+        known = rows.known_of(kept)
+        self._extras.revise("labs", _differs(known, rows.visit, rows.time), known, self._lab_count)
+        self._lab_count += len(rows.visit)
+        if rows.outside.any():
+            key = text.combine([item[rows.outside], words[rows.outside]], lab_keys)
+            patient = events.patient_id[rows.outside]
+            self._extras.add_events(patient, rows.known_of(rows.outside), key, value[rows.outside])
+
+    def add_other_events(
+        self, events: Events, keys: list[pd.Categorical], values: list[Float[np.ndarray, " rows"]], reason: str
+    ) -> None:
+        """Adds events that are neither codes, labs nor notes, which only the timeline network reads.
+
+        Args:
+            events: Whose the rows are, and when they happened. Every row names its patient.
+            keys: The key of each row's event, and then of its second one, missing where it has none, each [rows].
+            values: Their numbers, or NaN, each [rows].
+            reason: What the rows are counted under in `Records.timeline_only`.
+        """
+        rows = self._sorter.sort(events, keys[0].isna(), "no code", only=reason)
+        for key, value in zip(keys, values, strict=True):
+            kept = (rows.placed | rows.outside) & ~key.isna()
+            self._extras.add_events(events.patient_id[kept], rows.known_of(kept), key[kept], as_float32(value[kept]))
 
     def add_notes(self, events: Events, note_id: pd.Categorical, body: pa.Array) -> None:
         """Adds notes.
@@ -138,8 +175,12 @@ class Builder:
         """
         notes = pd.Series(body, dtype="string")
         blank = (notes.fillna("").str.strip() == "").to_numpy(bool)
-        visit, time, kept = self._place(events, blank, "no text")
-        self._notes.append(visit=visit, note_id=note_id[kept], text=notes[kept], time=time)
+        rows = self._sorter.sort(events, blank, "no text")
+        placed = rows.placed
+        known = _as_columns(rows.known_of(placed))
+        self._notes.append(visit=rows.visit, note_id=note_id[placed], text=notes[placed], time=rows.time, **known)
+        outside = rows.outside
+        self._extras.add_notes(events.patient_id[outside], rows.known_of(outside), note_id[outside], notes[outside])
 
     def add_measures(self, events: Events, column: str, value: Float[np.ndarray, " rows"]) -> None:
         """Adds weights or heights. A visit without one takes the median of those known by its discharge.
@@ -151,11 +192,15 @@ class Builder:
         """
         lowest, highest = PLAUSIBLE[column]
         plausible = (value >= lowest) & (value <= highest)
-        visit, time, kept = self._place(events, ~plausible, f"impossible {column}")
-        late = time > self.visits.end.to_numpy()[visit]
-        count_dropped(self.reading, events.table, f"{column} charted after discharge", late)
-        measures = pd.DataFrame({"visit": visit, "value": value[kept]})
+        rows = self._sorter.sort(events, ~plausible, f"impossible {column}")
+        late = rows.time > self.visits.end.to_numpy()[rows.visit]
+        self._sorter.count(events.table, f"{column} charted after discharge", late)
+        measures = pd.DataFrame({"visit": rows.visit, "value": value[rows.placed]})
         self._measures[column].append(measures[~late])
+        whose = ((rows.placed, self._extras.patients_of(rows.visit)), (rows.outside, events.patient_id[rows.outside]))
+        for kept, patient in whose:
+            key = text.constant(f"patient//{column}", len(patient))
+            self._extras.add_events(patient, rows.known_of(kept), key, value[kept])
 
     def carry_forward(self, column: str, measures: pd.DataFrame) -> None:
         """Gives each visit that lacks a weight or a height the latest that its patient had by discharge.
@@ -164,7 +209,11 @@ class Builder:
             column: weight_kg or height_cm.
             measures: patient_id, time and value. Several at one time count as their median.
         """
-        measures = measures.astype({"patient_id": "string"})
+        measures = measures.astype({"patient_id": "string"}).dropna(subset="patient_id")
+        patient = text.categorical(np.arange(len(measures)), measures.patient_id)
+        known = Known(np.full(len(measures), -1, np.int32), measures.time.to_numpy())
+        key = text.constant(f"patient//{column}", len(measures))
+        self._extras.add_events(patient, known, key, measures.value.to_numpy())
         measures = measures.groupby(["time", "patient_id"]).value.median().reset_index()
         discharges = self.visits[["patient_id", "end"]].sort_values("end").reset_index(names="visit")
         latest = pd.merge_asof(discharges, measures, left_on="end", right_on="time", by="patient_id")
@@ -188,7 +237,7 @@ class Builder:
             The records, without note concepts.
 
         Raises:
-            InputError: No visit has a code, or one has more than `data.max_codes_per_visit`.
+            InputError: Nothing could be read, or a visit has more than `data.max_codes_per_visit`.
         """
         self.settle_measures()
         pa.default_memory_pool().release_unused()
@@ -197,67 +246,87 @@ class Builder:
         self._check_codes(codes)
         labs = self._labs.pop_all()
         notes = self._notes.pop_all().sort_values(["visit", "time", "text"], ignore_index=True)
+        known = _known_columns(notes)
+        self._extras.revise("notes", _differs(known, notes.visit.to_numpy(), notes.time.to_numpy()), known)
+        extras = self._extras.finish()
+        self._check_not_empty([codes, labs, notes, extras["events"], extras["other_notes"]])
+        self._warn_about_open_visits()
         if self.reading.zones == {"local", "offset"} and not self.reading.options.timezone:
             warn("Some times have a UTC offset and some have none, and those are read as UTC. Set data.timezone.")
         return Records(
             visits=self.visits,
             codes=codes,
             labs=labs,
-            notes=notes,
-            spans=_no_spans(),
+            notes=notes.drop(columns=list(_KNOWN_COLUMNS)),
+            spans=no_spans(),
             links=pd.DataFrame({"concept": [], "code": []}, dtype="string"),
-            sources=code_rows.drop(columns="time").dropna().drop_duplicates(ignore_index=True),
+            sources=code_rows[["visit", "code", "source"]].dropna().drop_duplicates(ignore_index=True),
             dated=self.dated,
             format=format,
-            names=self._names_in_use(codes, labs),
+            names=self._names_in_use(codes, labs, extras["events"]),
             parts=parts or {},
             rows=dict(self.reading.rows),
             dropped=dict(sorted(self.reading.dropped.items())),
+            stays=self._stays,
+            timeline_only=dict(sorted(self._sorter.timeline_only.items())),
+            **extras,
         )
 
-    def _place(
-        self, events: Events, unusable: Bool[np.ndarray, " rows"], reason: str
-    ) -> tuple[Int[np.ndarray, " kept"], Float[np.ndarray, " kept"], Bool[np.ndarray, " rows"]]:
-        """Gives the kept rows' visits, the times at which they became known, and which rows are kept."""
-        visit, problems = self._placer.place(events)
-        count_dropped(self.reading, events.table, reason, unusable)
-        for problem, mask in problems.items():
-            count_dropped(self.reading, events.table, problem, mask & ~unusable)
-        kept = (visit >= 0) & ~unusable
-        visit = visit[kept]
-        discharge = self.visits.end.to_numpy()[visit]
-        time = discharge if events.time is None else events.time[kept]
-        at_discharge = np.broadcast_to(events.at_discharge, kept.shape)[kept]
-        waits_for_discharge = np.isnan(time) | (at_discharge & (time < discharge))
-        return visit, np.where(waits_for_discharge, discharge, time), kept
+    def _distinct_codes(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """Keeps each code once in a visit, at the time that it was first known. What that loses becomes events."""
+        groups = rows.groupby(["visit", "code"], observed=True)
+        codes = groups.time.min().reset_index()
+        distinct = groups.ngroup().to_numpy()
+        visit = rows.visit.to_numpy()
+        known = _known_columns(rows)
+        # A source value belongs to one row, and `codes` has no place for it.
+        is_in_codes = ~_differs(known, visit, codes.time.to_numpy()[distinct]) & rows.source.isna().to_numpy()
+        never = Known(np.full(len(codes), -1, np.int32), np.full(len(codes), np.inf))
+        self._extras.revise("codes", np.bincount(distinct[is_in_codes], minlength=len(codes)) == 0, never)
+        rest = ~is_in_codes
+        patient = self._extras.patients_of(visit[rest])
+        known_rest = Known(known.visit[rest], known.time[rest])
+        self._extras.add_events(patient, known_rest, rows.code.array[rest], None, rows.source.array[rest])
 
-    def _distinct_codes(self, code_rows: pd.DataFrame) -> pd.DataFrame:
-        """Keeps each code once in a visit, at the time that it was first known."""
-        codes = code_rows.groupby(["visit", "code"], observed=True).time.min().reset_index()
-        repeats = len(code_rows) - len(codes)
-        if repeats:
-            self.reading.dropped["codes: repeat of a code within its visit"] += repeats
+        is_repeat = pd.Series(distinct).duplicated()
+        is_copy = pd.DataFrame({"code": distinct, "time": known.time}).duplicated()
+        self._sorter.count("codes", _REPEAT, is_repeat & ~is_copy)
+        if is_copy.any():
+            self.reading.dropped[f"codes: {_REPEAT}"] += int(is_copy.sum())
         return codes
 
+    def _check_not_empty(self, tables: list[pd.DataFrame]) -> None:
+        """Visits alone make a cohort, unless there were events and none of them could be placed."""
+        if any(len(table) for table in tables) or (len(self.visits) and not self._sorter.lost):
+            return
+        message = "The cohort is empty: no patient has a code, a lab result or a note."
+        reasons = [f"{reason} ({count:,})" for reason, count in self.reading.dropped.items()]
+        if reasons:
+            message += f" Rows left out: {'; '.join(reasons)}."
+        raise InputError(message)
+
+    def _warn_about_open_visits(self) -> None:
+        if self._stays.open.any() or self._sorter.waiting:
+            warn(
+                f"{self._stays.open.sum():,} visits have no discharge, and are open. The timeline network does not see "
+                f"what is known only at discharge ({self._sorter.waiting:,} rows so far), and paper and sketch do. "
+                "Give an end to each visit that is over."
+            )
+
     def _check_codes(self, codes: pd.DataFrame) -> None:
-        if codes.empty:
-            message = "The cohort is empty: no visit has a code."
-            reasons = [f"{reason} ({count:,})" for reason, count in self.reading.dropped.items()]
-            if reasons:
-                message += f" Rows left out: {'; '.join(reasons)}."
-            raise InputError(message)
         counts = np.bincount(codes.visit)
         limit = self.reading.options.max_codes_per_visit
-        if counts.max() > limit:
+        if counts.max(initial=0) > limit:
             visit_id = self.visits.visit_id.iloc[int(counts.argmax())]
             raise InputError(
                 f"Visit {visit_id!r} has {counts.max():,} distinct codes, "
                 f"above data.max_codes_per_visit ({limit:,}). Check the visit ids, or raise the limit."
             )
 
-    def _names_in_use(self, codes: pd.DataFrame, labs: pd.DataFrame) -> dict[str, str]:
+    def _names_in_use(self, codes: pd.DataFrame, labs: pd.DataFrame, events: pd.DataFrame) -> dict[str, str]:
         used = set(codes.code.cat.categories)
         used.update(f"lab/{item}" for item in labs.item.cat.categories)
+        used.update(key.replace("lab//", "lab/").partition("=text:")[0] for key in events.key.cat.categories)
         return {key: name for key, name in sorted(self._names.items()) if key in used}
 
 
@@ -268,30 +337,15 @@ def _for_each_row(values: str | pd.Categorical | None, rows: int) -> pd.Categori
     return values
 
 
-def _text_results(words: pd.Categorical, numeric: Bool[np.ndarray, " rows"]) -> pd.Categorical:
-    """Gives the results in lower case, and missing where the row has a number or the text is no result."""
-
-    def clean(results: pd.Series) -> pd.Series:
-        return text.without_missing(results.str.lower()).mask(results.str.fullmatch(_NO_RESULT))
-
-    words = pd.Categorical.from_codes(np.where(numeric, -1, words.codes), dtype=words.dtype, validate=False)
-    return text.relabel(words, clean)
+def _as_columns(known: Known) -> dict[str, np.ndarray]:
+    return {"known_visit": known.visit, "known_time": known.time}
 
 
-def _levels(
-    value: Float[np.ndarray, " rows"], low: Float[np.ndarray, " rows"] | None, high: Float[np.ndarray, " rows"] | None
-) -> Int[np.ndarray, " rows"]:
-    """Places each value against its reference range, of which one end may be missing."""
-    level = np.full(len(value), NO_RANGE, np.int8)
-    if low is None or high is None:
-        return level
-    has_range = ~(np.isnan(low) & np.isnan(high))
-    level[~np.isnan(value) & has_range] = NORMAL
-    level[value < low] = LOW
-    level[value > high] = HIGH
-    return level
+def _known_columns(table: pd.DataFrame) -> Known:
+    return Known(table.known_visit.to_numpy(), table.known_time.to_numpy())
 
 
-def _no_spans() -> pd.DataFrame:
-    empty = np.zeros(0, np.int32)
-    return pd.DataFrame({"note": empty, "start": empty, "stop": empty, "concept": text.concatenate([])})
+def _differs(
+    known: Known, visit: Int[np.ndarray, " rows"], time: Float[np.ndarray, " rows"]
+) -> Bool[np.ndarray, " rows"]:
+    return (known.visit != visit) | (known.time != time)

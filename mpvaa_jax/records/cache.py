@@ -31,6 +31,7 @@ _PACKAGE = Path(__file__).parent.parent
 _SUFFIX = ".joblib.gz"
 _NOTES_AT_ONCE = 1 << 10
 """Pickling text makes several copies of it, so the notes are stored this many at a time."""
+_NOTE_TABLES = ("notes", "other_notes")
 _PARQUET_TABLES = ("visits", "codes", "labs", "notes", "spans", "links", "sources")
 """The tables in an entry of version 0.1, which was a folder of Parquet files and a cohort.json."""
 
@@ -157,20 +158,26 @@ def _store(path: Path, entry: _Entry) -> None:
 
 
 def _pickle(entry: _Entry, file: gzip.GzipFile) -> None:
-    """Writes everything but the notes' text, and then that text in at least one block."""
-    notes = entry.records.notes
-    without_text = dataclasses.replace(entry.records, notes=notes.assign(text=None))
-    block_starts = range(0, max(len(notes), 1), _NOTES_AT_ONCE)
-    joblib.dump((without_text, entry.messages, len(block_starts)), file)
-    for first in block_starts:
-        joblib.dump(notes.text.iloc[first : first + _NOTES_AT_ONCE], file)
+    """Writes everything but the notes' text, and then the text of each table of notes in at least one block."""
+    tables = {name: getattr(entry.records, name) for name in _NOTE_TABLES}
+    blanked = {name: notes.assign(text=None) for name, notes in tables.items()}
+    joblib.dump((dataclasses.replace(entry.records, **blanked), entry.messages), file)
+    for notes in tables.values():
+        for first in _block_starts(notes):
+            joblib.dump(notes.text.iloc[first : first + _NOTES_AT_ONCE], file)
 
 
 def _unpickle(file: gzip.GzipFile) -> _Entry:
-    without_text, messages, block_count = joblib.load(file)
-    text = pd.concat([joblib.load(file) for _ in range(block_count)])
-    records = dataclasses.replace(without_text, notes=without_text.notes.assign(text=text))
+    records, messages = joblib.load(file)
+    for name in _NOTE_TABLES:
+        notes = getattr(records, name)
+        text = pd.concat([joblib.load(file) for _ in _block_starts(notes)])
+        records = dataclasses.replace(records, **{name: notes.assign(text=text)})
     return _Entry(records, messages)
+
+
+def _block_starts(notes: pd.DataFrame) -> range:
+    return range(0, max(len(notes), 1), _NOTES_AT_ONCE)
 
 
 def _remove_entries(root: Path, name: str) -> None:

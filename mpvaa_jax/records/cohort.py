@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.base import Records
 from mpvaa_jax.records.formats import plain
 from mpvaa_jax.records.notes.concepts import add_concepts
+from mpvaa_jax.records.stays import make_stays
 from mpvaa_jax.records.tables.reading import Reading
 from mpvaa_jax.records.tables.table import Table
 
@@ -36,12 +38,12 @@ class Cohort(Records):
     def from_frames(
         cls,
         visits: pd.DataFrame,
-        codes: pd.DataFrame,
+        codes: pd.DataFrame | None = None,
         labs: pd.DataFrame | None = None,
         notes: pd.DataFrame | None = None,
         **options: Any,
     ) -> "Cohort":
-        """Makes a cohort from DataFrames that have the columns of the plain tables.
+        """Makes a cohort from DataFrames that have the columns of the plain tables. It needs codes, labs or notes.
 
         Args:
             visits: One row for each visit, with at least patient_id, visit_id and start.
@@ -54,7 +56,7 @@ class Cohort(Records):
             The cohort.
 
         Raises:
-            InputError: An option is unknown, a column is missing, a value cannot be read, or no visit has a code.
+            InputError: An option is unknown, a column is missing, a value cannot be read, or there are no events.
 
         Examples:
             >>> visits = pd.DataFrame({"patient_id": "a", "visit_id": [1, 2], "start": ["2020-01-13", "2020-03-24"]})
@@ -69,7 +71,7 @@ class Cohort(Records):
         reading = Reading(config.data)
         records = plain.read_tables(
             Table.of(visits, "visits", reading),
-            Table.of(codes, "codes", reading),
+            None if codes is None else Table.of(codes, "codes", reading),
             None if labs is None else Table.of(labs, "labs", reading),
             None if notes is None else Table.of(notes, "notes", reading),
         )
@@ -78,20 +80,23 @@ class Cohort(Records):
 
     def __repr__(self) -> str:
         kind = f"synthetic {self.format}" if self.synthetic else self.format
-        return f"Cohort({kind}: {len(self):,} patients, {self.coded.sum():,} visits, {len(self.codes):,} codes)"
+        return f"Cohort({kind}: {len(self):,} patients, {self.counted.sum():,} visits, {len(self.codes):,} codes)"
 
     def __deepcopy__(self, memo: Any) -> "Cohort":
         """Nothing changes a cohort, so scikit-learn's `clone` can share it."""
         return self
 
     def __len__(self) -> int:
-        """The number of patients who have a code."""
-        return len(np.unique(self.visit_patient[self.coded]))
+        """The number of patients."""
+        return len(self.patient_ids)
 
     @functools.cached_property
     def patient_ids(self) -> pd.Index:
-        """Every patient's id in the order of `visits`, including those who have no code."""
-        return pd.Index(self.visits.patient_id.unique(), name="patient_id")
+        """Every patient's id: those who have a visit in the order of `visits`, and then those who have none."""
+        ids = pd.Index(self.visits.patient_id.unique(), name="patient_id")
+        if self.other_patients:
+            return ids.append(pd.Index(self.other_patients, dtype=ids.dtype, name="patient_id"))
+        return ids
 
     @functools.cached_property
     def visit_patient(self) -> Int[np.ndarray, " visits"]:
@@ -105,9 +110,36 @@ class Cohort(Records):
         return np.bincount(self.codes.visit, minlength=len(self.visits)) > 0
 
     @functools.cached_property
+    def counted(self) -> Bool[np.ndarray, " visits"]:
+        """Which visits a summary counts, [visits]: those with a code if every patient has one, and otherwise all."""
+        if len(np.unique(self.visit_patient[self.coded])) == len(self):
+            return self.coded
+        return np.ones(len(self.visits), bool)
+
+    @functools.cached_property
+    def known_visits(self) -> pd.DataFrame:
+        """The rows of `visits` without hindsight, as `stays.make_stays` describes them."""
+        return make_stays(self.visits, self.visits, dated=self.dated) if self.stays is None else self.stays
+
+    @functools.cached_property
     def open(self) -> Bool[np.ndarray, " visits"]:
-        """Which visits have no discharge yet, [visits]."""
-        return np.zeros(len(self.visits), bool)
+        """Which visits have no discharge yet, [visits]. In `visits`, their end is only a stand-in."""
+        return self.known_visits["open"].to_numpy()
+
+    @functools.cached_property
+    def event_fingerprint(self) -> str:
+        """A digest of what the timeline network reads beyond the tables in `fingerprint`, in any order of rows."""
+        digests = [
+            _digest(self.known_visits.reset_index()),
+            _digest(self.events),
+            _digest(self.other_notes.drop(columns="note_id"), _NOTES_HASHED_AT_ONCE),
+            _digest(self.other_spans),
+        ]
+        for name, revisions in sorted(self.revisions.items()):
+            rows = getattr(self, name).iloc[revisions.row].drop(columns="note_id", errors="ignore")
+            rows = rows.assign(known_visit=revisions.visit.to_numpy(), known_time=revisions.time.to_numpy())
+            digests.append(_digest(rows, _NOTES_HASHED_AT_ONCE))
+        return hashlib.sha256(repr((digests, self.other_patients)).encode()).hexdigest()[:16]
 
     @functools.cached_property
     def fingerprint(self) -> dict[str, str]:
@@ -154,7 +186,31 @@ class Cohort(Records):
             sources=_keep(self.sources, "visit", kept_visits),
             spans=_keep(self.spans, "note", kept_notes),
             origin={"options": self.origin.get("options", {})},
+            **self._select_extras(self.patient_ids.isin(wanted), kept_visits),
         )
+
+    def _select_extras(
+        self, kept_patients: Bool[np.ndarray, " patients"], kept_visits: Bool[np.ndarray, " visits"]
+    ) -> dict[str, Any]:
+        """Gives the fields that only the timeline network reads, for some patients."""
+        new_visit = np.append(np.cumsum(kept_visits) - 1, -1).astype(np.int32)
+
+        def keep(table: pd.DataFrame, column: str, kept: np.ndarray) -> pd.DataFrame:
+            table = _keep(table, column, kept)
+            return table.assign(visit=new_visit[table.visit.to_numpy()])
+
+        revisions = {}
+        for name, table in self.revisions.items():
+            revisions[name] = keep(table, "row", kept_visits[getattr(self, name).visit.to_numpy()])
+        kept_others = kept_patients[len(self) - len(self.other_patients) :]
+        return {
+            "stays": self.known_visits[kept_visits].reset_index(drop=True),
+            "events": keep(self.events, "patient", kept_patients),
+            "other_notes": keep(self.other_notes, "patient", kept_patients),
+            "other_spans": _keep(self.other_spans, "note", kept_patients[self.other_notes.patient.to_numpy()]),
+            "other_patients": tuple(itertools.compress(self.other_patients, kept_others)),
+            "revisions": {name: table for name, table in revisions.items() if len(table)},
+        }
 
 
 def as_cohort(records: Records, origin: dict[str, Any]) -> Cohort:

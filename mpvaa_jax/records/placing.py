@@ -1,6 +1,7 @@
 """Finds the visit that each event belongs to."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -27,6 +28,23 @@ class Events:
     """Each row's time, or NaN, [rows]."""
     at_discharge: bool | Bool[np.ndarray, " rows"] = False
     """Where true, the time only finds the visit: like a billing code, the event is not known before discharge."""
+    awaits_admission: bool | Bool[np.ndarray, " rows"] = True
+    """Where true, such an event that has only a date may belong to a stay that begins later that day."""
+    may_be_static: bool = False
+    """Whether a row with neither a time nor a visit describes its patient from the first."""
+
+
+class Placement(NamedTuple):
+    """Where hindsight puts some events."""
+
+    visit: Int[np.ndarray, " rows"]
+    """Each event's row in the visits, or -1."""
+    patient: Int[np.ndarray, " rows"]
+    """The patient that it names, as a place among those with visits, or -1."""
+    problems: dict[str, Bool[np.ndarray, " rows"]]
+    """For each reason, which events have no visit."""
+    barred: Bool[np.ndarray, " rows"]
+    """Which events name a visit that had started, and is another patient's or of a type that the user excludes."""
 
 
 class Placer:
@@ -34,14 +52,15 @@ class Placer:
 
     Args:
         visits: patient_id, visit_id, start and end, in history order.
-        left_out: The ids of the visits that were left out, whose events get a reason of their own.
+        left_out: visit_id and barred_from of the visits that were left out, whose events get a reason of their own.
         join_hours: How far from a visit's start an event outside any visit may be, and still join it.
             With None, times are only an order, and an event must fall within a visit.
     """
 
-    def __init__(self, visits: pd.DataFrame, left_out: pd.Series, join_hours: float | None) -> None:
+    def __init__(self, visits: pd.DataFrame, left_out: pd.DataFrame, join_hours: float | None) -> None:
         self._visit_count = len(visits)
-        self._visit_ids = pd.Index(pd.concat([visits.visit_id, left_out]), dtype=object)
+        self._visit_ids = pd.Index(pd.concat([visits.visit_id, left_out.visit_id]), dtype=object)
+        self._barred_from = np.concatenate([visits.start, left_out.barred_from, [np.inf]])
         self._patient, patient_ids = pd.factorize(visits.patient_id)
         self._patient_ids = pd.Index(patient_ids, dtype=object)
         self._start = visits.start.to_numpy()
@@ -53,18 +72,19 @@ class Placer:
         ends_last = self._end == latest_end
         self._last_to_end = np.maximum.accumulate(np.where(ends_last, np.arange(len(visits)), 0))
 
-    def place(self, events: Events) -> tuple[Int[np.ndarray, " rows"], dict[str, Bool[np.ndarray, " rows"]]]:
+    def place(self, events: Events) -> Placement:
         """Finds the visits of some events.
 
         Args:
             events: The events.
 
         Returns:
-            Each event's row in the visits, or -1, [rows]. Then, for each reason, which events have no visit, [rows].
+            Where they are.
         """
         visit = _find(self._visit_ids, events.visit_id)
         patient = _find(self._patient_ids, events.patient_id)
         no_visit_id = events.visit_id.isna()
+        came_first = events.time is not None and events.time < self._barred_from[visit]
         unknown = (visit < 0) & ~no_visit_id
         left_out = visit >= self._visit_count
         visit[left_out] = _NOT_FOUND
@@ -76,12 +96,13 @@ class Placer:
         if events.time is not None and self._visit_count:
             rows = np.flatnonzero(no_visit_id & (patient >= 0) & ~np.isnan(events.time))
             visit[rows] = self._by_time(patient[rows], events.time[rows])
-        return visit, {
+        problems = {
             "unknown visit": unknown,
             "its visit was left out": left_out,
             "its visit is another patient's": wrong_patient,
             "no visit id, and no visit at its time": no_visit_id & (visit < 0),
         }
+        return Placement(visit, patient, problems, (left_out | wrong_patient) & np.logical_not(came_first))
 
     def _by_time(self, patient: Int[np.ndarray, " rows"], time: Float[np.ndarray, " rows"]) -> Int[np.ndarray, " rows"]:
         """Prefers a visit that is under way, then one that starts soon, then one that started a short while ago."""

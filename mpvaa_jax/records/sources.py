@@ -77,7 +77,7 @@ def detect_format(folder: Folder) -> str:
     if events and "subject_id" in events.columns(["subject_id"]):
         return "meds"
     raise InputError(
-        f"{folder.path} holds no data set that can be read. Expected visits and codes tables (plain), ADMISSIONS "
+        f"{folder.path} holds no data set that can be read. Expected a visits table (plain), ADMISSIONS "
         "(MIMIC-III), hosp/admissions (MIMIC-IV), data/**/*.parquet (MEDS) or visit_occurrence (OMOP)."
     )
 

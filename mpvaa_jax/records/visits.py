@@ -47,7 +47,7 @@ def join_patients(visits: pd.DataFrame, patients: pd.DataFrame, table: Table) ->
     return visits.merge(patients, on="patient_id", how="left")
 
 
-def tidy_visits(visits: pd.DataFrame, table: str, reading: Reading) -> tuple[pd.DataFrame, pd.Series]:
+def tidy_visits(visits: pd.DataFrame, table: str, reading: Reading) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Leaves out unusable visits and impossible values, and sorts the rest by patient and time.
 
     Args:
@@ -56,7 +56,8 @@ def tidy_visits(visits: pd.DataFrame, table: str, reading: Reading) -> tuple[pd.
         reading: The reading that is under way, which counts what is left out.
 
     Returns:
-        The visits with all of a cohort's visit columns, and the ids of those left out.
+        The visits with all of a cohort's visit columns. Then the visit_id of those left out, with `barred_from`, which
+        is the start of one whose type the user excludes, and otherwise infinite.
 
     Raises:
         InputError: A visit id occurs twice.
@@ -67,7 +68,9 @@ def tidy_visits(visits: pd.DataFrame, table: str, reading: Reading) -> tuple[pd.
     visits = visits.astype(_COLUMNS)
 
     unusable = _unusable(visits, table, reading)
-    left_out = visits.visit_id[unusable]
+    is_excluded = ~visits.type.isin(reading.options.visit_types) & bool(reading.options.visit_types)
+    barred_from = visits.start.where(is_excluded, np.inf)
+    left_out = pd.DataFrame({"visit_id": visits.visit_id, "barred_from": barred_from})[unusable]
     visits = visits[~unusable].copy()
     for column, (lowest, highest) in PLAUSIBLE.items():
         impossible = (visits[column] < lowest) | (visits[column] > highest)

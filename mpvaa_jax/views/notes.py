@@ -5,15 +5,17 @@ of the codes of the note's visit. The terms on each side of a code's mentions ar
 raw features of eq. 2.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Int
 
-from mpvaa_jax.arrays import pair_keys, spans
+from mpvaa_jax.arrays import pair_keys, spans, split_pair_keys
 from mpvaa_jax.config import ViewsConfig
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.notes.words import STOP_WORDS, Matcher, Words, blocks
@@ -26,12 +28,20 @@ _NO_TERM = rf"\d.*|{STOP_WORDS}"
 """A pattern of the words that are no terms: those that start with a digit, and stop words."""
 
 
+class _Notes(NamedTuple):
+    """Some notes, in the order of their patients."""
+
+    text: pd.Series
+    patient: Int[np.ndarray, " notes"]
+    spans: pd.DataFrame
+
+
 @dataclass(frozen=True)
 class _Block:
     """Some notes, word by word."""
 
     note: Int[np.ndarray, " words"]
-    """Each word's row in `cohort.notes`."""
+    """Each word's note."""
     term: pd.Categorical
     """The concept that covers each word, else the word itself; missing where it is no feature."""
     matches: pd.DataFrame
@@ -44,10 +54,10 @@ def _plain_terms(words: Words) -> pd.Categorical:
     return text.categorical(words.word, spellings.mask(spellings.str.fullmatch(_NO_TERM)))
 
 
-def _annotations(cohort: Cohort, words: Words, first_note: int, note_count: int) -> pd.DataFrame:
+def _annotations(note_spans: pd.DataFrame, words: Words, first_note: int, note_count: int) -> pd.DataFrame:
     """Gives the cohort's own spans in a block of notes, with the columns of `_Block.matches`."""
-    first_span, stop_span = cohort.spans.note.searchsorted([first_note, first_note + note_count])
-    block_spans = cohort.spans.iloc[first_span:stop_span]
+    first_span, stop_span = note_spans.note.searchsorted([first_note, first_note + note_count])
+    block_spans = note_spans.iloc[first_span:stop_span]
     # A span counts words from the start of its note, and a match from the start of the block.
     first_word = words.text_starts(note_count)[block_spans.note.to_numpy() - first_note]
     columns = {
@@ -67,18 +77,40 @@ def _with_concepts(terms: pd.Categorical, matches: pd.DataFrame) -> pd.Categoric
     return text.choose(covering_match >= 0, concepts, terms)
 
 
-def _read_blocks(cohort: Cohort, phrases: list[str], annotated: bool) -> Iterator[_Block]:
+def _visit_notes(cohort: Cohort) -> _Notes:
+    return _Notes(cohort.notes.text, cohort.visit_patient[cohort.notes.visit.to_numpy()], cohort.spans)
+
+
+def _every_note(cohort: Cohort) -> tuple[_Notes, Int[np.ndarray, " notes"]]:
+    """Merges `cohort.notes` and `other_notes`, and gives each note's row when the second follows the first."""
+    notes = _visit_notes(cohort)
+    if cohort.other_notes.empty:
+        return notes, np.arange(len(notes.text))
+    patient = np.concatenate([notes.patient, cohort.other_notes.patient.to_numpy()])
+    order = np.argsort(patient, kind="stable")
+    texts = pd.concat([notes.text, cohort.other_notes.text]).iloc[order]
+    other_spans = cohort.other_spans.assign(note=cohort.other_spans.note + len(notes.text))
+    note_spans = pd.concat([notes.spans, other_spans], ignore_index=True)
+    note_spans["note"] = np.argsort(order)[note_spans.note.to_numpy()]
+    return _Notes(texts, patient[order], note_spans.sort_values("note", kind="stable")), order
+
+
+@functools.lru_cache(maxsize=2)
+def _matcher(phrases: tuple[str, ...]) -> tuple[Matcher, np.ndarray]:
+    """Gives a matcher and each phrase's term. They are kept, as making them takes longer than reading a patient."""
+    return Matcher(list(phrases)), np.array([_CONCEPT + phrase for phrase in phrases], object)
+
+
+def _read_blocks(notes: _Notes, phrases: list[str], annotated: bool) -> Iterator[_Block]:
     """Reads the notes a few megabytes at a time. All the notes of a patient are in one block."""
-    matcher = Matcher(phrases)
-    phrase_concepts = (_CONCEPT + pd.Series(phrases, dtype="string")).to_numpy(object)
-    note_patient = cohort.visit_patient[cohort.notes.visit.to_numpy()]
-    for first_note, texts in blocks(cohort.notes.text, note_patient):
+    matcher, phrase_concepts = _matcher(tuple(phrases))
+    for first_note, texts in blocks(notes.text, notes.patient):
         words = Words.of(texts)
         matches = matcher.find(words)
         matches["concept"] = phrase_concepts[matches.pop("phrase")]
         if annotated:
             # Only the cohort's own concepts are terms. The dictionary's phrases still count as mentions.
-            annotations = _annotations(cohort, words, first_note, len(texts))
+            annotations = _annotations(notes.spans, words, first_note, len(texts))
             no_terms = text.categorical(np.full(len(words.word), -1), [])
             terms = _with_concepts(no_terms, annotations)
             matches = pd.concat([matches, annotations], ignore_index=True)
@@ -87,12 +119,11 @@ def _read_blocks(cohort: Cohort, phrases: list[str], annotated: bool) -> Iterato
         yield _Block(words.text + first_note, terms, matches)
 
 
-def _count_patients(cohort: Cohort, block: _Block, training: Bool[np.ndarray, " visits"]) -> dict[str, int]:
+def _count_patients(notes: _Notes, block: _Block, training: Bool[np.ndarray, " notes"]) -> dict[str, int]:
     """Counts the training patients who have each term of a block."""
-    note_visit = cohort.notes.visit.to_numpy()
     term_names = block.term.categories.tolist()
-    is_counted = training[note_visit[block.note]] & (block.term.codes >= 0)
-    patient = cohort.visit_patient[note_visit[block.note[is_counted]]]
+    is_counted = training[block.note] & (block.term.codes >= 0)
+    patient = notes.patient[block.note[is_counted]].astype(np.int64)
     # Each pair of a patient and a term gets one number, whose remainder is the term.
     base = max(len(term_names), 1)
     pairs = pd.unique(patient * base + block.term.codes[is_counted])
@@ -101,7 +132,11 @@ def _count_patients(cohort: Cohort, block: _Block, training: Bool[np.ndarray, " 
 
 
 def fit(
-    cohort: Cohort, training: Bool[np.ndarray, " visits"], phrases: list[str], config: ViewsConfig
+    cohort: Cohort,
+    training: Bool[np.ndarray, " visits"],
+    phrases: list[str],
+    config: ViewsConfig,
+    training_patients: Bool[np.ndarray, " patients"] | None = None,
 ) -> dict[str, int]:
     """Chooses the view's features: the terms that the most training patients have in their notes.
 
@@ -110,16 +145,50 @@ def fit(
         training: Which visits are those of training patients, [visits].
         phrases: The phrases to read as concepts.
         config: The settings, of which `min_term_patients` and `max_terms` are read.
+        training_patients: Which patients are for training, [patients]. If it is given, it takes the place of
+            `training`, and notes outside visits count too.
 
     Returns:
         The terms, sorted by name, each with its number of training patients.
     """
+    if training_patients is None:
+        notes = _visit_notes(cohort)
+        is_training = training[cohort.notes.visit.to_numpy()]
+    else:
+        notes, _ = _every_note(cohort)
+        is_training = training_patients[notes.patient]
     patient_counts = Counter[str]()
-    for block in _read_blocks(cohort, phrases, annotated=len(cohort.spans) > 0):
-        patient_counts.update(_count_patients(cohort, block, training))
+    for block in _read_blocks(notes, phrases, annotated=len(notes.spans) > 0):
+        patient_counts.update(_count_patients(notes, block, is_training))
     common = [term for term, patients in patient_counts.items() if patients >= config.min_term_patients]
     common.sort(key=lambda term: (-patient_counts[term], term))
     return {term: patient_counts[term] for term in sorted(common[: config.max_terms])}
+
+
+def terms_by_note(
+    cohort: Cohort, features: list[str], phrases: list[str], *, annotated: bool
+) -> tuple[Int[np.ndarray, " pairs"], Int[np.ndarray, " pairs"]]:
+    """Finds the distinct terms of every note, inside a visit or not.
+
+    Args:
+        cohort: The records.
+        features: The terms to look for.
+        phrases: The phrases to read as concepts.
+        annotated: Whether the terms are the cohort's own concepts, and not words and phrases.
+
+    Returns:
+        Pairs of a note and a place in `features`, each [pairs]. The notes are numbered through `cohort.notes`
+        and on through `cohort.other_notes`.
+    """
+    notes, row = _every_note(cohort)
+    places = {term: place for place, term in enumerate(features)}
+    pairs = [np.zeros(0, np.int64)]
+    for block in _read_blocks(notes, phrases, annotated):
+        term_feature = np.array([places.get(term, -1) for term in block.term.categories.tolist()], np.int64)
+        feature = text.per_row(block.term, term_feature, -1)
+        is_feature = feature >= 0
+        pairs.append(pd.unique(pair_keys(row[block.note[is_feature]], feature[is_feature])))
+    return split_pair_keys(np.concatenate(pairs))
 
 
 def _concept_codes(dictionary: dict[str, list[int]], links: pd.DataFrame) -> pd.DataFrame:
@@ -143,8 +212,8 @@ def _find_mentions(
     start = candidates.start.to_numpy()
     stop = candidates.stop.to_numpy()
     keys = pair_keys(note_visit[block.note[start]], candidates.code.to_numpy())
-    token = np.minimum(np.searchsorted(token_keys, keys), len(token_keys) - 1)
-    visit_has_code = token_keys[token] == keys
+    token = np.searchsorted(token_keys, keys)
+    visit_has_code = np.append(token_keys, -1)[token] == keys
     return token[visit_has_code], start[visit_has_code], stop[visit_has_code]
 
 
@@ -206,7 +275,7 @@ def encode(
 
     terms = [Facts.empty(visit_count)]
     contexts = [Facts.empty(token_count)]
-    for block in _read_blocks(cohort, list(dictionary), annotated):
+    for block in _read_blocks(_visit_notes(cohort), list(dictionary), annotated):
         word_feature = text.per_row(block.term, features.get_indexer(block.term.categories), -1)
         terms.append(Facts.of(note_visit[block.note], word_feature, note_time[block.note], visit_count))
 

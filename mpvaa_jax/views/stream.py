@@ -36,7 +36,8 @@ class Stream:
         value: Its number, or NaN, [events].
         visit: Its row of `cohort.visits`, or -1 if it is outside every visit, [events].
         tie: `visit` if that visit starts just as the event becomes known, and otherwise -1, [events]. It keeps the
-            second of two visits on one day out of a history that ends with the first.
+            second of two visits on one day out of a history that ends with the first. Visits that start together swap
+            their numbers where that is needed to order them without knowing when they will end.
     """
 
     keys: list[str]

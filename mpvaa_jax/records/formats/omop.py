@@ -53,13 +53,13 @@ def read_folder(folder: Folder) -> Records:
     """Reads an OMOP data set. A code is its standard concept, or its source value where it has none.
 
     Args:
-        folder: A folder with at least person, visit_occurrence and one table of codes.
+        folder: A folder with at least person and visit_occurrence.
 
     Returns:
         The records.
 
     Raises:
-        InputError: A table or a column is missing, a value cannot be read, or no visit has a code.
+        InputError: A table or a column is missing, a value cannot be read, or the cohort is empty.
     """
     builder = _start_builder(folder)
     for code_table in _CODE_TABLES:
@@ -139,11 +139,13 @@ def _read_patients(table: Table) -> pd.DataFrame:
 
 def _read_visits(table: Table) -> pd.DataFrame:
     def convert(chunk: Chunk) -> dict[str, object]:
+        start = _times(chunk, "visit_start")
+        has_ends = "visit_end_date" in chunk or "visit_end_datetime" in chunk
         return {
             "patient_id": chunk.required_ids("person_id"),
             "visit_id": chunk.required_ids("visit_occurrence_id"),
-            "start": _times(chunk, "visit_start"),
-            "end": _times(chunk, "visit_end", end_of_day=True),
+            "start": start,
+            "end": _times(chunk, "visit_end", end_of_day=True) if has_ends else start,
             "type": text.relabel(chunk.ids("visit_concept_id"), lambda ids: ids.map(_VISIT_TYPES)),
         }
 
@@ -264,6 +266,7 @@ def _read_names(records: Records, table: Table | None) -> dict[str, str]:
         return {}
     keys = [key for key in records.codes.code.cat.categories if "/OMOP/" in key]
     keys += [f"lab/{item}" for item in records.labs.item.cat.categories]
+    keys += [key for key in records.events.key.cat.categories if "/OMOP/" in key]
     concept_by_key = {key: key.split("/")[-1] for key in keys}
     name_by_concept: dict[str, str] = {}
     for chunk in table.chunks(["concept_id", "concept_name"]):

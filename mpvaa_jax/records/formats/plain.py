@@ -24,23 +24,23 @@ def read_folder(folder: Folder) -> Records:
     """Reads a folder of plain tables.
 
     Args:
-        folder: A folder with visits and codes, and perhaps labs and notes.
+        folder: A folder with visits, and at least one of codes, labs and notes.
 
     Returns:
         The records.
 
     Raises:
-        InputError: A table or a column is missing, a value cannot be read, or no visit has a code.
+        InputError: A table or a column is missing, a value cannot be read, or the cohort is empty.
     """
-    return read_tables(folder.require("visits"), folder.require("codes"), folder.find("labs"), folder.find("notes"))
+    return read_tables(folder.require("visits"), folder.find("codes"), folder.find("labs"), folder.find("notes"))
 
 
-def read_tables(visits: Table, codes: Table, labs: Table | None, notes: Table | None) -> Records:
+def read_tables(visits: Table, codes: Table | None, labs: Table | None, notes: Table | None) -> Records:
     """Reads plain tables, from files or from DataFrames. They must share one `Reading`.
 
     Args:
         visits: The table of visits. If its starts are plain numbers, all times only give an order.
-        codes: The table of codes.
+        codes: The table of codes, if there is one.
         labs: The table of lab results, if there is one.
         notes: The table of notes, if there is one.
 
@@ -48,10 +48,13 @@ def read_tables(visits: Table, codes: Table, labs: Table | None, notes: Table | 
         The records.
 
     Raises:
-        InputError: A column is missing, a value cannot be read, or no visit has a code.
+        InputError: There are only visits, a column is missing, a value cannot be read, or the cohort is empty.
     """
+    if codes is None and labs is None and notes is None:
+        raise InputError("There is no codes table, no labs table and no notes table. The visits need at least one.")
     builder = _start_builder(visits)
-    _add_codes(builder, codes)
+    if codes is not None:
+        _add_codes(builder, codes)
     if labs is not None:
         _add_labs(builder, labs)
     if notes is not None:
@@ -72,7 +75,7 @@ def _start_builder(table: Table) -> Builder:
             "patient_id": chunk.required_ids("patient_id"),
             "visit_id": chunk.required_ids("visit_id"),
             "start": read_times("start"),
-            "end": read_times("end"),
+            "end": read_times("end" if "end" in chunk else "start"),
             "gender": genders(chunk, "gender"),
             "type": one_of(chunk, "type", _VISIT_TYPES, "inpatient, emergency or outpatient"),
             "died": chunk.flags("died"),

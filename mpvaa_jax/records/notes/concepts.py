@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from mpvaa_jax.errors import InputError, warn
-from mpvaa_jax.records.base import Records
+from mpvaa_jax.records.base import Records, no_spans
 from mpvaa_jax.records.notes.annotations import read_annotations
 from mpvaa_jax.records.notes.lexicons import read_lexicon
 from mpvaa_jax.records.notes.words import Matcher, Words, blocks, word_starts
@@ -33,17 +33,19 @@ def add_concepts(records: Records, reading: Reading) -> Records:
     options = reading.options
     if not (options.lexicon or options.annotations):
         return records
-    if records.notes.empty:
+    has_notes = len(records.notes) or len(records.other_notes)
+    if not has_notes:
         warn("data.lexicon or data.annotations is set, but the cohort has no notes.")
     if options.lexicon:
         terms, links = read_lexicon(Path(options.lexicon), records.codes.code.cat.categories, reading)
         records = dataclasses.replace(records, links=links)
         if not options.annotations:
-            records = dataclasses.replace(records, spans=_match_terms(records, terms))
+            spans = _match_terms(records.notes, terms)
+            records = dataclasses.replace(records, spans=spans, other_spans=_match_terms(records.other_notes, terms))
     if options.annotations:
         annotations = read_annotations(Path(options.annotations), reading)
         records = with_character_spans(records, annotations, "annotations", reading)
-    if len(records.notes) and records.spans.empty:
+    if has_notes and records.spans.empty and records.other_spans.empty:
         raise InputError(
             f"{options.annotations or options.lexicon} marks no concept in any note. Check its terms or note ids."
         )
@@ -60,36 +62,41 @@ def with_character_spans(records: Records, annotations: pd.DataFrame, table: str
         reading: The reading that is under way, which counts the annotations that cannot be used.
 
     Returns:
-        The records with these `spans`.
+        The records with these `spans` and `other_spans`.
 
     Raises:
         InputError: Two annotated notes have the same id.
     """
     if annotations.empty:
         return records
-    note = _annotated_notes(records, annotations)
-    usable = note.notna() & annotations.notna().all(axis=1)
-    reading.dropped[f"{table}: unknown note, or no concept or position"] += int((~usable).sum())
-
-    frames = []
-    for number, note_annotations in annotations[usable].groupby(note[usable].astype(int)):
-        spans = _word_spans(number, records.notes.text.iloc[number], note_annotations)
-        reading.dropped[f"{table}: position outside its note"] += len(note_annotations) - len(spans)
-        frames.append(spans)
-    reading.dropped = +reading.dropped  # A Counter's unary plus removes the reasons that counted no row.
-    return dataclasses.replace(
-        records, spans=_spans_table(frames, records), dropped=dict(sorted(reading.dropped.items()))
-    )
-
-
-def _annotated_notes(records: Records, annotations: pd.DataFrame) -> pd.Series:
-    """Gives each annotation's row in the notes, or NaN."""
     note_ids = records.notes.note_id.astype("string")
-    annotated_ids = note_ids[note_ids.isin(annotations.note_id)].dropna()
-    if annotated_ids.duplicated().any():
+    if note_ids[note_ids.isin(annotations.note_id)].dropna().duplicated().any():
         raise InputError("Annotations need each note to have its own id. Add a note_id column to the notes.")
+    is_whole = annotations.notna().all(axis=1)
+    note = _annotated_notes(records.notes, annotations).where(is_whole)
+    other_note = _annotated_notes(records.other_notes, annotations).where(is_whole & note.isna())
+    reading.dropped[f"{table}: unknown note, or no concept or position"] += int((note.isna() & other_note.isna()).sum())
+
+    def spans_of(notes: pd.DataFrame, row: pd.Series) -> pd.DataFrame:
+        frames = []
+        for number, note_annotations in annotations[row.notna()].groupby(row.dropna().astype(int)):
+            spans = _word_spans(number, notes.text.iloc[number], note_annotations)
+            reading.dropped[f"{table}: position outside its note"] += len(note_annotations) - len(spans)
+            frames.append(spans)
+        return _spans_table(frames)
+
+    spans = spans_of(records.notes, note)
+    other_spans = spans_of(records.other_notes, other_note)
+    reading.dropped = +reading.dropped  # A Counter's unary plus removes the reasons that counted no row.
+    dropped = dict(sorted(reading.dropped.items()))
+    return dataclasses.replace(records, spans=spans, other_spans=other_spans, dropped=dropped)
+
+
+def _annotated_notes(notes: pd.DataFrame, annotations: pd.DataFrame) -> pd.Series:
+    """Gives each annotation's row in the notes, or NaN unless exactly one has its id."""
+    note_ids = notes.note_id.astype("string")
     note_by_id = pd.Series(note_ids.index, index=note_ids)
-    return annotations.note_id.map(note_by_id[~note_ids.duplicated().to_numpy()])
+    return annotations.note_id.map(note_by_id[~note_ids.duplicated(keep=False).to_numpy()])
 
 
 def _word_spans(note: int, body: str, annotations: pd.DataFrame) -> pd.DataFrame:
@@ -102,12 +109,14 @@ def _word_spans(note: int, body: str, annotations: pd.DataFrame) -> pd.DataFrame
     return spans[starts_inside & (stop > start)]
 
 
-def _match_terms(records: Records, terms: pd.DataFrame) -> pd.DataFrame:
+def _match_terms(notes: pd.DataFrame, terms: pd.DataFrame) -> pd.DataFrame:
     """Searches the notes for a lexicon's terms, and gives the spans."""
+    if notes.empty:
+        return no_spans()
     matcher = Matcher(terms.term)
     concepts = terms.concept.to_numpy(object)
     frames = []
-    for first_note, texts in blocks(records.notes.text, records.notes.visit.to_numpy()):
+    for first_note, texts in blocks(notes.text, np.arange(len(notes))):
         words = Words.of(texts)
         matches = matcher.find(words)
         note = words.text[matches.start]
@@ -119,13 +128,13 @@ def _match_terms(records: Records, terms: pd.DataFrame) -> pd.DataFrame:
             "concept": concepts[matches.phrase],
         }
         frames.append(pd.DataFrame(columns))
-    return _spans_table(frames, records)
+    return _spans_table(frames)
 
 
-def _spans_table(frames: list[pd.DataFrame], records: Records) -> pd.DataFrame:
-    """Joins spans into one sorted table without repeats. With no frames, the records keep their own."""
+def _spans_table(frames: list[pd.DataFrame]) -> pd.DataFrame:
+    """Joins spans into one sorted table without repeats."""
     if not frames:
-        return records.spans
+        return no_spans()
     spans = pd.concat(frames).drop_duplicates()
     spans = spans.sort_values(["note", "start", "stop", "concept"], ignore_index=True)
     concept = text.categorical(np.arange(len(spans)), spans.concept)

@@ -14,13 +14,13 @@ class Meaning(NamedTuple):
     """What the events with one MEDS code are."""
 
     role: str
-    """A kind of code, or lab, note, weight_kg, height_cm, admission, discharge, birth, death, gender or drop."""
+    """A kind of code, or lab, note, event, weight_kg, height_cm, admission, discharge, birth, death, gender or drop."""
     code: str | None = None
     """The code, the lab item, a measure's unit in kg or cm, a visit's type, a gender, or why the event is dropped."""
     system: str | None = None
     """The coding system, if it is known."""
     name: str | None = None
-    """A drug's name as it was written."""
+    """A drug's name as it was written, or why an event is neither a code nor a lab."""
 
 
 class _Rule(NamedTuple):
@@ -50,8 +50,8 @@ _RULES = (
     _Rule("RXNORM EXTENSION/", "medication", "RXNORM"),
     _Rule("LOINC/", "lab"),
     _Rule("LAB//", "lab"),
-    _Rule("PROCEDURE//START//", "drop"),
-    _Rule("PROCEDURE//END//", "drop"),
+    _Rule("PROCEDURE//START//", "event"),
+    _Rule("PROCEDURE//END//", "event"),
     _Rule("DIAGNOSIS//", "diagnosis"),
     _Rule("PROCEDURE//", "procedure"),
     _Rule("NOTE", "note"),
@@ -66,6 +66,10 @@ _WHOLE_CODES = {
     "SUBJECT_WEIGHT_AT_INFUSION//KG": Meaning("weight_kg", "1"),
 }
 _NOT_GIVEN = re.compile(r"^not\b|^hold\b|not done$", re.IGNORECASE)
+_SAYS_DEATH = re.compile(r"(?<![A-Z])(?:DEATH|DEAD|DIED|DECEASED|EXPIRED?|MORTALITY|DOD)(?![A-Z])")
+_BILLED_PREFIXES = ("DRG", "HCPCS")
+BILLED = "billed"
+"""The system of the events without a rule that come from billing."""
 _LONGEST_SHOWN_PREFIX = 40
 
 
@@ -122,12 +126,22 @@ def _interpret(code: str, rules: tuple[_Rule, ...]) -> Meaning:
     if upper in _WHOLE_CODES:
         return _WHOLE_CODES[upper]
     prefix, _, _ = code.partition("/")
-    return Meaning("drop", f"no rule for prefix {prefix[:_LONGEST_SHOWN_PREFIX]}")
+    return _other_event(code, prefix[:_LONGEST_SHOWN_PREFIX])
+
+
+def _other_event(code: str, prefix: str) -> Meaning:
+    """Keeps an event under its own code, unless that may give away a death."""
+    if _SAYS_DEATH.search(code.upper()):
+        return Meaning("drop", "names a death")
+    system = BILLED if prefix.upper() in _BILLED_PREFIXES else None
+    return Meaning("event", code, system, f"no rule for prefix {prefix}")
 
 
 def _apply_rule(code: str, rule: _Rule) -> Meaning:
     if rule.role == "drop":
         return Meaning("drop", f"prefix {rule.prefix.strip('/')} is not used")
+    if rule.role == "event":
+        return _other_event(code, rule.prefix.strip("/"))
     if rule.role == "admission":
         return Meaning("admission", "inpatient")
     rest = code[len(rule.prefix) :].strip("/") or code

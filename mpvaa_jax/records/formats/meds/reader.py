@@ -20,7 +20,9 @@ from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.chunks import Chunk
 from mpvaa_jax.records.tables.table import Folder, Table
 
-_BILLING_SYSTEMS = ["ICD9", "ICD10"]
+_EVENT = "event/MEDS/"
+_TWO_NUMBERS = r"^(\d+(?:\.\d+)?) ?/ ?(\d+(?:\.\d+)?)$"
+"""A blood pressure, such as 120/80."""
 _NO_COLUMN = ""
 """A name that no table has, which reads as missing values."""
 
@@ -45,7 +47,7 @@ def read_folder(folder: Folder) -> Records:
         The records.
 
     Raises:
-        InputError: A table or a column is missing, a value cannot be read, or no visit has a code.
+        InputError: A table or a column is missing, a value cannot be read, or the cohort is empty.
     """
     table = folder.require("data")
     (visit_column,) = table.pick(["hadm_id", "visit_id", "visit_occurrence_id"])
@@ -90,12 +92,41 @@ def _add_events(builder: Builder, chunk: Chunk, meanings: RowMeanings, visit_col
     notes = with_role("note")
     builder.add_notes(notes.events, notes.events.visit_id, notes.rows.strings("text_value"))
 
+    is_other = np.asarray(meanings.role == "event")
+    for reason in meanings.name[is_other].unique():
+        others = _select(chunk, meanings, is_other & np.asarray(meanings.name == reason), visit_column)
+        _add_other_events(builder, others, reason)
+
+
+def _add_other_events(builder: Builder, others: _Selection, reason: str) -> None:
+    """Adds events that have no rule. One that holds two numbers becomes two, whose keys end in //1 and //2."""
+    value, words = _results(others.rows)
+    pairs = text.labels(words).str.extract(_TWO_NUMBERS).astype(float)
+    first = text.per_row(words, pairs[0], np.nan)
+    second = text.per_row(words, pairs[1], np.nan)
+    is_pair = ~np.isnan(first)
+
+    def keys(ending: str) -> pd.Categorical:
+        return text.relabel(others.code, lambda codes: _EVENT + codes + ending)
+
+    first_key = text.choose(is_pair, keys("//1"), keys(""))
+    second_key = text.choose(is_pair, keys("//2"), text.constant(None, len(value)))
+    builder.add_other_events(others.events, [first_key, second_key], [np.where(is_pair, first, value), second], reason)
+
 
 def _select(chunk: Chunk, meanings: RowMeanings, mask: Bool[np.ndarray, " rows"], visit_column: str) -> _Selection:
-    """Takes the masked rows. Diagnoses and ICD codes come from billing, so they are not known before discharge."""
+    """Takes the masked rows. A diagnosis with a visit id and no admission yet is an outpatient's, and does not wait."""
     rows = chunk.where(mask)
-    billed = np.asarray(meanings.role[mask] == "diagnosis") | meanings.system[mask].isin(_BILLING_SYSTEMS)
-    events = Events(rows.table, rows.ids(visit_column), rows.ids("subject_id"), rows.times("time"), billed)
+    visit_id = rows.ids(visit_column)
+    events = Events(
+        rows.table,
+        visit_id,
+        rows.ids("subject_id"),
+        rows.times("time"),
+        at_discharge=meanings.billed[mask],
+        awaits_admission=~meanings.is_diagnosis[mask] | visit_id.isna(),
+        may_be_static=True,
+    )
     return _Selection(rows, events, meanings.code[mask])
 
 
@@ -117,6 +148,7 @@ def _add_names(builder: Builder, table: Table | None) -> None:
         meanings = meanings_table(interpret(str(code)) for code in chunk.text("code"))
         keys = code_keys(meanings.role, meanings.system, meanings.code)
         keys = keys.mask(meanings.role == "lab", "lab/" + meanings.code)
+        keys = keys.mask(meanings.role == "event", _EVENT + meanings.code)
         descriptions = pd.Series(chunk.text("description")).astype("string")
         builder.add_names(keys, descriptions.map(_first_line, na_action="ignore"))
 

@@ -1,14 +1,19 @@
 """Streams MEDS events together with what their codes mean."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
-from mpvaa_jax.records.formats.meds.meanings import Meaning, interpreter
+from mpvaa_jax.records.formats.meds.meanings import BILLED, Meaning, interpreter
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.chunks import Chunk
 from mpvaa_jax.records.tables.table import Table
+
+_BILLING_SYSTEMS = ["ICD9", "ICD10", BILLED]
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,16 @@ class RowMeanings:
     code: pd.Categorical
     system: pd.Categorical
     name: pd.Categorical
+
+    @functools.cached_property
+    def is_diagnosis(self) -> Bool[np.ndarray, " rows"]:
+        """Which rows are diagnoses, [rows]."""
+        return np.asarray(self.role == "diagnosis")
+
+    @functools.cached_property
+    def billed(self) -> Bool[np.ndarray, " rows"]:
+        """Which rows come from billing, and so are not known before discharge, [rows]."""
+        return self.is_diagnosis | self.system.isin(_BILLING_SYSTEMS)
 
 
 def meanings_table(meanings: Iterable[Meaning]) -> pd.DataFrame:

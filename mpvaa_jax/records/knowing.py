@@ -1,0 +1,144 @@
+"""Finds when each event became known, by rules that look at no later row of the files."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int
+
+from mpvaa_jax.arrays import time_keys
+from mpvaa_jax.records.base import FROM_THE_FIRST
+from mpvaa_jax.records.placing import Events, Placement
+from mpvaa_jax.records.stays import tie_ranks
+from mpvaa_jax.records.tables.dates import DAY
+
+LAST_MOMENT_OF_DAY = DAY - 1e-3
+"""In seconds after midnight."""
+
+
+class Known(NamedTuple):
+    """When some events became known, and in which visit."""
+
+    visit: Int[np.ndarray, " rows"]
+    """Each event's row in the visits, or -1."""
+    time: Float[np.ndarray, " rows"]
+    """Infinite while it waits for a discharge, `FROM_THE_FIRST` if it is static, and NaN if nothing tells."""
+
+
+class _Spans:
+    """Stretches of patients' time, one for each visit whose `start` is not NaN. Of two alike, the higher rank wins."""
+
+    def __init__(
+        self,
+        patient: Int[np.ndarray, " visits"],
+        start: Float[np.ndarray, " visits"],
+        end: Float[np.ndarray, " visits"],
+        rank: Int[np.ndarray, " visits"],
+    ) -> None:
+        order = np.lexsort((rank, start, patient))
+        order = order[~np.isnan(start[order])]
+        self._keys = time_keys(patient[order], start[order])
+        ends_last = end[order] == pd.Series(end[order]).groupby(patient[order]).cummax().to_numpy()
+        last_to_end = np.maximum.accumulate(np.where(ends_last, np.arange(len(order)), 0))
+        # One more span, which is nobody's, answers the searches that run off either end.
+        self._last_to_end = np.append(last_to_end, -1)
+        self._visit = np.append(order, -1)
+        self._patient = np.append(patient[order], -1)
+        self._start = np.append(start[order], np.nan)
+        self._end = np.append(end[order], np.nan)
+
+    def holding(self, patient: Int[np.ndarray, " rows"], time: Float[np.ndarray, " rows"]) -> Int[np.ndarray, " rows"]:
+        """Gives the visit that is under way at each time, or -1. The latest to start is preferred."""
+        latest = np.searchsorted(self._keys, time_keys(patient, time), side="right") - 1
+        span = np.where(self._end[latest] >= time, latest, self._last_to_end[latest])
+        return np.where((self._patient[span] == patient) & (self._end[span] >= time), self._visit[span], -1)
+
+    def starting(
+        self, patient: Int[np.ndarray, " rows"], after: Float[np.ndarray, " rows"], by: Float[np.ndarray, " rows"]
+    ) -> Int[np.ndarray, " rows"]:
+        """Gives the first visit that starts between two times, or -1."""
+        span = np.searchsorted(self._keys, time_keys(patient, after), side="right")
+        return np.where((self._patient[span] == patient) & (self._start[span] <= by), self._visit[span], -1)
+
+
+class Knowledge:
+    """Says when events became known.
+
+    Args:
+        visits: patient_id and visit_id, in history order.
+        stays: What `make_stays` gives.
+        dated: Whether times are seconds since 1970, and not only an order.
+        inferred: Whether the visits were inferred from events, so that an id alone does not announce a stay.
+    """
+
+    def __init__(self, visits: pd.DataFrame, stays: pd.DataFrame, *, dated: bool, inferred: bool) -> None:
+        start = stays.start.to_numpy()
+        admitted = stays.admitted.to_numpy()
+        settled = stays.settled.to_numpy()
+        patient, _ = pd.factorize(visits.patient_id)
+        self._dated = dated
+        self._stays = _Spans(patient, admitted, settled, tie_ranks(visits.visit_id, settled != admitted))
+        self._starts = _Spans(patient, start, start, np.arange(len(stays)) + stays["shift"].to_numpy())
+        # Visit -1 picks the last entry of each of these.
+        self._start = np.append(start, np.nan)
+        self._settled = np.append(settled, np.nan)
+        self._open = np.append(stays.open.to_numpy(), False)
+        self._bills_from = np.append(admitted if inferred else np.full(len(stays), -np.inf), np.nan)
+
+    def of(self, events: Events, placement: Placement) -> Known:
+        """Times some events.
+
+        Args:
+            events: The events.
+            placement: Where hindsight puts them.
+
+        Returns:
+            Their visits and times.
+        """
+        has_visit_id = ~events.visit_id.isna()
+        has_patient = ~events.patient_id.isna()
+        written = np.full(len(has_patient), np.nan) if events.time is None else events.time
+        untimed = np.isnan(written)
+        visit = np.where(has_visit_id, placement.visit, -1)
+        # A row that names no patient is nobody's until its visit starts.
+        time = np.where(has_patient, written, np.maximum(written, self._start[visit]))
+
+        awaited = np.where(untimed, visit, -1)
+        billed = np.flatnonzero(events.at_discharge & ~np.isnan(time))
+        awaited[billed], time[billed] = self._billing(events, placement, billed, written[billed])
+        waits = awaited >= 0
+        time[waits] = np.fmax(written[waits], self._settled[awaited[waits]])
+        visit[waits] = awaited[waits]
+
+        by_time = np.flatnonzero(~has_visit_id & ~waits & ~np.isnan(time) & (placement.patient >= 0))
+        visit[by_time] = self._visit_at(placement.patient[by_time], time[by_time], placement.visit[by_time])
+        visit[(time < self._start[visit]) | (waits & self._open[visit])] = -1
+        if events.may_be_static:
+            time[untimed & has_patient & ~has_visit_id] = FROM_THE_FIRST
+        time[placement.barred] = np.nan
+        return Known(visit.astype(np.int32), time)
+
+    def _billing(
+        self, events: Events, placement: Placement, rows: Int[np.ndarray, " rows"], time: Float[np.ndarray, " rows"]
+    ) -> tuple[Int[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
+        """Gives the stay whose discharge each billed row waits for, or -1, and its time if there is none.
+
+        A row that has only a date may belong to a stay that begins later that day, so it waits to see.
+        """
+        may_wait: Bool[np.ndarray, " rows"] = np.broadcast_to(events.awaits_admission, len(placement.visit))[rows]
+        latest = np.where(may_wait & self._dated & (time % DAY == 0), time + LAST_MOMENT_OF_DAY, time)
+        patient = placement.patient[rows]
+        under_way = self._stays.holding(patient, time)
+        by_time = np.where(under_way >= 0, under_way, self._stays.starting(patient, time, latest))
+        named = placement.visit[rows]
+        by_id = np.where(self._bills_from[named] <= latest, named, -1)
+        has_visit_id = ~events.visit_id.isna()[rows]
+        return np.where(has_visit_id, by_id, by_time), np.where(has_visit_id & (named < 0), np.nan, latest)
+
+    def _visit_at(
+        self, patient: Int[np.ndarray, " rows"], time: Float[np.ndarray, " rows"], placed: Int[np.ndarray, " rows"]
+    ) -> Int[np.ndarray, " rows"]:
+        """Prefers a visit that starts just then, then the one that the event was placed in, then an open stay."""
+        starting = self._starts.holding(patient, time)
+        has_started = self._start[placed] <= time
+        return np.select([starting >= 0, has_started], [starting, placed], self._stays.holding(patient, time))

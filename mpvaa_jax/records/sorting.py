@@ -1,0 +1,110 @@
+"""Sorts a reader's rows into those of the main tables, those that only the timeline reads, and those left out."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int
+
+from mpvaa_jax.records.dropped import count_dropped
+from mpvaa_jax.records.knowing import Knowledge, Known
+from mpvaa_jax.records.placing import Events, Placer
+from mpvaa_jax.records.tables.reading import Reading
+
+
+class Sorted(NamedTuple):
+    """Where the rows of a chunk go. No row is both `placed` and `outside`."""
+
+    placed: Bool[np.ndarray, " rows"]
+    """Which rows hindsight puts in a visit."""
+    visit: Int[np.ndarray, " placed"]
+    """That visit."""
+    time: Float[np.ndarray, " placed"]
+    """When hindsight says that they became known."""
+    outside: Bool[np.ndarray, " rows"]
+    """Which other rows have a patient and a time."""
+    known: Known
+    """Every row's visit and time without hindsight."""
+
+    def known_of(self, rows: Bool[np.ndarray, " rows"]) -> Known:
+        """Selects from `known`.
+
+        Args:
+            rows: Which rows to take, [rows].
+
+        Returns:
+            Their visits and times.
+        """
+        return Known(self.known.visit[rows], self.known.time[rows])
+
+
+class Sorter:
+    """Places and times rows, and counts those that the main tables do not get.
+
+    Args:
+        reading: The reading that is under way, which counts the rows that are left out.
+        placer: It places rows with hindsight.
+        knowledge: It times them without.
+        ends: Each visit's end in the table of visits, [visits].
+
+    Attributes:
+        timeline_only: What becomes `Records.timeline_only`.
+        waiting: How many rows wait for a discharge.
+        lost: How many rows belong to no patient, or have no time.
+    """
+
+    def __init__(
+        self, reading: Reading, placer: Placer, knowledge: Knowledge, ends: Float[np.ndarray, " visits"]
+    ) -> None:
+        self._reading = reading
+        self._placer = placer
+        self._knowledge = knowledge
+        self._ends = ends
+        self.timeline_only = Counter[str]()
+        self.waiting = 0
+        self.lost = 0
+
+    def sort(self, events: Events, unusable: Bool[np.ndarray, " rows"], reason: str, *, only: str = "") -> Sorted:
+        """Sorts the rows of one chunk.
+
+        Args:
+            events: Whose the rows are, and when they happened.
+            unusable: Which rows say nothing, [rows].
+            reason: What those are counted under.
+            only: If no main table takes such rows, what all that are kept are counted under.
+
+        Returns:
+            Where they go.
+        """
+        placement = self._placer.place(events)
+        known = self._knowledge.of(events, placement)
+        placed = (placement.visit >= 0) & ~unusable
+        outside = ~placed & ~unusable & ~np.isnan(known.time)
+        lost = ~(placed | outside | unusable)
+        count_dropped(self._reading, events.table, reason, unusable)
+        for problem, mask in placement.problems.items():
+            count_dropped(self._reading, events.table, problem, mask & lost)
+            self.count(events.table, only or problem, mask & outside)
+        if only:
+            self.count(events.table, only, placed)
+        self.lost += int(lost.sum())
+        self.waiting += int(((known.time == np.inf) & ~unusable).sum())
+
+        visit = placement.visit[placed]
+        discharge = self._ends[visit]
+        time = discharge if events.time is None else events.time[placed]
+        at_discharge = np.broadcast_to(events.at_discharge, placed.shape)[placed]
+        waits_for_discharge = np.isnan(time) | (at_discharge & (time < discharge))
+        return Sorted(placed, visit, np.where(waits_for_discharge, discharge, time), outside, known)
+
+    def count(self, table: str, reason: str, mask: Bool[np.ndarray, " rows"] | pd.Series) -> None:
+        """Adds some rows to `timeline_only`.
+
+        Args:
+            table: The name of the rows' table.
+            reason: Why the main tables lack them.
+            mask: Which rows, [rows].
+        """
+        if mask.any():
+            self.timeline_only[f"{table}: {reason}"] += int(mask.sum())
