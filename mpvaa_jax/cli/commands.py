@@ -38,7 +38,8 @@ def train(args: argparse.Namespace) -> None:
         cohort = settings.read_records(args.data or settings.training_records(run), config)
         model = train_run(cohort, config, run)
     else:
-        reporter().say(f"No --data, so this is a synthetic cohort, with the {args.config or 'demo'} config.")
+        name = args.config or ("run's own" if run.started else "demo")
+        reporter().say(f"No --data, so this is a synthetic cohort, with the {name} config.")
         cohort, model = train_on_synthetic_records(config, run)
     results.print_trained(model, str(run.path), args.out, synthetic=cohort.synthetic)
 

@@ -134,6 +134,9 @@ def read_records(path: str, config: Config) -> Cohort:
     reporter().say(f"Read {cohort!r}.")
     for reason, count in cohort.dropped.items():
         reporter().say(f"  left out {count:,} rows of {reason}")
+    for reason, count in cohort.timeline_only.items():
+        verb = "kept" if config.recipe == "timeline" else "left out"
+        reporter().say(f"  {verb} {count:,} rows of {reason}")
     return cohort
 
 

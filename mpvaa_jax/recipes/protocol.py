@@ -175,7 +175,7 @@ class Recipe(Protocol):
     part_names: tuple[str, ...]
     """The names of the terms of `Encoding.parts`. The views come first."""
     needs_codes: ClassVar[bool]
-    """Whether only a history that holds a code gets a vector."""
+    """Whether it reads only visits that have a code. Otherwise it reads the whole stream, and embeds at any time."""
     forecasts: bool
     """Whether an `Encoding` has a forecast."""
 

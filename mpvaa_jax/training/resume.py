@@ -113,6 +113,9 @@ def check_resumable(run: RunFolder, cohort: Cohort, config: Config) -> None:
     if not run.source:
         raise InputError(f"{run.path} holds a model only. To train on from it, set train.init_from and a new --out.")
     tables = [name for name, digest in run.source["fingerprint"].items() if cohort.fingerprint[name] != digest]
+    stored_events = run.source.get("event_fingerprint")
+    if not tables and stored_events and stored_events != cohort.event_fingerprint:
+        tables.append("events outside visits, or in when its events became known")
     if tables:
         changed.append(f"the data set differs in its {', '.join(tables)}")
     if changed:

@@ -82,6 +82,8 @@ class Start:
         (run.path / _STARTING_FILE).write_text("mpvaa is starting a run in this folder.\n")
         on_start()
         source = cohort.origin | {"synthetic": cohort.synthetic, "fingerprint": cohort.fingerprint}
+        if not recipe_class(self.config).needs_codes:
+            source["event_fingerprint"] = cohort.event_fingerprint
         run.write_patients(self.parts, source)
         run.write_model(self.config, self.timeline.vocabulary, self.profile)
         (run.path / _STARTING_FILE).unlink()
@@ -105,10 +107,11 @@ def prepare(cohort: Cohort, config: Config) -> Start:
     inherited = donor.parts if donor and donor.source else {}
     parts = split_patients(cohort, config.split, inherited)
     training = (parts == "train").to_numpy()
-    vocabulary = fit_vocabulary(cohort, training, config.views, inherited_groups(donor, config))
+    recipe = recipe_class(config)
+    groups = inherited_groups(donor, config)
+    vocabulary = fit_vocabulary(cohort, training, config.views, groups, every_note=not recipe.needs_codes)
     if donor:
         vocabulary = grow_vocabulary(donor.vocabulary, vocabulary)
-    recipe = recipe_class(config)
     vocabulary = recipe.complete_vocabulary(config, encode(cohort, vocabulary, config.views), training)
     timeline = encode(cohort, vocabulary, config.views)
     profile = recipe.measure(config, timeline, training)

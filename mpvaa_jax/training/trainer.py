@@ -182,7 +182,7 @@ def _describe(recipe: Recipe, timeline: Timeline, feed: Feed, config: Config, to
         f"{devices} {jax.default_backend()} {'devices' if devices > 1 else 'device'}."
     )
     feed.warn_about_left_out()
-    records = {"dem": 0, "lab": len(cohort.labs), "notes": len(cohort.notes)}
+    records = {"dem": 0, "lab": len(cohort.labs), "notes": len(cohort.notes) + len(cohort.other_notes)}
     for view in recipe.empty_views(timeline):
         why = "no feature has views.min_term_patients patients" if records[view] else "the cohort has no such records"
         warn(f"The {view} view is off: {why}.")

@@ -140,7 +140,12 @@ def _icd_stems(parts: pd.DataFrame) -> pd.Series:
 
 
 def fit_vocabulary(
-    cohort: Cohort, training: Bool[np.ndarray, " patients"], config: ViewsConfig, groups: Groups | None = None
+    cohort: Cohort,
+    training: Bool[np.ndarray, " patients"],
+    config: ViewsConfig,
+    groups: Groups | None = None,
+    *,
+    every_note: bool = False,
 ) -> Vocabulary:
     """Fits a vocabulary on the training patients' records.
 
@@ -149,6 +154,7 @@ def fit_vocabulary(
         training: Which patients are for training, [patients].
         config: The settings of the views.
         groups: Another vocabulary's map, to use in place of reading the files that `views.grouping` names.
+        every_note: Whether notes outside visits count too, as they do for a network that reads them.
 
     Returns:
         The vocabulary.
@@ -165,7 +171,8 @@ def fit_vocabulary(
         )
 
     # The fields are filled in turn: counting codes needs the grouping, and the dictionary needs the codes.
-    vocabulary = _empty_vocabulary(annotated=len(cohort.spans) > 0, icd_stems=config.grouping == "icd3")
+    annotated = len(cohort.spans) > 0 or (every_note and len(cohort.other_spans) > 0)
+    vocabulary = _empty_vocabulary(annotated=annotated, icd_stems=config.grouping == "icd3")
     names = dict(cohort.names)
     if groups or (config.grouping and not vocabulary.icd_stems):
         vocabulary, group_names = _with_groups(vocabulary, cohort.codes.code.cat.categories, config.grouping, groups)
@@ -175,13 +182,13 @@ def fit_vocabulary(
 
     lab_features, lab_edges = labs.fit(cohort, training_visits, config)
     dictionary: dict[str, list[int]] = {}
-    if len(cohort.notes):
+    if len(cohort.notes) or (every_note and len(cohort.other_notes)):
         seen_keys = [*training_codes.code.unique(), *(f"lab/{item}" for item in lab_edges)]
         dictionary = _dictionary(vocabulary, {key: names[key] for key in seen_keys if key in names})
     features = {
         "dem": dict.fromkeys(demographics.feature_names(config), int(training.sum())),
         "lab": lab_features,
-        "notes": notes.fit(cohort, training_visits, list(dictionary), config),
+        "notes": notes.fit(cohort, training_visits, list(dictionary), config, training if every_note else None),
     }
     return dataclasses.replace(vocabulary, features=features, lab_edges=lab_edges, dictionary=dictionary)
 

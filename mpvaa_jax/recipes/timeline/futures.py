@@ -53,7 +53,7 @@ def _next_visit(events: Events, places: Places, later: Int[np.ndarray, " places"
     start_moment = places.event_moment[starts]
     start_stretch = places.stretch[start_moment]
     visit = events.timeline.stream.visit[events.row[places.event[starts]]]
-    end_hours = events.hours_at(cohort.visit_patient[visit], cohort.visits.end.to_numpy()[visit])
+    end_hours = events.hours_at(cohort.visit_patient[visit], cohort.known_visits["end"].to_numpy()[visit])
     event_keys = time_keys(places.stretch[places.event_moment], events.hours[places.event])
     last_event = np.searchsorted(event_keys, time_keys(start_stretch, end_hours), side="right") - 1
     stop_moment = places.event_moment[last_event] + 1
