@@ -99,6 +99,7 @@ def print_description(description: dict[str, Any]) -> None:
 
     print_table("Rows read", ["table", "rows"], description["rows"].items())
     print_table("Rows left out", ["reason", "rows"], description["dropped"].items())
+    print_table("Rows that only the timeline network reads", ["reason", "rows"], description["timeline_only"].items())
 
 
 def _in_words(key: str) -> str:

@@ -37,7 +37,7 @@ class Order(NamedTuple):
     hours: Float[AnyArray, " places"]
 
 
-def _time_bias(slopes: Float[Array, " heads"], hours: Float[Array, "*pairs"], seen: Bool[Array, "*pairs"]) -> Array:
+def _time_bias(slopes: Float[Array, " heads"], hours: Float[AnyArray, "*pairs"], seen: Bool[AnyArray, "*pairs"]) -> Array:
     """Gives what is added to the scores of these pairs, [heads, *pairs]: less, the longer ago the key was."""
     distance = jnp.log1p(jnp.where(seen, hours, 0).clip(0))
     return jnp.where(seen, -jnp.expand_dims(slopes, range(1, hours.ndim + 1)) * distance[None], MASKED_SCORE)
@@ -195,7 +195,7 @@ def _running(
     def double_reach(so_far: Array, reach: Array) -> tuple[Array, None]:
         return jnp.where(earlier >= reach, combine(so_far, jnp.roll(so_far, reach, axis=0)), so_far), None
 
-    reaches = 1 << np.arange((len(x) - 1).bit_length())
+    reaches = 1 << jnp.arange((len(x) - 1).bit_length())
     combined, _ = jax.lax.scan(double_reach, x, reaches)
     return combined
 

@@ -4,7 +4,7 @@
 - A *measure* is a token that comes with a number. The number is spread over the two nearest of its `KNOTS` knots.
 - An *input* is a row of the table of input vectors: each token, and then each knot of each measure.
 - A *target* is one of the commonest tokens, which are counted, reconstructed and forecast.
-- A *column* is an entry of those counts and forecasts: each target, and then each knot of each target that is a measure.
+- A *column* is an entry of those counts and forecasts: each target, then each knot of each target that is a measure.
 """
 
 import functools

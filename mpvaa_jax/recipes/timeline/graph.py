@@ -25,7 +25,7 @@ _WIDTH_IN_TRAINING = 32
 _LEARNING_RATE = 0.01
 _HELD_OUT_SHARE = 0.05
 _PAIR_SHRINKAGE = 2.0
-"""A pair that shares n moments keeps n / (n + 2) of its mutual information, so that chance meetings count for little."""
+"""A pair that shares n moments keeps n / (n + 2) of its mutual information, so chance meetings count for little."""
 
 
 def _association(events: Events, patients: Int[np.ndarray, " patients"]) -> sparse.coo_array:

@@ -20,7 +20,7 @@ from mpvaa_jax.recipes.timeline.rows import RowShape, blank_row
 
 _PAST_SHARE = 0.7
 _FUTURE_SHARE = 0.4
-"""Rough guesses at the chance that an event which a patient has is in the past of a moment, or in one of its futures."""
+"""Rough guesses at the chance that one of a patient's events is in the past of a moment, or in one of its futures."""
 _FITTED = ("readout", "sketch")
 """A run that starts from another fits these anew."""
 

@@ -65,14 +65,14 @@ class Entries(NamedTuple):
     Attributes:
         first: Place `i` has the entries from `first[i]` up to `first[i + 1]`, [places + 1].
         token: Each entry's token, [entries].
-        count: How many events it stands for, [entries].
+        events: How many events it stands for, [entries].
         mean: The mean position of their numbers along the knots, or `NO_NUMBER`, [entries].
         last: The position of the last of them, or `NO_NUMBER`, [entries].
     """
 
     first: Int[np.ndarray, " bounds"]
     token: Int[np.ndarray, " entries"]
-    count: Int[np.ndarray, " entries"]
+    events: Int[np.ndarray, " entries"]
     mean: Float[np.ndarray, " entries"]
     last: Float[np.ndarray, " entries"]
 

@@ -16,7 +16,7 @@ from mpvaa_jax.recipes.timeline.rows import TimelineBatch
 from mpvaa_jax.recipes.timeline.tallies import Summaries
 
 _LOSS_SCALE = 0.1
-"""A place's loss is a sum over hundreds of columns. This brings its gradient to the size that `train.clip_norm` suits."""
+"""A place's loss is a sum over hundreds of columns. This brings its gradient to a size that `train.clip_norm` suits."""
 
 
 class SlotOutputs(NamedTuple):

@@ -233,7 +233,7 @@ class Packer:
         entry_owner, entry = spans(entries.first[source], entries.first[source + 1])
         row.place[: len(entry)] = target[entry_owner]
         row.token[: len(entry)] = entries.token[entry]
-        row.count[: len(entry)] = entries.count[entry]
+        row.count[: len(entry)] = entries.events[entry]
         row.mean[: len(entry)] = entries.mean[entry]
         row.last[: len(entry)] = entries.last[entry]
         return row

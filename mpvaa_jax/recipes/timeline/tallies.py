@@ -27,7 +27,7 @@ def between_knots(position: Float[AnyArray, " entries"]) -> tuple[Int[Array, " e
         The lower knot, and the share that goes to the one above it, each [entries].
     """
     lower = jnp.floor(position).clip(0, KNOTS - 2)
-    return lower.astype(jnp.int32), position - lower
+    return lower.astype(jnp.int32), jnp.subtract(position, lower)
 
 
 def split_columns(

@@ -130,7 +130,11 @@ class Tokens:
 
     @property
     def events(self) -> EventVocabulary:
-        """The vocabulary's events."""
+        """The vocabulary's events.
+
+        Raises:
+            InputError: It has none.
+        """
         if self.vocabulary.events is None:
             raise InputError("vocabulary.json lists no events, which the timeline network needs. Put back a good copy.")
         return self.vocabulary.events
