@@ -103,12 +103,18 @@ def test_eval_writes_every_task_and_floor_and_keeps_text_as_text(restored, frame
     assert {*results["tasks"], *results["skipped"]} == {*tasks.TASKS, path.stem}
     assert set(results["tasks"]["heart_failure"]) == {"mpvaa", *FLOORS, "glove"}
     assert (folder / "figures" / "figure3.pdf").exists()
-    assert set(results["tasks"]["heart_failure"]["mpvaa"]) == {"auroc", "auprc", "accuracy", "auroc@8"}
+    assert set(results["tasks"]["heart_failure"]["mpvaa"]) == {
+        "auroc",
+        "auprc",
+        "accuracy",
+        "auroc@8",
+        "standardised_auroc@8",
+    }
     found = {method: metrics["ndcg@15"] for method, metrics in results["tasks"]["next_diagnoses"].items()}
     assert found["frequency"]["high"] < found["mpvaa"]["low"] < found["mpvaa"]["value"] < found["mpvaa"]["high"]
     difference = results["differences"]["next_diagnoses"]["mpvaa"]["ndcg@15"]
     assert difference["value"] == pytest.approx(
-        found["mpvaa"]["value"] - max(found[f]["value"] for f in FLOORS[:3]), abs=1e-5
+        found["mpvaa"]["value"] - max(found[f]["value"] for f in FLOORS if not f.endswith("-gbm")), abs=1e-5
     )
     assert results["tasks"][path.stem]["counts"]["auroc"]["value"] > 0.95
 
@@ -144,7 +150,7 @@ def test_shuffled_labels_score_at_chance(restored):
         labels=labels[["visit_id", "label"]],
         compare=["glove"],
     )
-    assert len(results["tasks"]["labels"]) == 6
+    assert len(results["tasks"]["labels"]) == 9
     for found in results["tasks"]["labels"].values():
         assert found["auroc"]["value"] == pytest.approx(0.5, abs=0.06)
 
@@ -335,7 +341,7 @@ def test_a_new_kind_of_label_needs_only_its_own_class(restored, cohort, tmp_path
     monkeypatch.setattr("mpvaa_jax.evaluation.selection.label_task", age_at_next_visit)
     results = mpvaa.evaluate(restored, cohort, tasks=[], labels={"age": None})
     r2 = {method: metrics["r2"]["value"] for method, metrics in results["tasks"]["age"].items()}
-    assert list(r2) == ["mpvaa", "frequency", "history", "counts"]
+    assert list(r2) == ["mpvaa", "frequency", "history", "counts", "summaries", "forecast"]
     assert r2["frequency"] <= 0
     assert 0.9 < r2["counts"] < r2["history"]
     verdict = results["verdicts"]["age"]

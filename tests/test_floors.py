@@ -116,11 +116,12 @@ def test_the_unfitted_floors_of_heart_failure(any_number_of_cases):
             # The validation cases score 0 and 1, so the threshold is halfway.
             "accuracy": np.mean((share_so_far > 0.5) == truth),
             "auroc@1": auroc,
+            "standardised_auroc@1": auroc,
         }
     )
     # A constant cannot tell the validation cases apart, and the tie goes to calling every case positive.
     assert values_of(scorer.unfitted("frequency")) == pytest.approx(
-        {"auroc": 0.5, "auprc": truth.mean(), "accuracy": truth.mean(), "auroc@1": 0.5}
+        {"auroc": 0.5, "auprc": truth.mean(), "accuracy": truth.mean(), "auroc@1": 0.5, "standardised_auroc@1": 0.5}
     )
 
 
@@ -182,28 +183,33 @@ def test_boosting_learns_an_interaction_that_the_linear_probe_cannot():
 
 
 def every_fifth_is_positive(**settings):
-    """Gives 20 positive and 80 negative training cases."""
+    """Gives 20 positive and 80 negative training cases, and 10 and 40 for validation."""
     return scorer_of(np.arange(200) % 5 == 0, **settings)
 
 
-def test_a_draw_has_as_many_training_cases_of_each_class_as_its_size():
+def test_a_draw_has_as_many_cases_of_each_class_as_its_size():
     scorer = every_fifth_is_positive(shots=[3, 20, 21, 128], draws=4)
     draws = scorer.trial.draws
     assert list(draws) == [3, 20]
     for shots, draws_of_size in draws.items():
         assert len(draws_of_size) == 4
-        for rows in draws_of_size:
+        for rows, validation in draws_of_size:
             assert len(rows) == len(set(rows)) == 2 * shots
             assert scorer.task.labels.truth[rows].sum() == shots
             assert set(scorer.task.part[rows]) == {"train"}
+            positives = min(shots, 10)
+            assert len(validation) == len(set(validation)) == positives + shots
+            assert scorer.task.labels.truth[validation].sum() == positives
+            assert set(scorer.task.part[validation]) == {"validation"}
 
 
 def test_draws_follow_the_seed_of_the_split_alone():
     scorer = every_fifth_is_positive(shots=[5], draws=3)
 
     def draws_with(changes):
-        draws = scorer.task.labels.few_shot_draws(scorer.trial.train, scorer.study.config.replace(changes))
-        return [frozenset(rows) for rows in draws[5]]
+        config = scorer.study.config.replace(changes)
+        draws = scorer.task.labels.few_shot_draws(scorer.trial.train, scorer.trial.validation, config)
+        return [frozenset(np.concatenate(draw)) for draw in draws[5]]
 
     draws = draws_with({})
     assert len(set(draws)) == 3
@@ -212,20 +218,38 @@ def test_draws_follow_the_seed_of_the_split_alone():
     assert not set(draws_with({"split.seed": 1})) & set(draws)
 
 
-def test_every_method_is_fitted_on_the_same_draws(monkeypatch):
-    fitted_on = []
+def test_every_method_is_fitted_and_chosen_on_the_same_draws(monkeypatch):
+    seen = []
 
     def note_the_cases(vectors, labels, judge):
-        fitted_on.append(vectors[:, 0].tolist())
+        seen.append(vectors[:, 0].tolist())
+        judge(Probe(lambda vectors: seen.append(vectors[:, 0].tolist()) or vectors[:, 1], "none"))
         return Probe(lambda vectors: vectors[:, 1], "none")
+
+    def note_the_few_cases(vectors, labels, validation_vectors, validation_labels):
+        seen.extend([vectors[:, 0].tolist(), validation_vectors[:, 0].tolist()])
+        return np.eye(2)
 
     monkeypatch.setattr("mpvaa_jax.evaluation.labels.binary.logistic_probe", note_the_cases)
     monkeypatch.setattr("mpvaa_jax.evaluation.labels.binary.boosted_probe", note_the_cases)
+    monkeypatch.setattr("mpvaa_jax.evaluation.labels.binary.few_shot_weights", note_the_few_cases)
     scorer = every_fifth_is_positive(shots=[3, 21], draws=2)
-    expected = [rows.tolist() for rows in (scorer.trial.train, *scorer.trial.draws[3])]
+    first, second = scorer.trial.draws[3]
+    expected = [rows.tolist() for rows in (scorer.trial.train, scorer.trial.validation, *first, *second)]
     for seed, boosted in enumerate([False, False, True]):
-        fitted_on.clear()
+        seen.clear()
         numbered = np.column_stack([np.arange(200), np.random.default_rng(seed).random(200)])
         score = scorer.vectors(numbered, boosted=boosted)
-        assert fitted_on == expected
-        assert list(score["metrics"]) == ["auroc", "auprc", "accuracy", "auroc@3"]
+        assert seen == expected
+        assert list(score["metrics"]) == ["auroc", "auprc", "accuracy", "auroc@3", "standardised_auroc@3"]
+
+
+def test_the_standardised_auroc_ignores_the_scale_of_columns():
+    scorer = every_fifth_is_positive(shots=[8], draws=10)
+    vectors = np.random.default_rng(0).normal(size=(200, 64)).astype(np.float32)
+    vectors[:, 0] += 2 * scorer.task.labels.truth
+    plain = values_of(scorer.vectors(vectors))
+    vectors[:, 0] *= 64
+    stressed = values_of(scorer.vectors(vectors))
+    assert stressed["standardised_auroc@8"] == pytest.approx(plain["standardised_auroc@8"])
+    assert stressed["auroc@8"] > plain["auroc@8"] + 0.1

@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import average_precision_score, ndcg_score, roc_auc_score
 
 from mpvaa_jax.evaluation import metrics
-from mpvaa_jax.evaluation.probes import logistic, ranking
+from mpvaa_jax.evaluation.probes import few_shot, logistic, ranking
 from mpvaa_jax.evaluation.probes.scaling import scalings
 
 
@@ -28,6 +28,32 @@ def test_weighted_auroc_and_average_precision_with_ties(seed):
     np.testing.assert_allclose(metrics.ranking_quality(labels, scores, weights), expected, atol=1e-6)
     best = max(((scores > t) == labels).mean() for t in [-np.inf, *scores])
     assert ((scores > metrics.best_threshold(labels, scores)) == labels).mean() == best
+
+
+@pytest.mark.parametrize("decimals", [0, 3])
+def test_auroc_over_draws_resamples_the_draws_and_the_cases(decimals):
+    rng = np.random.default_rng(decimals)
+    labels = rng.random(100) < 0.3
+    scores = np.round(rng.normal(size=(100, 5)) + labels[:, None], decimals)
+    weights = metrics.bootstrap_weights(rng.integers(40, size=100), 3, 0)
+    draw_weights = metrics.bootstrap_weights(np.arange(5), 3, 1)
+    aurocs = np.array([[roc_auc_score(labels, s, sample_weight=w) for w in weights.T] for s in scores.T])
+    np.testing.assert_allclose(metrics.auroc_by_column(labels, scores), aurocs[:, 0])
+    expected = (aurocs * draw_weights).mean(axis=0)
+    np.testing.assert_allclose(metrics.auroc_over_draws(labels, scores, weights, draw_weights), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(("cases", "width", "dense"), [(16, 60, True), (16, 60, False), (80, 5, True)])
+def test_few_shot_logistic_regression(cases, width, dense):
+    rng = np.random.default_rng(0)
+    x = (rng.exponential(size=(cases, width)) * (rng.random((cases, width)) < 0.2)).astype(np.float32)
+    labels = x[:, 0] + rng.normal(size=cases) > 0
+    paths = few_shot.logistic_paths(x if dense else sparse.csr_array(x), labels)
+    for scaling, path in zip(scalings(x), paths, strict=True):
+        for penalty, weights in zip(logistic.LOGISTIC_PENALTIES, path.T, strict=True):
+            reference = logistic._penalised(LogisticRegression(solver="newton-cholesky", tol=1e-10), penalty)
+            expected = reference.fit(scaling(x).astype(float), labels).coef_[0] * scaling.factor
+            np.testing.assert_allclose(weights, expected, atol=2e-3 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize(("codes", "cutoff"), [(60, 5), (60, 15), (60, 25), (9, 15)])

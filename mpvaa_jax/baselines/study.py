@@ -1,15 +1,16 @@
 """The protocol that every method follows: given a `Study`, it returns a function from cuts to vectors."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
-from jaxtyping import Bool, Shaped
+from jaxtyping import Bool, Int, Shaped
 
 from mpvaa_jax.batching.cuts import Cuts
-from mpvaa_jax.config import Config
+from mpvaa_jax.config import Config, ViewsConfig
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.views.timeline import Timeline, encode
 from mpvaa_jax.views.vocabulary import fit_vocabulary
@@ -32,12 +33,14 @@ class Study:
         parts: Each patient's part of the split, such as "train", "validation" or "test", [patients].
         config: The settings of the run that the methods are compared with.
         shared: What several methods build on, such as GloVe's vectors. `once` fills it.
+        needs_codes: Whether the run embeds only histories that hold a code, so that only those can be cases.
     """
 
     cohort: Cohort
     parts: Shaped[np.ndarray, " patients"]
     config: Config
     shared: dict[Any, Any] = field(default_factory=dict)
+    needs_codes: bool = True
 
     @property
     def training(self) -> Bool[np.ndarray, " patients"]:
@@ -50,9 +53,23 @@ class Study:
         return self.config.model.width
 
     @property
+    def views(self) -> ViewsConfig:
+        """The settings that `timeline` is encoded with."""
+        return dataclasses.replace(self.config.views, grouping="", min_count=1, max_tokens=_UNLIMITED_TOKENS)
+
+    @property
     def timeline(self) -> Timeline:
         """The cohort with every training code and whole histories, whatever the run itself groups or cuts."""
         return self.once("timeline", self._encode_cohort)
+
+    @functools.cached_property
+    def first_event_of_visit(self) -> Int[np.ndarray, " visits"]:
+        """Where each visit's earliest event is in `timeline.stream`, [visits]."""
+        stream = self.timeline.stream
+        in_visit = np.flatnonzero(stream.visit >= 0)
+        first_event = np.full(len(self.cohort.visits), len(stream))
+        np.minimum.at(first_event, stream.visit[in_visit], in_visit)
+        return first_event
 
     def once(self, key: Any, make: Callable[[], _Value]) -> _Value:
         """Computes a value the first time that it is asked for, and keeps it in `shared`.
@@ -70,9 +87,8 @@ class Study:
         return self.shared[key]
 
     def _encode_cohort(self) -> Timeline:
-        views = dataclasses.replace(self.config.views, grouping="", min_count=1, max_tokens=_UNLIMITED_TOKENS)
-        vocabulary = fit_vocabulary(self.cohort, self.training, views)
-        return encode(self.cohort, vocabulary, views)
+        vocabulary = fit_vocabulary(self.cohort, self.training, self.views)
+        return encode(self.cohort, vocabulary, self.views)
 
 
 Method = Callable[[Study], Embedder]

@@ -7,7 +7,7 @@ import pandas as pd
 from jaxtyping import Bool
 
 from mpvaa_jax.baselines.study import Embedder, Study
-from mpvaa_jax.batching.cuts import at_patients, has_code
+from mpvaa_jax.batching.cuts import Cuts, at_patients, has_code
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.codes.keys import KINDS, split_keys
 from mpvaa_jax.splits import PARTS
@@ -37,7 +37,7 @@ def _describe_returning(cohort: Cohort, is_returning: Bool[np.ndarray, " patient
 
 
 def describe_cohort(study: Study) -> dict[str, Any]:
-    """Counts what was read, left out and kept. Only visits with a code count.
+    """Counts what was read, left out and kept. Visits need a code to count, and so do patients if the run needs codes.
 
     Args:
         study: The cohort and its split.
@@ -48,7 +48,7 @@ def describe_cohort(study: Study) -> dict[str, Any]:
     """
     cohort = study.cohort
     visit_counts = np.bincount(cohort.visit_patient[cohort.coded], minlength=len(study.parts))
-    kept_parts = study.parts[visit_counts > 0]
+    kept_parts = study.parts[visit_counts > 0] if study.needs_codes else study.parts
     return {
         "format": cohort.format,
         "synthetic": cohort.synthetic,
@@ -60,24 +60,35 @@ def describe_cohort(study: Study) -> dict[str, Any]:
     }
 
 
-def map_patients(cohort: Cohort, embed: Embedder) -> pd.DataFrame:
+def _whole_records(study: Study) -> Cuts:
+    """Cuts at the latest discharge of each patient who has a visit, and whom the run can embed."""
+    cohort = study.cohort
+    if study.needs_codes:
+        cuts = at_patients(cohort)
+        return cuts[has_code(cohort, cuts)]
+    last_visit = np.flatnonzero(np.diff(cohort.visit_patient, append=-1))
+    return Cuts(last_visit, cohort.visits.end.groupby(cohort.visit_patient).max().to_numpy())
+
+
+def map_patients(study: Study, embed: Embedder) -> pd.DataFrame:
     """Places a sample of patients on the first two principal components of their vectors.
 
     Args:
-        cohort: The records.
+        study: The cohort and its split.
         embed: Gives dense vectors for cuts of that cohort.
 
     Returns:
         A row for each patient in the sample, with `x` and `y`, and with `age` and `visits` to colour them by.
     """
-    cuts = at_patients(cohort)
-    shuffled = np.random.default_rng(0).permutation(np.flatnonzero(has_code(cohort, cuts)))
+    cohort = study.cohort
+    cuts = _whole_records(study)
+    shuffled = np.random.default_rng(0).permutation(len(cuts))
     cuts = cuts[shuffled[:_PATIENTS_ON_MAP]]
     vectors = embed(cuts)
     left, strength, _ = np.linalg.svd(vectors - vectors.mean(axis=0), full_matrices=False)
     # Columns of zeros stand in where there are fewer than two components.
     components = np.pad(left * strength, ((0, 0), (0, 2)))
-    visits_so_far = pd.Series(cohort.coded).groupby(cohort.visit_patient).cumsum().to_numpy()
+    visits_so_far = pd.Series(cohort.coded | (not study.needs_codes)).groupby(cohort.visit_patient).cumsum().to_numpy()
     return pd.DataFrame(
         {
             "x": components[:, 0],

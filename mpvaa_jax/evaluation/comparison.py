@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from mpvaa_jax.arrays import split_time_keys, time_keys
 from mpvaa_jax.baselines.study import Method, Study, Vectors
-from mpvaa_jax.batching.cuts import Cuts
+from mpvaa_jax.batching.cuts import Cuts, patients_of
 from mpvaa_jax.evaluation.digests import digest
+from mpvaa_jax.evaluation.floors import FLOORS
 from mpvaa_jax.evaluation.labels.base import Score
 from mpvaa_jax.evaluation.scoring import Scorer
 from mpvaa_jax.evaluation.tasks.task import Task
 from mpvaa_jax.files import write_atomically
 from mpvaa_jax.progress import reporter
+from mpvaa_jax.records import Cohort
 
-_SCORING_VERSION = 3
+_SCORING_VERSION = 4
 """Raise it when a probe, a metric or a baseline changes, so that kept scores are computed again."""
 _KEPT_DECIMALS = 7
 
@@ -54,13 +55,13 @@ class Entry:
         return task.labels.supports_boosting or not self.boosted
 
 
-def _distinct_cuts(tasks: list[Task]) -> tuple[Cuts, list[np.ndarray]]:
-    """Lists each cut of these tasks once, and finds each task's cases in that list."""
-    keys = [time_keys(task.cuts.visit, task.cuts.time) for task in tasks]
-    distinct_keys, rows = np.unique(np.concatenate(keys), return_inverse=True)
-    visit, time = split_time_keys(distinct_keys)
+def _distinct_cuts(cohort: Cohort, tasks: list[Task]) -> tuple[Cuts, list[np.ndarray]]:
+    """Lists each cut of these tasks once, by patient, visit and time, and finds each task's cases in that list."""
+    keys = [np.column_stack([patients_of(cohort, task.cuts), task.cuts.visit, task.cuts.time]) for task in tasks]
+    distinct_keys, rows = np.unique(np.concatenate(keys), axis=0, return_inverse=True)
+    patient, visit, time = distinct_keys.T
     task_ends = np.cumsum([len(task.cuts) for task in tasks])
-    return Cuts(visit, time), np.split(rows, task_ends[:-1])
+    return Cuts(visit.astype(int), time, patient.astype(int)), np.split(rows.ravel(), task_ends[:-1])
 
 
 class Comparison:
@@ -84,7 +85,6 @@ class Comparison:
             _SCORING_VERSION,
             study.cohort.fingerprint,
             study.parts.astype(str),
-            config.views,
             config.split.seed,
             config.eval.bootstraps,
             config.eval.shots,
@@ -93,12 +93,16 @@ class Comparison:
 
     def _path(self, entry: Entry, task: Task) -> epath.Path:
         """Names a score's file after everything that the score depends on."""
+        # Runs that group or cut their codes differently still have the same floors.
+        views = self._study.views if entry.name in FLOORS else self._study.config.views
         key = digest(
             self._conditions,
+            views,
             entry.name,
             entry.seed,
             entry.identity,
             task.name,
+            patients_of(self._study.cohort, task.cuts),
             task.cuts.visit,
             task.cuts.time,
             task.labels.identity(),
@@ -138,7 +142,7 @@ class Comparison:
         waiting = [task for task in tasks if task.name not in scores and entry.applies_to(task)]
         if not waiting:
             return scores
-        cuts, rows_by_task = _distinct_cuts(waiting)
+        cuts, rows_by_task = _distinct_cuts(self._study.cohort, waiting)
         vectors = self._embed(entry, cuts)
         with reporter().task(f"Scoring {entry.name}", len(waiting)) as advance:
             for done, (task, rows) in enumerate(zip(waiting, rows_by_task, strict=True), start=1):

@@ -16,6 +16,9 @@ COLOURS = {
     "mpvaa": "#0b62a4",
     "counts": "#d9730d",
     "counts-gbm": "#8a4fa3",
+    "summaries": "#b8a000",
+    "summaries-gbm": "#c2185b",
+    "forecast": "#17a5b8",
     "history": "#2e8b57",
     "frequency": "#8c8c8c",
 }

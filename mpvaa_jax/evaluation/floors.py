@@ -1,7 +1,7 @@
-"""What any vectors must beat: frequency, the patient's own history, and counts.
+"""What any vectors must beat: frequency, the patient's own history, counts, summaries and a forecast.
 
 `frequency` and `history` fit nothing, so each kind of label scores them itself. `counts` and `counts-gbm` are the
-vectors of this module, under the usual probe and under boosting.
+vectors of this module, under the usual probe and under boosting. `summaries/` has the other three.
 """
 
 import functools
@@ -14,16 +14,18 @@ from mpvaa_jax.arrays import pair_keys, split_pair_keys
 from mpvaa_jax.baselines.study import Embedder, Study
 from mpvaa_jax.batching.cuts import Cuts
 from mpvaa_jax.batching.histories import count_matrix, select_tokens
+from mpvaa_jax.evaluation.probes.scaling import with_short_indices
 from mpvaa_jax.views.timeline import Timeline
 
-FLOORS = ("frequency", "history", "counts", "counts-gbm")
+FLOORS = ("frequency", "history", "counts", "counts-gbm", "summaries", "summaries-gbm", "forecast")
 
 
 def _visit_counts(timeline: Timeline, cuts: Cuts) -> Int[np.ndarray, " cuts"]:
-    """Counts the visits of each history that have a code known by its cut."""
+    """Counts the visits of each history that have a code known by its cut, or all of them if none has."""
     cut_of_token, visit_of_token, _ = select_tokens(timeline, cuts)
     cut_of_visit, _ = split_pair_keys(np.unique(pair_keys(cut_of_token, visit_of_token)))
-    return np.bincount(cut_of_visit, minlength=len(cuts))
+    coded_visits = np.bincount(cut_of_visit, minlength=len(cuts))
+    return np.where(coded_visits > 0, coded_visits, cuts.visit - timeline.first_visit[cuts.visit] + 1)
 
 
 def count_vectors(study: Study, cuts: Cuts) -> sparse.csr_array:
@@ -31,13 +33,15 @@ def count_vectors(study: Study, cuts: Cuts) -> sparse.csr_array:
 
     Args:
         study: The cohort and its split. Training patients decide which codes and lab results have a column.
-        cuts: Where the histories end. Each must have a code.
+        cuts: Where the histories end. One without a visit gets a vector of zeros.
 
     Returns:
         The vectors, [cuts, width]. The columns are log(1 + count) / sqrt(visits) of each code and then of each lab
         result, the share of visits with each demographic feature, and log(visits).
     """
     timeline = study.timeline
+    has_visit = cuts.visit >= 0
+    cuts = cuts[has_visit]
     demographic_width, lab_width, _ = timeline.vocabulary.feature_counts
     visits = _visit_counts(timeline, cuts)
     codes_and_labs = sparse.hstack(
@@ -52,11 +56,10 @@ def count_vectors(study: Study, cuts: Cuts) -> sparse.csr_array:
         sparse.diags_array(1 / visits) @ demographics,
         sparse.csr_array(np.log(visits)[:, None]),
     ]
-    vectors = sparse.hstack(blocks, format="csr", dtype=np.float32)
-    # scikit-learn's solvers take 32-bit indices only.
-    indices = vectors.indices.astype(np.int32)
-    row_starts = vectors.indptr.astype(np.int32)
-    return sparse.csr_array((vectors.data, indices, row_starts), vectors.shape)
+    # The rows go back to their places among all the cuts.
+    places = sparse.eye_array(len(has_visit), format="csr")[:, has_visit]
+    vectors = (places @ sparse.hstack(blocks, format="csr")).astype(np.float32)
+    return with_short_indices(vectors.sorted_indices())
 
 
 def counts(study: Study) -> Embedder:

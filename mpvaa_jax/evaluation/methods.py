@@ -11,13 +11,16 @@ from jaxtyping import Float
 
 from mpvaa_jax.baselines import BASELINES
 from mpvaa_jax.baselines.study import Embedder, Method, Study
-from mpvaa_jax.batching.cuts import Cuts
+from mpvaa_jax.batching.cuts import Cuts, has_code
 from mpvaa_jax.batching.histories import warn_about_long
 from mpvaa_jax.config import Config
 from mpvaa_jax.embedding import Model
+from mpvaa_jax.errors import InputError
 from mpvaa_jax.evaluation.comparison import Entry
 from mpvaa_jax.evaluation.digests import digest, weights_digest
 from mpvaa_jax.evaluation.floors import counts
+from mpvaa_jax.evaluation.summaries.forecast import forecast
+from mpvaa_jax.evaluation.summaries.histories import summaries, summaries_for_boosting
 from mpvaa_jax.evaluation.user_methods import of_user
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.runs.folder import RunFolder
@@ -121,6 +124,28 @@ def retrained(name: str, folder: epath.Path) -> Method:
     return method
 
 
+def _with_zeros(baseline: Method) -> Method:
+    """Extends a baseline, which reads codes, to the histories that have none. Those get a vector of zeros."""
+
+    def method(study: Study) -> Embedder:
+        if not len(study.cohort.codes):
+            raise InputError("it needs codes, and the records have none")
+        embed_coded = baseline(study)
+
+        def embed(cuts: Cuts) -> Float[np.ndarray, "cuts width"]:
+            is_coded = has_code(study.cohort, cuts)
+            if not is_coded.any():
+                raise InputError("it needs codes, and no case has one by its cut")
+            coded_vectors = embed_coded(cuts[is_coded])
+            vectors = np.zeros((len(cuts), coded_vectors.shape[1]), np.float32)
+            vectors[is_coded] = coded_vectors
+            return vectors
+
+        return embed
+
+    return method
+
+
 def list_entries(
     model: Model, config: Config, runs_folder: epath.Path, user_methods: Mapping[str, Any]
 ) -> dict[str, list[Entry]]:
@@ -150,11 +175,14 @@ def list_entries(
         "history": [Entry("history", None)],
         "counts": [Entry("counts", counts)],
         "counts-gbm": [Entry("counts-gbm", counts, boosted=True)],
+        "summaries": [Entry("summaries", summaries)],
+        "summaries-gbm": [Entry("summaries-gbm", summaries_for_boosting, boosted=True)],
+        "forecast": [Entry("forecast", forecast)],
     }
     for name, given in user_methods.items():
         entries[name] = [Entry(name, of_user(name, given), identity=None)]
     for name, method in BASELINES.items():
-        entries[name] = [Entry(name, method, seed, baseline_settings) for seed in seeds]
+        entries[name] = [Entry(name, _with_zeros(method), seed, baseline_settings) for seed in seeds]
     for name in ABLATIONS:
         entries[name] = [retrained_entry(name, seed) for seed in seeds]
     return entries

@@ -6,6 +6,7 @@
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 from scipy import sparse
+from scipy.stats import rankdata
 
 CUTOFFS = (5, 15, 25)
 """How many of the best-scored codes a ranking metric looks at."""
@@ -104,6 +105,60 @@ def ranking_quality(
         calls = np.maximum(true_calls + above + tied, 1e-9)
         average_precision = (positive * true_calls / calls).sum(axis=0) / positives
     return auroc, average_precision
+
+
+def auroc_by_column(
+    labels: Bool[np.ndarray, " cases"], scores: Float[np.ndarray, "cases probes"]
+) -> Float[np.ndarray, " probes"]:
+    """Computes the AUROC of several probes at once, from the ranks of the positive cases.
+
+    Args:
+        labels: Which cases are positive, [cases]. Both classes must occur.
+        scores: Each probe's scores, [cases, probes].
+
+    Returns:
+        Each probe's AUROC, [probes].
+    """
+    positives = labels.sum()
+    mean_rank = rankdata(scores, axis=0)[labels].mean(axis=0)
+    return (mean_rank - (positives + 1) / 2) / (len(labels) - positives)
+
+
+def auroc_over_draws(
+    labels: Bool[np.ndarray, " cases"],
+    scores: Float[np.ndarray, "cases draws"],
+    weights: Weights,
+    draw_weights: Float[np.ndarray, "draws replicates"],
+) -> Replicates:
+    """Averages AUROC over few-shot draws, in replicates that resample both the cases and the draws.
+
+    Args:
+        labels: Which cases are positive, [cases].
+        scores: The scores of each draw's probe, [cases, draws].
+        weights: The bootstrap of the cases, [cases, replicates].
+        draw_weights: How many times each draw counts in each replicate, [draws, replicates].
+
+    Returns:
+        The mean AUROC, [replicates]. It is NaN in a replicate that lacks either class.
+    """
+    positive_weights = weights[labels]
+    negative_weights = weights[~labels]
+    positives = len(positive_weights)
+    negatives = len(negative_weights)
+    halves = np.full(2 * negatives, 0.5, np.float32)
+    negative_of_half = np.tile(np.arange(negatives), 2)
+    ordered_pairs = []
+    for draw_scores in scores.T:
+        order = np.argsort(draw_scores[labels])
+        levels = draw_scores[labels][order]
+        # Half of a negative goes before the positives that it ties with, and half after them.
+        places = np.concatenate([np.searchsorted(levels, draw_scores[~labels], side) for side in ("left", "right")])
+        membership = sparse.csr_array((halves, (places, negative_of_half)), (positives + 1, negatives))
+        negatives_below = np.cumsum(membership[:-1] @ negative_weights, axis=0)
+        ordered_pairs.append((positive_weights[order] * negatives_below).sum(axis=0, dtype=float))
+    pairs = positive_weights.sum(axis=0, dtype=float) * negative_weights.sum(axis=0, dtype=float)
+    with np.errstate(invalid="ignore"):
+        return np.average(ordered_pairs, axis=0, weights=draw_weights) / pairs
 
 
 def mean(values: Shaped[np.ndarray, " cases"], weights: Weights) -> Replicates:

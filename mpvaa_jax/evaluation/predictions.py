@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Shaped
 
+from mpvaa_jax.batching.cuts import patients_of
 from mpvaa_jax.evaluation.summary import Scores
 from mpvaa_jax.evaluation.tasks import TASKS
 from mpvaa_jax.evaluation.tasks.task import Task
@@ -50,7 +51,7 @@ def write_predictions(output: OutputFolder, cohort: Cohort, tasks: list[Task], s
             continue
         cuts = task.cuts[test]
         keys = {
-            "subject_id": _subject_ids(cohort.visits.patient_id.iloc[cuts.visit]),
+            "subject_id": _subject_ids(cohort.patient_ids.to_series().iloc[patients_of(cohort, cuts)]),
             "prediction_time": dates.timestamps(cuts.time),
         }
         buffer = io.BytesIO()

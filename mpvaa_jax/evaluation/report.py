@@ -50,7 +50,7 @@ class _FigureFiles:
 
 
 def _draw_paper_figure(paper_figure: PaperFigure, metrics: figures.Metrics) -> Figure:
-    wanted = ("mpvaa", *paper_figure.rivals, "history", "counts")
+    wanted = ("mpvaa", *paper_figure.rivals, "history", "counts", "summaries", "forecast")
     scored = [method for method in wanted if method in metrics]
     return figures.intervals(metrics, scored, paper_figure.metrics)
 

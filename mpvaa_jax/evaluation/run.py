@@ -5,7 +5,9 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from etils import epath
+from jaxtyping import Shaped
 
 from mpvaa_jax.baselines import USE_NEXT_VISIT
 from mpvaa_jax.baselines.study import Study
@@ -66,7 +68,7 @@ def evaluate_model(
     output.check(output_names({}))
     check_writable(folder / "scores")
     compared = select_methods(compare, user_methods)
-    study = _split_as_trained(run, cohort, config)
+    study = Study(cohort, _split_as_trained(run, cohort, config), config, needs_codes=model.recipe.needs_codes)
     tasks, skipped_tasks = select_tasks(study, task_names, labels)
 
     comparison = Comparison(study, tasks, folder / "scores")
@@ -86,7 +88,7 @@ def evaluate_model(
     }
     output.write(METRICS_FILE, json.dumps(results, indent=1, allow_nan=False) + "\n")
     write_predictions(output, cohort, tasks, scores)
-    patient_map = map_patients(cohort, of_run(model, study))
+    patient_map = map_patients(study, of_run(model, study))
     write_report(output, results, tasks, scores, log, patient_map)
     return results
 
@@ -118,7 +120,7 @@ def _results_folder(model: Model, run: RunFolder, config: Config, out: PathLike 
     return folder
 
 
-def _split_as_trained(run: RunFolder, cohort: Cohort, config: Config) -> Study:
+def _split_as_trained(run: RunFolder, cohort: Cohort, config: Config) -> Shaped[np.ndarray, " patients"]:
     """Splits the cohort. The stored split comes first, so whoever the model trained on is never a test case."""
     if run.source:
         stored_parts = run.parts
@@ -126,7 +128,7 @@ def _split_as_trained(run: RunFolder, cohort: Cohort, config: Config) -> Study:
         warn(f"{run.path} does not say who the model trained on. If they are in this cohort, the results are too good.")
         stored_parts = {}
     parts = split_patients(cohort, dataclasses.replace(config.split, file=""), stored_parts)
-    return Study(cohort, parts.to_numpy(), config)
+    return parts.to_numpy()
 
 
 def _has_kept_scores(comparison: Comparison, entries: list[Entry]) -> bool:

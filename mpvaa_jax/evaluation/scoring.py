@@ -8,6 +8,7 @@ import pandas as pd
 from jaxtyping import Bool
 
 from mpvaa_jax.baselines.study import Study, Vectors
+from mpvaa_jax.batching.cuts import patients_of
 from mpvaa_jax.evaluation.labels.base import Score, Trial
 from mpvaa_jax.evaluation.metrics import bootstrap_weights
 from mpvaa_jax.evaluation.tasks.task import FEWEST_TEST_CASES, Task
@@ -46,7 +47,8 @@ class Scorer:
     def groups(self) -> dict[str, Bool[np.ndarray, " test"]]:
         """Which test cases are in each sex and age band that has enough of them."""
         test = self.task.rows("test")
-        visits = self.study.cohort.visits.iloc[self.task.cuts.visit[test]]
+        # A history without a visit gets a row of missing values.
+        visits = self.study.cohort.visits.reindex(self.task.cuts.visit[test])
         return {
             name: members
             for name, members in _sex_and_age_groups(visits).items()
@@ -59,14 +61,18 @@ class Scorer:
         config = self.study.config
         train = self.task.rows("train")
         test = self.task.rows("test")
-        test_patient = self.study.cohort.visit_patient[self.task.cuts.visit[test]]
+        validation = self.task.rows("validation")
+        test_patient = patients_of(self.study.cohort, self.task.cuts[test])
+        # Another seed keeps the resampling of draws apart from that of patients.
+        draw_weights = bootstrap_weights(np.arange(config.eval.draws), config.eval.bootstraps, config.split.seed + 1)
         return Trial(
             train=train,
-            validation=self.task.rows("validation"),
+            validation=validation,
             test=test,
             weights=bootstrap_weights(test_patient, config.eval.bootstraps, config.split.seed),
             groups=self.groups,
-            draws=self.task.labels.few_shot_draws(train, config),
+            draws=self.task.labels.few_shot_draws(train, validation, config),
+            draw_weights=draw_weights,
         )
 
     def vectors(self, vectors: Vectors, *, boosted: bool = False) -> Score:

@@ -8,7 +8,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from mpvaa_jax.baselines.study import Embedder, Method, Study
-from mpvaa_jax.batching.cuts import Cuts
+from mpvaa_jax.batching.cuts import Cuts, patients_of
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.tables import dates
@@ -45,11 +45,12 @@ def _embed(name: str, given: Any, cohort: Cohort, cuts: Cuts) -> Float[np.ndarra
 
 def _as_request(cohort: Cohort, cuts: Cuts) -> tuple[str | pd.DataFrame, pd.MultiIndex]:
     """Gives the `at` that asks for these cuts, and the index that each will have in the answer."""
-    visits = cohort.visits.iloc[cuts.visit].astype({"patient_id": str, "visit_id": str})
+    patient_ids = cohort.patient_ids[patients_of(cohort, cuts)].astype(str)
+    visits = cohort.visits.reindex(cuts.visit)
     if (visits.end.to_numpy() == cuts.time).all():
-        return "visits", pd.MultiIndex.from_frame(visits[["patient_id", "visit_id"]])
+        return "visits", pd.MultiIndex.from_arrays([patient_ids, visits.visit_id.astype(str)])
     time = dates.timestamps(cuts.time) if cohort.dated else cuts.time
-    moments = visits[["patient_id"]].assign(time=time)
+    moments = patient_ids.to_frame(index=False).assign(time=time)
     return moments.drop_duplicates(), pd.MultiIndex.from_frame(moments)
 
 

@@ -2,7 +2,7 @@
 
 import abc
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
@@ -15,8 +15,6 @@ from mpvaa_jax.evaluation.floors import FLOORS
 
 Rows = Int[np.ndarray, " rows"]
 """Some of a task's cases, by their numbers."""
-Draws = dict[int, list[np.ndarray]]
-"""For each few-shot size, the rows of each draw."""
 Score = dict[str, Any]
 """How one method did on one task. It is kept as JSON, so whoever reads it later finds lists in place of arrays.
 
@@ -25,6 +23,22 @@ Score = dict[str, Any]
 - `probe`: what validation chose, in words.
 - Anything else that the kind's own `figure` and `prediction_columns` need.
 """
+
+
+class Draw(NamedTuple):
+    """The few labelled cases that one few-shot probe gets.
+
+    Attributes:
+        train: The training cases that it is fitted on, [train].
+        validation: The validation cases that choose its settings, [validation].
+    """
+
+    train: Int[np.ndarray, " train"]
+    validation: Int[np.ndarray, " validation"]
+
+
+Draws = dict[int, list[Draw]]
+"""The draws of each few-shot size."""
 
 
 class Unsupported(Exception):
@@ -42,6 +56,7 @@ class Trial:
         weights: How many times each test case counts in each bootstrap replicate, [test, replicates].
         groups: Which test cases are in each sex and age group that is large enough to report, each [test].
         draws: What the labels' `few_shot_draws` gave.
+        draw_weights: How many times each draw counts in each bootstrap replicate, [draws, replicates].
     """
 
     train: Int[np.ndarray, " train"]
@@ -50,6 +65,7 @@ class Trial:
     weights: Float[np.ndarray, "test replicates"]
     groups: dict[str, Bool[np.ndarray, " test"]]
     draws: Draws
+    draw_weights: Float[np.ndarray, "draws replicates"]
 
 
 class Labels(abc.ABC):
@@ -61,7 +77,7 @@ class Labels(abc.ABC):
     primary_metric: ClassVar[str]
     """The metric that verdicts and groups are about."""
     supports_boosting: ClassVar[bool] = False
-    """Whether the `counts-gbm` floor applies."""
+    """Whether the floors `counts-gbm` and `summaries-gbm` apply."""
     metrics_note: ClassVar[str] = ""
     """A sentence for the report, under the table of metrics."""
     figure_width: ClassVar[int | None] = 900
@@ -136,11 +152,12 @@ class Labels(abc.ABC):
         """
         return len(rows) >= fewest
 
-    def few_shot_draws(self, train: Rows, config: Config) -> Draws:
-        """Draws small training sets, to show how a method does with few labels.
+    def few_shot_draws(self, train: Rows, validation: Int[np.ndarray, " validation"], config: Config) -> Draws:
+        """Draws small sets of labelled cases, to show how a method does with few labels.
 
         Args:
-            train: The cases to draw from, [rows].
+            train: The cases to draw training cases from, [rows].
+            validation: The cases to draw validation cases from, [validation].
             config: The settings, of which `eval.shots`, `eval.draws` and `split.seed` matter.
 
         Returns:

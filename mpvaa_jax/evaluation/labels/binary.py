@@ -2,10 +2,10 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.special import expit
@@ -17,9 +17,10 @@ from typing_extensions import override
 from mpvaa_jax.baselines.study import Vectors
 from mpvaa_jax.config import Config
 from mpvaa_jax.evaluation import figures
-from mpvaa_jax.evaluation.labels.base import Draws, Labels, Rows, Score, Trial, Unsupported
-from mpvaa_jax.evaluation.metrics import best_threshold, mean, ranking_quality
+from mpvaa_jax.evaluation.labels.base import Draw, Draws, Labels, Rows, Score, Trial, Unsupported
+from mpvaa_jax.evaluation.metrics import Replicates, auroc_over_draws, best_threshold, mean, ranking_quality
 from mpvaa_jax.evaluation.probes.boosting import boosted_probe
+from mpvaa_jax.evaluation.probes.few_shot import few_shot_weights
 from mpvaa_jax.evaluation.probes.logistic import logistic_probe
 from mpvaa_jax.evaluation.probes.search import Probe
 
@@ -28,6 +29,18 @@ _CURVE_GRID = np.linspace(0, 1, 101)
 _FEWEST_CASES_FOR_THREADS = 30_000
 """Threads slow a smaller fit down."""
 _thread_pools = functools.cache(ThreadpoolController)
+
+
+class _FewShot(NamedTuple):
+    """The mean AUROC of one size of draw: with the scaling that validation prefers, and with standardised vectors."""
+
+    auroc: Replicates
+    standardised: Replicates
+
+
+def _few_shot_metrics(by_size: dict[int, _FewShot]) -> dict[str, np.ndarray]:
+    aurocs = {f"auroc@{shots}": result.auroc for shots, result in by_size.items()}
+    return aurocs | {f"standardised_auroc@{shots}": result.standardised for shots, result in by_size.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +57,10 @@ class BinaryLabels(Labels):
 
     primary_metric = "auroc"
     supports_boosting = True
-    metrics_note = "auroc@N is with N positive and N negative training cases, averaged over draws."
+    metrics_note = (
+        "auroc@N is with N training cases of each class, and N more of each to choose the probe, averaged over draws. "
+        "standardised_auroc@N is the same, with every column standardised."
+    )
     figure_width = None
 
     @override
@@ -67,52 +83,72 @@ class BinaryLabels(Labels):
         return min(self._class_sizes(rows)) >= fewest
 
     @override
-    def few_shot_draws(self, train: Rows, config: Config) -> Draws:
-        """A draw of size N has N positive cases and then N negative ones."""
-        positives = train[self.truth[train]]
-        negatives = train[~self.truth[train]]
+    def few_shot_draws(self, train: Rows, validation: Int[np.ndarray, " validation"], config: Config) -> Draws:
+        """A draw of size N has N training cases of each class, and N validation cases of each or all there are."""
 
-        def draw(shots: int, number: int) -> Rows:
-            seed = [config.split.seed, shots, number]
-            drawn_positives = np.random.default_rng(seed).choice(positives, shots, replace=False)
-            drawn_negatives = np.random.default_rng(seed).choice(negatives, shots, replace=False)
-            return np.concatenate([drawn_positives, drawn_negatives])
+        def of_each_class(rows: Rows, shots: int, rng: np.random.Generator) -> np.ndarray:
+            classes = (rows[self.truth[rows]], rows[~self.truth[rows]])
+            return np.concatenate([rng.choice(cases, min(shots, len(cases)), replace=False) for cases in classes])
+
+        def draw(shots: int, number: int) -> Draw:
+            rng = np.random.default_rng([config.split.seed, shots, number])
+            return Draw(of_each_class(train, shots, rng), of_each_class(validation, shots, rng))
 
         draws = {}
         for shots in config.eval.shots:
-            if shots <= min(len(positives), len(negatives)):
+            if shots <= min(self._class_sizes(train)):
                 draws[shots] = [draw(shots, number) for number in range(config.eval.draws)]
         return draws
 
     @override
     def score_vectors(self, vectors: Vectors, trial: Trial, *, boosted: bool) -> Score:
-        fit_probe = boosted_probe if boosted else logistic_probe
-        validation_vectors = vectors[trial.validation]
         test_vectors = vectors[trial.test]
         test_truth = self.truth[trial.test]
-
-        def judge(probe: Probe) -> float:
-            auroc, _ = ranking_quality(self.truth[trial.validation], probe.predict(validation_vectors))
-            return auroc[0]
-
-        def fit(rows: Rows) -> Probe:
-            threads = 1 if len(rows) < _FEWEST_CASES_FOR_THREADS else None
-            with _thread_pools().limit(limits=threads):
-                return fit_probe(vectors[rows], self.truth[rows], judge)
-
-        probe = fit(trial.train)
+        threads = 1 if len(trial.train) < _FEWEST_CASES_FOR_THREADS else None
+        with _thread_pools().limit(limits=threads):
+            probe = self._fit(vectors, Draw(trial.train, trial.validation), boosted=boosted)
         log_odds = probe.predict(test_vectors)
-        score = self._score(probe.predict(validation_vectors), log_odds, trial, probe.choice)
+        score = self._score(probe.predict(vectors[trial.validation]), log_odds, trial, probe.choice)
         score["probability"] = expit(log_odds.astype(float))
         score["curves"]["calibration"] = _calibration_curve(test_truth, score["probability"])
 
-        for shots, draws in trial.draws.items():
-            aurocs = []
-            for rows in draws:
-                auroc, _ = ranking_quality(test_truth, fit(rows).predict(test_vectors), trial.weights)
-                aurocs.append(auroc)
-            score["metrics"][f"auroc@{shots}"] = np.mean(aurocs, axis=0)
+        score_draws = self._boost_draws if boosted else self._regress_draws
+        with _thread_pools().limit(limits=1):
+            by_size = {shots: score_draws(vectors, draws, trial) for shots, draws in trial.draws.items()}
+        score["metrics"] |= _few_shot_metrics(by_size)
         return score
+
+    def _fit(self, vectors: Vectors, cases: Draw, *, boosted: bool) -> Probe:
+        """Fits probes on the training cases, and picks the one with the best AUROC on the validation cases."""
+        validation_vectors = vectors[cases.validation]
+
+        def judge(probe: Probe) -> float:
+            auroc, _ = ranking_quality(self.truth[cases.validation], probe.predict(validation_vectors))
+            return auroc[0]
+
+        fit_probe = boosted_probe if boosted else logistic_probe
+        return fit_probe(vectors[cases.train], self.truth[cases.train], judge)
+
+    def _regress_draws(self, vectors: Vectors, draws: list[Draw], trial: Trial) -> _FewShot:
+        weights = [
+            few_shot_weights(vectors[train], self.truth[train], vectors[validation], self.truth[validation])
+            for train, validation in draws
+        ]
+        best, standardised = np.transpose(weights, (2, 1, 0))
+        test_vectors = vectors[trial.test]
+        return _FewShot(
+            self._mean_auroc(test_vectors @ best, trial), self._mean_auroc(test_vectors @ standardised, trial)
+        )
+
+    def _boost_draws(self, vectors: Vectors, draws: list[Draw], trial: Trial) -> _FewShot:
+        test_vectors = vectors[trial.test]
+        scores = [self._fit(vectors, draw, boosted=True).predict(test_vectors) for draw in draws]
+        auroc = self._mean_auroc(np.column_stack(scores), trial)
+        # Trees split a column in the same places whatever its scale.
+        return _FewShot(auroc, standardised=auroc)
+
+    def _mean_auroc(self, test_scores: Float[np.ndarray, "test draws"], trial: Trial) -> Replicates:
+        return auroc_over_draws(self.truth[trial.test], test_scores, trial.weights, trial.draw_weights)
 
     @override
     def score_frequency(self, trial: Trial) -> Score:
@@ -126,8 +162,8 @@ class BinaryLabels(Labels):
     def _score_unfitted(self, scores: Float[np.ndarray, " cases"], trial: Trial) -> Score:
         score = self._score(scores[trial.validation], scores[trial.test], trial, choice="none")
         # What learns from no labels does as well with few.
-        for shots in trial.draws:
-            score["metrics"][f"auroc@{shots}"] = score["metrics"]["auroc"]
+        auroc = score["metrics"]["auroc"]
+        score["metrics"] |= _few_shot_metrics(dict.fromkeys(trial.draws, _FewShot(auroc, standardised=auroc)))
         return score
 
     def _score(
@@ -187,7 +223,7 @@ class BinaryLabels(Labels):
                 calibration.plot(*curves["calibration"], "o-", color=colour, markersize=3)
         calibration.axline((0, 0), slope=1, color=figures.PALE_GREY, linestyle=":")
         roc.set(title="ROC", xlabel="false positive rate", ylabel="true positive rate")
-        roc.legend(loc="lower right")
+        roc.legend(loc="lower right", fontsize="small")
         precision.set(title="Precision and recall", xlabel="recall", ylabel="precision", ylim=(0, 1.02))
         calibration.set(title="Calibration", xlabel="predicted", ylabel="observed")
         _draw_few_shot(few_shot, metrics)

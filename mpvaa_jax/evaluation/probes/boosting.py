@@ -1,4 +1,4 @@
-"""Gradient boosting on sparse counts, the probe of the `counts-gbm` floor."""
+"""Gradient boosting on counts or summaries, the probe of the floors `counts-gbm` and `summaries-gbm`."""
 
 import copy
 import functools
@@ -9,37 +9,49 @@ from jaxtyping import Bool, Float, Int
 from scipy import sparse
 from sklearn.ensemble import HistGradientBoostingClassifier
 
+from mpvaa_jax.baselines.study import Vectors
 from mpvaa_jax.evaluation.probes.search import Judge, Probe, best_of
 
-_MOST_COLUMNS = 2000
+MOST_COLUMNS = 2000
+"""How many columns boosting reads."""
 _LEAF_COUNTS = (4, 12, 31)
 """The sizes of tree to try."""
 _TREE_COUNTS = range(40, 481, 40)
 """After how many trees the model is judged."""
 _FULL_LEAF = 20
 """How many cases a leaf must hold, where there are plenty of cases."""
+_MOST_BINS = 255
 
 
-def _commonest_columns(counts: sparse.csr_array, leaf_cases: int) -> Int[np.ndarray, " columns"]:
-    """Picks the columns that are nonzero in the most cases."""
-    cases_with = np.bincount(counts.indices, minlength=counts.shape[1])
+def _dense_columns(vectors: Vectors, columns: Int[np.ndarray, " columns"]) -> Float[np.ndarray, "cases columns"]:
+    return vectors[:, columns].toarray() if sparse.issparse(vectors) else vectors[:, columns]
+
+
+def _splittable_columns(vectors: Vectors, leaf_cases: int) -> Int[np.ndarray, " columns"]:
+    """Picks the columns that a tree could split on, and of too many those that are filled in the most cases."""
+    if sparse.issparse(vectors):
+        cases_with = np.bincount(vectors.indices, minlength=vectors.shape[1])
+    else:
+        blanks = np.maximum(np.isnan(vectors).sum(axis=0), (vectors == 0).sum(axis=0))
+        varies = (vectors != vectors[0]).any(axis=0)
+        cases_with = np.where(varies, len(vectors) - blanks, 0)
     # A column in fewer cases than a leaf holds can never be split on.
     splittable = (cases_with >= leaf_cases).sum()
     commonest_first = np.argsort(-cases_with, kind="stable")
-    return commonest_first[: np.clip(splittable, 1, _MOST_COLUMNS)]
+    return commonest_first[: np.clip(splittable, 1, MOST_COLUMNS)]
 
 
 def _log_odds(
-    model: HistGradientBoostingClassifier, columns: Int[np.ndarray, " columns"], counts: sparse.csr_array
+    model: HistGradientBoostingClassifier, columns: Int[np.ndarray, " columns"], vectors: Vectors
 ) -> Float[np.ndarray, " cases"]:
-    return model.decision_function(counts[:, columns].toarray())
+    return model.decision_function(_dense_columns(vectors, columns))
 
 
-def boosted_probe(counts: sparse.csr_array, labels: Bool[np.ndarray, " cases"], judge: Judge) -> Probe:
+def boosted_probe(vectors: Vectors, labels: Bool[np.ndarray, " cases"], judge: Judge) -> Probe:
     """Fits gradient-boosted trees. Validation cases choose the size of the trees and how many there are.
 
     Args:
-        counts: The count vectors of training cases, [cases, width].
+        vectors: The vectors of training cases, [cases, width]. Dense ones may have NaN for what is missing.
         labels: Which of them are positive, [cases].
         judge: Measures a probe on validation cases.
 
@@ -47,8 +59,8 @@ def boosted_probe(counts: sparse.csr_array, labels: Bool[np.ndarray, " cases"], 
         A probe that predicts log odds.
     """
     leaf_cases = int(np.clip(len(labels) // 16, 2, _FULL_LEAF))
-    columns = _commonest_columns(counts, leaf_cases)
-    dense = counts[:, columns].toarray()
+    columns = _splittable_columns(vectors, leaf_cases)
+    dense = _dense_columns(vectors, columns)
 
     def grow(leaves: int) -> Iterator[Probe]:
         model = HistGradientBoostingClassifier(
@@ -57,6 +69,8 @@ def boosted_probe(counts: sparse.csr_array, labels: Bool[np.ndarray, " cases"], 
             min_samples_leaf=leaf_cases,
             l2_regularization=1.0,
             max_features=0.5,
+            # Bins beyond one for each case would stay empty, and only cost time.
+            max_bins=min(len(labels), _MOST_BINS),
             early_stopping=False,
             warm_start=True,
             random_state=0,

@@ -37,14 +37,21 @@ def _column_means(vectors: Vectors) -> Float[np.ndarray, " width"]:
     return np.asarray(vectors.mean(axis=0), np.float32)
 
 
-def _principal_directions(vectors: Vectors) -> tuple[Float[np.ndarray, "width rank"], Float[np.ndarray, " rank"]]:
-    """Finds the principal directions, strongest first, and the sum of squares along each."""
+def principal_directions(vectors: Vectors) -> tuple[Float[np.ndarray, "width rank"], Float[np.ndarray, " rank"]]:
+    """Finds the directions along which some vectors vary, strongest first.
+
+    Args:
+        vectors: The vectors, dense or sparse, [cases, width].
+
+    Returns:
+        The directions, [width, rank], and the centred vectors' sum of squares along each, [rank].
+    """
     cases, width = vectors.shape
     mean = _column_means(vectors)
     if min(cases, width) > _LARGEST_EXACT_SIDE:
         # The leading directions of the uncentred vectors span those of the centred ones.
         span = randomized_svd(vectors, _LARGEST_EXACT_SIDE // 2, n_iter=2, random_state=0)[-1].T
-        basis_in_span, energy = _principal_directions(vectors @ span - mean @ span)
+        basis_in_span, energy = principal_directions(vectors @ span - mean @ span)
         return span @ basis_in_span, energy
     if width <= cases:
         gram = _dense(vectors.T @ vectors)
@@ -72,7 +79,7 @@ class _Problem:
     @classmethod
     def of(cls, vectors: Vectors, truth: sparse.csr_array, scaling: Scaling) -> "_Problem":
         scaled = scaling(vectors)
-        basis, energy = _principal_directions(scaled)
+        basis, energy = principal_directions(scaled)
         return cls(scaled, truth, scaling, basis, energy)
 
 

@@ -54,6 +54,20 @@ class Scaling:
         return Probe(lambda vectors: self(vectors) @ weights + bias, f"{choice}, {self.name}")
 
 
+def with_short_indices(vectors: sparse.csr_array) -> sparse.csr_array:
+    """Gives sparse vectors 32-bit indices, which are the only ones that scikit-learn's solvers take.
+
+    Args:
+        vectors: A method's vectors, [cases, width].
+
+    Returns:
+        The same vectors.
+    """
+    indices = vectors.indices.astype(np.int32)
+    row_starts = vectors.indptr.astype(np.int32)
+    return sparse.csr_array((vectors.data, indices, row_starts), vectors.shape)
+
+
 def scalings(vectors: Vectors) -> list[Scaling]:
     """Measures the two scalings that every linear probe tries. Both bring the columns' mean variance to 1.
 

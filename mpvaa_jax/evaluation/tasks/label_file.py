@@ -3,7 +3,7 @@
 import numpy as np
 
 from mpvaa_jax.baselines.study import Study
-from mpvaa_jax.batching.cuts import at_moments, has_code
+from mpvaa_jax.batching.cuts import at_moments, has_code, patients_of
 from mpvaa_jax.evaluation.labels.binary import BinaryLabels
 from mpvaa_jax.evaluation.tasks.task import Cases, Task
 from mpvaa_jax.records.moments import read_moments
@@ -11,7 +11,7 @@ from mpvaa_jax.records.tables.table import TableLike
 
 
 def label_task(study: Study, name: str, source: TableLike) -> Task:
-    """Makes a case of each row that has a label and a history.
+    """Makes a case of each row that has a label and a known patient, and a code by then if the run needs codes.
 
     Args:
         study: The cohort and its split.
@@ -30,7 +30,11 @@ def label_task(study: Study, name: str, source: TableLike) -> Task:
     label = moments.label.to_numpy()
     has_label = ~np.isnan(label)
     cases = Cases(study, cuts, {"rows read": len(cuts), "with a label": int(has_label.sum())})
-    is_usable = has_label & has_code(study.cohort, cuts)
-    cases.keep("of a known patient or visit, with a code known by then", is_usable)
+    if study.needs_codes:
+        is_usable = has_label & has_code(study.cohort, cuts)
+        cases.keep("of a known patient or visit, with a code known by then", is_usable)
+    else:
+        is_usable = has_label & (patients_of(study.cohort, cuts) >= 0)
+        cases.keep("of a known patient or visit", is_usable)
     labels = BinaryLabels(truth=label[is_usable] == 1, history=cases.visits_so_far)
     return cases.task(name, "Your own label.", labels)

@@ -56,7 +56,8 @@ def readmission(study: Study) -> Task:
 
     question = (
         f"Does an inpatient stay start within {READMISSION_DAYS} days of this one's discharge? A stay with no later "
-        "record counts as no readmission, so the rate is understated near the end of the data."
+        "record counts as no readmission, so the rate is understated near the end of the data. A stay that began "
+        "before the discharge is no readmission."
     )
     if no_visit_has_type:
         question += " No visit has a type, so all count as inpatient."

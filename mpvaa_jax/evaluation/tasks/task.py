@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
 from mpvaa_jax.baselines.study import Study
-from mpvaa_jax.batching.cuts import Cuts, at_visits, has_code, next_visits
-from mpvaa_jax.evaluation.labels.base import Labels, Rows
+from mpvaa_jax.batching.cuts import Cuts, at_visits, has_code, next_visits, patients_of
+from mpvaa_jax.evaluation.labels.base import Labels, Rows, Unsupported
 
 FEWEST_TEST_CASES = 10
 _FEWEST_CASES = {"test": FEWEST_TEST_CASES, "validation": 1, "train": 1}
@@ -85,8 +85,18 @@ class Cases:
             study: The cohort and its split.
 
         Returns:
-            The visits that have a code, and by whose end some code is known.
+            The visits that have ended. If the run needs codes, only those that have a code, and by whose end some
+            code is known.
         """
+        if study.needs_codes:
+            return cls._at_coded_discharges(study)
+        visits = study.cohort.visits
+        cases = cls(study, Cuts(np.arange(len(visits)), visits.end.to_numpy()), {"visits": len(visits)})
+        cases.keep("that have ended", ~study.cohort.open)
+        return cases
+
+    @classmethod
+    def _at_coded_discharges(cls, study: Study) -> "Cases":
         cuts = at_visits(study.cohort)
         cases = cls(study, cuts, {"visits with a code": len(cuts)})
         cases.keep("with a code known by discharge", has_code(study.cohort, cuts))
@@ -100,11 +110,22 @@ class Cases:
             study: The cohort and its split.
 
         Returns:
-            Those of `at_discharges` whose patient has a later visit with a code.
+            The visits with a code known by their end, whose patient's next visit with a code had not begun by then.
+
+        Raises:
+            Unsupported: The records have no code.
         """
-        cases = cls.at_discharges(study)
+        if not len(study.cohort.codes):
+            raise Unsupported("it needs codes, and the records have none")
+        cases = cls._at_coded_discharges(study)
         cases.keep("with a next visit", cases.next_visit >= 0)
+        cases.keep("whose next visit had not begun by discharge", ~cases._holds_some_of(cases.next_visit))
         return cases
+
+    def _holds_some_of(self, visit: Int[np.ndarray, " cases"]) -> Bool[np.ndarray, " cases"]:
+        """Says whether any event of a later visit is in each case's history, as when two visits overlap."""
+        stream = self._study.timeline.stream
+        return self._study.first_event_of_visit[visit] < stream.stops(self.patient, self.cuts.time, self.cuts.visit)
 
     def keep(self, rule: str, passes: Bool[np.ndarray, " cases"]) -> None:
         """Drops the cases that fail a rule, and notes how many are left.
@@ -133,7 +154,7 @@ class Cases:
     @property
     def patient(self) -> Int[np.ndarray, " cases"]:
         """The number of each case's patient."""
-        return self._study.cohort.visit_patient[self.cuts.visit]
+        return patients_of(self._study.cohort, self.cuts)
 
     @property
     def part(self) -> Shaped[np.ndarray, " cases"]:
@@ -143,7 +164,8 @@ class Cases:
     @property
     def visits_so_far(self) -> Float[np.ndarray, " cases"]:
         """How many visits each case's history has, with the one that it ends at."""
-        return self.cuts.visit - self._study.timeline.first_visit[self.cuts.visit] + 1.0
+        first_visit = np.searchsorted(self._study.cohort.visit_patient, self.patient)
+        return np.where(self.cuts.visit >= 0, self.cuts.visit - first_visit + 1.0, 0.0)
 
     def task(self, name: str, question: str, labels: Labels) -> Task:
         """Makes a task of the cases that are left.
