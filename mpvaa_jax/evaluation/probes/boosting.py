@@ -1,7 +1,7 @@
 """Gradient boosting on counts or summaries, the probe of the floors `counts-gbm` and `summaries-gbm`."""
 
-import copy
 import functools
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -21,6 +21,10 @@ _TREE_COUNTS = range(40, 481, 40)
 _FULL_LEAF = 20
 """How many cases a leaf must hold, where there are plenty of cases."""
 _MOST_BINS = 255
+_FEW_CASES = 256
+_FEW_CASES_TREE_COUNTS = (16, 32, 48)
+_FEW_CASES_SETTINGS = {"learning_rate": 0.15, "max_features": 0.2, "max_iter": _FEW_CASES_TREE_COUNTS[-1]}
+"""Few cases get fewer and bolder trees, from fewer columns each. Those do about as well, and cost far less."""
 
 
 def _dense_columns(vectors: Vectors, columns: Int[np.ndarray, " columns"]) -> Float[np.ndarray, "cases columns"]:
@@ -42,9 +46,11 @@ def _splittable_columns(vectors: Vectors, leaf_cases: int) -> Int[np.ndarray, " 
 
 
 def _log_odds(
-    model: HistGradientBoostingClassifier, columns: Int[np.ndarray, " columns"], vectors: Vectors
+    model: HistGradientBoostingClassifier, columns: Int[np.ndarray, " columns"], trees: int, vectors: Vectors
 ) -> Float[np.ndarray, " cases"]:
-    return model.decision_function(_dense_columns(vectors, columns))
+    """Predicts with the model's first trees."""
+    stages = model.staged_decision_function(_dense_columns(vectors, columns))
+    return next(itertools.islice(stages, trees - 1, None))
 
 
 def boosted_probe(vectors: Vectors, labels: Bool[np.ndarray, " cases"], judge: Judge) -> Probe:
@@ -62,8 +68,8 @@ def boosted_probe(vectors: Vectors, labels: Bool[np.ndarray, " cases"], judge: J
     columns = _splittable_columns(vectors, leaf_cases)
     dense = _dense_columns(vectors, columns)
 
-    def grow(leaves: int) -> Iterator[Probe]:
-        model = HistGradientBoostingClassifier(
+    def new_model(leaves: int) -> HistGradientBoostingClassifier:
+        return HistGradientBoostingClassifier(
             learning_rate=0.06,
             max_leaf_nodes=leaves,
             min_samples_leaf=leaf_cases,
@@ -75,10 +81,18 @@ def boosted_probe(vectors: Vectors, labels: Bool[np.ndarray, " cases"], judge: J
             warm_start=True,
             random_state=0,
         )
-        for trees in _TREE_COUNTS:
-            model.set_params(max_iter=trees).fit(dense, labels)
-            predict = functools.partial(_log_odds, copy.deepcopy(model), columns)
-            yield Probe(predict, f"{trees} trees of {leaves} leaves")
+
+    def probe_of(model: HistGradientBoostingClassifier, trees: int) -> Probe:
+        return Probe(functools.partial(_log_odds, model, columns, trees), f"{trees} trees of {model.max_leaf_nodes} leaves")
+
+    def grow(leaves: int) -> Iterator[Probe]:
+        model = new_model(leaves)
+        if len(labels) <= _FEW_CASES:
+            model.set_params(**_FEW_CASES_SETTINGS).fit(dense, labels)
+            yield from (probe_of(model, trees) for trees in _FEW_CASES_TREE_COUNTS)
+        else:
+            for trees in _TREE_COUNTS:
+                yield probe_of(model.set_params(max_iter=trees).fit(dense, labels), trees)
 
     # Cases too few to fill the larger trees would grow the same ones again.
     smallest, *larger = _LEAF_COUNTS

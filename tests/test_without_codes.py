@@ -1,0 +1,103 @@
+"""Evaluation of a model that needs no codes, and of visits that overlap. No network is trained."""
+
+import dataclasses
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import frames_of
+
+import mpvaa_jax as mpvaa
+from mpvaa_jax.baselines import BASELINES
+from mpvaa_jax.baselines.study import Study
+from mpvaa_jax.batching.cuts import has_code
+from mpvaa_jax.evaluation import run
+from mpvaa_jax.evaluation.floors import FLOORS, count_vectors
+from mpvaa_jax.evaluation.summaries.histories import summaries
+from mpvaa_jax.evaluation.tasks import TASKS, Task
+from mpvaa_jax.evaluation.tasks.label_file import label_task
+
+
+@pytest.fixture
+def stays(monkeypatch):
+    """Makes a study of one patient. Stay 1 begins during stay 0, stay 2 as stay 1 ends, and stay 3 has no code."""
+    monkeypatch.setattr(Task, "checked", lambda task: task)
+    visits = pd.DataFrame({"patient_id": "a", "visit_id": range(4)})
+    visits["start"] = pd.to_datetime(["2020-01-01", "2020-01-05", "2020-03-01", "2020-06-01"])
+    visits["end"] = pd.to_datetime(["2020-01-10", "2020-03-01", "2020-03-05", "2020-06-02"])
+    codes = visits[["visit_id"]][:3].assign(kind="diagnosis", system="ICD9", code="4280")
+    labs = pd.DataFrame({"visit_id": [0], "item": "urea", "value": 9, "low": 2, "high": 7, "time": "2020-01-02"})
+    cohort = mpvaa.Cohort.from_frames(visits, codes, labs)
+    return lambda **options: Study(cohort, np.array(["train"]), mpvaa.Config(), **options)
+
+
+def test_a_visit_that_began_before_the_cut_is_neither_next_nor_a_readmission(stays):
+    task = TASKS["heart_failure"](stays())
+    assert task.cuts.visit.tolist() == [1]
+    assert list(task.flow.values())[-2:] == [2, 1]
+    assert TASKS["readmission"](stays()).labels.truth.tolist() == [False, True, False]
+    assert TASKS["readmission"](stays(needs_codes=False)).labels.truth.tolist() == [False, True, False, False]
+
+
+def test_a_labelled_case_needs_only_a_known_patient(stays):
+    times = ["2019-12-01", "2020-01-03", "2020-04-01", "2020-04-01"]
+    labels = pd.DataFrame({"patient_id": ["a", "a", "a", "stranger"], "time": times, "label": 1})
+    assert label_task(stays(), "mine", labels).cuts.visit.tolist() == [2]
+    study = stays(needs_codes=False)
+    task = label_task(study, "mine", labels)
+    assert task.cuts.visit.tolist() == [-1, 0, 2]
+    assert task.labels.history.tolist() == [0, 1, 3]
+
+    vocabulary = study.timeline.vocabulary
+    columns = [*vocabulary.codes, *vocabulary.features["lab"], *vocabulary.features["dem"], "visits"]
+    counts = pd.DataFrame(count_vectors(study, task.cuts).toarray(), columns=columns)
+    assert not counts.iloc[0].any()
+    assert counts["urea=high"].tolist() == pytest.approx([0, np.log(2), np.log(2) / np.sqrt(3)])
+    assert counts["diagnosis/ICD9/4280"][1] == 0
+
+
+@pytest.mark.parametrize("coded", [True, False], ids=["some codes", "labs only"])
+def test_a_whole_evaluation_without_codes(coded, tmp_path, monkeypatch):
+    frames = frames_of(120, 0)
+    cohort = mpvaa.Cohort.from_frames(**frames)
+    if not coded:
+        cohort = dataclasses.replace(cohort, codes=cohort.codes[:0])
+    # The summaries stand in for a model that embeds any history.
+    stored = SimpleNamespace(path=tmp_path, log=list, source="made up", parts={}, model_item=lambda: None)
+    recipe = SimpleNamespace(needs_codes=False)
+    model = SimpleNamespace(path=tmp_path, params={}, step=0, width=1, recipe=recipe)
+    monkeypatch.setattr(run.RunFolder, "open", lambda path: stored)
+    monkeypatch.setattr(run, "write_report", lambda *arguments: None)
+    for module in ("run", "methods"):
+        monkeypatch.setattr(f"mpvaa_jax.evaluation.{module}.of_run", lambda model, study: summaries(study))
+
+    def of_codes(study):
+        return lambda cuts: np.ones((len(cuts), 1)) if has_code(study.cohort, cuts).all() else None
+
+    def mine(cohort, at):
+        return (at if isinstance(at, pd.DataFrame) else frames["visits"][["patient_id", "visit_id"]]).assign(x=1.0)
+
+    monkeypatch.setitem(BASELINES, "glove", of_codes)
+    first = frames["visits"].drop_duplicates("patient_id")
+    early = first.assign(time=first.start - pd.Timedelta(days=1), label=False)
+    late = first.assign(time=first.end, label=True)
+    labels = pd.concat([early, late])[["patient_id", "time", "label"]]
+    config = mpvaa.Config().replace({"eval": {"bootstraps": 5, "shots": [4], "draws": 1}})
+    results = run.evaluate_model(
+        model, cohort, config, tmp_path, ["new_diagnoses"] * (not coded), labels, ["glove"], {"mine": mine}
+    )
+
+    aurocs = {method: metrics["auroc"]["value"] for method, metrics in results["tasks"]["labels"].items()}
+    perfect = {"mpvaa", *FLOORS, *["glove"] * coded} - {"frequency", "forecast"}
+    assert {method for method in aurocs if aurocs[method] == 1} >= perfect
+    assert aurocs["mine"] == 0.5
+    assert list(results["skipped"]) == ([] if coded else ["new_diagnoses", "glove"])
+    assert all("it needs codes" in reason for reason in results["skipped"].values())
+    assert sum(results["cohort"]["patients"].values()) == 120
+    assert results["groups"]["labels"] == {}
+    predictions = pd.read_parquet(tmp_path / "predictions" / "labels.parquet")
+    assert len(predictions) == 2 * results["cohort"]["patients"]["test"]
+    predicted = predictions.merge(labels, left_on=["subject_id", "prediction_time"], right_on=["patient_id", "time"])
+    assert len(predicted) == len(predictions)
+    assert (predicted.label == predicted.predicted_boolean_value).all()
