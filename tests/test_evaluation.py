@@ -381,9 +381,13 @@ def count_readmission_cases(admissions_file, parts):
 
 
 def count_next_visit_cases(admissions_file, parts):
-    """Counts the admissions that are not their patient's last."""
-    patients = pd.read_csv(admissions_file, dtype=str).subject_id
-    return dict(patients[patients.duplicated()].map(parts).value_counts())
+    """Counts the admissions that another follows, unless that one has a prescription from before their discharge."""
+    stays = pd.read_csv(admissions_file, dtype=str).sort_values("admittime")
+    drugs = pd.read_csv(admissions_file.with_name("prescriptions.csv.gz"), dtype=str)
+    following = stays.groupby("subject_id").hadm_id.shift(-1)
+    first_drug = pd.to_datetime(drugs.starttime).groupby(drugs.hadm_id).min()
+    had_begun = following.map(first_drug) <= pd.to_datetime(stays.dischtime)
+    return dict(stays.subject_id[following.notna() & ~had_begun].map(parts).value_counts())
 
 
 def test_a_run_on_the_mimic_demo_embeds_and_evaluates_every_open_data_set(data, tmp_path):

@@ -59,7 +59,7 @@ def test_a_labelled_case_needs_only_a_known_patient(stays):
 
 @pytest.mark.parametrize("coded", [True, False], ids=["some codes", "labs only"])
 def test_a_whole_evaluation_without_codes(coded, tmp_path, monkeypatch):
-    frames = frames_of(120, 0)
+    frames = frames_of(200, 0)
     cohort = mpvaa.Cohort.from_frames(**frames)
     if not coded:
         cohort = dataclasses.replace(cohort, codes=cohort.codes[:0])
@@ -94,7 +94,7 @@ def test_a_whole_evaluation_without_codes(coded, tmp_path, monkeypatch):
     assert aurocs["mine"] == 0.5
     assert list(results["skipped"]) == ([] if coded else ["new_diagnoses", "glove"])
     assert all("it needs codes" in reason for reason in results["skipped"].values())
-    assert sum(results["cohort"]["patients"].values()) == 120
+    assert sum(results["cohort"]["patients"].values()) == 200
     assert results["groups"]["labels"] == {}
     predictions = pd.read_parquet(tmp_path / "predictions" / "labels.parquet")
     assert len(predictions) == 2 * results["cohort"]["patients"]["test"]

@@ -83,7 +83,9 @@ def boosted_probe(vectors: Vectors, labels: Bool[np.ndarray, " cases"], judge: J
         )
 
     def probe_of(model: HistGradientBoostingClassifier, trees: int) -> Probe:
-        return Probe(functools.partial(_log_odds, model, columns, trees), f"{trees} trees of {model.max_leaf_nodes} leaves")
+        return Probe(
+            functools.partial(_log_odds, model, columns, trees), f"{trees} trees of {model.max_leaf_nodes} leaves"
+        )
 
     def grow(leaves: int) -> Iterator[Probe]:
         model = new_model(leaves)
