@@ -87,7 +87,7 @@ class Study:
         return self.shared[key]
 
     def _encode_cohort(self) -> Timeline:
-        vocabulary = fit_vocabulary(self.cohort, self.training, self.views)
+        vocabulary = fit_vocabulary(self.cohort, self.training, self.views, every_note=not self.needs_codes)
         return encode(self.cohort, vocabulary, self.views)
 
 

@@ -84,7 +84,9 @@ class Comparison:
         self._conditions = digest(
             _SCORING_VERSION,
             study.cohort.fingerprint,
+            study.cohort.event_fingerprint,
             study.parts.astype(str),
+            study.needs_codes,
             config.split.seed,
             config.eval.bootstraps,
             config.eval.shots,

@@ -12,7 +12,6 @@ from jaxtyping import Float
 from mpvaa_jax.baselines import BASELINES
 from mpvaa_jax.baselines.study import Embedder, Method, Study
 from mpvaa_jax.batching.cuts import Cuts, has_code
-from mpvaa_jax.batching.histories import warn_about_long
 from mpvaa_jax.config import Config
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import InputError
@@ -26,8 +25,16 @@ from mpvaa_jax.records import Cohort
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.training.trainer import train_run
 
+_TIMELINE_ABLATIONS: dict[str, dict[str, Any]] = {
+    "no-values": {"timeline.values": False},
+    "no-time": {"timeline.time": False},
+    "no-forecast": {"timeline.forecast_weight": 0.0},
+    "no-summaries": {"timeline.summaries_scale": 0.0},
+    # A step this small changes no weight, and the readout is still fitted.
+    "untrained": {"train.epochs": 1, "train.learning_rate": 1e-30},
+}
 PAPER_ABLATIONS = ("mmaa", "mmvaa", "vaa", "mpvaa-sin")
-ABLATIONS = (*PAPER_ABLATIONS, "no-graph", "no-dem", "no-lab", "no-notes", "mean-pool")
+ABLATIONS = (*PAPER_ABLATIONS, "no-graph", "no-dem", "no-lab", "no-notes", "mean-pool", *_TIMELINE_ABLATIONS)
 
 
 def ablated(config: Config, name: str) -> Config:
@@ -58,13 +65,13 @@ def ablated(config: Config, name: str) -> Config:
         "mmvaa": {"model.pooling": "concat"},
         "vaa": {"model.pooling": "last"},
         "mpvaa-sin": {"model.positions": True},
-        "no-graph": {"graph.scope": "none", "model.code_vectors": True},
+        "no-graph": {"graph.scope": "none"} | ({"model.code_vectors": True} if config.recipe == "history" else {}),
         "no-dem": without("dem"),
         "no-lab": without("lab"),
         "no-notes": without("notes"),
         "mean-pool": {"model.pooling": "mean"},
     }
-    return config.replace(changes[name])
+    return config.replace((changes | _TIMELINE_ABLATIONS)[name])
 
 
 def _of_model(model: Model, cohort: Cohort) -> Embedder:
@@ -72,7 +79,7 @@ def _of_model(model: Model, cohort: Cohort) -> Embedder:
     timeline = model.timeline(cohort)
 
     def embed(cuts: Cuts) -> Float[np.ndarray, "cuts width"]:
-        warn_about_long(timeline, cuts)
+        model.recipe.warn_about_long(timeline, cuts)
         return model.vectors(model.batches_at(timeline, cuts))
 
     return embed
@@ -89,6 +96,12 @@ def of_run(model: Model, study: Study) -> Embedder:
         A function from cuts to the model's vectors.
     """
     return study.once("mpvaa", lambda: _of_model(model, study.cohort))
+
+
+def _run_settings(config: Config) -> tuple[Any, ...]:
+    """Lists the sections that decide what a run learns, besides `views`."""
+    shared = (config.graph, config.model, config.train)
+    return (*shared, config.timeline) if config.recipe == "timeline" else shared
 
 
 def retrained(name: str, folder: epath.Path) -> Method:
@@ -109,14 +122,7 @@ def retrained(name: str, folder: epath.Path) -> Method:
         config = config.replace({"split.file": "", "runtime.distributed": False, "runtime.coordinator": ""})
         parts = dict(zip(study.cohort.patient_ids, study.parts, strict=True))
         cohort = dataclasses.replace(study.cohort, parts=parts)
-        key = digest(
-            config.views,
-            config.graph,
-            config.model,
-            config.train,
-            study.cohort.fingerprint,
-            study.parts.astype(str),
-        )
+        key = digest(config.views, *_run_settings(config), study.cohort.fingerprint, study.parts.astype(str))
         run = RunFolder(folder / f"{name}-seed{config.seed}-{key[:8]}")
         model = train_run(cohort, config, run, store_vectors=False)
         return _of_model(model, study.cohort)
@@ -161,7 +167,7 @@ def list_entries(
         Each method's entries, one for each seed, in the order of the report.
     """
     seeds = range(config.seed, config.seed + config.eval.seeds)
-    run_settings = (config.graph, config.model, config.train)
+    run_settings = _run_settings(config)
     baseline_settings = (config.model.width, config.eval.baseline_steps, config.eval.hierarchy)
 
     def retrained_entry(name: str, seed: int) -> Entry:

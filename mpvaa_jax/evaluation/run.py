@@ -83,7 +83,7 @@ def evaluate_model(
         "skipped": skipped_tasks | failed_methods,
         "step": model.step,
         "width": model.width,
-        "trained_on_next_visit": _trained_on_next_visit(config),
+        "trained_on_next_visit": _trained_on_next_visit(model),
         "cohort": describe_cohort(study),
     }
     output.write(METRICS_FILE, json.dumps(results, indent=1, allow_nan=False) + "\n")
@@ -160,8 +160,8 @@ def _score_methods(
     return scores, failures
 
 
-def _trained_on_next_visit(config: Config) -> list[str]:
+def _trained_on_next_visit(model: Model) -> list[str]:
     """Names the methods whose training sees the next visit's codes."""
-    if config.model.predicts_next_visit:
+    if model.recipe.forecasts:
         return ["mpvaa", *USE_NEXT_VISIT]
     return list(USE_NEXT_VISIT)

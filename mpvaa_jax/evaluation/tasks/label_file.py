@@ -3,7 +3,7 @@
 import numpy as np
 
 from mpvaa_jax.baselines.study import Study
-from mpvaa_jax.batching.cuts import at_moments, has_code, patients_of
+from mpvaa_jax.batching.cuts import at_moments, every_cut_at_moments, has_code, patients_of
 from mpvaa_jax.evaluation.labels.binary import BinaryLabels
 from mpvaa_jax.evaluation.tasks.task import Cases, Task
 from mpvaa_jax.records.moments import read_moments
@@ -26,7 +26,7 @@ def label_task(study: Study, name: str, source: TableLike) -> Task:
         Unsupported: There are too few cases.
     """
     moments = read_moments(source, study.cohort, labelled=True)
-    cuts = at_moments(study.cohort, moments)
+    cuts = at_moments(study.cohort, moments) if study.needs_codes else every_cut_at_moments(study.timeline, moments)
     label = moments.label.to_numpy()
     has_label = ~np.isnan(label)
     cases = Cases(study, cuts, {"rows read": len(cuts), "with a label": int(has_label.sum())})
