@@ -212,11 +212,11 @@ class TimelineConfig:
     """The weight of the loss that reconstructs the past."""
     forecast_weight: NonNegative[float] = 1.0
     """The weight of the loss that forecasts. 0 leaves the forecast out, of the vector too."""
-    state_scale: NonNegative[float] = 0.5
+    state_scale: NonNegative[float] = 0.3
     """The spread of the state in the vector."""
     forecast_scale: NonNegative[float] = 1.0
     """The spread of the forecast in the vector."""
-    summaries_scale: NonNegative[float] = 0.5
+    summaries_scale: NonNegative[float] = 0.4
     """The spread of the sketch of summaries in the vector. 0 leaves the whole width to the learned parts."""
 
 

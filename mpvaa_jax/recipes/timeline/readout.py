@@ -15,6 +15,7 @@ from scipy import sparse
 
 from mpvaa_jax.config import Config
 from mpvaa_jax.recipes.axes import Params
+from mpvaa_jax.recipes.timeline.futures import NEXT_VISIT
 from mpvaa_jax.recipes.timeline.tallies import Summaries
 
 _LEARNED_SHARE = 0.25
@@ -23,6 +24,9 @@ _LATEST_TARGET_WEIGHT = 0.3
 """What a target's being among the latest events counts for in the sketch, against its log(1 + count)."""
 _WEAKEST_DIRECTION = 1e-4
 """A direction whose spread is under this share of the largest is left out."""
+_OTHER_FUTURE_WEIGHT = 0.4
+"""The spread of each other future, against that of the longest horizon, which says the most about a patient."""
+_LEAST_DEVIATION = 0.003
 _LEAST_VARIANCE = 1e-6
 
 
@@ -52,6 +56,25 @@ def _principal_directions(rows: Any, width: int, seed: int) -> Float[np.ndarray,
     return directions
 
 
+def _to_spread(
+    block: Float[np.ndarray, "samples columns"], factors: Float[np.ndarray, " columns"], spread: float
+) -> Float[np.ndarray, " columns"]:
+    """Rescales the columns' factors so that the root of their total variance is `spread`."""
+    variance = block.var(axis=0) @ factors**2
+    return (factors * spread / np.sqrt(variance + _LEAST_VARIANCE)).astype(np.float32)
+
+
+def _forecast_factors(forecasts: dict[str, Float[np.ndarray, "samples columns"]], spread: float) -> list[np.ndarray]:
+    """Weighs the futures, and halves on a log scale the differences in spread between the columns of each."""
+    main_future = max(forecasts.keys() - {NEXT_VISIT}, default=NEXT_VISIT)
+    weights = np.array([1.0 if name == main_future else _OTHER_FUTURE_WEIGHT for name in forecasts])
+    spreads = spread * weights / np.linalg.norm(weights)
+    factors = []
+    for roots, future_spread in zip(forecasts.values(), spreads, strict=True):
+        factors.append(_to_spread(roots, (roots.std(axis=0) + _LEAST_DEVIATION) ** -0.5, future_spread))
+    return factors
+
+
 def fit_learned(
     state: Float[np.ndarray, "samples hidden"],
     forecasts: dict[str, Float[np.ndarray, "samples columns"]],
@@ -68,16 +91,13 @@ def fit_learned(
         The parameters `readout`: the weights `state` and `forecast`, and the offsets that centre each.
     """
     blocks = [state, *forecasts.values()]
-    state_factor = config.timeline.state_scale / np.sqrt(state.var(axis=0).sum() + _LEAST_VARIANCE)
-    forecast_variance = sum(forecast.var(axis=0).sum() for forecast in forecasts.values())
-    forecast_factor = config.timeline.forecast_scale / np.sqrt(forecast_variance + _LEAST_VARIANCE)
-    factors = np.array([state_factor] + [forecast_factor] * len(forecasts), np.float32)
-
+    factors = [_to_spread(state, np.ones(state.shape[1]), config.timeline.state_scale)]
+    factors += _forecast_factors(forecasts, config.timeline.forecast_scale)
     means = [block.mean(axis=0) for block in blocks]
     scaled = np.hstack([(block - mean) * factor for block, mean, factor in zip(blocks, means, factors, strict=True)])
     directions = _principal_directions(scaled, learned_width(config), config.seed)
     by_block = np.split(directions, np.cumsum([len(mean) for mean in means])[:-1])
-    weights = [factor * block for factor, block in zip(factors, by_block, strict=True)]
+    weights = [factor[:, None] * block for factor, block in zip(factors, by_block, strict=True)]
     offsets = np.stack([-mean @ block for mean, block in zip(means, weights, strict=True)])
     readout = {"state": weights[0], "state_offset": offsets[0], "forecast_offset": offsets[1:].sum(axis=0)}
     return readout | {f"forecast_{name}_weights": block for name, block in zip(forecasts, weights[1:], strict=True)}
