@@ -12,7 +12,8 @@ import optax
 
 import mpvaa_jax as mpvaa
 
-model, cohort = mpvaa.restore(sys.argv[1]), mpvaa.read(sys.argv[2])
+model = mpvaa.restore(sys.argv[1])
+cohort = mpvaa.read(sys.argv[2])
 batches = model.batches(cohort, batch_size=32, shuffle=True)
 with_code = cohort.codes.visit[cohort.codes.code == "diagnosis/ICD9/4280"]
 labels = batches.ids.isin(cohort.visits.patient_id.iloc[with_code]).astype(np.float32)
@@ -33,7 +34,8 @@ def step(params, state, batch, key):
     return optax.apply_updates(params, updates), state, value
 
 
-state, key = optimizer.init(params), jax.random.key(0)
+state = optimizer.init(params)
+key = jax.random.key(0)
 for epoch in range(5):
     values = []
     for batch in batches:

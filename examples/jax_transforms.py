@@ -8,7 +8,8 @@ import optax
 
 import mpvaa_jax as mpvaa
 
-model, cohort = mpvaa.restore(sys.argv[1]), mpvaa.read(sys.argv[2])
+model = mpvaa.restore(sys.argv[1])
+cohort = mpvaa.read(sys.argv[2])
 expected = model.embed(cohort).to_numpy()
 batch = next(iter(model.batches(cohort)))
 
@@ -22,7 +23,8 @@ print("vmap draws of λ differ:", bool(draws.std(axis=0).max() > 0))
 gradients = jax.jit(jax.grad(lambda params: (model.apply(params, batch) ** 2).mean()))(model.params)
 print("grad is finite and not zero:", bool(0 < optax.tree.norm(gradients) < np.inf))
 
-on_devices, vectors = jax.pmap(model.apply, in_axes=(None, 0)), np.zeros_like(expected)
+on_devices = jax.pmap(model.apply, in_axes=(None, 0))
+vectors = np.zeros_like(expected)
 for rows in model.batches(cohort, devices=jax.local_device_count()):
     vectors[rows.index[rows.mask]] = np.asarray(on_devices(model.params, rows))[rows.mask]
 print("pmap matches embed:", np.allclose(vectors, expected, atol=1e-4))

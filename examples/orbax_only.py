@@ -9,7 +9,8 @@ import orbax.checkpoint as ocp
 folder = Path(sys.argv[1]).resolve() / "patients" / "embeddings"
 step = max(int(path.name) for path in folder.iterdir() if path.name.isdecimal())
 item = ocp.StandardCheckpointer().restore(folder / str(step))
-ids, vectors = json.loads(item["patient_ids"].tobytes()), item["vectors"]
+ids = json.loads(item["patient_ids"].tobytes())
+vectors = item["vectors"]
 print(
     f"{len(ids)} patients, width {vectors.shape[1]}, from step {step}; mpvaa_jax imported: {'mpvaa_jax' in sys.modules}"
 )

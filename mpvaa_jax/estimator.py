@@ -79,7 +79,8 @@ class PatientEmbedder(TransformerMixin, BaseEstimator):
             A vector for each row, [rows, width], in the same order.
 
         Raises:
-            InputError: A patient is not in the cohort, or a row has no code and so no vector.
+            InputError: A patient is not in the cohort, or a row gets no vector: its visit is unknown or, under `paper`
+                and `sketch`, it has no code.
         """
         check_is_fitted(self, "model_")
         ids = _ids(X)
@@ -89,7 +90,8 @@ class PatientEmbedder(TransformerMixin, BaseEstimator):
         expected_rows = ids.patient_id.nunique() if by_patient else len(ids)
         if len(table) < expected_rows:
             missing = expected_rows - len(table)
-            raise InputError(f"{missing:,} of the rows have no code, and so no vector. Leave them out.")
+            lack = "have no code" if self.model_.recipe.needs_codes else "name no visit of their patient"
+            raise InputError(f"{missing:,} of the rows {lack}, and so get no vector. Leave them out.")
         if by_patient:
             table = table.loc[ids.patient_id]
         return table.to_numpy()

@@ -1,9 +1,8 @@
 """Which codes, visits and views drive a score. Each of the three tables adds up to it.
 
-Every score is linear in the patient vector: its dot product with a direction, plus a baseline. A code's contribution
-is its Shapley value, which `shapley.py` estimates. The views need no estimate, since the patient vector is a sum over
-them (eq. 18). A view's encoder reads the codes too, so a view is credited only with what changes when its own features
-are taken away.
+Every score is linear in the patient vector: its dot product with a direction, plus a baseline. The contribution of a
+code or of another event is its Shapley value, which `shapley.py` estimates. The views need no estimate: the recipe's
+`Explainer` splits the vector itself among them.
 """
 
 from collections.abc import Callable
@@ -15,20 +14,20 @@ import pandas as pd
 from jaxtyping import Float
 
 from mpvaa_jax.analysis.shapley import shapley_values
-from mpvaa_jax.batching.histories import select_tokens
 from mpvaa_jax.embedding import Batches, Model
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import PathLike
+from mpvaa_jax.recipes.explaining import Explainer, Items
 from mpvaa_jax.records import Cohort
 
 Vector = Float[np.ndarray, " width"]
-Parts = Float[np.ndarray, "parts width"]
 
 _SHORTEST_LENGTH = 1e-12
 """Stands in for the length of a zero vector, to divide by."""
 _LINEARITY_CHECKS = 16
 """At how many random vectors a probe must agree with the weights that were read off it."""
 _LINEARITY_TOLERANCE = 1e-4
+_OUTSIDE_VISITS = "outside visits"
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,11 +42,16 @@ class Explanation:
         score: The number that is explained.
         baseline: The score of an empty history: a probe's intercept, and otherwise 0.
         codes: A row for each code of each visit, with the columns `visit_id`, `code`, `name` and `contribution`, the
-            largest contribution first. The index is the code's place in the history. A visit's demographics, labs and
+            largest contribution first. The index is the row's place in the history. Under the timeline network, each
+            lab item, note term, demographic and other kind of event has a row in each visit too, and events in no
+            visit have the `visit_id` "(outside visits)". Under `paper` and `sketch`, a visit's demographics, labs and
             notes enter with its codes, and so are shared among them.
-        visits: The sum of each visit's codes, in order of time, indexed by `visit_id`.
-        views: What each view's features add, indexed by `view`. Then comes `encoded codes`, which is what the views'
-            encoders make of the codes alone, and then any other terms of the model's vector.
+        visits: The sum of each visit's rows, in order of time and then those outside visits, indexed by `visit_id`.
+        views: What each view's own records add, indexed by `view`. It is 0 for a view of which the patient has no
+            record. Under the timeline network it is how much the score would fall without them, `encoded codes` is
+            the same for the codes, and `the rest` is what remains. Under `paper` and `sketch` it is the change in
+            the view's term of the vector, `encoded codes` is what the views' encoders make of the codes alone, and
+            any other terms of the vector follow.
 
     Examples:
         >>> model = mpvaa.restore("runs/first")
@@ -73,9 +77,9 @@ class Explanation:
     _batches: Batches = field(repr=False)
 
     def to_html(self, path: PathLike) -> None:
-        """Writes one offline page with the tables, the timeline, the views' graphs and the attention.
+        """Writes one offline page with the tables, the timeline, the attention and any graphs of the patient's own.
 
-        The page holds patient data: ids, dates and codes.
+        The page holds patient data: ids, dates and codes, and under the timeline network values and terms of notes.
 
         Args:
             path: The file to write. One that exists is replaced.
@@ -106,20 +110,21 @@ def explain(
     orders: int = 16,
     seed: int = 0,
 ) -> Explanation:
-    """Says which codes, visits and views drive a patient's score.
+    """Says which codes and other events, which visits and which views drive a patient's score.
 
     The score is a linear `probe`'s, or the cosine similarity to the `other` patient. With neither it is the length of
-    the patient's vector. The history is read up to the patient's latest discharge.
+    the patient's vector. The history is the one that `Model.embed` reads for the patient.
 
-    A code's contribution is its Shapley value, estimated by adding the history's codes one at a time in random orders
-    and embedding each partial history. That takes up to 192 embeddings for each order. The views' contributions are
-    exact.
+    The contribution of a code or of another event is its Shapley value, estimated by adding them one at a time in
+    random orders and embedding each partial history. That takes up to 192 embeddings for each order. The views'
+    contributions are exact.
 
     Args:
         model: A trained model.
         cohort: Records that hold the patient, and `other` if it is given.
         patient: The patient's id.
-        other: The id of a patient to be compared with. That patient's vector is held fixed.
+        other: The id of a patient to be compared with. That patient's vector is held fixed. If either vector
+            is zero, so is the similarity.
         probe: Weights, [width], or a fitted estimator or pipeline that gives one score that is linear in the vector.
             Its `decision_function` is used if it has one, so a logistic regression's score is in log-odds. Otherwise
             its `predict` is used.
@@ -130,8 +135,8 @@ def explain(
         The score, and the contributions of the codes, of the visits and of the views.
 
     Raises:
-        InputError: Both `other` and `probe` are given, `orders` is below 1, a patient is not in the cohort or has no
-            code, or the probe has the wrong shape or is not linear.
+        InputError: Both `other` and `probe` are given, `orders` is below 1, a patient is not in the cohort, the
+            model can read nothing of `patient`, or the probe has the wrong shape or is not linear.
 
     Examples:
         Explain why two patients are alike:
@@ -141,7 +146,7 @@ def explain(
         >>> mpvaa.explain(model, cohort, "pt0003x", other="pt0004x").subject
         'The similarity of patient pt0003x to patient pt0004x'
 
-        Explain a classifier's score, and list the three codes that raise it most:
+        Explain a classifier's score, and list the three rows that raise it most:
 
         >>> from sklearn.linear_model import LogisticRegression
         >>> vectors = model.embed(cohort)
@@ -154,9 +159,12 @@ def explain(
     if (other is not None and probe is not None) or orders < 1:
         raise InputError("Give `other` or `probe`, not both, and at least one order.")
     history = model.batches(cohort.select([str(patient)]))
-    parts = _vector_parts(model, history)
-    vector = parts.sum(axis=0)
-    length = max(float(np.linalg.norm(vector)), _SHORTEST_LENGTH)
+    explainer = model.recipe.explainer(history)
+    items = explainer.items()
+    if not items.keys:
+        raise InputError(f"The model knows none of patient {patient}'s events, so there is nothing to explain.")
+    terms = _view_terms(model, explainer)
+    vector = np.sum(list(terms.values()), axis=0)
 
     baseline = 0.0
     if probe is not None:
@@ -165,19 +173,27 @@ def explain(
     elif other is not None:
         subject = f"The similarity of patient {patient} to patient {other}"
         (other_vector,) = model.embed(cohort.select([str(other)])).to_numpy(float)
-        direction = other_vector / np.linalg.norm(other_vector) / length
+        direction = other_vector / _length(other_vector) / _length(vector)
     else:
         subject = f"The length of patient {patient}'s vector"
-        direction = vector / length
+        direction = vector / _length(vector)
 
-    codes = _code_contributions(model, history, direction, orders, seed)
+    codes = pd.DataFrame(
+        {
+            "visit_id": _visit_ids(history.timeline.cohort)[items.visit],
+            "code": items.keys,
+            "name": items.names,
+            "contribution": shapley_values(model, history, items, direction, orders, seed),
+        }
+    )
+    views = pd.Series({name: term @ direction for name, term in terms.items()}, name="contribution")
     return Explanation(
         subject=subject,
         score=float(vector @ direction + baseline),
         baseline=baseline,
         codes=codes.sort_values("contribution", ascending=False, kind="stable"),
-        visits=codes.groupby("visit_id", sort=False).contribution.sum(),
-        views=_view_contributions(model, history, parts, direction),
+        visits=_visit_contributions(codes, items),
+        views=views.rename_axis("view"),
         _model=model,
         _batches=history,
     )
@@ -215,41 +231,29 @@ def _measure_estimator(score: Callable[[Any], Any], feature_names: Any, width: i
     return weights, float(intercept)
 
 
-def _vector_parts(model: Model, history: Batches) -> Parts:
-    """Gives the terms that add up to one history's vector, in the order of `model.recipe.part_names`."""
-    (parts,) = model.collect(history, lambda batch: model.compiled(model.params, batch, key=None).parts)
-    return parts.astype(float)
+def _length(vector: Vector) -> float:
+    return max(float(np.linalg.norm(vector)), _SHORTEST_LENGTH)
 
 
-def _code_contributions(model: Model, history: Batches, direction: Vector, orders: int, seed: int) -> pd.DataFrame:
-    """Lists the tokens that the model reads, in the history's order, each with its Shapley value."""
-    timeline = history.timeline
-    _, token_visits, token_rows = select_tokens(timeline, history.cuts)
-    codes = timeline.tokens.value[token_rows]
-    names = np.array(model.vocabulary.names, object)[codes]
-    is_known = codes > 0
-    return pd.DataFrame(
-        {
-            "visit_id": timeline.cohort.visits.visit_id.to_numpy(object)[token_visits],
-            "code": np.array(model.vocabulary.codes, object)[codes],
-            "name": np.where(is_known, names, "codes that the model does not know"),
-            "contribution": shapley_values(model, history, token_rows, direction, orders, seed),
-        }
-    )
+def _view_terms(model: Model, explainer: Explainer) -> dict[str, Vector]:
+    """Splits the history's vector into named terms that add up to it."""
+
+    def parts_of(batches: Batches) -> Float[np.ndarray, "histories parts width"]:
+        return model.collect(batches, lambda batch: model.compiled(model.params, batch, key=None).parts).astype(float)
+
+    return explainer.view_terms(parts_of)
 
 
-def _view_contributions(model: Model, history: Batches, parts: Parts, direction: Vector) -> pd.Series:
-    """Lists what each view's features add, then what the encoders make of the codes alone, then the other terms."""
-    views = model.config.model.views
-    view_count = len(views)
-    without_features = model.batches_at(history.timeline.without_features(), history.cuts)
-    from_codes = _vector_parts(model, without_features)[:view_count]
-    from_features = parts[:view_count] - from_codes
+def _visit_ids(cohort: Cohort) -> np.ndarray:
+    """Lists the visits' ids, and lastly, for visit -1, a label that is none of them."""
+    ids = cohort.visits.visit_id.tolist()
+    label = f"({_OUTSIDE_VISITS})"
+    while label in ids:
+        label = f"({label})"
+    return np.array([*ids, label], object)
 
-    terms: dict[str, Vector] = dict(zip(views, from_features, strict=True))
-    terms["encoded codes"] = from_codes.sum(axis=0)
-    for name, part in zip(model.recipe.part_names[view_count:], parts[view_count:], strict=True):
-        if part.any():
-            terms[name] = part
-    contributions = {name: term @ direction for name, term in terms.items()}
-    return pd.Series(contributions, name="contribution").rename_axis("view")
+
+def _visit_contributions(codes: pd.DataFrame, items: Items) -> pd.Series:
+    """Sums the items of each visit, in the order of the visits, and lastly those outside visits."""
+    in_order = codes.iloc[np.lexsort((items.visit, items.visit < 0))]
+    return in_order.groupby("visit_id", sort=False).contribution.sum()

@@ -2,11 +2,12 @@
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Int
 
 from mpvaa_jax.embedding import Model
-from mpvaa_jax.errors import InputError, unknown
+from mpvaa_jax.errors import InputError, unknown, warn
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.codes.keys import split_keys
+from mpvaa_jax.records.codes.keys import KINDS, split_keys
 from mpvaa_jax.records.codes.maps import in_code_list, read_code_list
 
 _SHORTEST_LENGTH = 1e-12
@@ -39,12 +40,12 @@ def similar(
     Returns:
         The neighbours, the nearest first and without the patient or the code itself. The column `similarity` runs
         from -1 to 1. Patients are indexed by `patient_id`, and their column `shared` lists the codes that they have in
-        common with the patient, each as its key and its name, the rarest in the cohort first. Codes are indexed by
-        `kind`, `system`, `code` and `name`.
+        common with the patient, each as its key and its name, the rarest in the cohort first. The list is empty
+        if they share no code, however alike their labs are. Codes are indexed by `kind`, `system`, `code` and `name`.
 
     Raises:
         InputError: The arguments ask for both searches or for neither, `top` is below 1, the cohort has no such
-            patient with a code, or the code fits none of the model's keys or several.
+            patient (under `paper` and `sketch`, none with a code), or the code fits none of the model's keys or several.
 
     Examples:
         >>> model = mpvaa.restore("runs/first")
@@ -59,7 +60,8 @@ def similar(
     if top < 1:
         raise InputError(f"top must be at least 1, not {top}.")
     if code is not None and patient is None:
-        return _nearest(model.embed_codes(), _find_code(model, code), top)
+        row = _find_code(model, code)
+        return _nearest(model.embed_codes(), row, top)
     if cohort is None or patient is None or code is not None:
         raise InputError("Give a cohort and a patient, or else a code.")
     return _similar_patients(model, cohort, str(patient), top)
@@ -69,6 +71,8 @@ def _nearest(vectors: pd.DataFrame, row: int, top: int) -> pd.DataFrame:
     """Lists the `top` other rows with the highest cosine similarity to this one."""
     directions = vectors.to_numpy(float)
     lengths = np.linalg.norm(directions, axis=1, keepdims=True)
+    if not directions[row].any():
+        warn(f"The vector of {vectors.index[row]!r} is zero, so every similarity is 0 and their order means nothing.")
     directions = directions / np.maximum(lengths, _SHORTEST_LENGTH)
     similarity = directions @ directions[row]
     nearest_first = np.argsort(-similarity, kind="stable")
@@ -79,15 +83,26 @@ def _nearest(vectors: pd.DataFrame, row: int, top: int) -> pd.DataFrame:
 def _similar_patients(model: Model, cohort: Cohort, patient: str, top: int) -> pd.DataFrame:
     vectors = model.embed(cohort)
     if patient not in vectors.index:
-        raise InputError(f"The cohort has no patient {patient!r} with a code.")
+        which = " with a code" if model.recipe.needs_codes else ""
+        raise InputError(f"The cohort has no patient {patient!r}{which}.")
     neighbours = _nearest(vectors, vectors.index.get_loc(patient), top)
-    return neighbours.assign(shared=_shared_codes(cohort, patient, neighbours.index))
+    return neighbours.assign(shared=_shared_codes(model, cohort, patient, neighbours.index))
 
 
-def _shared_codes(cohort: Cohort, patient: str, neighbours: pd.Index) -> list[list[str]]:
-    """Lists, for each neighbour, the keys and names of the patient's codes that it has too, the rarest first."""
+def _every_code(model: Model, cohort: Cohort) -> tuple[pd.Series, Int[np.ndarray, " codes"]]:
+    """Lists the key and the patient of each code in a visit, and of each outside visits if the model reads those."""
     codes = cohort.codes.code
     code_patient = cohort.visit_patient[cohort.codes.visit.to_numpy()]
+    code_keys = [key for key in cohort.events.key.cat.categories if key.partition("/")[0] in KINDS]
+    if model.recipe.needs_codes or not code_keys:
+        return codes, code_patient
+    others = cohort.events[cohort.events.key.isin(code_keys)]
+    return pd.concat([codes, others.key], ignore_index=True), np.append(code_patient, others.patient)
+
+
+def _shared_codes(model: Model, cohort: Cohort, patient: str, neighbours: pd.Index) -> list[list[str]]:
+    """Lists, for each neighbour, the keys and names of the patient's codes that it has too, the rarest first."""
+    codes, code_patient = _every_code(model, cohort)
 
     def codes_of(patient_id: str) -> pd.Series:
         return codes[code_patient == cohort.patient_ids.get_loc(patient_id)]
@@ -106,6 +121,8 @@ def _shared_codes(cohort: Cohort, patient: str, neighbours: pd.Index) -> list[li
 def _find_code(model: Model, code: str) -> int:
     """Finds a code's row in `embed_codes`: by its whole key, by its bare code, or as a code list would spell it."""
     keys = model.vocabulary.codes[1:]  # The unknown code, which comes first, has no row.
+    if not keys:
+        raise InputError("This model knows no code, so it cannot find similar ones.")
     if code in keys:
         return keys.index(code)
     bare_codes = split_keys(keys).code

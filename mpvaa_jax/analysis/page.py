@@ -1,5 +1,6 @@
-"""An explanation as one offline page: the timeline, the views' graphs (eq. 2) and the attention."""
+"""An explanation as one offline page: the timeline, any graphs of the patient's own (eq. 2) and the attention."""
 
+import matplotlib
 import numpy as np
 import pandas as pd
 from etils import epath
@@ -7,12 +8,14 @@ from jaxtyping import Float, Int
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from mpvaa_jax import pages
-from mpvaa_jax.batching.histories import Histories, build_histories
+from mpvaa_jax.batching.histories import Histories
 from mpvaa_jax.config import VIEWS, View
 from mpvaa_jax.embedding import Batches, Model
 from mpvaa_jax.files import PathLike, write_atomically
+from mpvaa_jax.recipes.explaining import AttentionMap
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.tables import dates
 
@@ -21,12 +24,15 @@ _LOWERING_COLOUR = "#b3261e"
 _VISIT_BAR_COLOUR = "#d8dde2"
 _ZERO_LINE_COLOUR = "#59636e"
 _VISIT_BORDER_COLOUR = "#d9730d"
+_UNSEEN_COLOUR = "#cfcfcf"
 
 _TIMELINE_INCHES = (11, 3)
 _PANELS_INCHES = (11, 3.7)
 _JITTER = 0.3
 """How far a code's dot may stray from the middle of its visit's bar, so that dots do not hide each other."""
 _MOST_VISIT_LABELS = 12
+_MOST_VISIT_BORDERS = 40
+"""More lines than this would hide the attention that they divide, so then none is drawn."""
 _MOST_NODES = 14
 _CIRCLE_LIMITS = (-1.15, 1.15)
 """The extent of a graph's panel: the unit circle, and room for the nodes on it."""
@@ -46,16 +52,15 @@ def _view_panels(views: tuple[View, ...]) -> tuple[Figure, list[Axes]]:
 
 
 def _visit_table(cohort: Cohort, contributions: pd.Series) -> pd.DataFrame:
-    """Adds each visit's `contribution` to its record, and as `when` its date, or its id if there are no dates."""
-    visits = cohort.visits.set_index("visit_id").loc[contributions.index]
-    when = visits.index
-    if cohort.dated:
-        when = np.datetime_as_string(dates.timestamps(visits.start.to_numpy()), "D")
-    return visits.assign(when=when, contribution=contributions.to_numpy())
+    """Gives each visit its `contribution`, and as `when` its date. Without a date, `when` is its id or its label."""
+    ids = cohort.visits.visit_id
+    starts = np.datetime_as_string(dates.timestamps(cohort.visits.start.to_numpy()), "D") if cohort.dated else ids
+    start_of = dict(zip(ids, starts, strict=True))
+    return contributions.to_frame("contribution").assign(when=[start_of.get(id, id) for id in contributions.index])
 
 
-def _draw_timeline(codes: pd.DataFrame, visits: pd.DataFrame) -> Figure:
-    """Draws the contributions in order of time: a bar for each visit, and a dot for each of its codes."""
+def _draw_timeline(codes: pd.DataFrame, visits: pd.DataFrame, item: str) -> Figure:
+    """Draws the contributions in order of time: a bar for each visit, and a dot for each of its items."""
     figure = Figure(_TIMELINE_INCHES, layout="constrained")
     panel = figure.subplots()
     panel.bar(range(len(visits)), visits.contribution, color=_VISIT_BAR_COLOUR, label="visit")
@@ -63,7 +68,7 @@ def _draw_timeline(codes: pd.DataFrame, visits: pd.DataFrame) -> Figure:
     visit_places = visits.index.get_indexer(codes.visit_id)
     jitter = np.random.default_rng(0).uniform(-_JITTER, _JITTER, len(codes))
     colours = _colours(codes.contribution)
-    panel.scatter(visit_places + jitter, codes.contribution, s=9, c=colours, zorder=2, label="code")
+    panel.scatter(visit_places + jitter, codes.contribution, s=9, c=colours, zorder=2, label=item)
 
     panel.axhline(0, color=_ZERO_LINE_COLOUR, linewidth=0.6)
     label_every = len(visits) // _MOST_VISIT_LABELS + 1
@@ -125,21 +130,29 @@ def _draw_graphs(nodes: pd.DataFrame, history: Histories, views: tuple[View, ...
     return figure
 
 
-def _draw_attention(
-    weights: Float[np.ndarray, "views tokens tokens"], token_visits: Int[np.ndarray, " tokens"], views: tuple[View, ...]
-) -> Figure:
-    """Draws each view's attention as a multiple of uniform attention, with lines between the visits."""
-    relative_weights = weights * len(token_visits)
-    lightest, darkest = np.quantile(relative_weights, [0.01, 0.99])
-    visit_borders = np.flatnonzero(np.diff(token_visits)) + 0.5
+def _visit_borders(attention: AttentionMap) -> Float[np.ndarray, " _borders"]:
+    """Finds where to draw the lines between visits."""
+    borders = attention.visit_starts[attention.visit_starts > attention.first_place] - 0.5
+    return borders if len(borders) <= _MOST_VISIT_BORDERS else borders[:0]
 
-    figure, panels = _view_panels(views)
-    for panel, view, view_weights in zip(panels, views, relative_weights, strict=True):
-        image = panel.imshow(view_weights, cmap="Blues", vmin=lightest, vmax=darkest)
-        for border in visit_borders:
+
+def _draw_attention(attention: AttentionMap, place: str) -> Figure:
+    """Draws each view's attention as a multiple of uniform attention, with lines between the visits."""
+    every_view = np.stack(list(attention.weights.values()))
+    lightest, darkest = np.nanquantile(every_view, [0.01, 0.99])
+    colours = matplotlib.colormaps["Blues"].with_extremes(bad=_UNSEEN_COLOUR)
+    start = attention.first_place - 0.5
+    end = start + every_view.shape[1]
+
+    figure, panels = _view_panels(tuple(attention.weights))
+    for panel, (view, weights) in zip(panels, attention.weights.items(), strict=True):
+        image = panel.imshow(weights, cmap=colours, vmin=lightest, vmax=darkest, extent=(start, end, end, start))
+        for border in _visit_borders(attention):
             panel.axhline(border, color=_VISIT_BORDER_COLOUR, linewidth=0.6)
             panel.axvline(border, color=_VISIT_BORDER_COLOUR, linewidth=0.6)
-        panel.set(title=view, xlabel="code attended to", ylabel="code")
+        panel.set(title=view, xlabel=f"{place} attended to", ylabel=place)
+        for axis in (panel.xaxis, panel.yaxis):
+            axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
     figure.colorbar(image, ax=figure.axes, label="weight (1 is uniform)", shrink=0.8)
     return figure
 
@@ -170,20 +183,21 @@ def write_page(
         subject: What the score is, which is the page's title.
         score: The number that is explained.
         baseline: The score of an empty history.
-        codes: Each code's contribution, indexed by its place in the history.
+        codes: Each item's contribution, indexed by its place in the history.
         visits: Each visit's contribution.
         views: Each view's contribution.
     """
     cohort = batches.timeline.cohort
-    view_names = model.config.model.views
-    history = build_histories(batches.timeline, batches.cuts)
-    attention = model.recipe.attention(model.params, batches.timeline, batches.cuts)
+    explainer = model.recipe.explainer(batches)
+    wording = explainer.wording
+    graphs = explainer.graphs()
+    attention = explainer.attention(model.params)
     visit_table = _visit_table(cohort, visits)
     nodes = _strongest_codes(codes)
     with pages.style():
-        timeline_image = _inline(_draw_timeline(codes, visit_table))
-        graphs_image = _inline(_draw_graphs(nodes, history, view_names))
-        attention_image = _inline(_draw_attention(attention, history.columns["tokens.visit"], view_names))
+        timeline_image = _inline(_draw_timeline(codes, visit_table, wording.item))
+        graphs_image = "" if graphs is None else _inline(_draw_graphs(nodes, graphs, model.config.model.views))
+        attention_image = _inline(_draw_attention(attention, wording.place))
     page = pages.render(
         "explanation.html",
         subject=subject,
@@ -196,6 +210,9 @@ def write_page(
         timeline_image=timeline_image,
         graphs_image=graphs_image,
         attention_image=attention_image,
+        hidden_places=attention.first_place,
+        has_visit_borders=len(_visit_borders(attention)) > 0,
+        wording=wording,
         listed_codes=_LISTED_CODES,
         synthetic=cohort.synthetic,
     )

@@ -19,23 +19,25 @@ _TUKEY_FENCE = 1.5
 def next_diagnoses(model: Model, cohort: Cohort, at: TableLike = "patients", *, top: int = 10) -> pd.DataFrame:
     """Ranks the diagnoses that the model expects at the visit after each history.
 
-    It uses the head that the model trained with, so nothing is fitted. A score is a code's share of a softmax over
-    all codes, medications and procedures included. Scores order the codes, and are not risks.
+    It uses the head that the model trained with, so nothing is fitted. A score is a code's share of all the codes
+    that are expected, medications and procedures included. Scores order the codes, and are not risks.
+
+    A timeline network whose training patients seldom had a second visit forecasts its longest horizon instead. It
+    ranks only the diagnoses that are among its `timeline.targets` commonest events.
 
     Args:
-        model: A model that trained with a next-visit loss, as the `default` config does and `paper` does not.
+        model: A model that trained to forecast, as `default` and `sketch` do and `paper` does not.
         cohort: The records.
-        at: Where the histories end, as for `Model.embed`: "patients" for each patient's latest discharge, "visits"
-            for the end of each visit, or a table of times or of visits.
-        top: How many diagnoses to list for each history. If the model knows fewer, all are listed.
+        at: Where the histories end, as for `Model.embed`: "patients", "visits", or a table of times or of visits.
+        top: How many diagnoses to list for each history. If the model forecasts fewer, all are listed.
 
     Returns:
         `top` rows for each history, the likeliest first, with the columns `rank` (from 1), `code`, `name` and `score`.
         The index is that of `Model.embed`, with each entry repeated.
 
     Raises:
-        InputError: The model has no next-visit loss or knows no diagnosis, `top` is below 1, `at` cannot be read, or
-            none of the histories has a code.
+        InputError: The model forecasts no diagnosis, `top` is below 1, or `at` cannot be read or names no history
+            that gets a vector.
 
     Examples:
         >>> model = mpvaa.restore("runs/first")
@@ -47,13 +49,17 @@ def next_diagnoses(model: Model, cohort: Cohort, at: TableLike = "patients", *, 
         [1, 2, 3]
     """
     if not model.recipe.forecasts:
-        raise InputError("This model did not train with a next-visit loss. The `default` config does.")
-    keys = np.array(model.vocabulary.codes, object)
-    diagnoses = np.flatnonzero([key.startswith("diagnosis/") for key in keys])
-    if top < 1 or not len(diagnoses):
         raise InputError(
-            f"top must be at least 1, and the model must know a diagnosis: it is {top}, and knows {len(diagnoses)}."
+            "This model did not train with a next-visit loss or any other forecast. The `default` config does, on "
+            "records that have a second visit or a later time to forecast."
         )
+    if top < 1:
+        raise InputError(f"top must be at least 1, not {top}.")
+    keys = np.array(model.vocabulary.codes, object)
+    known_diagnoses = np.flatnonzero([key.startswith("diagnosis/") for key in keys])
+    diagnoses = np.setdiff1d(known_diagnoses, model.recipe.unforecast_codes())
+    if not len(diagnoses):
+        raise InputError("This model forecasts no diagnosis. It must train on records that have some, in the dem view.")
     top = min(top, len(diagnoses))
 
     # `collect` gathers one array, so each score travels beside its place among the diagnoses.
@@ -83,16 +89,16 @@ def reconstruction_score(model: Model, cohort: Cohort, at: TableLike = "patients
     Args:
         model: A trained model.
         cohort: The records.
-        at: Where the histories end, as for `Model.embed`: "patients" for each patient's latest discharge, "visits"
-            for the end of each visit, or a table of times or of visits.
+        at: Where the histories end, as for `Model.embed`: "patients", "visits", or a table of times or of visits.
 
     Returns:
-        A row for each history, indexed as by `Model.embed`. `loss` is the decoder's loss (eq. 21), averaged over the
-        history's codes. `percentile` is its rank among these histories, with 100 for the highest. `unusual` is true
-        above Tukey's fence, which is 1.5 interquartile ranges above the upper quartile.
+        A row for each history, indexed as by `Model.embed`. `loss` is the decoder's loss (eq. 21), divided by the
+        number of the history's codes or, under the timeline network, of its distinct targets. `percentile` is its
+        rank among these histories, with 100 for the highest. `unusual` is true above Tukey's fence, which is 1.5
+        interquartile ranges above the upper quartile.
 
     Raises:
-        InputError: `at` cannot be read, or none of the histories has a code.
+        InputError: `at` cannot be read, or names no history that gets a vector.
 
     Examples:
         >>> model = mpvaa.restore("runs/first")

@@ -25,23 +25,24 @@ Vectors of width {width} for patients, from the Mixed Pooling Multi-View Attenti
 (Chowdhury et al. 2019, arXiv:1910.06456). Made with mpvaa-jax {version}.
 
 - **Trained on:** {origin}, for {step:,} steps, without outcome labels.
-- **Knows:** {codes:,} codes, {labs:,} lab features and {terms:,} note terms.
-  Each occurs in at least {fewest} training patient(s).
+{network}- **Rare terms:** each code, lab item, note term or other event that it knows occurs in at least {fewest} training patient(s).
 - **Use:** research. It is not a medical device, and may not carry over to other hospitals, periods or coding systems.
 - **Evaluation:** none is included. Run `mpvaa eval` on patients that it did not train on.
 
 ## Privacy
 
 This folder holds no patient id, patient vector, data path or sentence of a note. It does hold weights that
-were learned from patients, and the vocabulary: codes, their names, lab bins and quantiles, and single words and terms
-from notes, with counts of patients. There is no formal privacy guarantee. Read `vocabulary.json`, and
+were learned from patients, and the vocabulary: codes and other kinds of event, their names, bins and quantiles of
+their numbers, and single words and terms from notes, with counts of patients. A quantile is a value that some patient
+had, and the outermost may be one patient's extreme. There is no formal privacy guarantee. Read `vocabulary.json`, and
 check your data use agreement, before you share it.
 
 ## Use
 
 `mpvaa_jax.restore(folder)` opens it. `{function}` is the embedding function with its weights, lowered
 for {platforms}. `jax.export.deserialize(bytearray(data)).call(arrays)` runs it without mpvaa-jax,
-where `arrays` is `batch.arrays()` for a batch of this model's `batches(cohort)`.
+where `arrays` is `batch.arrays()` for a batch of this model's `batches(cohort)`. It takes only the usual shape
+of batch, and not the larger one that a very long history gets.
 """
 
 
@@ -56,7 +57,8 @@ def _without_rare(vocabulary: Vocabulary, fewest: int) -> Vocabulary:
     for view, counts in vocabulary.features.items():
         # The demographic bins come from the config, and say nothing about anyone.
         features[view] = {name: patients for name, patients in counts.items() if patients >= fewest or view == "dem"}
-    lab_items = {name.rpartition("=")[0] for name in features["lab"]}
+    # An item's bins stay only if enough patients have a number for it, however common its results in words are.
+    lab_items = {name.rpartition("=")[0] for name in features["lab"] if "=text:" not in name}
     dictionary = {}
     for phrase, codes in vocabulary.dictionary.items():
         kept_codes = [new_number[code] for code in codes if code in new_number]
@@ -92,17 +94,15 @@ def _without_paths(config: Config) -> Config:
     return config.replace({"split.file": "", "train.init_from": "", "views.grouping": grouping})
 
 
-def _card(model: Model, vocabulary: Vocabulary, fewest: int) -> str:
-    """Fills in the model card, for a model that is shared with this vocabulary."""
+def _card(model: Model, shared: Model, fewest: int) -> str:
+    """Fills in the model card, for a model and the form of it that is shared."""
     source = RunFolder(model.path).source if model.path else {}
     return _CARD.format(
         width=model.width,
         version=library_versions()["mpvaa-jax"],
         origin="synthetic records" if source.get("synthetic") else "health records that are not named here",
         step=model.step,
-        codes=len(vocabulary.codes) - 1,
-        labs=len(vocabulary.features["lab"]),
-        terms=len(vocabulary.features["notes"]),
+        network="".join(f"- **{heading}:** {text}\n" for heading, text in shared.recipe.describe().items()),
         fewest=fewest,
         function=FUNCTION_FILE,
         platforms=", ".join(PLATFORMS),
@@ -115,14 +115,14 @@ def export(model: Model, out: PathLike, *, min_patients: int = 1) -> Model:
     Args:
         model: The model.
         out: A new or empty folder.
-        min_patients: Codes and terms of fewer training patients than this are left out, which changes the vectors
-            of the patients who have them.
+        min_patients: Codes, terms and other events of fewer training patients than this are left out, with their
+            weights and quantiles. That changes the vectors, most of all those of the patients who have them.
 
     Returns:
         The model in the new folder.
 
     Raises:
-        InputError: The folder is not empty or cannot be written, or `min_patients` leaves no code.
+        InputError: The folder is not empty or cannot be written, or `min_patients` leaves nothing to read.
 
     Examples:
         >>> shared = mpvaa.export(mpvaa.restore("runs/first"), "shared-model", min_patients=10)
@@ -143,7 +143,7 @@ def export(model: Model, out: PathLike, *, min_patients: int = 1) -> Model:
         run = RunFolder(Path(scratch, "model"))
         run.write_model(shared.config, vocabulary, shared.profile)
         run.best.replace(shared.step, {"params": shared.params, "loss": np.inf})
-        (run.path / "README.md").write_text(_card(model, vocabulary, min_patients))
+        (run.path / "README.md").write_text(_card(model, shared, min_patients))
         (run.path / FUNCTION_FILE).write_bytes(_serialised(shared))
         os.replace(run.path, target)
     return Model.restore(target)

@@ -15,6 +15,7 @@ from mpvaa_jax.batching.cuts import Cuts
 from mpvaa_jax.batching.histories import TokenFilter
 from mpvaa_jax.config import Config, View
 from mpvaa_jax.recipes.axes import Params, VocabularyAxes
+from mpvaa_jax.recipes.explaining import Explainer
 from mpvaa_jax.views.timeline import Timeline
 from mpvaa_jax.views.vocabulary import Vocabulary
 
@@ -51,7 +52,7 @@ class Encoding(Protocol):
 
     @property
     def forecast(self) -> Float[Array, "slots codes"] | None:
-        """The logits of the codes that come next, or None if the network does not forecast."""
+        """Logits whose softmax is each code's share of the codes that come next, or None if there is no forecast."""
 
 
 @dataclass(frozen=True)
@@ -367,3 +368,29 @@ class Recipe(Protocol):
         Returns:
             The last layer's weights, averaged over its heads, [views, tokens, tokens].
         """
+
+    def explainer(self, history: Batches) -> Explainer:
+        """Opens one history to `explain`.
+
+        Args:
+            history: Batches of that history alone.
+
+        Returns:
+            What the network reads of it, and makes of it.
+        """
+
+    def unforecast_codes(self) -> Int[np.ndarray, " _codes"]:
+        """Finds the codes whose entry in `Encoding.forecast` is only a stand-in.
+
+        Returns:
+            Their numbers. By default there are none.
+        """
+        return np.zeros(0, int)
+
+    def describe(self) -> dict[str, str]:
+        """Says what the network is and what it knows, for a model card.
+
+        Returns:
+            Sentences by heading. By default there are none.
+        """
+        return {}

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from typing_extensions import override
 
 from mpvaa_jax.arrays import round_up
+from mpvaa_jax.batching.batches import Batches
 from mpvaa_jax.batching.cuts import Cuts
 from mpvaa_jax.batching.histories import TokenFilter, build_histories, warn_about_long
 from mpvaa_jax.batching.layouts import TOKEN_STEP, Profile, widen
@@ -21,6 +22,7 @@ from mpvaa_jax.errors import InputError
 from mpvaa_jax.model.pooling import EVEN_MIX
 from mpvaa_jax.recipes.axes import Params, VocabularyAxes
 from mpvaa_jax.recipes.history.batches import HistoryBatches
+from mpvaa_jax.recipes.history.explaining import HistoryExplainer
 from mpvaa_jax.recipes.history.feed import HistoryFeed
 from mpvaa_jax.recipes.history.initial import initial_params
 from mpvaa_jax.recipes.history.losses import reconstruction_loss
@@ -75,6 +77,7 @@ class HistoryRecipe(Recipe):
 
     def __init__(self, config: Config, vocabulary: Vocabulary, profile: Profile) -> None:
         self._config = config
+        self._vocabulary = vocabulary
         self._profile = profile
         block = _attention_block(profile.mean_tokens)
         self.network = MPVAA(config, len(vocabulary.codes), sum(vocabulary.feature_counts), block)
@@ -194,3 +197,16 @@ class HistoryRecipe(Recipe):
             return last_layer["attention"]["weights"][0]
 
         return np.asarray(last_layer_weights(params, batch))
+
+    @override
+    def explainer(self, history: Batches) -> HistoryExplainer:
+        return HistoryExplainer(self, history, self._config.model.views)
+
+    @override
+    def describe(self) -> dict[str, str]:
+        _, labs, terms = self._vocabulary.feature_counts
+        return {
+            "Network": "the history network, which reads a patient's visits that have a code as one whole history.",
+            "Forecasts": "the next visit." if self.forecasts else "nothing.",
+            "Knows": f"{len(self._vocabulary.codes) - 1:,} codes, {labs:,} lab features and {terms:,} note terms.",
+        }

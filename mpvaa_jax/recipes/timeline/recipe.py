@@ -11,6 +11,7 @@ import pandas as pd
 from jaxtyping import Array, Bool, Float, Int, Shaped
 from typing_extensions import override
 
+from mpvaa_jax.batching.batches import Batches
 from mpvaa_jax.batching.cuts import Cuts
 from mpvaa_jax.batching.histories import TokenFilter
 from mpvaa_jax.config import Config, View
@@ -21,11 +22,13 @@ from mpvaa_jax.recipes.protocol import Donor, Phase, Recipe, Topology
 from mpvaa_jax.recipes.timeline.batches import TimelineBatches
 from mpvaa_jax.recipes.timeline.decoder import PAST, place_losses
 from mpvaa_jax.recipes.timeline.events import Events
+from mpvaa_jax.recipes.timeline.explaining import TimelineExplainer
 from mpvaa_jax.recipes.timeline.feed import TimelineFeed
 from mpvaa_jax.recipes.timeline.fitting import ReadoutFitter
 from mpvaa_jax.recipes.timeline.futures import future_names
 from mpvaa_jax.recipes.timeline.gaps import warn_about_gaps
 from mpvaa_jax.recipes.timeline.initial import initial_params
+from mpvaa_jax.recipes.timeline.naming import describe_network
 from mpvaa_jax.recipes.timeline.network import TimelineNetwork
 from mpvaa_jax.recipes.timeline.outputs import row_losses, slot_outputs
 from mpvaa_jax.recipes.timeline.profile import Profile, measure_profile, trainable_patients
@@ -241,6 +244,18 @@ class TimelineRecipe(Recipe):
             return self._for_each_wanted_view(last_layer["attention"]["weights"][0])
 
         return np.asarray(last_layer_weights(params, batch))[:, batch.is_real][:, :, batch.is_real]
+
+    @override
+    def explainer(self, history: Batches) -> TimelineExplainer:
+        return TimelineExplainer(self, history, self._events(history.timeline), self._config.timeline.window)
+
+    @override
+    def unforecast_codes(self) -> Int[np.ndarray, " _codes"]:
+        return np.flatnonzero(self._tokens.target[: len(self._tokens.vocabulary.codes)] < 0)
+
+    @override
+    def describe(self) -> dict[str, str]:
+        return describe_network(self._tokens.events, len(self._tokens.vocabulary.codes) - 1, self._profile.clock)
 
 
 def _centred_unit_rows(table: Float[np.ndarray, "rows width"]) -> Float[np.ndarray, "rows width"]:

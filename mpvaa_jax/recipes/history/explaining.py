@@ -1,0 +1,82 @@
+"""One history as the history network reads it. `Explainer` documents each method."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from jaxtyping import Float
+from typing_extensions import override
+
+from mpvaa_jax.batching.batches import Batches
+from mpvaa_jax.batching.histories import Histories, build_histories, select_tokens
+from mpvaa_jax.config import View
+from mpvaa_jax.recipes.axes import Params
+from mpvaa_jax.recipes.explaining import ENCODED_CODES, AttentionMap, Explainer, Items, PartsOf, Wording
+from mpvaa_jax.recipes.protocol import Recipe
+
+
+@dataclass(frozen=True, eq=False)
+class HistoryExplainer(Explainer):
+    """An item is one code of one visit.
+
+    The patient vector is a sum over the views (eq. 18). A view's encoder reads the codes too, so a view is credited
+    only with what changes when its own features are taken away.
+
+    Attributes:
+        recipe: The history network's recipe.
+        history: Batches of the history alone.
+        views: `model.views`.
+    """
+
+    recipe: Recipe
+    history: Batches
+    views: tuple[View, ...]
+
+    wording: ClassVar[Wording] = Wording(
+        item="code",
+        place="code",
+        items_note="A visit's demographics, labs and notes enter with its codes, and are shared among them.",
+        views_note="A view is credited with what changes in its term of the vector when its own features are taken "
+        "away. What the encoders make of the codes alone is under encoded codes.",
+        attention_note="Each encoder's last layer, averaged over its heads.",
+    )
+
+    @override
+    def items(self) -> Items:
+        timeline = self.history.timeline
+        vocabulary = timeline.vocabulary
+        _, visit, rows = select_tokens(timeline, self.history.cuts)
+        codes = timeline.tokens.value[rows]
+        return Items(
+            visit=visit,
+            keys=[vocabulary.codes[code] for code in codes],
+            names=[vocabulary.names[code] if code else "codes that the model does not know" for code in codes],
+            rows=rows,
+            row_item=np.arange(len(rows)),
+        )
+
+    @override
+    def view_terms(self, parts_of: PartsOf) -> dict[str, Float[np.ndarray, " width"]]:
+        history = self.history
+        view_count = len(self.views)
+        (parts,) = parts_of(history)
+        (bare_parts,) = parts_of(self.recipe.batches(history.timeline.without_features(), history.cuts, history.ids))
+        from_codes = bare_parts[:view_count]
+
+        terms: dict[str, np.ndarray] = dict(zip(self.views, parts[:view_count] - from_codes, strict=True))
+        terms[ENCODED_CODES] = from_codes.sum(axis=0)
+        for name, part in zip(self.recipe.part_names[view_count:], parts[view_count:], strict=True):
+            if part.any():
+                terms[name] = part
+        return terms
+
+    @override
+    def attention(self, params: Params) -> AttentionMap:
+        weights = self.recipe.attention(params, self.history.timeline, self.history.cuts)
+        visit = self.items().visit
+        relative_weights = dict(zip(self.views, weights * len(visit), strict=True))
+        return AttentionMap(relative_weights, visit_starts=np.flatnonzero(np.diff(visit, prepend=-1)))
+
+    @override
+    def graphs(self) -> Histories:
+        return build_histories(self.history.timeline, self.history.cuts)

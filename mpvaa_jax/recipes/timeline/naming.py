@@ -1,0 +1,93 @@
+"""Puts events, and what a timeline network knows, in words."""
+
+from collections import Counter
+
+import numpy as np
+from jaxtyping import Float
+
+from mpvaa_jax.recipes.timeline.vocabulary import is_code
+from mpvaa_jax.views.clock import Clock
+from mpvaa_jax.views.events import EventVocabulary
+from mpvaa_jax.views.stream import VISIT_START
+from mpvaa_jax.views.timeline import Timeline
+
+_FIXED_NAMES = {
+    VISIT_START: "start of the visit",
+    "visit//end": "end of the visit",
+    "visit//days": "length of stay in days",
+    "patient//age": "age",
+    "patient//weight_kg": "weight in kg",
+    "patient//height_cm": "height in cm",
+    "patient//F": "female",
+    "patient//M": "male",
+}
+
+
+def _code_name(key: str, timeline: Timeline) -> str:
+    vocabulary = timeline.vocabulary
+    name = timeline.cohort.names.get(key, "")
+    if key not in vocabulary.codes:
+        return f"{name} (a code that the model does not know)".strip()
+    return vocabulary.names[vocabulary.codes.index(key)] or name
+
+
+def _event_name(key: str, names: dict[str, str]) -> str:
+    kind, _, code = key.split("/", 2)
+    if key in _FIXED_NAMES:
+        return _FIXED_NAMES[key]
+    if kind == "visit":
+        return f"type of visit: {code}"
+    if kind == "note":
+        return f"in a note: {code.removeprefix('concept:')}"
+    if kind == "lab":
+        item, _, words = code.partition("=text:")
+        name = names.get(f"lab/{item}", item)
+        return f"{name}: {words}" if words else name
+    return names.get(key, code)
+
+
+def name_events(key: str, values: Float[np.ndarray, " events"], timeline: Timeline) -> str:
+    """Describes some events of one key.
+
+    Args:
+        key: Their key.
+        values: Each one's number, or NaN, [events].
+        timeline: The encoded cohort, which has the names.
+
+    Returns:
+        A code's name, or for other events words such as "age: 71" and "sodium: 3 values from 131 to 140".
+    """
+    if is_code(key):
+        return _code_name(key, timeline)
+    name = _event_name(key, timeline.cohort.names)
+    numbers = values[~np.isnan(values)]
+    if len(numbers) > 1:
+        return f"{name}: {len(numbers):,} values from {numbers.min():g} to {numbers.max():g}"
+    return f"{name}: {numbers[0]:g}" if len(numbers) else name
+
+
+def describe_network(events: EventVocabulary, codes: int, clock: Clock) -> dict[str, str]:
+    """Describes a trained timeline network, for its card.
+
+    Args:
+        events: What it knows besides the codes.
+        codes: How many codes it knows.
+        clock: Its clock.
+
+    Returns:
+        What `Recipe.describe` does.
+    """
+    moment = f"{clock.resolution_hours:g} hours" if clock.resolution_hours else "one visit"
+    futures = [f"the next {hours:,g} hours" for hours in clock.horizon_hours]
+    if clock.next_visit:
+        futures.append("the next visit")
+    kinds = Counter("ancestor" if key.endswith("*") else key.partition("/")[0] for key in events.patients)
+    others = kinds.total() - kinds["ancestor"] - kinds["lab"] - kinds["note"]
+    return {
+        "Network": "the timeline network, a causal form of the paper's. It reads a patient's events in moments of "
+        f"{moment}, and gives a vector at any time. It has encoders for the views {', '.join(events.views)}.",
+        "Forecasts": f"{', '.join(futures) or 'nothing'}.",
+        "Knows": f"{codes:,} codes, {kinds['ancestor']:,} ICD ancestors, {kinds['lab']:,} kinds of lab result, "
+        f"{kinds['note']:,} note terms and {others:,} other kinds of event. It has quantiles for the "
+        f"{len(events.quantiles):,} that come with a number.",
+    }
