@@ -26,7 +26,7 @@ def second_epoch_seconds(cohort: mpvaa.Cohort) -> float:
             yield lambda done, status: stamps.update({(title, done / total): time.perf_counter()})
 
     with tempfile.TemporaryDirectory() as folder, reporting(Clock()):
-        mpvaa.train(cohort, "demo", folder, train={"epochs": 2}, graph={"steps": 0})
+        mpvaa.train(cohort, "sketch-demo", folder, train={"epochs": 2}, graph={"steps": 0})
     return stamps["Training", 1] - stamps["Training", 0.5]
 
 

@@ -31,13 +31,14 @@ from helpers import TINY, TINY_SKETCH, frames_of, write_frames  # noqa: E402
 import mpvaa_jax as mpvaa  # noqa: E402
 
 SLOW_FILES = ("baselines", "cache", "evaluation", "examples", "preemption", "training")
+SLOW_FIXTURES = {"model", "sketch", "either", "data"}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """`make check` leaves out these files, and whatever needs the trained model or the open data sets."""
     for item in items:
-        if item.path.stem.removeprefix("test_") in SLOW_FILES or {"model", "sketch", "data"} & set(item.fixturenames):
+        if item.path.stem.removeprefix("test_") in SLOW_FILES or SLOW_FIXTURES & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
 
 
@@ -78,6 +79,12 @@ def model(cohort, tmp_path_factory):
 def sketch(cohort, tmp_path_factory):
     """The `sketch` recipe, small."""
     return mpvaa.train(cohort, TINY_SKETCH, tmp_path_factory.mktemp("runs") / "sketch")
+
+
+@pytest.fixture(params=["model", "sketch"], ids=["timeline", "history"])
+def either(request):
+    """A small model of each network in turn."""
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture

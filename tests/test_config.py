@@ -13,7 +13,7 @@ from mpvaa_jax.config import LIMITS, DataConfig, ModelConfig, ViewsConfig, parse
 
 def test_paper_is_the_published_method_and_what_an_old_run_falls_back_to():
     paper = mpvaa.load_config("paper")
-    assert paper == mpvaa.Config()
+    assert paper == mpvaa.Config().replace({"eval.draws": 50})
     assert (paper.model.width, paper.model.heads, paper.train.batch_size, paper.train.learning_rate) == (
         500,
         5,
@@ -28,10 +28,10 @@ def test_a_file_and_settings_lay_over_default(tmp_path):
         ["model.views=dem,lab", "split.fractions=[0.5, 0.25, 0.25]", "data.lexicon=1e3", "model.dropout=0"]
     )
     config = mpvaa.load_config(tmp_path / "mine.toml").replace(settings)
-    assert (config.seed, config.model.layers, config.model.count_path, config.model.dropout) == (
+    assert (config.seed, config.model.layers, config.recipe, config.model.dropout) == (
         3,
         2,
-        True,
+        "timeline",
         0.0,
     )
     assert (config.model.views, config.split.fractions, config.data.lexicon) == (
@@ -39,7 +39,7 @@ def test_a_file_and_settings_lay_over_default(tmp_path):
         (0.5, 0.25, 0.25),
         "1e3",
     )
-    assert [config.train.epochs_for(steps) for steps in (1, 100, 1000)] == [12, 5, 2]
+    assert [config.train.epochs_for(steps) for steps in (1, 100, 1000)] == [12, 9, 3]
     assert config.replace({"train.epochs": 1}).train.epochs_for(1) == 1
     assert mpvaa.load_config("tpu").runtime.dtype == "bfloat16"
 

@@ -25,19 +25,19 @@ def of_visits(frames, visits):
     return {name: frame[frame.visit_id.isin(visits)] for name, frame in frames.items()}
 
 
-def test_tables_have_the_promised_shape(model, cohort):
-    patients, visits = model.embed(cohort), model.embed(cohort, at="visits")
+def test_tables_have_the_promised_shape(either, cohort):
+    patients, visits = either.embed(cohort), either.embed(cohort, at="visits")
     assert (patients.index.name, visits.index.names) == ("patient_id", ["patient_id", "visit_id"])
     assert list(patients.columns) == [f"e{n}" for n in range(16)]
     assert set(patients.dtypes) == {np.dtype("float32")}
     assert_same(patients, visits.groupby(level=0).last())
-    pd.testing.assert_frame_equal(mpvaa.load_embeddings(model.path), patients, check_exact=True)
+    pd.testing.assert_frame_equal(mpvaa.load_embeddings(either.path), patients, check_exact=True)
 
 
-def test_later_visits_do_not_change_an_embedding(model, frames):
-    whole = embed(model, frames)
+def test_later_visits_do_not_change_an_embedding(either, frames):
+    whole = embed(either, frames)
     early = frames["visits"].visit_id[lambda ids: ids.str.endswith(("-0", "-1"))]
-    before = embed(model, of_visits(frames, early))
+    before = embed(either, of_visits(frames, early))
     assert len(before) < len(whole)
     assert_same(before, whole)
     for name, column, value in (
@@ -47,40 +47,40 @@ def test_later_visits_do_not_change_an_embedding(model, frames):
         ("visits", "age", 3),
     ):
         frames[name].loc[~frames[name].visit_id.isin(early), column] = value
-    assert_same(before, embed(model, frames))
+    assert_same(before, embed(either, frames))
 
 
-def test_row_order_and_batch_mates_do_not_change_an_embedding(model, frames, cohort):
-    whole = embed(model, frames)
-    shuffled = embed(model, {name: frame.sample(frac=1, random_state=0) for name, frame in frames.items()})
+def test_row_order_and_batch_mates_do_not_change_an_embedding(either, frames, cohort):
+    whole = embed(either, frames)
+    shuffled = embed(either, {name: frame.sample(frac=1, random_state=0) for name, frame in frames.items()})
     pd.testing.assert_frame_equal(shuffled, whole, check_exact=True)
-    assert_same(model.embed(cohort.select(cohort.patient_ids[::7]), "visits"), whole)
+    assert_same(either.embed(cohort.select(cohort.patient_ids[::7]), "visits"), whole)
     key = jax.random.key(3)
-    assert_same(model.embed(cohort.select(cohort.patient_ids[5]), key=key), model.embed(cohort, key=key))
+    assert_same(either.embed(cohort.select(cohort.patient_ids[5]), key=key), either.embed(cohort, key=key))
 
 
 @pytest.mark.parametrize(
     ("table", "column", "value"),
     [("visits", "age", 35), ("labs", "value", 99.0), ("notes", "text", "worse severe")],
 )
-def test_each_views_values_change_the_embedding_even_with_one_visit(model, frames, table, column, value):
+def test_each_views_values_change_the_embedding_even_with_one_visit(either, frames, table, column, value):
     frames = of_visits(frames, frames[table].visit_id[lambda ids: ids.str.endswith("-0")])
-    before = embed(model, frames)
+    before = embed(either, frames)
     frames[table] = frames[table].assign(**{column: value})
-    assert np.median(np.abs(embed(model, frames) - before).max(axis=1)) > 1e-2
+    assert np.median(np.abs(embed(either, frames) - before).max(axis=1)) > 1e-2
 
 
-def test_swapping_pooled_vectors_between_patients_raises_the_loss(model, cohort):
+def test_swapping_pooled_vectors_between_patients_raises_the_loss(sketch, cohort):
     @jax.jit
     def loss(batch, order):
-        encoded = model.encode(model.params, batch)
+        encoded = sketch.encode(sketch.params, batch)
         swapped = encoded._replace(learned=encoded.learned[order])
         return reconstruction_loss(
-            model.network.apply({"params": model.params}, batch, swapped, method=MPVAA.decode), batch
+            sketch.network.apply({"params": sketch.params}, batch, swapped, method=MPVAA.decode), batch
         ).sum()
 
     own = others = 0
-    for batch in model.batches(cohort):
+    for batch in sketch.batches(cohort):
         slots, filled = np.arange(len(batch.mask)), batch.mask.sum()
         own, others = (
             own + loss(batch, slots),
@@ -89,16 +89,16 @@ def test_swapping_pooled_vectors_between_patients_raises_the_loss(model, cohort)
     assert others > 1.02 * own
 
 
-def test_the_sketch_is_applied_to_the_counts_that_it_was_fitted_on(model, cohort):
-    batches, weights = model.batches(cohort), model.params["sketch"]
+def test_the_sketch_is_applied_to_the_counts_that_it_was_fitted_on(sketch, cohort):
+    batches, weights = sketch.batches(cohort), sketch.params["sketch"]
     histories = build_histories(batches.timeline, batches.cuts, graphs=False)
     counts = _counts(histories, len(weights["codes"]), len(weights["features"]))
-    parts = model.collect(batches, lambda batch: model.compiled(model.params, batch, key=None).parts)
+    parts = sketch.collect(batches, lambda batch: sketch.compiled(sketch.params, batch, key=None).parts)
     expected = counts @ np.vstack([weights[name] for name in ("codes", "features", "length")])
-    np.testing.assert_allclose(parts[:, :-1, model.config.model.learned :].sum(axis=1), expected, atol=1e-5)
+    np.testing.assert_allclose(parts[:, :-1, sketch.config.model.learned :].sum(axis=1), expected, atol=1e-5)
 
 
-def test_a_time_sees_only_what_was_known_by_then(model):
+def test_a_time_sees_only_what_was_known_by_then(sketch):
     visits = pd.DataFrame({"patient_id": "a", "visit_id": ["1"], "start": "2020-03-01", "end": "2020-03-10", "age": 50})
     codes = pd.DataFrame(
         {
@@ -127,15 +127,15 @@ def test_a_time_sees_only_what_was_known_by_then(model):
         }
     )
     with pytest.warns(mpvaa.DataWarning, match="2 of 7 histories get no vector"):
-        found = embed(model, frames, times)
+        found = embed(sketch, frames, times)
     assert [time.day for time in found.index.get_level_values("time")] == [2, 3, 4, 10, 20]
     assert (np.abs(np.diff(found, axis=0)).max(axis=1) > 1e-4).tolist() == [False, True, True, True]
-    at_discharge = embed(model, frames | {"labs": labs[:1]})
+    at_discharge = embed(sketch, frames | {"labs": labs[:1]})
     np.testing.assert_allclose(found.iloc[3], at_discharge.iloc[0], atol=1e-5)
-    assert_same(embed(model, frames), at_discharge)
+    assert_same(embed(sketch, frames), at_discharge)
 
 
-def test_bare_patients_get_finite_vectors_and_unseen_codes_are_counted(model):
+def test_bare_patients_get_finite_vectors_and_unseen_codes_are_counted(either):
     visits = pd.DataFrame({"patient_id": ["one code", "unseen"], "visit_id": ["1", "2"], "start": 0})
     codes = pd.DataFrame(
         {
@@ -146,7 +146,7 @@ def test_bare_patients_get_finite_vectors_and_unseen_codes_are_counted(model):
         }
     )
     with pytest.warns(mpvaa.DataWarning) as caught:
-        found = embed(model, {"visits": visits, "codes": codes}, "patients")
+        found = embed(either, {"visits": visits, "codes": codes}, "patients")
     said = " ".join(str(warning.message) for warning in caught)
     assert "knows 1 of the cohort's 3 distinct codes. 2 unseen" in said
     assert "trained with the lab view" in said
@@ -154,10 +154,10 @@ def test_bare_patients_get_finite_vectors_and_unseen_codes_are_counted(model):
     assert np.isfinite(found).all(axis=None)
 
 
-def test_a_long_history_keeps_its_latest_visits(model):
+def test_a_long_history_keeps_its_latest_visits(sketch):
     rng, known = (
         np.random.default_rng(0),
-        [key.split("/")[2] for key in model.vocabulary.codes if key.startswith("diagnosis")],
+        [key.split("/")[2] for key in sketch.vocabulary.codes if key.startswith("diagnosis")],
     )
     visits = pd.DataFrame({"patient_id": "a", "visit_id": range(40), "start": range(40)})
     codes = pd.DataFrame(
@@ -166,15 +166,15 @@ def test_a_long_history_keeps_its_latest_visits(model):
     )
     frames = {"visits": visits, "codes": codes}
     with pytest.warns(mpvaa.DataWarning, match=r"1 of 1 histories are longer than views.max_tokens \(256\)"):
-        found = embed(model, frames, "patients")
-    assert_same(found, embed(model, of_visits(frames, range(15, 40)), "patients"))
+        found = embed(sketch, frames, "patients")
+    assert_same(found, embed(sketch, of_visits(frames, range(15, 40)), "patients"))
 
 
-def test_batches_cover_everyone_once_and_apply_is_pure(model, cohort):
-    expected, apply = model.embed(cohort), jax.jit(model.apply)
-    batches, seen = model.batches(cohort, batch_size=20, shuffle=1), []
+def test_batches_cover_everyone_once_and_apply_is_pure(either, cohort):
+    expected, apply = either.embed(cohort), jax.jit(either.apply)
+    batches, seen = either.batches(cohort, batch_size=20, shuffle=1), []
     for batch in batches:
-        z, ids = np.asarray(apply(model.params, batch)), batches.ids[batch.index[batch.mask]]
+        z, ids = np.asarray(apply(either.params, batch)), batches.ids[batch.index[batch.mask]]
         assert batch.index.dtype == np.int32
         assert z.shape == (20, 16)
         assert not z[~batch.mask].any()
@@ -183,7 +183,7 @@ def test_batches_cover_everyone_once_and_apply_is_pure(model, cohort):
     assert sorted(seen) == list(expected.index) != seen
     assert len(batches) == 15
     with pytest.raises(mpvaa.InputError, match=r"jax\.pmap or jax\.vmap"):
-        model.apply(model.params, next(iter(model.batches(cohort, devices=2))))
+        either.apply(either.params, next(iter(either.batches(cohort, devices=2))))
 
 
 def test_embedding_a_new_cohort_compiles_nothing_new(model, cohort):
@@ -191,18 +191,18 @@ def test_embedding_a_new_cohort_compiles_nothing_new(model, cohort):
     fresh.embed(cohort.select(cohort.patient_ids[:1]))
     for seed, at in ((1, "patients"), (2, "visits")):
         embed(fresh, frames_of(150, seed), at)
-    assert fresh.compiled._cache_size() == 1
+    assert fresh._compiled_apply._cache_size() == 1
 
 
-def test_keys_views_spread_and_code_vectors(model, cohort):
+def test_keys_views_spread_and_code_vectors(either, cohort):
     few, key = cohort.select(cohort.patient_ids[:30]), jax.random.key(0)
-    drawn = [model.embed(few, key=one) for one in jax.random.split(key, 3)]
-    pd.testing.assert_frame_equal(drawn[0], model.embed(few, key=jax.random.split(key, 3)[0]), check_exact=True)
+    drawn = [either.embed(few, key=one) for one in jax.random.split(key, 3)]
+    pd.testing.assert_frame_equal(drawn[0], either.embed(few, key=jax.random.split(key, 3)[0]), check_exact=True)
     assert not np.allclose(drawn[0], drawn[1])
-    np.testing.assert_allclose(model.embed_spread(few, key=key, draws=3), np.std(drawn, axis=0, ddof=1), atol=1e-5)
-    assert model.embed(few, view="lab").shape == (30, 8)
-    assert not np.allclose(model.embed(few, view="lab"), model.embed(few, view="dem"))
-    assert ("diagnosis", "ICD9", "4280", "heart failure") in model.embed_codes().index
+    np.testing.assert_allclose(either.embed_spread(few, key=key, draws=3), np.std(drawn, axis=0, ddof=1), atol=1e-5)
+    assert either.embed(few, view="lab").shape == (30, 8)
+    assert not np.allclose(either.embed(few, view="lab"), either.embed(few, view="dem"))
+    assert ("diagnosis", "ICD9", "4280", "heart failure") in either.embed_codes().index
 
 
 def test_a_moved_run_gives_the_same_vectors(model, cohort, tmp_path):

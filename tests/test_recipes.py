@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from bag_recipe import BagRecipe
-from helpers import TINY
+from helpers import TINY_SKETCH
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax.recipes.history.sampler import Sampler
@@ -23,8 +23,8 @@ def bags(monkeypatch):
 
 
 def test_another_recipe_trains_resumes_embeds_and_exports_with_no_other_change(bags, cohort, frames, tmp_path):
-    mpvaa.train(cohort, TINY, tmp_path / "run", train={"epochs": 2})
-    model = mpvaa.train(cohort, TINY, tmp_path / "run", train={"epochs": 3})
+    mpvaa.train(cohort, TINY_SKETCH, tmp_path / "run", train={"epochs": 2})
+    model = mpvaa.train(cohort, TINY_SKETCH, tmp_path / "run", train={"epochs": 3})
     log = RunFolder(model.path).log()
     assert [(record["phase"], record["epoch"]) for record in log] == [("bags", 1), ("bags", 2), ("bags", 3)]
     assert log[-1]["validation_loss"] == pytest.approx(log[-1]["validation_error"] + log[-1]["validation_size"])
@@ -48,7 +48,7 @@ def test_the_average_of_the_weights_is_what_is_validated_and_restored(bags, coho
     states = []
     monkeypatch.setattr(Journal, "checkpoint", lambda journal, step, state: states.append(to_host(state)))
     train = {"epochs": 4, "average": 0.7, "checkpoint_every": 1}
-    model = mpvaa.train(cohort, TINY, tmp_path, train=train)
+    model = mpvaa.train(cohort, TINY_SKETCH, tmp_path, train=train)
     average = states[0].average["kernel"]
     for step, state in enumerate(states[1:], 1):
         # The newest weights count for 9 / (step + 10) at first, and for 1 - 0.7 from step 20 on.
@@ -62,7 +62,7 @@ def test_the_average_of_the_weights_is_what_is_validated_and_restored(bags, coho
 
 
 def drawn_visits(cohort, cuts, count, seed=0):
-    config = mpvaa.load_config(TINY, seed=seed, train={"cuts": cuts, "batch_size": 2})
+    config = mpvaa.load_config(TINY_SKETCH, seed=seed, train={"cuts": cuts, "batch_size": 2})
     everyone = np.ones(len(cohort), bool)
     sampler = Sampler(encode(cohort, fit_vocabulary(cohort, everyone, config.views), config.views), everyone, config)
     epochs = []

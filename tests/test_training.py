@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from etils import epath
-from helpers import TINY, frames_of, python
-from steps import gradients, setting_up
+from helpers import TINY, TINY_SKETCH, frames_of, python
+from steps import NETWORKS, gradients, setting_up
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax.batching.cuts import at_visits
@@ -26,12 +26,12 @@ def assert_same_params(left, right):
     jax.tree.map(np.testing.assert_array_equal, left, right)
 
 
-def test_training_lowers_the_loss_and_restores_the_best_step(model):
-    log = RunFolder(model.path).log()
+def test_training_lowers_the_loss_and_restores_the_best_step(either):
+    log = RunFolder(either.path).log()
     losses = {record["step"]: record["validation_loss"] for record in log if "epoch" in record}
     assert len(losses) == 6
     assert min(losses.values()) < 0.95 * next(iter(losses.values()))
-    assert model.step == min(losses, key=losses.get)
+    assert either.step == min(losses, key=losses.get)
 
 
 def test_the_graph_autoencoder_learns_and_is_then_frozen(cohort, tmp_path):
@@ -50,39 +50,40 @@ def test_the_graph_autoencoder_learns_and_is_then_frozen(cohort, tmp_path):
     assert not np.array_equal(last["params"]["fusion"], earlier["params"]["fusion"])
 
 
-def test_gradients_agree_on_one_and_four_devices_and_however_rows_are_laid(tmp_path):
-    python("-c", f"import numpy, steps; numpy.save({str(tmp_path / 'four')!r}, steps.gradients())", devices=4)
-    one = gradients()
+@pytest.mark.parametrize("network", NETWORKS)
+def test_gradients_agree_on_one_and_four_devices_and_however_rows_are_laid(tmp_path, network):
+    python("-c", f"import numpy, steps; numpy.save({str(tmp_path / 'four')!r}, steps.gradients({network!r}))", devices=4)
+    one = gradients(network)
     assert np.abs(one).max() > 1e-2
     np.testing.assert_allclose(np.load(tmp_path / "four.npy"), one, atol=2e-5)
     np.testing.assert_allclose(
-        gradients(rows_per_device=2, remat=True, row_tokens=256, attention="blocked"), one, atol=2e-5
+        gradients(network, rows_per_device=2, remat=True, row_tokens=256, attention="blocked"), one, atol=2e-5
     )
 
 
 def test_the_cpu_path_for_wide_models_gives_the_same_gradients(monkeypatch):
-    expected = gradients()
+    expected = gradients("history")
     for module in ("recipes.history.network", "recipes.history.phases"):
         monkeypatch.setattr(f"mpvaa_jax.{module}.WIDE", 8)
     monkeypatch.setattr("mpvaa_jax.training.step._WIDE_CPU_ROUNDS", 3)
-    np.testing.assert_allclose(gradients(), expected, atol=2e-5)
+    np.testing.assert_allclose(gradients("history"), expected, atol=2e-5)
 
 
 def test_a_compiler_option_that_xla_lacks_is_done_without():
     assert _compiled_with(jax.pmap(lambda x: x + 1), {"no_such_option": "1"})(np.ones(1)).tolist() == [2]
 
 
-def test_bfloat16_keeps_float32_gradients_close_to_the_exact_ones():
-    exact, rounded = gradients(), gradients(dtype="bfloat16")
+@pytest.mark.parametrize("network", NETWORKS)
+def test_bfloat16_keeps_float32_gradients_close_to_the_exact_ones(network):
+    exact, rounded = gradients(network), gradients(network, dtype="bfloat16")
     assert rounded.dtype == np.float32
     assert 0 < np.linalg.norm(rounded - exact) < 0.05 * np.linalg.norm(exact)
 
 
-@pytest.mark.parametrize(
-    ("platform", "kernel"), [("tpu", "dense"), ("tpu", "blocked"), ("cuda", "dense"), ("cuda", "blocked")]
-)
-def test_the_step_lowers_for_accelerators(platform, kernel):
-    stepper, state, work = setting_up(dtype="bfloat16", attention=kernel, rows_per_device=2)
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+@pytest.mark.parametrize(("network", "kernel"), [("history", "dense"), ("history", "blocked"), ("timeline", "auto")])
+def test_the_step_lowers_for_accelerators(platform, network, kernel):
+    stepper, state, work = setting_up(network, dtype="bfloat16", attention=kernel, rows_per_device=2)
     step = jax.jit(lambda state, sums, rounds: stepper.step(state, sums, work._replace(rounds=rounds), 0))
     lowered = jax.export.export(step, platforms=[platform])(state, stepper.empty_accumulator(state), work.rounds[:1])
     assert "bf16" in lowered.mlir_module()
@@ -91,7 +92,7 @@ def test_the_step_lowers_for_accelerators(platform, kernel):
 def test_fused_attention_agrees_with_dense_on_a_gpu():
     if jax.default_backend() != "gpu":
         pytest.skip("cuDNN attention needs a GPU, with JAX_PLATFORMS=cuda")
-    dense, fused = (gradients(dtype="bfloat16", attention=kernel) for kernel in ("dense", "fused"))
+    dense, fused = (gradients("history", dtype="bfloat16", attention=kernel) for kernel in ("dense", "fused"))
     assert np.linalg.norm(fused - dense) < 0.05 * np.linalg.norm(dense)
 
 
@@ -197,19 +198,19 @@ def test_a_lease_stops_a_second_holder_and_lapses_with_the_first(tmp_path):
     assert threading.active_count() == threads
 
 
-def test_training_can_start_from_another_run_and_grow_the_vocabulary(model, tmp_path):
+def test_training_can_start_from_another_run_and_grow_the_vocabulary(sketch, tmp_path):
     frames = frames_of(60, 5)
     frames["codes"].loc[frames["codes"].code == "5001", "code"] = "0011"
     frames["labs"].loc[::2, "item"] = "lactate"
-    train = {"init_from": model.path, "epochs": 1, "learning_rate": 1e-9}
-    grown = mpvaa.train(mpvaa.Cohort.from_frames(**frames), TINY, tmp_path / "a", train=train, split={"seed": 4})
-    assert grown.vocabulary.codes == [*model.vocabulary.codes, "diagnosis/ICD9/0011"]
+    train = {"init_from": sketch.path, "epochs": 1, "learning_rate": 1e-9}
+    grown = mpvaa.train(mpvaa.Cohort.from_frames(**frames), TINY_SKETCH, tmp_path / "a", train=train, split={"seed": 4})
+    assert grown.vocabulary.codes == [*sketch.vocabulary.codes, "diagnosis/ICD9/0011"]
     assert "lactate=high" in grown.vocabulary.features["lab"]
     old = mpvaa.Cohort.from_frames(**frames_of(20, 0))
-    np.testing.assert_allclose(grown.embed(old).iloc[:, :8], model.embed(old).iloc[:, :8], atol=1e-4)
-    assert RunFolder(tmp_path / "a").parts == RunFolder(model.path).parts
-    with pytest.raises(mpvaa.InputError, match=r"that run has model\.width=16"):
-        mpvaa.train(old, TINY, tmp_path / "b", train=train, model={"width": 32})
+    np.testing.assert_allclose(grown.embed(old).iloc[:, :8], sketch.embed(old).iloc[:, :8], atol=1e-4)
+    assert RunFolder(tmp_path / "a").parts == RunFolder(sketch.path).parts
+    with pytest.raises(mpvaa.InputError, match=r"that run has sketch\.width=16"):
+        mpvaa.train(old, TINY_SKETCH, tmp_path / "b", train=train, model={"width": 32})
 
 
 def test_a_run_that_starts_from_an_export_takes_its_map_of_codes(model, cohort, run, tmp_path):
@@ -245,28 +246,28 @@ def test_a_history_of_4096_codes_trains_and_embeds_whole(tmp_path):
     assert np.abs(long.embed(cohort) - long.embed(mpvaa.Cohort.from_frames(visits, codes[64:]))).max(axis=None) > 1e-5
 
 
-def test_the_unknown_code_is_trained_and_nothing_untrained_adds_a_random_vector(model):
-    assert model.config.views.min_count == 1
-    features = [f"{view}/{name}" for view, names in model.vocabulary.features.items() for name in names]
+def test_the_unknown_code_is_trained_and_nothing_untrained_adds_a_random_vector(sketch):
+    assert sketch.config.views.min_count == 1
+    features = [f"{view}/{name}" for view, names in sketch.vocabulary.features.items() for name in names]
     outpatient, inpatient = features.index("dem/type=2"), features.index("dem/type=0")
-    for table in (model.params["feature_vectors"], model.params["counts"]["features"]):
+    for table in (sketch.params["feature_vectors"], sketch.params["counts"]["features"]):
         assert table[inpatient].any()
         assert not table[outpatient].any()
     # No history that has a next visit is longer than three visits.
-    assert np.any(model.params["recency"], axis=1).tolist() == [True] * 3 + [False] * 5
+    assert np.any(sketch.params["recency"], axis=1).tolist() == [True] * 3 + [False] * 5
     # These rows start at zero too, so only training can have moved them.
-    for table in (model.params["code_vectors"], model.params["counts"]["codes"]):
+    for table in (sketch.params["code_vectors"], sketch.params["counts"]["codes"]):
         assert table[0].any()
 
 
-def test_a_hidden_code_is_read_as_an_unseen_one_is(model, cohort, frames):
-    hidden = np.array([key.startswith("diagnosis/ICD9/5") for key in model.vocabulary.codes])
+def test_a_hidden_code_is_read_as_an_unseen_one_is(sketch, cohort, frames):
+    hidden = np.array([key.startswith("diagnosis/ICD9/5") for key in sketch.vocabulary.codes])
     frames["codes"]["code"] = frames["codes"].code.str.replace("^5", "1", regex=True)
     frames["notes"]["text"] = "nothing"
     renamed = mpvaa.Cohort.from_frames(**frames)
     original = dataclasses.replace(cohort, notes=renamed.notes)
     cuts = at_visits(cohort)
-    expected = build_histories(model.timeline(renamed), cuts)
-    found = build_histories(model.timeline(original), cuts, hidden=hidden)
+    expected = build_histories(sketch.timeline(renamed), cuts)
+    found = build_histories(sketch.timeline(original), cuts, hidden=hidden)
     assert (expected.columns["tokens.code"] == 0).any()
     assert_same_params(found.columns, expected.columns)

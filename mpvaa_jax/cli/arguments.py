@@ -51,7 +51,7 @@ def _add_settings(
 def _train_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("--data", metavar="DIR", help="the records (default: a synthetic cohort)")
     command.add_argument("--out", metavar="RUN", help="the run folder (default: a new one under runs/)")
-    _add_settings(command, "demo, default, paper, tpu or a TOML file (default: `default` with --data, else `demo`)")
+    _add_settings(command, "default, demo, tpu, sketch, paper or a TOML file (`default` with --data, else `demo`)")
     command.add_argument("--distributed", action="store_true", help="train on every host of a slice")
     command.add_argument("--coordinator", metavar="HOST:PORT", help="host 0's address, where JAX cannot detect it")
     command.add_argument("--hosts", type=int, help="with --coordinator: how many hosts there are")

@@ -151,20 +151,18 @@ class CausalAttention(nn.Module):
 
 
 class CausalLayer(nn.Module):
-    """Eqs. 7-10, with each normalisation before its sublayer. Dropout is on when `apply` gets a `dropout` key.
+    """Eqs. 7-10, with each normalisation before its sublayer.
 
     Attributes:
         heads: How many heads share the width.
         window: How many earlier moments a place sees.
         feedforward: The width of the feed-forward layer, as a multiple of the states'.
-        dropout: The share of activations that training drops.
         dtype: The type of the matrix products.
     """
 
     heads: int
     window: int
     feedforward: int
-    dropout: float
     dtype: Any = jnp.float32
 
     @nn.compact

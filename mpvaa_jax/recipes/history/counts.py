@@ -1,4 +1,4 @@
-"""What the `default` recipe adds around the paper's model: paths from counts, and the next-visit forecast."""
+"""What the `sketch` recipe adds around the paper's model: paths from counts, and the next-visit forecast."""
 
 from typing import NamedTuple
 

@@ -1,6 +1,6 @@
 """The whole history network: eqs. 3 and 7-20, from a row of histories to patient vectors and back to their codes.
 
-To follow the paper, read `MPVAA.encode` and `MPVAA.decode`, whose lines name their equations. What the `default`
+To follow the paper, read `MPVAA.encode` and `MPVAA.decode`, whose lines name their equations. What the `sketch`
 config adds is in the last section of the class, and under `paper` none of it has any effect.
 """
 
@@ -292,7 +292,7 @@ class MPVAA(nn.Module):
             "layers": model.layers,
         }
 
-    # What `default` adds. docs/model.md gives the reasons.
+    # What `sketch` adds. docs/model.md gives the reasons.
 
     @property
     def _has_sketch(self) -> bool:

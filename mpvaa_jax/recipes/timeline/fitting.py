@@ -77,7 +77,7 @@ class ReadoutFitter:
 
         pieces = [filled_slots(batch) for batch in self._learned_sample]
         state, forecasts = jax.tree.map(lambda *values: np.concatenate(values), *pieces)
-        return {"readout": fit_learned(state, forecasts, self._network.config)}
+        return {"readout": fit_learned(state, forecasts, self._network.tokens, self._network.config)}
 
     @functools.cached_property
     def _state_and_forecasts(self) -> Callable[..., Any]:

@@ -86,14 +86,8 @@ class ViewEncoder(nn.Module):
         states = nn.Dropout(model.dropout, deterministic=not self.has_rng("dropout"))(inputs)
         layer_class: Any = nn.remat(CausalLayer, static_argnums=3) if self.config.runtime.remat else CausalLayer
         for number in range(model.layers):
-            layer = layer_class(
-                model.heads,
-                self.config.timeline.window,
-                model.feedforward,
-                model.dropout,
-                dtype,
-                name=f"layer_{number}",
-            )
+            window = self.config.timeline.window
+            layer = layer_class(model.heads, window, model.feedforward, dtype, name=f"layer_{number}")
             states = layer(states, order, moments)  # Eqs. 7-10.
         states = nn.RMSNorm(name="norm")(states)
         pooled = self._pool(states, order, moments, mix)  # Eqs. 11-13.

@@ -17,6 +17,8 @@ from mpvaa_jax.config import Config
 from mpvaa_jax.recipes.axes import Params
 from mpvaa_jax.recipes.timeline.futures import NEXT_VISIT
 from mpvaa_jax.recipes.timeline.tallies import Summaries
+from mpvaa_jax.recipes.timeline.vocabulary import Tokens
+from mpvaa_jax.views.events import KNOTS
 
 _LEARNED_SHARE = 0.25
 """The share of the vector's width that the state and the forecast get, beside a sketch."""
@@ -26,6 +28,11 @@ _WEAKEST_DIRECTION = 1e-4
 """A direction whose spread is under this share of the largest is left out."""
 _OTHER_FUTURE_WEIGHT = 0.4
 """The spread of each other future, against that of the longest horizon, which says the most about a patient."""
+_KNOT_WEIGHT = 2.0
+_HORIZON_POWER = -0.5
+_NEXT_VISIT_POWER = 0.5
+"""A forecast's column is multiplied by this power of its own spread. Within a horizon that brings out the rare events,
+which mark the sickest patients. For the next visit it brings out the common conditions, which are what recurs."""
 _LEAST_DEVIATION = 0.003
 _LEAST_VARIANCE = 1e-6
 
@@ -64,20 +71,33 @@ def _to_spread(
     return (factors * spread / np.sqrt(variance + _LEAST_VARIANCE)).astype(np.float32)
 
 
-def _forecast_factors(forecasts: dict[str, Float[np.ndarray, "samples columns"]], spread: float) -> list[np.ndarray]:
-    """Weighs the futures, and halves on a log scale the differences in spread between the columns of each."""
+def _column_weights(tokens: Tokens) -> Float[np.ndarray, " columns"]:
+    """Weighs values above presence, and leaves out demographics, whose forecast only repeats what is known."""
+    events = tokens.events
+    keys = events.targets + KNOTS * events.target_measures
+    weights = np.where(np.arange(len(keys)) < tokens.targets, 1.0, _KNOT_WEIGHT)
+    return np.where([key.startswith("patient/") for key in keys], 0.0, weights)
+
+
+def _forecast_factors(
+    forecasts: dict[str, Float[np.ndarray, "samples columns"]], tokens: Tokens, spread: float
+) -> list[np.ndarray]:
+    """Weighs the futures, and the columns of each."""
     main_future = max(forecasts.keys() - {NEXT_VISIT}, default=NEXT_VISIT)
     weights = np.array([1.0 if name == main_future else _OTHER_FUTURE_WEIGHT for name in forecasts])
     spreads = spread * weights / np.linalg.norm(weights)
     factors = []
-    for roots, future_spread in zip(forecasts.values(), spreads, strict=True):
-        factors.append(_to_spread(roots, (roots.std(axis=0) + _LEAST_DEVIATION) ** -0.5, future_spread))
+    for (name, roots), future_spread in zip(forecasts.items(), spreads, strict=True):
+        power = _NEXT_VISIT_POWER if name == NEXT_VISIT else _HORIZON_POWER
+        column_factors = _column_weights(tokens) * (roots.std(axis=0) + _LEAST_DEVIATION) ** power
+        factors.append(_to_spread(roots, column_factors, future_spread))
     return factors
 
 
 def fit_learned(
     state: Float[np.ndarray, "samples hidden"],
     forecasts: dict[str, Float[np.ndarray, "samples columns"]],
+    tokens: Tokens,
     config: Config,
 ) -> Params:
     """Fits the map of the state and the forecast.
@@ -85,6 +105,7 @@ def fit_learned(
     Args:
         state: The sum in eq. 18, at some times of training patients, [samples, hidden].
         forecasts: The roots of each future's probabilities at those times, each [samples, columns].
+        tokens: The network's tokens.
         config: The settings, which give the spread of each part.
 
     Returns:
@@ -92,7 +113,7 @@ def fit_learned(
     """
     blocks = [state, *forecasts.values()]
     factors = [_to_spread(state, np.ones(state.shape[1]), config.timeline.state_scale)]
-    factors += _forecast_factors(forecasts, config.timeline.forecast_scale)
+    factors += _forecast_factors(forecasts, tokens, config.timeline.forecast_scale)
     means = [block.mean(axis=0) for block in blocks]
     scaled = np.hstack([(block - mean) * factor for block, mean, factor in zip(blocks, means, factors, strict=True)])
     directions = _principal_directions(scaled, learned_width(config), config.seed)
