@@ -45,10 +45,14 @@ class TorchTimeline(torch.nn.Module):
         flat = traverse_util.flatten_dict(params, sep="/")
         trained = {path: weights for path, weights in flat.items() if not path.startswith(("readout", "sketch"))}
         self.weights = torch.nn.ParameterDict(
-            {path: torch.nn.Parameter(torch.tensor(np.array(weights)), path != "graph") for path, weights in trained.items()}
+            {
+                path: torch.nn.Parameter(torch.tensor(np.array(weights)), path != "graph")
+                for path, weights in trained.items()
+            }
         )
         self.view, self.measure, self.target, self.target_measure = (
-            torch.as_tensor(getattr(self.tokens, name)).long() for name in ("view", "measure", "target", "target_measure")
+            torch.as_tensor(getattr(self.tokens, name)).long()
+            for name in ("view", "measure", "target", "target_measure")
         )
         self.in_view = torch.as_tensor(np.arange(len(self.tokens.views))[:, None] == self.tokens.column_view)
 
@@ -111,13 +115,17 @@ class TorchTimeline(torch.nn.Module):
         places = len(row.first)
         views = len(tokens.views)
         graph = self.weights["graph"]
-        table = self.weights["inputs"] + functional.pad(self.config.graph.scale * graph, (0, 0, 0, tokens.inputs - len(graph)))
+        table = self.weights["inputs"] + functional.pad(
+            self.config.graph.scale * graph, (0, 0, 0, tokens.inputs - len(graph))
+        )
         measures = len(tokens.events.quantiles)
         lower, upper_share = between_knots(row.mean)
         has_number = row.mean >= 0
         knot = (len(tokens.keys) + lower * measures + self.measure[row.token]) * has_number
         rows = torch.stack([row.token, knot, knot + measures], 1)
-        factors = torch.stack([1 + row.count.clamp(min=1).log(), (1 - upper_share) * has_number, upper_share * has_number], 1)
+        factors = torch.stack(
+            [1 + row.count.clamp(min=1).log(), (1 - upper_share) * has_number, upper_share * has_number], 1
+        )
         if not measures:
             rows, factors = rows[:, :1], factors[:, :1]
 
@@ -126,7 +134,9 @@ class TorchTimeline(torch.nn.Module):
         entries = torch.bincount(segment, minlength=views * places)
         first = (entries.cumsum(0) - entries) * rows.shape[1]
         chosen = real[order]
-        sums = functional.embedding_bag(rows[chosen].flatten(), table, first, mode="sum", per_sample_weights=factors[chosen].flatten())
+        sums = functional.embedding_bag(
+            rows[chosen].flatten(), table, first, mode="sum", per_sample_weights=factors[chosen].flatten()
+        )
         return (sums * entries.clamp(min=1).rsqrt()[:, None]).view(views, places, -1)
 
     def attention(self, x: torch.Tensor, row: TimelineBatch, path: str) -> torch.Tensor:
@@ -152,7 +162,10 @@ class TorchTimeline(torch.nn.Module):
         key_number = number[:, :1] + torch.arange(-window, window)
         seen = (key_number <= number) & (key_number >= (number - window).maximum(row.first[number]))
         from_moments = functional.scaled_dot_product_attention(
-            blocks(query), with_block_before(key), with_block_before(value), bias(row.hours[number] - row.hours[key_number], seen)
+            blocks(query),
+            with_block_before(key),
+            with_block_before(value),
+            bias(row.hours[number] - row.hours[key_number], seen),
         )
         number = torch.arange(places)
         first, stop, hours = (column[moments:, None] for column in (row.first, row.stop, row.hours))
@@ -169,9 +182,13 @@ class TorchTimeline(torch.nn.Module):
         lifted = own.detach().double() + APART * row.first[:moments, None]
         peak = own.gather(1, lifted.cummax(1).indices)
         follows_any = (row.stop > row.first)[moments:, None]
-        query_peak = torch.where(follows_any, queries.maximum(peak.index_select(1, (row.stop[moments:] - 1).clamp(min=0))), queries)
+        query_peak = torch.where(
+            follows_any, queries.maximum(peak.index_select(1, (row.stop[moments:] - 1).clamp(min=0))), queries
+        )
         before = functional.pad(own.cumsum(1), (0, 0, 1, 0))
-        mean = (x + before.index_select(1, row.stop) - before.index_select(1, row.first)) / (row.stop - row.first + 1)[:, None]
+        mean = (x + before.index_select(1, row.stop) - before.index_select(1, row.first)) / (row.stop - row.first + 1)[
+            :, None
+        ]
         return torch.lerp(mean, torch.cat([peak, query_peak], 1), mix[:, None])
 
     def encode(self, row: TimelineBatch, ever: torch.Tensor, latest: torch.Tensor, mix: torch.Tensor) -> torch.Tensor:
@@ -180,19 +197,25 @@ class TorchTimeline(torch.nn.Module):
             x = x + known @ (self.weights[name] * self.in_view[:, :, None])
         since_moment = (row.hours - row.hours[row.stop - 1]) * (row.stop > row.first)
         lengths = torch.stack([row.hours, since_moment, row.idle], 1).clamp(min=0).log1p().clamp(max=TIME_KNOTS[-1])
-        x = x + 0.3 * self.dense((1 - (lengths[:, :, None] - TIME_KNOTS).abs()).clamp(min=0).flatten(1), "encoders/time")
+        x = x + 0.3 * self.dense(
+            (1 - (lengths[:, :, None] - TIME_KNOTS).abs()).clamp(min=0).flatten(1), "encoders/time"
+        )
         x = functional.dropout(x, self.config.model.dropout, self.training)
         for number in range(self.config.model.layers):
             layer = f"encoders/layer_{number}"
             x = x + self.attention(self.norm(x, f"{layer}/attention_norm"), row, f"{layer}/attention")
-            x = x + self.dense(self.dense(self.norm(x, f"{layer}/feedforward_norm"), f"{layer}/up").relu(), f"{layer}/down")
+            x = x + self.dense(
+                self.dense(self.norm(x, f"{layer}/feedforward_norm"), f"{layer}/up").relu(), f"{layer}/down"
+            )
         x = self.norm(x, "encoders/norm")
         return self.dense(torch.cat([x, self.pool(x, row, mix)], 2), "encoders/fusion").sum(0) / 2
 
     def place_losses(self, logits: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
         target_logits, knot_logits = self.split(logits)
         target_counts, knot_weights = self.split(counts)
-        presence = functional.binary_cross_entropy_with_logits(target_logits, (target_counts > 0).float(), reduction="none")
+        presence = functional.binary_cross_entropy_with_logits(
+            target_logits, (target_counts > 0).float(), reduction="none"
+        )
         return presence.sum(1) - (shares(knot_weights) * knot_logits.log_softmax(1)).sum((1, 2))
 
     def forward(self, row: TimelineBatch, mix: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -206,7 +229,9 @@ class TorchTimeline(torch.nn.Module):
 
         def logits(head: str) -> torch.Tensor:
             projected = self.dense(state, f"decoder/{head}/projection")
-            return functional.linear(projected, weights["decoder/column_vectors"], SPEEDUP * weights[f"decoder/{head}/bias"])
+            return functional.linear(
+                projected, weights["decoder/column_vectors"], SPEEDUP * weights[f"decoder/{head}/bias"]
+            )
 
         forecast = torch.zeros(())
         for number, head in enumerate(self.heads[1:]):
@@ -217,4 +242,7 @@ class TorchTimeline(torch.nn.Module):
             forecast = forecast + (self.place_losses(copied, before[stop] - before[first]) * (first >= 0)).sum()
         past = (self.place_losses(logits(PAST), so_far) * row.is_real).sum()
         settings = self.config.timeline
-        return {"reconstruction": 0.1 * settings.past_weight * past, "forecast": 0.1 * settings.forecast_weight * forecast}
+        return {
+            "reconstruction": 0.1 * settings.past_weight * past,
+            "forecast": 0.1 * settings.forecast_weight * forecast,
+        }

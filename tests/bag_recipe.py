@@ -14,7 +14,7 @@ from mpvaa_jax.batching.cuts import at_patients
 from mpvaa_jax.batching.histories import count_matrix
 from mpvaa_jax.recipes.axes import VocabularyAxes
 from mpvaa_jax.recipes.optimizer import build_optimizer
-from mpvaa_jax.recipes.protocol import Phase, Round, Work
+from mpvaa_jax.recipes.protocol import Feed, Phase, Recipe, Round, Work
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Bags(Batches):
             yield bag_of(self.timeline, self.cuts, np.arange(len(self.cuts))[first : first + self.slots], self.slots)
 
 
-class BagFeed:
+class BagFeed(Feed):
     """For one device, with the patients in their own order."""
 
     def __init__(self, timeline, parts, slots):
@@ -80,9 +80,10 @@ class BagEncoding(NamedTuple):
     vector: jax.Array
 
 
-class BagRecipe:
+class BagRecipe(Recipe):
     profile_type = BagProfile
     vocabulary_axes = VocabularyAxes(codes={"kernel": 0}, features={})
+    needs_codes = True
     forecasts = False
 
     def __init__(self, config, vocabulary, profile):

@@ -29,7 +29,9 @@ def random_weights(network, batch, mix):
     """Draws every weight, those that start at zero too, and compiles nothing."""
     rng = np.random.default_rng(0)
     shapes = jax.eval_shape(network.init, jax.random.key(0), batch, mix)
-    return jax.tree.map(lambda shape: rng.normal(0, 0.3, shape.shape).astype(np.float32), shapes["params"])
+    return jax.tree.map(
+        lambda shape: jax.device_put(rng.normal(0, 0.3, shape.shape).astype(np.float32)), shapes["params"]
+    )
 
 
 def setting_up(network, **runtime):

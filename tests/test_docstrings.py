@@ -37,7 +37,7 @@ def test_the_style_rules_notice_what_is_missing(tmp_path):
 def example_modules():
     for path in SOURCES:
         if ">>> " in path.read_text():
-            marks = [pytest.mark.slow] if "runs/first" in path.read_text() else []
+            marks = [pytest.mark.slow] if '"runs/' in path.read_text() else []
             yield pytest.param(path, id=module_name(path), marks=marks)
 
 
@@ -48,6 +48,8 @@ def test_the_examples_of_a_module_give_what_they_show(path, request, tmp_path, m
         shutil.copytree(request.getfixturevalue("folder"), tmp_path / "data" / "records")
     if "runs/first" in path.read_text():
         shutil.copytree(request.getfixturevalue("model").path, tmp_path / "runs" / "first")
+    if "runs/sketch" in path.read_text():
+        shutil.copytree(request.getfixturevalue("sketch").path, tmp_path / "runs" / "sketch")
     shutil.copy(TINY, tmp_path / "small.toml")
     monkeypatch.chdir(tmp_path)
     module = importlib.import_module(module_name(path))

@@ -20,7 +20,7 @@ from mpvaa_jax.embedding.tables import spreadsheet_csv
 from mpvaa_jax.evaluation import tasks
 from mpvaa_jax.evaluation.floors import FLOORS
 from mpvaa_jax.evaluation.labels.base import Labels
-from mpvaa_jax.evaluation.methods import ABLATIONS, ablated
+from mpvaa_jax.evaluation.methods import ablated
 from mpvaa_jax.evaluation.metrics import mean
 from mpvaa_jax.evaluation.probes.search import Probe, best_of
 from mpvaa_jax.evaluation.tasks.task import Cases
@@ -210,7 +210,7 @@ def test_removing_the_view_that_holds_the_signal_loses_it(tmp_path, view):
         )
     cohort = mpvaa.Cohort.from_frames(**frames)
     small = {"graph": {"scope": "none"}, "views": {"max_tokens": 128}, "runtime": {"row_tokens": 128}}
-    quick = {"train": {"epochs": 2}, "model": {"dropout": 0}, "eval": {"draws": 1}}
+    quick = {"train": {"epochs": 3}, "model": {"dropout": 0, "width": 32}, "eval": {"draws": 1}}
     trained = mpvaa.train(cohort, TINY, tmp_path, **small, **quick)
     found = mpvaa.evaluate(trained, cohort, tasks=HEART, compare=[f"no-{view}"])["tasks"]["heart_failure"]
     assert found["mpvaa"]["auroc"]["value"] > 0.9
@@ -259,10 +259,13 @@ def test_a_researchers_own_vectors_and_method_get_the_same_evaluation(restored, 
         mpvaa.evaluate(restored, cohort, tasks=HEART, methods={"short": table[:50]})
 
 
-@pytest.mark.parametrize("name", [name for name in ABLATIONS if name not in ("no-lab", "no-notes")])
-def test_each_ablation_removes_what_it_names(model, cohort, name):
-    batch = next(iter(model.batches(cohort)))
-    changed = dataclasses.replace(model, config=ablated(model.config, name))
+HISTORY_ABLATIONS = ("mmaa", "mmvaa", "vaa", "mpvaa-sin", "no-graph", "no-dem", "mean-pool")
+
+
+@pytest.mark.parametrize("name", HISTORY_ABLATIONS)
+def test_each_ablation_of_the_history_network_removes_what_it_names(sketch, cohort, name):
+    batch = next(iter(sketch.batches(cohort)))
+    changed = dataclasses.replace(sketch, config=ablated(sketch.config, name))
     shapes, rng = (
         jax.eval_shape(changed.network.init, jax.random.key(0), batch, batch.mask * 0.5)["params"],
         np.random.default_rng(0),
@@ -381,12 +384,10 @@ def count_readmission_cases(admissions_file, parts):
 
 
 def count_next_visit_cases(admissions_file, parts):
-    """Counts the admissions that another follows, unless that one has a prescription from before their discharge."""
+    """Counts the admissions that another follows, unless that one began by their discharge."""
     stays = pd.read_csv(admissions_file, dtype=str).sort_values("admittime")
-    drugs = pd.read_csv(admissions_file.with_name("prescriptions.csv.gz"), dtype=str)
-    following = stays.groupby("subject_id").hadm_id.shift(-1)
-    first_drug = pd.to_datetime(drugs.starttime).groupby(drugs.hadm_id).min()
-    had_begun = following.map(first_drug) <= pd.to_datetime(stays.dischtime)
+    following = pd.to_datetime(stays.groupby("subject_id").admittime.shift(-1))
+    had_begun = following <= pd.to_datetime(stays.dischtime)
     return dict(stays.subject_id[following.notna() & ~had_begun].map(parts).value_counts())
 
 

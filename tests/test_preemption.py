@@ -7,7 +7,7 @@ import sys
 
 import jax
 import numpy as np
-from helpers import ROOT, TINY, cli, environment, python
+from helpers import ROOT, TINY, TINY_SKETCH, cli, environment, python
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax.runs.folder import RunFolder
@@ -15,13 +15,13 @@ from mpvaa_jax.runs.folder import RunFolder
 KILLED = ROOT / "tests" / "killed.py"
 
 
-def command(folder, out, *settings):
+def command(folder, out, *settings, config=TINY):
     return [
         "train",
         "--data",
         folder,
         "--config",
-        TINY,
+        config,
         "--out",
         out,
         "--set",
@@ -36,26 +36,31 @@ def outcome(path):
     return run.checkpoints.latest(), run.best.latest(), mpvaa.load_embeddings(path).to_numpy(), log
 
 
-def test_a_run_killed_at_many_points_ends_bit_identical(model, folder, tmp_path):
-    kills = [
-        ("starting", 1, "SIGKILL", -9),
-        ("stepping", 4, "SIGKILL", -9),  # In graph pre-training, one step after a checkpoint.
-        ("saving", 2, "SIGKILL", -9),
-        ("stepping", 4, "SIGTERM", 143),
-        ("pruning", 2, "SIGKILL", -9),
-        ("after the best", 4, "SIGKILL", -9),
-        ("stepping", 5, "SIGINT", 130),
-        ("embedding", 1, "SIGKILL", -9),
-    ]
+TIMELINE_KILLS = [
+    ("starting", 1, "SIGKILL", -9),
+    ("saving", 2, "SIGKILL", -9),
+    ("stepping", 4, "SIGTERM", 143),
+    ("pruning", 2, "SIGKILL", -9),
+    ("after the best", 4, "SIGKILL", -9),
+    ("embedding", 1, "SIGKILL", -9),
+]
+HISTORY_KILLS = [
+    ("stepping", 4, "SIGKILL", -9),  # In graph pre-training, one step after a checkpoint.
+    ("stepping", 15, "SIGINT", 130),
+]
+
+
+def test_a_run_killed_at_many_points_ends_bit_identical(either, folder, tmp_path):
+    config, kills = (TINY, TIMELINE_KILLS) if either.config.recipe == "timeline" else (TINY_SKETCH, HISTORY_KILLS)
     for *kill, status in kills:
-        done = python(KILLED, *kill, *command(folder, tmp_path / "run"), check=False)
+        done = python(KILLED, *kill, *command(folder, tmp_path / "run", config=config), check=False)
         assert done.returncode == status, done.stderr
         if status > 0:
             assert (
                 f"Stopped at step {RunFolder(tmp_path / 'run').checkpoints.steps()[-1]}, which is saved" in done.stderr
             )
     assert cli("train", "--out", tmp_path / "run") == 0
-    jax.tree.map(np.testing.assert_array_equal, outcome(tmp_path / "run"), outcome(model.path))
+    jax.tree.map(np.testing.assert_array_equal, outcome(tmp_path / "run"), outcome(either.path))
 
 
 def on_two_hosts(arguments, second=("stepping", 0, "SIGKILL")):
@@ -93,7 +98,7 @@ def test_two_hosts_stop_together_survive_a_kill_and_hand_over_to_other_devices(f
             folder,
             tmp_path / name,
             "train.epochs=1",
-            "train.batch_size=48",
+            "train.batch_size=32",
             "runtime.row_tokens=128",
             "graph.scope=none",
             "model.views=dem",

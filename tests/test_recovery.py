@@ -193,8 +193,10 @@ def without_last_code(text):
         ("vocabulary.json", changed(features={})),
         ("vocabulary.json", without_last_code),
         ("shapes.json", lambda text: "[1, 2]"),
-        ("shapes.json", changed(mean=[1.0])),
-        ("shapes.json", changed(mean=[0] * 9)),
+        ("shapes.json", changed(mean_moments=0)),
+        ("shapes.json", changed(most_entries=-1)),
+        ("shapes.json", changed(clock={"resolution_hours": -1, "horizon_hours": [], "next_visit": True})),
+        ("vocabulary.json", changed(events=None)),
         ("config.json", lambda text: "[]"),
         ("run.json", lambda text: "[]"),
         ("patients/source.json", changed(fingerprint=None)),
@@ -209,6 +211,14 @@ def test_a_damaged_file_is_refused_by_name(run, capsys, monkeypatch, command, na
     assert cli(*command, run) == 2
     assert name in capsys.readouterr().err.splitlines()[-1]
     assert contents(run) == before
+
+
+@pytest.mark.parametrize("mean", [[1.0], [0] * 9])
+def test_damaged_shapes_of_the_history_network_are_refused_by_name(tmp_path, mean):
+    shapes = shutil.copytree(STORED / "v1", tmp_path / "run") / "shapes.json"
+    shapes.write_text(changed(mean=mean)(shapes.read_text()))
+    with pytest.raises(mpvaa.InputError, match=r"shapes\.json is damaged"):
+        mpvaa.restore(tmp_path / "run")
 
 
 def test_a_stored_setting_beyond_todays_limits_still_opens(tmp_path):

@@ -24,7 +24,9 @@ def distances(left, right):
 
 def knowing(model, cohort):
     """Gives a model with random weights that knows every event of a cohort, so that any of them moves a vector."""
-    config = model.config.replace({"views.min_term_patients": 1, "timeline.resolution_hours": 12, "timeline.targets": 16})
+    config = model.config.replace(
+        {"views.min_term_patients": 1, "timeline.resolution_hours": 12, "timeline.targets": 16}
+    )
     recipe, timeline = untrained_recipe(config, cohort)
     profile = recipe.measure(config, timeline, np.ones(len(cohort), bool))
     blank, rng = recipe.blank_batch(), np.random.default_rng(0)
@@ -94,11 +96,15 @@ def test_time_without_events_changes_a_vector(model):
 
 
 def test_a_record_far_longer_than_any_in_training_is_read_whole(model):
-    visits = pd.DataFrame({"patient_id": "a", "visit_id": range(600), "start": pd.date_range("2000-01-13", periods=600)})
+    visits = pd.DataFrame(
+        {"patient_id": "a", "visit_id": range(600), "start": pd.date_range("2000-01-13", periods=600)}
+    )
     codes = visits.assign(kind="diagnosis", system="ICD9", code=["4280"] + ["5001"] * 599)
     by_visit = embed(model, {"visits": visits, "codes": codes}, "visits")
     assert len(by_visit) == 600
-    np.testing.assert_allclose(embed(model, {"visits": visits[:20], "codes": codes[:20]}, "visits"), by_visit[:20], atol=2e-5)
+    np.testing.assert_allclose(
+        embed(model, {"visits": visits[:20], "codes": codes[:20]}, "visits"), by_visit[:20], atol=2e-5
+    )
     assert distances(embed(model, {"visits": visits, "codes": codes[1:]}), by_visit[-1:]) > 1e-2
 
 

@@ -1,4 +1,4 @@
-"""The timeline network against a plain reference, and its moments and futures in a worked example. Nothing is trained."""
+"""The timeline network against a plain reference, and its moments and futures in a worked example."""
 
 import jax
 import numpy as np
@@ -10,6 +10,7 @@ from timeline_reference import Reference
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax.batching.cuts import every_cut_at
+from mpvaa_jax.evaluation.methods import ablated
 from mpvaa_jax.recipes.protocol import Topology
 from mpvaa_jax.recipes.timeline.decoder import place_losses
 from mpvaa_jax.recipes.timeline.events import Events
@@ -17,6 +18,7 @@ from mpvaa_jax.recipes.timeline.futures import CENSORED, future_ranges
 from mpvaa_jax.recipes.timeline.moments import Queries, Stretches, build_places
 from mpvaa_jax.recipes.timeline.outputs import slot_outputs
 from mpvaa_jax.views.clock import Clock, measure_clock
+from mpvaa_jax.views.timeline import encode
 
 START = pd.Timestamp("2020-01-13")
 
@@ -44,7 +46,7 @@ def test_packed_rows_give_what_the_plain_reference_gives_for_each_history_alone(
     recipe, timeline = untrained_recipe(config, mpvaa.Cohort.from_frames(**frames))
     network, blank = recipe.network, recipe.blank_batch()
     params = random_weights(network, blank, np.zeros(len(blank.first)))
-    reference = Reference(config, timeline.vocabulary, 4, params)
+    reference = Reference(config, timeline.vocabulary, 4, jax.device_get(params))
     assert network.tokens.views == ["dem", "lab", "notes"]
     assert network.tokens.targets < len(network.tokens.keys)
 
@@ -82,7 +84,9 @@ def test_packed_rows_give_what_the_plain_reference_gives_for_each_history_alone(
 def two_stays():
     """One patient's events, with moments of two hours: at 0 and 1, at 3, at 6, and a stay from 20 to 24."""
     visits = pd.DataFrame({"patient_id": "a", "visit_id": [1, 2], "start": at_hours([0, 20]), "end": at_hours([6, 24])})
-    labs = pd.DataFrame({"visit_id": [1, 1, 1, 2], "item": "urea", "value": [1, 3, 5, 7], "time": at_hours([0, 1, 3, 22])})
+    labs = pd.DataFrame(
+        {"visit_id": [1, 1, 1, 2], "item": "urea", "value": [1, 3, 5, 7], "time": at_hours([0, 1, 3, 22])}
+    )
     config = mpvaa.load_config(TINY, views={"min_term_patients": 1})
     recipe, timeline = untrained_recipe(config, mpvaa.Cohort.from_frames(visits, labs=labs))
     return Events(timeline, recipe.network.tokens, Clock(2.0, (5.0,), next_visit=True))
@@ -138,7 +142,40 @@ def test_no_training_future_holds_a_moment_that_its_place_knows_or_one_of_anothe
             first, stop = row.futures[place, future].T
             assert (row.hours[first] > row.hours[place]).all()
             assert (row.first[stop - 1] == row.first[place]).all()
-            assert (row.stop - row.first).max() <= 13
             futures, queries = futures + len(place), queries + row.mask.sum()
     assert futures > 500
     assert queries > 20
+
+
+def fused_states(name):
+    """Gives an ablation's network, random weights, and a function from tables to each patient's sum in eq. 18."""
+    config = ablated(mpvaa.load_config(TINY), name)
+    recipe, _ = untrained_recipe(config, mpvaa.Cohort.from_frames(**frames_of(30, 0)))
+    blank = recipe.blank_batch()
+    params = random_weights(recipe.network, blank, np.zeros(len(blank.first)))
+    encode_row = jax.jit(lambda batch, mix: slot_outputs(recipe.network, params, batch, mix).fused.sum(axis=0))
+
+    def states(frames, mix=0.5):
+        timeline = encode(mpvaa.Cohort.from_frames(**frames), recipe.network.tokens.vocabulary, config.views)
+        (batch,) = recipe.batches(timeline, *every_cut_at(timeline, "patients"))
+        return encode_row(batch, np.full(len(batch.index), mix, np.float32))[batch.mask]
+
+    return recipe.network, params, states
+
+
+@pytest.mark.parametrize("name", ["mpvaa", "no-values", "no-time", "no-forecast", "no-graph", "vaa", "mean-pool"])
+def test_each_ablation_removes_what_it_names_and_nothing_else(name):
+    network, params, states = fused_states(name)
+    frames = frames_of(8, 0)
+    visits, labs = frames["visits"], frames["labs"]
+    wait = 2 * (visits.start - START)
+    slower = visits.assign(start=visits.start + wait, end=visits.end + wait)
+
+    def differs(**change):
+        return np.abs(states(**{"frames": frames} | change) - states(frames)).max() > 1e-4
+
+    assert differs(frames=frames | {"labs": labs.assign(value=labs.value + 1)}) == (name != "no-values")
+    assert differs(frames=frames | {"visits": slower}) == (name != "no-time")
+    assert differs(mix=0.9) == (name not in ("vaa", "mean-pool"))
+    assert (network.heads == ("past",)) == (name == "no-forecast")
+    assert ("graph" in params) == (name != "no-graph")

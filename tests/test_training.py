@@ -52,7 +52,9 @@ def test_the_graph_autoencoder_learns_and_is_then_frozen(cohort, tmp_path):
 
 @pytest.mark.parametrize("network", NETWORKS)
 def test_gradients_agree_on_one_and_four_devices_and_however_rows_are_laid(tmp_path, network):
-    python("-c", f"import numpy, steps; numpy.save({str(tmp_path / 'four')!r}, steps.gradients({network!r}))", devices=4)
+    python(
+        "-c", f"import numpy, steps; numpy.save({str(tmp_path / 'four')!r}, steps.gradients({network!r}))", devices=4
+    )
     one = gradients(network)
     assert np.abs(one).max() > 1e-2
     np.testing.assert_allclose(np.load(tmp_path / "four.npy"), one, atol=2e-5)
@@ -209,7 +211,7 @@ def test_training_can_start_from_another_run_and_grow_the_vocabulary(sketch, tmp
     old = mpvaa.Cohort.from_frames(**frames_of(20, 0))
     np.testing.assert_allclose(grown.embed(old).iloc[:, :8], sketch.embed(old).iloc[:, :8], atol=1e-4)
     assert RunFolder(tmp_path / "a").parts == RunFolder(sketch.path).parts
-    with pytest.raises(mpvaa.InputError, match=r"that run has sketch\.width=16"):
+    with pytest.raises(mpvaa.InputError, match=r"that run has model\.width=16"):
         mpvaa.train(old, TINY_SKETCH, tmp_path / "b", train=train, model={"width": 32})
 
 

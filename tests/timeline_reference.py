@@ -93,14 +93,18 @@ class Reference:
         return sum(vectors) / np.sqrt(max(1, len(vectors)))
 
     def inputs(self, moments, view, params, idle):
-        in_view = np.array([view_of(name.split(" of ", 1)[-1] if name.startswith("knot") else name) == view for name in self.column])
+        in_view = np.array(
+            [view_of(name.split(" of ", 1)[-1] if name.startswith("knot") else name) == view for name in self.column]
+        )
         rows = []
         for number, (hours, held) in enumerate(moments):
             ever, latest = self.summaries(moments[: number + 1])
             row = self.event_input(held, view) + (ever * in_view) @ self.params["ever"]
             row += (latest * in_view) @ self.params["latest"]
             lengths = [hours, hours - moments[number - 1][0] if number else 0, idle * (number == len(moments) - 1)]
-            rows.append(row + 0.3 * dense(np.concatenate([tent(np.log1p(length), 14) for length in lengths]), params["time"]))
+            rows.append(
+                row + 0.3 * dense(np.concatenate([tent(np.log1p(length), 14) for length in lengths]), params["time"])
+            )
         return np.array(rows)
 
     def attention(self, x, hours, params):
@@ -139,7 +143,9 @@ class Reference:
         if head == "past":
             return logits
         ever, latest = self.summaries(self.moments(history, now))
-        return logits + 5 * ((own["gate"][0] + own["ever_gate"]) * ever + (own["gate"][1] + own["latest_gate"]) * latest)
+        return logits + 5 * (
+            (own["gate"][0] + own["ever_gate"]) * ever + (own["gate"][1] + own["latest_gate"]) * latest
+        )
 
     def loss(self, logits, moments):
         """The negative log likelihood of these moments' targets and numbers."""

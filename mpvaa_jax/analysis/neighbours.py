@@ -45,7 +45,8 @@ def similar(
 
     Raises:
         InputError: The arguments ask for both searches or for neither, `top` is below 1, the cohort has no such
-            patient (under `paper` and `sketch`, none with a code), or the code fits none of the model's keys or several.
+            patient (under `paper` and `sketch`, none with a code), or the code fits none of the model's keys or
+            several.
 
     Examples:
         >>> model = mpvaa.restore("runs/first")

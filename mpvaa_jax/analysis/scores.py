@@ -92,10 +92,10 @@ def reconstruction_score(model: Model, cohort: Cohort, at: TableLike = "patients
         at: Where the histories end, as for `Model.embed`: "patients", "visits", or a table of times or of visits.
 
     Returns:
-        A row for each history, indexed as by `Model.embed`. `loss` is the decoder's loss (eq. 21), divided by the
-        number of the history's codes or, under the timeline network, of its distinct targets. `percentile` is its
-        rank among these histories, with 100 for the highest. `unusual` is true above Tukey's fence, which is 1.5
-        interquartile ranges above the upper quartile.
+        A row for each history, indexed as by `Model.embed`. `loss` is the decoder's mean loss (eq. 21) on the
+        history's codes or, under the timeline network, on its distinct targets and their numbers. It tends to be
+        higher for a varied record. `percentile` is its rank among these histories, with 100 for the highest.
+        `unusual` is true above Tukey's fence, which is 1.5 interquartile ranges above the upper quartile.
 
     Raises:
         InputError: `at` cannot be read, or names no history that gets a vector.

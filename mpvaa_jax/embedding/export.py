@@ -25,7 +25,8 @@ Vectors of width {width} for patients, from the Mixed Pooling Multi-View Attenti
 (Chowdhury et al. 2019, arXiv:1910.06456). Made with mpvaa-jax {version}.
 
 - **Trained on:** {origin}, for {step:,} steps, without outcome labels.
-{network}- **Rare terms:** each code, lab item, note term or other event that it knows occurs in at least {fewest} training patient(s).
+{network}- **Rare terms:** each code, lab item, note term or other event that it knows occurs in at least
+  {fewest} training patient(s).
 - **Use:** research. It is not a medical device, and may not carry over to other hospitals, periods or coding systems.
 - **Evaluation:** none is included. Run `mpvaa eval` on patients that it did not train on.
 

@@ -37,7 +37,9 @@ class Order(NamedTuple):
     hours: Float[AnyArray, " places"]
 
 
-def _time_bias(slopes: Float[Array, " heads"], hours: Float[AnyArray, "*pairs"], seen: Bool[AnyArray, "*pairs"]) -> Array:
+def _time_bias(
+    slopes: Float[Array, " heads"], hours: Float[AnyArray, "*pairs"], seen: Bool[AnyArray, "*pairs"]
+) -> Array:
     """Gives what is added to the scores of these pairs, [heads, *pairs]: less, the longer ago the key was."""
     distance = jnp.log1p(jnp.where(seen, hours, 0).clip(0))
     return jnp.where(seen, -jnp.expand_dims(slopes, range(1, hours.ndim + 1)) * distance[None], MASKED_SCORE)

@@ -78,7 +78,7 @@ class MPVAA(nn.Module):
 
     Examples:
         >>> from mpvaa_jax.model.pooling import EVEN_MIX
-        >>> model = mpvaa.restore("runs/first")
+        >>> model = mpvaa.restore("runs/sketch")
         >>> batch = next(iter(model.batches(mpvaa.read("data/records"), batch_size=4)))
         >>> def encode(params, batch):
         ...     return model.network.apply({"params": params}, batch, np.full(4, EVEN_MIX), method=MPVAA.encode)

@@ -74,10 +74,9 @@ class TimelineBatches(Batches):
 
     def _packed_rows(self) -> Iterator[tuple[RowShape, TimelineBatch]]:
         """Builds the places a window at a time, so that a large cohort's are never all in memory."""
-        events = self.events
         patient = patients_of(self.timeline.cohort, self.cuts)
-        stop = events.stops(self.cuts)
-        hours = events.hours_at(patient, self.cuts.time).clip(0)
+        stop = self.events.stops(self.cuts)
+        hours = self.events.hours_at(patient, self.cuts.time).clip(0)
         order = np.lexsort((stop, patient)) if self.order is None else self.order
         stretch = self._stretch_numbers(patient[order], stop[order])
         first_cut = np.flatnonzero(np.diff(stretch, prepend=-1))
@@ -85,21 +84,34 @@ class TimelineBatches(Batches):
         stretch_stop = np.maximum.reduceat(stop[order], first_cut)
         batch_number = first_cut // (self.batch_size or len(order))
 
-        event_counts = stretch_stop - events.first[stretch_patient]
-        for batches in event_windows(
-            np.bincount(batch_number, event_counts).astype(int) if self.batch_size else event_counts
-        ):
-            unit = batch_number if self.batch_size else np.arange(len(first_cut))
-            first, last = np.searchsorted(unit, [batches[0], batches[-1] + 1])
-            cuts = slice(*np.searchsorted(stretch, [first, last]))
+        for window in self._windows(stretch_stop - self.events.first[stretch_patient], batch_number):
+            cuts = slice(*np.searchsorted(stretch, [window.start, window.stop]))
             index = order[cuts]
-            stretches = Stretches.plain(stretch_patient[first:last], stretch_stop[first:last])
-            queries = Queries(stretch[cuts] - first, stop[index], hours[index])
-            places = build_places(events, stretches, queries, keep=self._filter_for(index))
-            packer = Packer(places, self.timeline.patient_hash[stretches.patient], index)
-            for together in np.split(np.arange(last - first), np.flatnonzero(np.diff(batch_number[first:last])) + 1):
-                for shape, chosen in packer.plan(together, self.shape):
-                    yield shape, packer.pack(chosen, shape)
+            stretches = Stretches.plain(stretch_patient[window], stretch_stop[window])
+            queries = Queries(stretch[cuts] - window.start, stop[index], hours[index])
+            yield from self._rows_of_window(stretches, queries, index, batch_number[window])
+
+    def _windows(
+        self, event_counts: Int[np.ndarray, " stretches"], batch_number: Int[np.ndarray, " stretches"]
+    ) -> Iterator[slice]:
+        """Divides the stretches into runs that are built at once. No run parts the stretches of one `batch_size`."""
+        group = batch_number if self.batch_size else np.arange(len(event_counts))
+        for groups in event_windows(np.bincount(group, event_counts).astype(int)):
+            yield slice(*np.searchsorted(group, [groups[0], groups[-1] + 1]))
+
+    def _rows_of_window(
+        self,
+        stretches: Stretches,
+        queries: Queries,
+        index: Int[np.ndarray, " queries"],
+        batch_number: Int[np.ndarray, " stretches"],
+    ) -> Iterator[tuple[RowShape, TimelineBatch]]:
+        """Packs some stretches. Only those with the same `batch_number` share a row."""
+        places = build_places(self.events, stretches, queries, keep=self._filter_for(index))
+        packer = Packer(places, self.timeline.patient_hash[stretches.patient], index)
+        for together in np.split(np.arange(len(batch_number)), np.flatnonzero(np.diff(batch_number)) + 1):
+            for shape, chosen in packer.plan(together, self.shape):
+                yield shape, packer.pack(chosen, shape)
 
     def _filter_for(self, index: Int[np.ndarray, " window"]) -> TokenFilter | None:
         """Adapts `keep`, which numbers all of the cuts, to a window that numbers its own from 0."""

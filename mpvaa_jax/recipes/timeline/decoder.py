@@ -88,6 +88,13 @@ class Decoder(nn.Module):
         return {name: Head(name != PAST, self.dtype, name=name)(state, column_vectors, summaries) for name in heads}
 
 
+def _value_losses(logits: Columns, counts: Columns, tokens: Tokens) -> Float[Array, " places"]:
+    """Sums the cross-entropy of where each measure's numbers lay."""
+    _, knot_logits = split_columns(logits, tokens)
+    _, knot_weights = split_columns(counts, tokens)
+    return -(knot_shares(knot_weights) * jax.nn.log_softmax(knot_logits, axis=1)).sum(axis=(1, 2))
+
+
 def place_losses(logits: Columns, counts: Columns, tokens: Tokens) -> Float[Array, " places"]:
     """Computes the negative log likelihood of what happened in some stretches of time.
 
@@ -99,11 +106,28 @@ def place_losses(logits: Columns, counts: Columns, tokens: Tokens) -> Float[Arra
     Returns:
         The cross-entropy of which targets occurred, plus that of where their numbers lay, [places].
     """
-    target_logits, knot_logits = split_columns(logits, tokens)
-    target_counts, knot_weights = split_columns(counts, tokens)
+    target_logits, _ = split_columns(logits, tokens)
+    target_counts, _ = split_columns(counts, tokens)
     presence = jax.nn.softplus(target_logits) - jnp.where(target_counts > 0, target_logits, 0)
-    values = -knot_shares(knot_weights) * jax.nn.log_softmax(knot_logits, axis=1)
-    return presence.sum(axis=1) + values.sum(axis=(1, 2))
+    return presence.sum(axis=1) + _value_losses(logits, counts, tokens)
+
+
+def mean_surprise(logits: Columns, counts: Columns, tokens: Tokens) -> Float[Array, " places"]:
+    """Computes the loss of the targets that occurred alone. That of the absent ones would mostly count a record's size.
+
+    Args:
+        logits: A head's logits, [places, columns].
+        counts: The tallies of what happened, [places, columns].
+        tokens: The network's tokens.
+
+    Returns:
+        The mean, over those targets, of the negative log likelihood of each and of its numbers, [places].
+    """
+    target_logits, _ = split_columns(logits, tokens)
+    target_counts, _ = split_columns(counts, tokens)
+    occurred = target_counts > 0
+    presence = jnp.where(occurred, jax.nn.softplus(-target_logits), 0)
+    return (presence.sum(axis=1) + _value_losses(logits, counts, tokens)) / occurred.sum(axis=1).clip(1)
 
 
 def root_probabilities(logits: Columns, tokens: Tokens) -> Columns:

@@ -36,6 +36,9 @@ class Profile:
         mean_entries: How many entries a moment has, on average.
         most_moments: The most moments of any patient, up to `views.max_tokens`.
         most_entries: The most entries of any patient, in that many moments.
+
+    Raises:
+        ValueError: A size or a length of time is impossible, as that of a damaged file may be.
     """
 
     clock: Clock
@@ -44,6 +47,12 @@ class Profile:
     mean_entries: float
     most_moments: int
     most_entries: int
+
+    def __post_init__(self) -> None:
+        sizes = (self.mean_moments, self.mean_visits, self.mean_entries, self.most_moments, self.most_entries)
+        hours = (self.clock.resolution_hours, *self.clock.horizon_hours)
+        if not all(0 <= number < 2**31 for number in (*sizes, *hours)) or self.mean_moments < 1:
+            raise ValueError("sizes and hours must be from 0 to 2**31, and a patient has at least one moment")
 
     def shape(self, moments: float, slots: float, filled_places: float) -> RowShape:
         """Makes a shape that holds any training patient.

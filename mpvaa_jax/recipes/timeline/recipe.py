@@ -20,7 +20,7 @@ from mpvaa_jax.recipes.axes import Params, VocabularyAxes
 from mpvaa_jax.recipes.optimizer import build_optimizer
 from mpvaa_jax.recipes.protocol import Donor, Phase, Recipe, Topology
 from mpvaa_jax.recipes.timeline.batches import TimelineBatches
-from mpvaa_jax.recipes.timeline.decoder import PAST, place_losses
+from mpvaa_jax.recipes.timeline.decoder import PAST, mean_surprise
 from mpvaa_jax.recipes.timeline.events import Events
 from mpvaa_jax.recipes.timeline.explaining import TimelineExplainer
 from mpvaa_jax.recipes.timeline.feed import TimelineFeed
@@ -217,8 +217,7 @@ class TimelineRecipe(Recipe):
     def reconstruction_losses(self, params: Params, batch: TimelineBatch) -> Float[Array, " slots"]:
         outputs = slot_outputs(self.network, params, batch, jnp.full(len(batch.index), EVEN_MIX))
         counts = outputs.trunk.tallies.so_far(batch)[len(batch.moment_patient) :]
-        distinct_targets = jnp.count_nonzero(counts[:, : self._tokens.targets], axis=1)
-        return place_losses(outputs.logits[PAST], counts, self._tokens) / distinct_targets.clip(1)
+        return mean_surprise(outputs.logits[PAST], counts, self._tokens)
 
     @override
     def code_vectors(self, params: Params) -> Float[np.ndarray, "codes code_width"]:
