@@ -21,7 +21,8 @@ from converting import leave_out, print_tally, write_tables
 
 from mpvaa_jax import InputError
 
-ADMISSION = pd.Timestamp("2000-01-01")
+ADMISSION = pd.Timestamp("2000-01-01 08:00")
+"""At midnight, the ICU type would be taken to have only a date, and be known when that day ends."""
 HOUR_48 = ADMISSION + pd.Timedelta(hours=48)
 UNKNOWN = -1
 LONG_STAY_DAYS = 14

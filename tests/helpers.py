@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+import mpvaa_jax as mpvaa
+
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests" / "tiny.toml"
 TINY_SKETCH = ROOT / "tests" / "tiny-sketch.toml"
@@ -73,6 +75,55 @@ def write_files(folder, **files):
     for name, content in files.items():
         (folder / f"{name}.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
     return folder
+
+
+def read_files(folder, options=None, **files):
+    """Writes CSV files, whose names spell a subfolder with two underscores, and reads them without the cache."""
+    for name, content in files.items():
+        *subfolders, stem = name.split("__")
+        write_files(folder.joinpath(*subfolders), **{stem: content})
+    return mpvaa.read(folder, cache=False, **(options or {}))
+
+
+def read_meds(folder, rows, columns="time code visit_id", **options):
+    """Reads one patient's events."""
+    (folder / "data").mkdir(parents=True, exist_ok=True)
+    events = pd.DataFrame(rows, columns=columns.split()).assign(subject_id=1)
+    times = {name: pd.to_datetime(events[name], format="ISO8601") for name in ("time", "end") if name in events}
+    events.assign(**times).to_parquet(folder / "data" / "0.parquet")
+    return mpvaa.read(folder, cache=False, **options)
+
+
+def spelled(times):
+    return [f"{pd.Timestamp(time, unit='s'):%Y-%m-%d %H:%M}" for time in times]
+
+
+def doubt_with(cohort, *words):
+    """Gives the cohort's one doubt that has all these words."""
+    (doubt,) = (doubt for doubt in cohort.doubts if all(word in doubt for word in words))
+    return doubt
+
+
+OMOP = {
+    "person": "person_id,year_of_birth,gender_concept_id\n1,1960,8507\n",
+    "visit_occurrence": "person_id,visit_occurrence_id,visit_concept_id,visit_start_datetime,visit_end_datetime\n"
+    "1,1,9201,2021-03-01 10:00,2021-03-09 12:00\n",
+    "condition_occurrence": "person_id,visit_occurrence_id,condition_concept_id\n1,1,5\n",
+    "procedure_occurrence": "person_id,procedure_concept_id\n",
+    "drug_exposure": "person_id,drug_concept_id\n",
+}
+MIMIC = {
+    "admissions": "subject_id,hadm_id,admittime,dischtime\n1,1,2021-03-01 10:00,2021-03-09 12:00\n",
+    "patients": "subject_id,gender,anchor_age,anchor_year\n1,F,60,2021\n",
+    "diagnoses_icd": "subject_id,hadm_id,icd_code,icd_version\n1,1,4019,9\n",
+    "procedures_icd": "subject_id,hadm_id,icd_code,icd_version\n",
+    "prescriptions": "subject_id,hadm_id,ndc\n",
+}
+PLAIN = {
+    "visits": "patient_id,visit_id,start,end,type\n1,1,2021-03-01 10:00,2021-03-09 12:00,inpatient\n",
+    "codes": "visit_id,kind,system,code\n1,diagnosis,ICD9,4019\n",
+}
+"""The same one stay, in three formats."""
 
 
 def codes_by_visit(cohort, prefix=""):

@@ -80,30 +80,35 @@ def test_physionet_gives_the_tables_worked_by_hand(convert, icu, tmp_path):
     printed = convert("physionet2012", icu, out)
     assert lines(out, "visits") == [
         "patient_id,visit_id,start,end,age,gender,type",
-        "101,101,2000-01-01,2000-01-03,54,F,inpatient",
-        "102,102,2000-01-01,2000-01-03,90,,inpatient",
-        "201,201,2000-01-01,2000-01-03,33,M,inpatient",
-        "301,301,2000-01-01,2000-01-03,61,M,inpatient",
+        "101,101,2000-01-01 08:00:00,2000-01-03 08:00:00,54,F,inpatient",
+        "102,102,2000-01-01 08:00:00,2000-01-03 08:00:00,90,,inpatient",
+        "201,201,2000-01-01 08:00:00,2000-01-03 08:00:00,33,M,inpatient",
+        "301,301,2000-01-01 08:00:00,2000-01-03 08:00:00,61,M,inpatient",
     ]
     assert lines(out, "codes") == [
         "visit_id,time,kind,system,code,name",
-        "101,2000-01-01,procedure,ICUType,4,Surgical ICU",
-        "102,2000-01-01,procedure,ICUType,1,Coronary care unit",
-        "201,2000-01-01,procedure,ICUType,2,Cardiac surgery recovery unit",
-        "301,2000-01-01,procedure,ICUType,3,Medical ICU",
+        "101,2000-01-01 08:00:00,procedure,ICUType,4,Surgical ICU",
+        "102,2000-01-01 08:00:00,procedure,ICUType,1,Coronary care unit",
+        "201,2000-01-01 08:00:00,procedure,ICUType,2,Cardiac surgery recovery unit",
+        "301,2000-01-01 08:00:00,procedure,ICUType,3,Medical ICU",
     ]
     assert lines(out, "labs") == [
         "visit_id,time,item,value",
-        "101,2000-01-01 00:00:00,Weight,80.5",
-        "101,2000-01-01 00:07:00,HR,73.0",
-        "101,2000-01-02 01:30:00,Weight,82.0",
-        "101,2000-01-03 00:00:00,Temp,-17.8",
-        "102,2000-01-01 00:00:00,Height,170.2",
-        "201,2000-01-01 03:05:00,Na,140.0",
+        "101,2000-01-01 08:00:00,Weight,80.5",
+        "101,2000-01-01 08:07:00,HR,73.0",
+        "101,2000-01-02 09:30:00,Weight,82.0",
+        "101,2000-01-03 08:00:00,Temp,-17.8",
+        "102,2000-01-01 08:00:00,Height,170.2",
+        "201,2000-01-01 11:05:00,Na,140.0",
     ]
     header = "patient_id,time,label"
-    assert lines(out, "labels/death") == [header, "101,2000-01-03,0", "102,2000-01-03,1", "201,2000-01-03,1"]
-    assert lines(out, "labels/long_stay") == [header, "101,2000-01-03,0", "102,2000-01-03,1"]
+    assert lines(out, "labels/death") == [
+        header,
+        "101,2000-01-03 08:00:00,0",
+        "102,2000-01-03 08:00:00,1",
+        "201,2000-01-03 08:00:00,1",
+    ]
+    assert lines(out, "labels/long_stay") == [header, "101,2000-01-03 08:00:00,0", "102,2000-01-03 08:00:00,1"]
     assert tally(printed) == {
         "Left out rows without a time, a parameter or a value: 1",
         "Left out rows after hour 48: 1",

@@ -183,7 +183,10 @@ def test_other_values_settle_an_ambiguous_date_or_number(tmp_path):
         labs="visit_id;item;value;time\n10;ck;1.234;05/04/2020\n10;ck;7,5;\n",
     )
     assert cohort.labs.value.tolist() == [1234, 7.5]
-    assert cohort.labs.time.tolist() == [pd.Timestamp(day).timestamp() for day in ("2020-04-05", "2020-04-25")]
+    assert np.datetime_as_string(dates.timestamps(cohort.labs.time.to_numpy()), "D").tolist() == [
+        "2020-04-05",
+        "2020-04-25",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from etils import epath
 from helpers import ROOT, TINY, cli, contents, plant, python
 
 import mpvaa_jax as mpvaa
+from mpvaa_jax.records.sources import READING_RULES
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.runs.items import Series
 from mpvaa_jax.runs.lock import LOCK_FILE, locked
@@ -228,6 +229,25 @@ def test_a_stored_setting_beyond_todays_limits_still_opens(tmp_path):
     stored.write("config.json", settings)
     assert cli("embed", stored.path, "--data", STORED / "records", "--out", tmp_path / "a.csv") == 0
     assert mpvaa.restore(stored.path).config.data.max_field_bytes == 3_000_000_000
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_run_whose_records_an_earlier_release_read_differently_says_so(tmp_path, capsys, version):
+    stored = RunFolder(shutil.copytree(STORED / version, tmp_path / "run"))
+    source = stored.read("patients/source.json")
+    source["fingerprint"]["labs"] = "as it was read then"
+    stored.write("patients/source.json", source)
+    before = contents(tmp_path / "run")
+    train = ["train", "--out", stored.path, "--data", STORED / "records"]
+    assert cli(*train) == 0
+    assert "is finished, and is left as it is, though its records now read differently" in capsys.readouterr().err
+    assert cli(*train, "--set", "train.epochs=9") == 2
+    assert "read differently in their labs" in capsys.readouterr().err
+    assert {name: contents(tmp_path / "run")[name] for name in before} == before
+
+    stored.write("patients/source.json", source | {"reading_rules": READING_RULES})
+    assert cli(*train) == 2
+    assert "the data set differs in its labs" in capsys.readouterr().err
 
 
 def test_saving_and_restoring_leave_the_users_logging_alone(series, tmp_path, caplog):

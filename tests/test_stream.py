@@ -133,23 +133,23 @@ def test_a_worked_example(ward):
             "13 06h visit//inpatient",
             "13 06h visit//start",
             "13 08h medication//x",
-            "14 00h note//fever",
             "14 08h medication//x",
+            "14 23h note//fever",
             "15 06h diagnosis/ICD9/4280",
             "15 06h patient//weight_kg 60",
             "15 06h visit//days 2",
             "15 06h visit//end",
-            "25 00h note//concept:chest pain",
-            "25 00h note//fever",
+            "25 23h note//concept:chest pain",
+            "25 23h note//fever",
         ],
         "c": [
             "13 06h patient//M",
             "13 06h patient//age 50",
             "13 06h visit//inpatient",
             "13 06h visit//start",
-            "19 00h lab//urea 7",
+            "19 23h lab//urea 7",
         ],
-        "a": ["20 00h lab//urine=text:cloudy"],
+        "a": ["20 23h lab//urine=text:cloudy"],
     }
     assert cohort.open.tolist() == [False, True]
     assert cohort.dropped == {"codes: repeat of a code within its visit": 1}
@@ -176,7 +176,7 @@ def test_every_asked_time_of_a_known_patient_is_cut(ward):
         every_cut_at(timeline, pd.DataFrame({"visit_id": [9]}))
     for at in ("visits", pd.DataFrame({"visit_id": [1, 2]})):
         last_events = {visit: history[-1] for visit, history in told(timeline.cohort, at).items()}
-        assert last_events == {("b", "1"): "15 06h visit//end", ("c", "2"): "19 00h lab//urea 7"}
+        assert last_events == {("b", "1"): "15 06h visit//end", ("c", "2"): "19 23h lab//urea 7"}
 
 
 @pytest.mark.filterwarnings("ignore:1 visits have no discharge")
@@ -187,7 +187,7 @@ def test_notes_outside_visits_have_concepts_and_can_be_fitted_on(ward, tmp_path)
     features = {"notes": {"concept:C1": 1}}
     for options in ({"lexicon": str(files / "lexicon.csv")}, {"annotations": str(files / "marks.csv")}):
         cohort = mpvaa.read(ward, **options)
-        assert told(cohort, features=features, annotated=True)["b"][-1] == "25 00h note//concept:C1"
+        assert told(cohort, features=features, annotated=True)["b"][-1] == "25 23h note//concept:C1"
     cohort = mpvaa.read(ward)
     arguments = (cohort, np.ones(2, bool), [], ViewsConfig(min_term_patients=1))
     assert notes.fit(*arguments) == {"fever": 1}

@@ -1,5 +1,7 @@
 """The timeline network against a plain reference, and its moments and futures in a worked example."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pandas as pd
@@ -117,6 +119,15 @@ def test_a_future_that_passes_the_end_of_the_record_is_censored_and_a_quiet_one_
     censored = [CENSORED, CENSORED]
     assert horizon == [[1, 3], [2, 3], [3, 3], censored, censored, censored, [3, 3]]
     assert next_visit == [[3, 6]] * 3 + [censored] * 3 + [[3, 6]]
+
+
+def test_a_visit_after_a_death_is_no_target(two_stays):
+    cohort = two_stays.timeline.cohort
+    timeline = dataclasses.replace(
+        two_stays.timeline, cohort=dataclasses.replace(cohort, deaths={"a": cohort.visits.end[0]})
+    )
+    events = Events(timeline, two_stays.tokens, two_stays.clock)
+    assert (future_ranges(events, places_of(events, [10]))[:, 1] == CENSORED).all()
 
 
 @pytest.mark.parametrize(

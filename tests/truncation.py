@@ -180,7 +180,7 @@ def _as_omop(visits, *events):
     conditions, drugs, labs, weights, notes = (frame.rename(columns=names) for frame in events)
     visits = visits.rename(columns=names | {"start": "visit_start_datetime", "end": "visit_end_datetime"})
     concepts = visits.type.map({"inpatient": 9201, "emergency": 9203, "outpatient": 9202})
-    measurements = pd.concat([labs, weights.assign(code="3025315")], ignore_index=True)
+    measurements = pd.concat([labs, weights.assign(code="3025315", unit_concept_id=9529)], ignore_index=True)
     conditions = conditions.rename(columns={"time": "condition_start_datetime", "code": "condition_source_value"})
     measurement_names = {"time": "measurement_datetime", "code": "measurement_concept_id", "value": "value_as_number"}
     people = pd.DataFrame({"person_id": np.arange(1, PATIENTS + 1)})

@@ -118,6 +118,8 @@ def describe(cohort: Cohort, config: ViewsConfig) -> dict[str, Any]:
         - `notable`: counts of records that are kept, but that a user may not expect.
         - `rows` and `dropped`: how many rows each table had, and how many were left out for each reason.
         - `timeline_only`: how many rows the timeline network reads and `paper` and `sketch` do not, for each reason.
+        - `unread`: the files that look like tables and were not read.
+        - `doubts`: the warnings of the reading, each with the setting that settles it.
 
     Examples:
         >>> summary = describe(mpvaa.read("data/records"), ViewsConfig())
@@ -147,4 +149,6 @@ def describe(cohort: Cohort, config: ViewsConfig) -> dict[str, Any]:
         "rows": cohort.rows,
         "dropped": cohort.dropped,
         "timeline_only": cohort.timeline_only,
+        "unread": list(cohort.unread),
+        "doubts": list(cohort.doubts),
     }

@@ -77,19 +77,67 @@ def has_code(cohort: Cohort, cuts: Cuts) -> Bool[np.ndarray, " cuts"]:
 
 
 def next_visits(cohort: Cohort) -> Int[np.ndarray, " visits"]:
-    """Finds the visit that follows each visit, passing over those without a code.
+    """Finds the first visit with a code that starts at or after each visit's end, while the patient lives.
 
     Args:
         cohort: The records.
 
     Returns:
-        The patient's next visit that has a code, as a row of `cohort.visits`, or -1, [visits].
+        The next visit, as a row of `cohort.visits`, or -1, [visits].
     """
-    coded_visits = np.flatnonzero(cohort.coded)
-    next_place = np.searchsorted(coded_visits, np.arange(len(cohort.visits)), side="right")
-    next_visit = np.append(coded_visits, -1)[next_place]
-    is_same_patient = cohort.visit_patient[next_visit] == cohort.visit_patient
-    return np.where(is_same_patient, next_visit, -1)
+    return first_visits_after(cohort, cohort.coded)
+
+
+def first_visits_after(cohort: Cohort, eligible: Bool[np.ndarray, " visits"]) -> Int[np.ndarray, " visits"]:
+    """Finds each visit's next visit of some kind. One that began before its end, or after a death, is not next.
+
+    Args:
+        cohort: The records.
+        eligible: Which visits are of that kind, [visits].
+
+    Returns:
+        The patient's first such visit that starts at or after each one's end, or -1, [visits].
+    """
+    patient = cohort.visit_patient
+    candidates = np.flatnonzero(eligible & ~cohort.after_death)
+    starts = time_keys(patient[candidates], cohort.visits.start.to_numpy()[candidates])
+    after_end = np.searchsorted(starts, time_keys(patient, cohort.visits.end.to_numpy()))
+    # A visit that ends as it starts must not be its own next visit.
+    after_itself = np.searchsorted(candidates, np.arange(len(patient)), side="right")
+    following = np.append(candidates, -1)[np.maximum(after_end, after_itself)]
+    return np.where(patient[following] == patient, following, -1)
+
+
+def with_nested_visits(cohort: Cohort, cuts: Cuts) -> Cuts:
+    """Extends histories to the visits that began before their cut's time, though after their cut's visit did.
+
+    Args:
+        cohort: The records.
+        cuts: Where the histories end.
+
+    Returns:
+        The cuts at the same times, each with its patient's last visit that began before then, if that is a later one.
+    """
+    patient = patients_of(cohort, cuts)
+    starts = time_keys(cohort.visit_patient, cohort.visits.start.to_numpy())
+    last_begun = np.searchsorted(starts, time_keys(patient, cuts.time)) - 1
+    return Cuts(np.where(cuts.visit >= 0, np.maximum(cuts.visit, last_begun), -1), cuts.time, patient)
+
+
+def is_after_death(cohort: Cohort, cuts: Cuts) -> Bool[np.ndarray, " cuts"]:
+    """Says which histories are cut after their patient died, and after the end of the visit that they died in.
+
+    Args:
+        cohort: The records.
+        cuts: Where the histories end.
+
+    Returns:
+        The answers, [cuts].
+    """
+    last_moment = np.append(cohort.death, np.inf)
+    while_alive = ~cohort.after_death
+    np.maximum.at(last_moment, cohort.visit_patient[while_alive], cohort.visits.end.to_numpy()[while_alive])
+    return np.append(cohort.after_death, False)[cuts.visit] | (cuts.time > last_moment[patients_of(cohort, cuts)])
 
 
 def at_visits(cohort: Cohort) -> Cuts:

@@ -100,6 +100,11 @@ def print_description(description: dict[str, Any]) -> None:
     print_table("Rows read", ["table", "rows"], description["rows"].items())
     print_table("Rows left out", ["reason", "rows"], description["dropped"].items())
     print_table("Rows that only the timeline network reads", ["reason", "rows"], description["timeline_only"].items())
+    print_table("Files not read", ["file"], [[path] for path in description["unread"]])
+    if description["doubts"]:
+        print("\nDoubts")
+    for doubt in description["doubts"]:
+        print(printable(f"- {doubt}"))
 
 
 def _in_words(key: str) -> str:

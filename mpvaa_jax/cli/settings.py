@@ -10,6 +10,7 @@ from mpvaa_jax.errors import InputError
 from mpvaa_jax.progress import reporter
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.sources import read_folder
+from mpvaa_jax.records.tables.folder import some_of
 
 if TYPE_CHECKING:  # It imports JAX, which `inspect` does without.
     from mpvaa_jax.runs.folder import RunFolder
@@ -137,6 +138,8 @@ def read_records(path: str, config: Config) -> Cohort:
     for reason, count in cohort.timeline_only.items():
         verb = "kept" if config.recipe == "timeline" else "left out"
         reporter().say(f"  {verb} {count:,} rows of {reason}")
+    if cohort.unread:
+        reporter().say(f"  did not read {some_of(cohort.unread)}")
     return cohort
 
 

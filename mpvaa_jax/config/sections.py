@@ -13,6 +13,7 @@ from typing import Literal
 from mpvaa_jax.config.values import (
     BelowOne,
     BinEdges,
+    Days,
     DistinctViews,
     NonNegative,
     Positive,
@@ -44,7 +45,25 @@ class DataConfig:
     decimal: Literal["auto", ".", ","] = "auto"
     """The decimal mark of numbers."""
     encoding: str = ""
-    """The encoding of files that are not UTF-8, UTF-16 or Windows-1252."""
+    """The encoding of files that are not in Unicode, such as `cp1251`. Without it they are read as Windows-1252."""
+    columns: tuple[str, ...] = ()
+    """Columns to read under another name, as in `visits.end_date=end`, or to ignore, as in `visits.ward=`."""
+    missing_dates: Days = ()
+    """Dates such as 1900-01-01 that only stand for a missing one."""
+    midnight: Literal["auto", "exact", "unknown"] = "auto"
+    """Whether a time of 00:00 is that time or stands for a whole day. With `auto`, its spelling and its column tell."""
+    trusted_times: tuple[str, ...] = ()
+    """The tables whose rows are known at their own time, even if they come from billing or were entered later."""
+    trust_deaths: bool = True
+    """Whether a recorded death stands although the patient has a later visit."""
+    unknown_visits: Literal["drop", "by_time"] = "drop"
+    """Whether a row whose visit is not listed is placed by its patient and time, as if it had no visit id."""
+    units: tuple[str, ...] = ()
+    """What other units of weight and height stand for, as in `pds=lb`. `none=kg` is for rows without a unit."""
+    split_units: bool = False
+    """Whether a lab item counts as another item in each of its units."""
+    drop_malformed_codes: bool = False
+    """Whether to leave out ICD codes that do not have the form of one."""
     literal_ids: bool = False
     """Whether to take ids exactly as they are written."""
     join_hours: NonNegative[float] = 24.0
@@ -57,6 +76,10 @@ class DataConfig:
     """Whether to read MIMIC's chart events for weight and height."""
     visit_types: tuple[str, ...] = ()
     """Which of inpatient, emergency and outpatient visits to keep. Empty keeps all visits."""
+    visit_type_rules: tuple[str, ...] = ()
+    """What the records' own types of visit stand for, as in `8870=inpatient`."""
+    billing_types: tuple[str, ...] = ()
+    """More OMOP type concepts that mark a row as coming from billing."""
     type_concepts: tuple[str, ...] = ()
     """The OMOP type concepts to keep. Empty keeps all."""
     exclude_type_concepts: tuple[str, ...] = ()

@@ -3,6 +3,7 @@
 pydantic does the checking. This module widens what it accepts, and words its errors for users.
 """
 
+import datetime
 import functools
 import math
 import os
@@ -56,6 +57,13 @@ def _check_timezone(name: str) -> str:
     return name
 
 
+def _check_days(days: tuple[str, ...]) -> tuple[str, ...]:
+    try:
+        return tuple(datetime.date.fromisoformat(day).isoformat() for day in days)
+    except ValueError:
+        raise ValueError(f"must list dates such as 1900-01-01, not {list(days)}") from None
+
+
 NonNegative = Annotated[T, Field(ge=0)]
 Positive = Annotated[T, Field(gt=0)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
@@ -63,6 +71,7 @@ Seed = Annotated[int, Field(ge=0, lt=_SEED_LIMIT)]
 BinEdges = Annotated[tuple[NonNegative[float], ...], AfterValidator(_check_rising)]
 ThreeShares = Annotated[tuple[NonNegative[float], ...], AfterValidator(_check_three_shares)]
 DistinctViews = Annotated[tuple[T, ...], AfterValidator(_check_distinct_views)]
+Days = Annotated[tuple[str, ...], AfterValidator(_check_days)]
 Timezone = Annotated[str, AfterValidator(_check_timezone)]
 
 
@@ -120,8 +129,8 @@ class Setting:
         """Gives a value the declared type.
 
         Args:
-            value: A value of that type. A NumPy scalar may stand for Python's, a whole number for a float, a path
-                or a whole number for text, and a lone value for a list.
+            value: A value of that type. A NumPy scalar may stand for Python's, a whole number for a float, a path,
+                a date or a whole number for text, and a lone value for a list.
 
         Returns:
             The value in plain Python types, with a list as a tuple.
@@ -159,7 +168,7 @@ class Setting:
         """Turns one item into a type that JSON has, or refuses it."""
         if hasattr(item, "item"):  # A NumPy or JAX scalar.
             item = item.item()
-        if self.holds_text and (isinstance(item, os.PathLike) or type(item) is int):
+        if self.holds_text and (isinstance(item, os.PathLike) or type(item) in (int, datetime.date)):
             return str(item)
         # Even in its strict mode, pydantic takes a Decimal or an enum's member for a number.
         if type(item) not in (int, float, bool, str) and "enum" not in self._item_schema:

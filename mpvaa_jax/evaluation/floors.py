@@ -12,7 +12,7 @@ from scipy import sparse
 
 from mpvaa_jax.arrays import pair_keys, split_pair_keys
 from mpvaa_jax.baselines.study import Embedder, Study
-from mpvaa_jax.batching.cuts import Cuts
+from mpvaa_jax.batching.cuts import Cuts, with_nested_visits
 from mpvaa_jax.batching.histories import count_matrix, select_tokens
 from mpvaa_jax.evaluation.probes.scaling import with_short_indices
 from mpvaa_jax.views.timeline import Timeline
@@ -41,7 +41,7 @@ def count_vectors(study: Study, cuts: Cuts) -> sparse.csr_array:
     """
     timeline = study.timeline
     has_visit = cuts.visit >= 0
-    cuts = cuts[has_visit]
+    cuts = with_nested_visits(study.cohort, cuts[has_visit])
     demographic_width, lab_width, _ = timeline.vocabulary.feature_counts
     visits = _visit_counts(timeline, cuts)
     codes_and_labs = sparse.hstack(

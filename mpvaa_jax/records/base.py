@@ -68,7 +68,7 @@ class Records:
     codes: pd.DataFrame
     """visit, code (its key) and time. There is one row for each pair of a visit and a code, and they are sorted."""
     labs: pd.DataFrame
-    """visit, item, value, text (where the value is no number), level (against the row's range) and time."""
+    """visit, item, value, text (where the result is no plain number), level (against the row's range) and time."""
     notes: pd.DataFrame
     """visit, note_id, text and time."""
     spans: pd.DataFrame
@@ -107,3 +107,9 @@ class Records:
     """For codes, labs and notes, the row, visit and time of those that the timeline takes otherwise, or never."""
     timeline_only: dict[str, int] = field(default_factory=dict)
     """How many rows the timeline network reads and `paper` and `sketch` do not, under `<table>: <reason>`."""
+    deaths: dict[str, float] = field(default_factory=dict)
+    """When each patient who died did so, by id. No network sees it. It only keeps later records out of the targets."""
+    doubts: tuple[str, ...] = ()
+    """The reading's warnings, each with the setting that settles it."""
+    unread: tuple[str, ...] = ()
+    """The files in the folder that look like tables and were not read."""

@@ -1,6 +1,6 @@
 """Turns a reader's visits and events into records, by the rules that every format shares."""
 
-from collections import defaultdict
+import dataclasses
 
 import numpy as np
 import pandas as pd
@@ -9,18 +9,23 @@ from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.records.base import Records, no_spans
+from mpvaa_jax.records.codes.checks import is_malformed, split_code_lists
 from mpvaa_jax.records.codes.keys import code_keys
+from mpvaa_jax.records.deaths import settle_deaths
+from mpvaa_jax.records.doubts import warn_of_doubts
 from mpvaa_jax.records.extras import Extras
 from mpvaa_jax.records.growing import GrowingTable
 from mpvaa_jax.records.knowing import Knowledge, Known
-from mpvaa_jax.records.placing import Events, Placer
-from mpvaa_jax.records.results import as_float32, lab_keys, levels, text_results
+from mpvaa_jax.records.measures import Measures
+from mpvaa_jax.records.placing import Placer
+from mpvaa_jax.records.results import LabUnits, as_float32, bounded_results, lab_keys, levels, text_results
 from mpvaa_jax.records.sorting import Sorter
 from mpvaa_jax.records.stays import make_stays
 from mpvaa_jax.records.tables import text
+from mpvaa_jax.records.tables.dates import HOUR
 from mpvaa_jax.records.tables.reading import Reading
-from mpvaa_jax.records.units import PLAUSIBLE
-from mpvaa_jax.records.visits import tidy_visits
+from mpvaa_jax.records.timing import Events, is_billing_code
+from mpvaa_jax.records.visits import tidy_visits, with_whole_last_days
 
 _KNOWN_COLUMNS = {"known_visit": np.int32, "known_time": float}
 _CODE_COLUMNS = {"visit": np.int32, "code": "category", "source": "category", "time": float} | _KNOWN_COLUMNS
@@ -34,6 +39,10 @@ _LAB_COLUMNS = {
 }
 _NOTE_COLUMNS = {"visit": np.int32, "note_id": "category", "text": "string", "time": float} | _KNOWN_COLUMNS
 _REPEAT = "repeat of a code within its visit"
+_MALFORMED = (
+    "These codes do not have the form of their ICD version, and are kept as they are: {values}. "
+    "Check their kind and system, or set data.drop_malformed_codes=true."
+)
 
 
 class Builder:
@@ -42,31 +51,49 @@ class Builder:
     Args:
         reading: The reading that is under way.
         table: The name of the table of visits, for messages.
-        visits: patient_id, visit_id, start and end, and any of a cohort's other visit columns or `INFERRED_COLUMNS`.
+        visits: patient_id, visit_id, start and end, and any of a cohort's other visit columns, `INFERRED_COLUMNS`,
+            `end_is_day`, and `written_type`, which is the type as the records spell it.
+        deaths: patient_id and time of each recorded death.
         dated: Whether times are seconds since 1970, and not only an order.
 
     Attributes:
         visits: The usable visits, in history order.
+        measures: It takes weights and heights.
 
     Raises:
         InputError: A visit id occurs twice.
     """
 
-    def __init__(self, reading: Reading, table: str, visits: pd.DataFrame, *, dated: bool = True) -> None:
+    def __init__(
+        self,
+        reading: Reading,
+        table: str,
+        visits: pd.DataFrame,
+        deaths: pd.DataFrame | None = None,
+        *,
+        dated: bool = True,
+    ) -> None:
         self.reading = reading
         self.dated = dated
+        if dated:
+            visits = with_whole_last_days(visits, reading)
         self.visits, left_out = tidy_visits(visits, table, reading)
+        self.visits["died"], self._deaths = settle_deaths(self.visits, deaths, reading, flagged="died" in visits)
+        written_type = visits.set_index("visit_id").get("written_type")
+        self._written_type = self.visits.type if written_type is None else self.visits.visit_id.map(written_type)
         self._stays = make_stays(self.visits, visits, dated=dated)
         placer = Placer(self.visits, left_out, reading.options.join_hours if dated else None)
-        knowledge = Knowledge(self.visits, self._stays, dated=dated, inferred="first_seen" in visits)
-        self._sorter = Sorter(reading, placer, knowledge, self.visits.end.to_numpy())
+        reach = reading.options.join_hours * HOUR if dated else 0.0
+        knowledge = Knowledge(self.visits, self._stays, reach=reach, inferred="first_seen" in visits)
+        self._sorter = Sorter(reading, placer, knowledge, self.visits.end.to_numpy(), dated=dated)
         self._extras = Extras(self.visits)
+        self.measures = Measures(reading, self.visits, self._sorter, self._extras)
+        self._lab_units = LabUnits(reading)
         self._lab_count = 0
         self._codes = GrowingTable(_CODE_COLUMNS)
         self._labs = GrowingTable(_LAB_COLUMNS)
         self._notes = GrowingTable(_NOTE_COLUMNS)
         self._names: dict[str, str] = {}
-        self._measures: dict[str, list[pd.DataFrame]] = defaultdict(list)
 
     def add_codes(
         self,
@@ -88,17 +115,29 @@ class Builder:
             name: The codes' names, [rows].
             source: The source values behind mapped codes, [rows].
         """
-        count = len(code)
-        key = text.combine([_for_each_row(kind, count), _for_each_row(system, count), code], code_keys)
-        source = _for_each_row(source, count)
-        rows = self._sorter.sort(events, key.isna(), "no code")
+        kind, system, name, source = (_for_each_row(column, len(code)) for column in (kind, system, name, source))
+        several = split_code_lists(code)
+        if several:
+            warn(f"Some cells of the {events.table} table list several codes. Each is read as a row of its own.")
+            origin, code = several
+            # The one name of a list is that of none of its codes.
+            name = text.choose(np.bincount(origin)[origin] == 1, name[origin], text.constant(None, len(code)))
+            kind, system, source = (column[origin] for column in (kind, system, source))
+            events = events.take(origin)
+        key = text.combine([kind, system, code], code_keys)
+        events = dataclasses.replace(events, is_billing=events.is_billing | is_billing_code(key))
+        reason = "no code"
+        if self.reading.options.drop_malformed_codes:
+            reason = "no code, or a malformed one"
+            key = text.choose(is_malformed(key), text.constant(None, len(key)), key)
+        self.reading.note_odd(_MALFORMED, key[is_malformed(key)])
+        rows = self._sorter.sort(events, key.isna(), reason)
         placed = rows.placed
         known = _as_columns(rows.known_of(placed))
         self._codes.append(visit=rows.visit, code=key[placed], source=source[placed], time=rows.time, **known)
         outside = rows.outside
         self._extras.add_events(events.patient_id[outside], rows.known_of(outside), key[outside], None, source[outside])
-        if name is not None:
-            self.add_names(key, name)
+        self.add_names(key, name)
 
     def add_names(self, keys: pd.Categorical | pd.Series, names: pd.Categorical | pd.Series) -> None:
         """Names codes or lab items. Of several names the first in the alphabet stays, whatever the rows' order.
@@ -121,6 +160,7 @@ class Builder:
         words: pd.Categorical,
         low: Float[np.ndarray, " rows"] | None = None,
         high: Float[np.ndarray, " rows"] | None = None,
+        unit: pd.Categorical | None = None,
     ) -> None:
         """Adds lab results.
 
@@ -131,11 +171,18 @@ class Builder:
             words: The result as text, which is used where `value` is NaN, [rows].
             low: The lower end of the reference range, or NaN, [rows].
             high: Its upper end, or NaN, [rows]. The range is used only if both arrays are given.
+            unit: The result's unit, if the table says, [rows].
         """
         item = text.relabel(item, lambda items: items.str.lower())
+        if unit is not None and not unit.isna().all():
+            item = self._lab_units.items(item, unit)
         numeric = ~np.isnan(value)
         words = text_results(words, numeric)
         level = levels(value, low, high)
+        bounds = np.flatnonzero(text.matches(words, "^[<>≤≥]"))
+        if len(bounds) and low is not None and high is not None:
+            value = value.copy()
+            value[bounds], level[bounds] = bounded_results(words[bounds], low[bounds], high[bounds])
         value = as_float32(value)
         rows = self._sorter.sort(events, item.isna() | (~numeric & words.isna()), "no item or value")
         kept = rows.placed
@@ -182,50 +229,6 @@ class Builder:
         outside = rows.outside
         self._extras.add_notes(events.patient_id[outside], rows.known_of(outside), note_id[outside], notes[outside])
 
-    def add_measures(self, events: Events, column: str, value: Float[np.ndarray, " rows"]) -> None:
-        """Adds weights or heights. A visit without one takes the median of those known by its discharge.
-
-        Args:
-            events: Whose the rows are, and when they happened.
-            column: weight_kg or height_cm.
-            value: The measures in that unit, [rows].
-        """
-        lowest, highest = PLAUSIBLE[column]
-        plausible = (value >= lowest) & (value <= highest)
-        rows = self._sorter.sort(events, ~plausible, f"impossible {column}")
-        late = rows.time > self.visits.end.to_numpy()[rows.visit]
-        self._sorter.count(events.table, f"{column} charted after discharge", late)
-        measures = pd.DataFrame({"visit": rows.visit, "value": value[rows.placed]})
-        self._measures[column].append(measures[~late])
-        whose = ((rows.placed, self._extras.patients_of(rows.visit)), (rows.outside, events.patient_id[rows.outside]))
-        for kept, patient in whose:
-            key = text.constant(f"patient//{column}", len(patient))
-            self._extras.add_events(patient, rows.known_of(kept), key, value[kept])
-
-    def carry_forward(self, column: str, measures: pd.DataFrame) -> None:
-        """Gives each visit that lacks a weight or a height the latest that its patient had by discharge.
-
-        Args:
-            column: weight_kg or height_cm.
-            measures: patient_id, time and value. Several at one time count as their median.
-        """
-        measures = measures.astype({"patient_id": "string"}).dropna(subset="patient_id")
-        patient = text.categorical(np.arange(len(measures)), measures.patient_id)
-        known = Known(np.full(len(measures), -1, np.int32), measures.time.to_numpy())
-        key = text.constant(f"patient//{column}", len(measures))
-        self._extras.add_events(patient, known, key, measures.value.to_numpy())
-        measures = measures.groupby(["time", "patient_id"]).value.median().reset_index()
-        discharges = self.visits[["patient_id", "end"]].sort_values("end").reset_index(names="visit")
-        latest = pd.merge_asof(discharges, measures, left_on="end", right_on="time", by="patient_id")
-        self.visits[column] = self.visits[column].fillna(latest.set_index("visit").value)
-
-    def settle_measures(self) -> None:
-        """Fills visits from the measures so far, so that later ones only fill what is still unknown."""
-        for column, frames in self._measures.items():
-            medians = pd.concat(frames).groupby("visit").value.median()
-            self.visits[column] = self.visits[column].fillna(medians)
-        self._measures.clear()
-
     def finish(self, format: str, parts: dict[str, str] | None = None) -> Records:
         """Joins everything that was added. The builder cannot be used afterwards.
 
@@ -239,7 +242,7 @@ class Builder:
         Raises:
             InputError: Nothing could be read, or a visit has more than `data.max_codes_per_visit`.
         """
-        self.settle_measures()
+        self.measures.settle()
         pa.default_memory_pool().release_unused()
         code_rows = self._codes.pop_all()
         codes = self._distinct_codes(code_rows)
@@ -251,9 +254,8 @@ class Builder:
         extras = self._extras.finish()
         self._check_not_empty([codes, labs, notes, extras["events"], extras["other_notes"]])
         self._warn_about_open_visits()
-        if self.reading.zones == {"local", "offset"} and not self.reading.options.timezone:
-            warn("Some times have a UTC offset and some have none, and those are read as UTC. Set data.timezone.")
-        return Records(
+        self._lab_units.warn_of_mixtures()
+        records = Records(
             visits=self.visits,
             codes=codes,
             labs=labs,
@@ -269,8 +271,11 @@ class Builder:
             dropped=dict(sorted(self.reading.dropped.items())),
             stays=self._stays,
             timeline_only=dict(sorted(self._sorter.timeline_only.items())),
+            deaths=self._deaths,
             **extras,
         )
+        warn_of_doubts(records, self.reading, self._written_type, self._sorter.midnights)
+        return records
 
     def _distinct_codes(self, rows: pd.DataFrame) -> pd.DataFrame:
         """Keeps each code once in a visit, at the time that it was first known. What that loses becomes events."""

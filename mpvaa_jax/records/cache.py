@@ -12,10 +12,8 @@ import hashlib
 import os
 import stat
 import sys
-import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import joblib
 import numpy as np
@@ -23,7 +21,7 @@ import pandas as pd
 import pyarrow as pa
 
 from mpvaa_jax.config import DataConfig
-from mpvaa_jax.errors import DataWarning, warn
+from mpvaa_jax.errors import warn
 from mpvaa_jax.files import files_under
 from mpvaa_jax.records.base import Records
 
@@ -34,13 +32,6 @@ _NOTES_AT_ONCE = 1 << 10
 _NOTE_TABLES = ("notes", "other_notes")
 _PARQUET_TABLES = ("visits", "codes", "labs", "notes", "spans", "links", "sources")
 """The tables in an entry of version 0.1, which was a folder of Parquet files and a cohort.json."""
-
-
-class _Entry(NamedTuple):
-    """What a reading gave, and what it warned about."""
-
-    records: Records
-    messages: list[str]
 
 
 def cache_root(options: DataConfig) -> Path:
@@ -58,7 +49,7 @@ def cache_root(options: DataConfig) -> Path:
 
 
 def cached(source: Path, options: DataConfig, read: Callable[[], Records]) -> Records:
-    """Gives a folder's records from the cache, or reads and keeps them. Either way it warns as reading does.
+    """Gives a folder's records from the cache, or reads and keeps them.
 
     There is one entry for each folder and set of options, so a stale entry is replaced and never piles up.
     A cache that cannot be used gives a warning, and the folder is read without it.
@@ -84,18 +75,16 @@ def cached(source: Path, options: DataConfig, read: Callable[[], Records]) -> Re
 
     name = _digest((source, options))
     path = root / f"{name}-{_key(source, options)}{_SUFFIX}"
-    entry = _load(path)
-    if entry is None:
-        entry = _read_and_keep_warnings(read)
+    records = _load(path)
+    if records is None:
+        records = read()
         try:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
             _remove_entries(root, name)
-            _store(path, entry)
+            _store(path, records)
         except OSError as error:
             warn(f"Could not write the cache in {root} ({error.strerror or error}). Set data.cache_dir.")
-    for message in entry.messages:
-        warn(message)
-    return entry.records
+    return records
 
 
 def _digest(value: object) -> str:
@@ -121,14 +110,7 @@ def _only_this_user_writes(status: os.stat_result) -> bool:
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
-def _read_and_keep_warnings(read: Callable[[], Records]) -> _Entry:
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", DataWarning)
-        records = read()
-    return _Entry(records, [str(warning.message) for warning in caught if warning.category is DataWarning])
-
-
-def _load(path: Path) -> _Entry | None:
+def _load(path: Path) -> Records | None:
     """Gives None if the entry is missing, damaged, unfinished, or could have been written by someone else."""
     try:
         with gzip.open(path) as file:
@@ -142,7 +124,7 @@ def _load(path: Path) -> _Entry | None:
         return None
 
 
-def _store(path: Path, entry: _Entry) -> None:
+def _store(path: Path, records: Records) -> None:
     """Writes a new file, readable by its owner alone as it holds patient data."""
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
@@ -151,29 +133,29 @@ def _store(path: Path, entry: _Entry) -> None:
     try:
         # gzip is here for its checksum. Compressing would make storing and loading slow.
         with open(descriptor, "wb") as raw, gzip.open(raw, "wb", compresslevel=0) as file:
-            _pickle(entry, file)
+            _pickle(records, file)
     except BaseException:
         path.unlink(missing_ok=True)
         raise
 
 
-def _pickle(entry: _Entry, file: gzip.GzipFile) -> None:
+def _pickle(records: Records, file: gzip.GzipFile) -> None:
     """Writes everything but the notes' text, and then the text of each table of notes in at least one block."""
-    tables = {name: getattr(entry.records, name) for name in _NOTE_TABLES}
+    tables = {name: getattr(records, name) for name in _NOTE_TABLES}
     blanked = {name: notes.assign(text=None) for name, notes in tables.items()}
-    joblib.dump((dataclasses.replace(entry.records, **blanked), entry.messages), file)
+    joblib.dump(dataclasses.replace(records, **blanked), file)
     for notes in tables.values():
         for first in _block_starts(notes):
             joblib.dump(notes.text.iloc[first : first + _NOTES_AT_ONCE], file)
 
 
-def _unpickle(file: gzip.GzipFile) -> _Entry:
-    records, messages = joblib.load(file)
+def _unpickle(file: gzip.GzipFile) -> Records:
+    records = joblib.load(file)
     for name in _NOTE_TABLES:
         notes = getattr(records, name)
         text = pd.concat([joblib.load(file) for _ in _block_starts(notes)])
         records = dataclasses.replace(records, **{name: notes.assign(text=text)})
-    return _Entry(records, messages)
+    return records
 
 
 def _block_starts(notes: pd.DataFrame) -> range:

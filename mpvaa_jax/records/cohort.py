@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.config import Config
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.base import Records
+from mpvaa_jax.records.doubts import repeat_doubts, with_doubts
 from mpvaa_jax.records.formats import plain
 from mpvaa_jax.records.notes.concepts import add_concepts
 from mpvaa_jax.records.stays import make_stays
@@ -69,13 +70,18 @@ class Cohort(Records):
         """
         config = Config().replace({"data": options})
         reading = Reading(config.data)
-        records = plain.read_tables(
-            Table.of(visits, "visits", reading),
-            None if codes is None else Table.of(codes, "codes", reading),
-            None if labs is None else Table.of(labs, "labs", reading),
-            None if notes is None else Table.of(notes, "notes", reading),
-        )
-        records = add_concepts(records, reading)
+
+        def read() -> Records:
+            records = plain.read_tables(
+                Table.of(visits, "visits", reading),
+                None if codes is None else Table.of(codes, "codes", reading),
+                None if labs is None else Table.of(labs, "labs", reading),
+                None if notes is None else Table.of(notes, "notes", reading),
+            )
+            return add_concepts(records, reading)
+
+        records = with_doubts(read)
+        repeat_doubts(records)
         return as_cohort(records, origin={"options": dataclasses.asdict(config.data)})
 
     def __repr__(self) -> str:
@@ -125,6 +131,16 @@ class Cohort(Records):
     def open(self) -> Bool[np.ndarray, " visits"]:
         """Which visits have no discharge yet, [visits]. In `visits`, their end is only a stand-in."""
         return self.known_visits["open"].to_numpy()
+
+    @functools.cached_property
+    def death(self) -> Float[np.ndarray, " patients"]:
+        """When each patient died, or infinity, [patients]."""
+        return np.array([self.deaths.get(patient, np.inf) for patient in self.patient_ids.tolist()], float)
+
+    @functools.cached_property
+    def after_death(self) -> Bool[np.ndarray, " visits"]:
+        """Which visits start after their patient died, [visits]."""
+        return self.visits.start.to_numpy() > self.death[self.visit_patient]
 
     @functools.cached_property
     def event_fingerprint(self) -> str:

@@ -1,4 +1,4 @@
-"""Finds when each event became known, by rules that look at no later row of the files."""
+"""Applies the rule of `timing.py` without hindsight: it looks at no later row of the files."""
 
 from typing import NamedTuple
 
@@ -8,12 +8,9 @@ from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.arrays import time_keys
 from mpvaa_jax.records.base import FROM_THE_FIRST
-from mpvaa_jax.records.placing import Events, Placement
+from mpvaa_jax.records.placing import Placement
 from mpvaa_jax.records.stays import tie_ranks
-from mpvaa_jax.records.tables.dates import DAY
-
-LAST_MOMENT_OF_DAY = DAY - 1e-3
-"""In seconds after midnight."""
+from mpvaa_jax.records.timing import LAST_MOMENT_OF_DAY, Events, Timing
 
 
 class Known(NamedTuple):
@@ -67,16 +64,16 @@ class Knowledge:
     Args:
         visits: patient_id and visit_id, in history order.
         stays: What `make_stays` gives.
-        dated: Whether times are seconds since 1970, and not only an order.
+        reach: How long a billing row outside every stay waits to see whether one begins.
         inferred: Whether the visits were inferred from events, so that an id alone does not announce a stay.
     """
 
-    def __init__(self, visits: pd.DataFrame, stays: pd.DataFrame, *, dated: bool, inferred: bool) -> None:
+    def __init__(self, visits: pd.DataFrame, stays: pd.DataFrame, *, reach: float, inferred: bool) -> None:
         start = stays.start.to_numpy()
         admitted = stays.admitted.to_numpy()
         settled = stays.settled.to_numpy()
         patient, _ = pd.factorize(visits.patient_id)
-        self._dated = dated
+        self._reach = reach
         self._stays = _Spans(patient, admitted, settled, tie_ranks(visits.visit_id, settled != admitted))
         self._starts = _Spans(patient, start, start, np.arange(len(stays)) + stays["shift"].to_numpy())
         # Visit -1 picks the last entry of each of these.
@@ -85,11 +82,12 @@ class Knowledge:
         self._open = np.append(stays.open.to_numpy(), False)
         self._bills_from = np.append(admitted if inferred else np.full(len(stays), -np.inf), np.nan)
 
-    def of(self, events: Events, placement: Placement) -> Known:
+    def of(self, events: Events, timing: Timing, placement: Placement) -> Known:
         """Times some events.
 
         Args:
             events: The events.
+            timing: What each waits for.
             placement: Where hindsight puts them.
 
         Returns:
@@ -97,18 +95,20 @@ class Knowledge:
         """
         has_visit_id = ~events.visit_id.isna()
         has_patient = ~events.patient_id.isna()
-        written = np.full(len(has_patient), np.nan) if events.time is None else events.time
-        untimed = np.isnan(written)
+        untimed = np.isnan(timing.time)
         visit = np.where(has_visit_id, placement.visit, -1)
-        # A row that names no patient is nobody's until its visit starts.
-        time = np.where(has_patient, written, np.maximum(written, self._start[visit]))
-
-        awaited = np.where(untimed, visit, -1)
-        billed = np.flatnonzero(events.at_discharge & ~np.isnan(time))
-        awaited[billed], time[billed] = self._billing(events, placement, billed, written[billed])
-        waits = awaited >= 0
-        time[waits] = np.fmax(written[waits], self._settled[awaited[waits]])
-        visit[waits] = awaited[waits]
+        stay = np.where(untimed, visit, -1)
+        rows = np.flatnonzero((timing.waits | timing.is_day) & ~untimed)
+        last_chance = self._last_chance(timing, rows, has_visit_id[rows])
+        stay[rows] = self._stay_of(timing, placement, rows, has_visit_id[rows], last_chance)
+        time = timing.known(self._settled[stay])
+        has_no_stay = stay[rows] < 0
+        time[rows[has_no_stay]] = np.fmax(time[rows], last_chance)[has_no_stay]
+        # A row may not wait for a visit that is not there, and one that names no patient is nobody's until it starts.
+        time[timing.waits & has_visit_id & (visit < 0)] = np.nan
+        time = np.where(has_patient, time, np.maximum(time, self._start[visit]))
+        waits = timing.waits & (stay >= 0)
+        visit[waits] = stay[waits]
 
         by_time = np.flatnonzero(~has_visit_id & ~waits & ~np.isnan(time) & (placement.patient >= 0))
         visit[by_time] = self._visit_at(placement.patient[by_time], time[by_time], placement.visit[by_time])
@@ -118,22 +118,30 @@ class Knowledge:
         time[placement.barred] = np.nan
         return Known(visit.astype(np.int32), time)
 
-    def _billing(
-        self, events: Events, placement: Placement, rows: Int[np.ndarray, " rows"], time: Float[np.ndarray, " rows"]
-    ) -> tuple[Int[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
-        """Gives the stay whose discharge each billed row waits for, or -1, and its time if there is none.
+    def _last_chance(
+        self, timing: Timing, rows: Int[np.ndarray, " rows"], has_visit_id: Bool[np.ndarray, " rows"]
+    ) -> Float[np.ndarray, " rows"]:
+        """Gives the time by which a stay must have begun to be each row's own. Until then the row waits to see."""
+        rest_of_day = np.where(timing.is_day[rows], LAST_MOMENT_OF_DAY, 0.0)
+        reach = np.where(timing.waits[rows] & ~has_visit_id, self._reach, 0.0)
+        return timing.time[rows] + np.maximum(rest_of_day, reach)
 
-        A row that has only a date may belong to a stay that begins later that day, so it waits to see.
-        """
-        may_wait: Bool[np.ndarray, " rows"] = np.broadcast_to(events.awaits_admission, len(placement.visit))[rows]
-        latest = np.where(may_wait & self._dated & (time % DAY == 0), time + LAST_MOMENT_OF_DAY, time)
+    def _stay_of(
+        self,
+        timing: Timing,
+        placement: Placement,
+        rows: Int[np.ndarray, " rows"],
+        has_visit_id: Bool[np.ndarray, " rows"],
+        last_chance: Float[np.ndarray, " rows"],
+    ) -> Int[np.ndarray, " rows"]:
+        """Gives the stay whose discharge bears on each row, or -1."""
         patient = placement.patient[rows]
+        time = timing.time[rows]
         under_way = self._stays.holding(patient, time)
-        by_time = np.where(under_way >= 0, under_way, self._stays.starting(patient, time, latest))
+        by_time = np.where(under_way >= 0, under_way, self._stays.starting(patient, time, last_chance))
         named = placement.visit[rows]
-        by_id = np.where(self._bills_from[named] <= latest, named, -1)
-        has_visit_id = ~events.visit_id.isna()[rows]
-        return np.where(has_visit_id, by_id, by_time), np.where(has_visit_id & (named < 0), np.nan, latest)
+        by_id = np.where(self._bills_from[named] <= last_chance, named, -1)
+        return np.where(has_visit_id, by_id, by_time)
 
     def _visit_at(
         self, patient: Int[np.ndarray, " rows"], time: Float[np.ndarray, " rows"], placed: Int[np.ndarray, " rows"]

@@ -1,9 +1,11 @@
 """Reads a table of moments in patients' histories: the times to embed at, or labels."""
 
+import numpy as np
 import pandas as pd
 
+from mpvaa_jax.arrays import time_keys
 from mpvaa_jax.config import Config
-from mpvaa_jax.errors import InputError
+from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.records.cohort import Cohort
 from mpvaa_jax.records.tables.chunks import Chunk
 from mpvaa_jax.records.tables.reading import Reading
@@ -53,4 +55,22 @@ def read_moments(source: TableLike, cohort: Cohort, *, labelled: bool) -> pd.Dat
         required.append(patient_column)
     if labelled:
         required.append(label_column)
-    return table.frame(convert, required, [patient_column])
+    moments = table.frame(convert, required, [patient_column])
+    if not by_visit:
+        _warn_of_instant_visits(moments, cohort, table.name)
+    return moments
+
+
+def _warn_of_instant_visits(moments: pd.DataFrame, cohort: Cohort, name: str) -> None:
+    """A visit that ends as it starts is wholly known at its start, which is rarely what a label at that time means."""
+    start = cohort.visits["start"].to_numpy()
+    is_instant = (start == cohort.visits["end"].to_numpy()) & cohort.coded & ~cohort.open
+    if not is_instant.any():
+        return
+    asked = time_keys(cohort.patient_ids.get_indexer(moments.patient_id), moments.time.to_numpy(float))
+    count = np.isin(asked, time_keys(cohort.visit_patient[is_instant], start[is_instant])).sum()
+    if count:
+        warn(
+            f"{count:,} of {len(moments):,} {name} are at the very start of a visit that has no later end, so their "
+            "vectors hold that visit's codes. To predict the visit, ask a second earlier, or give it its end."
+        )

@@ -1,6 +1,6 @@
 """Finds the visit that each event belongs to."""
 
-from dataclasses import dataclass
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -10,28 +10,9 @@ from jaxtyping import Bool, Float, Int
 from mpvaa_jax.arrays import time_keys
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.dates import HOUR
+from mpvaa_jax.records.timing import Events
 
 _NOT_FOUND = -1
-
-
-@dataclass(frozen=True)
-class Events:
-    """Whose some rows of a table are, and when they happened. Any row may lack any of these."""
-
-    table: str
-    """The table's name, for messages."""
-    visit_id: pd.Categorical
-    """Each row's visit, [rows]."""
-    patient_id: pd.Categorical
-    """Each row's patient, [rows]."""
-    time: Float[np.ndarray, " rows"] | None = None
-    """Each row's time, or NaN, [rows]."""
-    at_discharge: bool | Bool[np.ndarray, " rows"] = False
-    """Where true, the time only finds the visit: like a billing code, the event is not known before discharge."""
-    awaits_admission: bool | Bool[np.ndarray, " rows"] = True
-    """Where true, such an event that has only a date may belong to a stay that begins later that day."""
-    may_be_static: bool = False
-    """Whether a row with neither a time nor a visit describes its patient from the first."""
 
 
 class Placement(NamedTuple):
@@ -84,7 +65,7 @@ class Placer:
         visit = _find(self._visit_ids, events.visit_id)
         patient = _find(self._patient_ids, events.patient_id)
         no_visit_id = events.visit_id.isna()
-        came_first = events.time is not None and events.time < self._barred_from[visit]
+        came_first = events.when.time < self._barred_from[visit]
         unknown = (visit < 0) & ~no_visit_id
         left_out = visit >= self._visit_count
         visit[left_out] = _NOT_FOUND
@@ -93,16 +74,28 @@ class Placer:
         wrong_patient = (visit >= 0) & ~events.patient_id.isna() & (visit_patient != patient)
         visit[wrong_patient] = _NOT_FOUND
 
-        if events.time is not None and self._visit_count:
-            rows = np.flatnonzero(no_visit_id & (patient >= 0) & ~np.isnan(events.time))
-            visit[rows] = self._by_time(patient[rows], events.time[rows])
+        if self._visit_count:
+            rows = np.flatnonzero(no_visit_id & (patient >= 0) & ~np.isnan(events.when.time))
+            visit[rows] = self._by_time(patient[rows], events.when.time[rows])
         problems = {
             "unknown visit": unknown,
             "its visit was left out": left_out,
             "its visit is another patient's": wrong_patient,
             "no visit id, and no visit at its time": no_visit_id & (visit < 0),
         }
-        return Placement(visit, patient, problems, (left_out | wrong_patient) & np.logical_not(came_first))
+        return Placement(visit, patient, problems, (left_out | wrong_patient) & ~came_first)
+
+    def without_unknown_visits(self, events: Events) -> Events:
+        """Takes off the visit ids that no visit has.
+
+        Args:
+            events: The events.
+
+        Returns:
+            The same events, which `place` then places by their patient and time.
+        """
+        visit_id = text.relabel(events.visit_id, lambda ids: ids.where(ids.isin(self._visit_ids)))
+        return dataclasses.replace(events, visit_id=visit_id)
 
     def _by_time(self, patient: Int[np.ndarray, " rows"], time: Float[np.ndarray, " rows"]) -> Int[np.ndarray, " rows"]:
         """Prefers a visit that is under way, then one that starts soon, then one that started a short while ago."""

@@ -1,14 +1,19 @@
-"""Cleans the results of labs: their words, and where their numbers lie against the reference range."""
+"""Cleans the results of labs: their words, their units, and where their numbers lie against the reference range."""
+
+from collections import defaultdict
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
+from mpvaa_jax.errors import warn
 from mpvaa_jax.records.base import HIGH, LOW, NO_RANGE, NORMAL
 from mpvaa_jax.records.tables import text
+from mpvaa_jax.records.tables.reading import Reading, commonest
 
 _NO_RESULT = r"_+|#[A-Za-z/0]+[!?]"
 """A masked value, or a spreadsheet's error."""
+_BOUND = r"^(?:[<>]=?|[≤≥]) ?(?P<number>-?\d*\.?\d+)$"
 _LARGEST_VALUE = 3e38
 """About the most that a float32 holds."""
 
@@ -64,6 +69,75 @@ def levels(
     level[value < low] = LOW
     level[value > high] = HIGH
     return level
+
+
+def bounded_results(
+    words: pd.Categorical, low: Float[np.ndarray, " rows"], high: Float[np.ndarray, " rows"]
+) -> tuple[Float[np.ndarray, " rows"], Int[np.ndarray, " rows"]]:
+    """Places results such as >6 against their reference range, where all that they allow lies on one side of it.
+
+    Args:
+        words: The results that are no numbers, [rows].
+        low: The range's lower ends, or NaN, [rows].
+        high: Its upper ends, or NaN, [rows].
+
+    Returns:
+        The bound and its level, each [rows]. They are NaN and `NO_RANGE` where the range does not settle the level.
+
+    Examples:
+        >>> bounded_results(pd.Categorical([">6", "<=6", ">3"]), np.zeros(3), np.full(3, 6.0))[1].tolist()
+        [2, 1, -1]
+    """
+    pieces = text.labels(words).str.extract(_BOUND)
+    bound = text.per_row(words, pieces.number.to_numpy(float, na_value=np.nan), np.nan)
+    is_above = text.matches(words, "^[>≥]")
+    is_strict = text.matches(words, "^[<>][^=]")
+    nearest = np.where(is_strict, np.nextafter(bound, np.where(is_above, np.inf, -np.inf)), bound)
+    # A result that is only known to be small is taken to be no less than zero.
+    farthest = np.where(is_above, np.inf, np.minimum(nearest, 0))
+    level = levels(nearest, low, high)
+    is_settled = (level != NO_RANGE) & (level == levels(farthest, low, high))
+    return np.where(is_settled, bound, np.nan), np.where(is_settled, level, NO_RANGE).astype(np.int8)
+
+
+class LabUnits:
+    """Keeps track of the units that each lab item comes in.
+
+    Args:
+        reading: The reading that is under way.
+    """
+
+    def __init__(self, reading: Reading) -> None:
+        self._splits = reading.options.split_units
+        self._units: dict[str, set[str]] = defaultdict(set)
+
+    def items(self, item: pd.Categorical, unit: pd.Categorical) -> pd.Categorical:
+        """Notes the units of some results.
+
+        Args:
+            item: What was measured, [rows].
+            unit: Its unit, or missing, [rows].
+
+        Returns:
+            The items. With `data.split_units`, each has its unit in brackets.
+        """
+        unit = text.relabel(unit, lambda units: text.without_missing(units.str.lower()))
+        with_unit = text.combine([item, unit], lambda item, unit: item + (" [" + unit + "]").fillna(""))
+        if self._splits:
+            return with_unit
+        _, rows = np.unique(with_unit.codes, return_index=True)
+        for name, its_unit in pd.DataFrame({"item": item[rows], "unit": unit[rows]}).dropna().to_numpy():
+            self._units[name].add(its_unit)
+        return item
+
+    def warn_of_mixtures(self) -> None:
+        """Warns if an item came in several units, whose numbers were then taken as they are."""
+        mixed = {item: len(units) for item, units in self._units.items() if len(units) > 1}
+        if mixed:
+            warn(
+                f"These lab items come in several units, which are not converted: {commonest(mixed)}. "
+                "Set data.split_units=true to keep the units apart."
+            )
 
 
 def lab_keys(item: pd.Series, words: pd.Series) -> pd.Series:

@@ -9,8 +9,10 @@ from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.records.dropped import count_dropped
 from mpvaa_jax.records.knowing import Knowledge, Known
-from mpvaa_jax.records.placing import Events, Placer
+from mpvaa_jax.records.placing import Placer
+from mpvaa_jax.records.tables.dates import is_midnight
 from mpvaa_jax.records.tables.reading import Reading
+from mpvaa_jax.records.timing import Events, timing_of
 
 
 class Sorted(NamedTuple):
@@ -47,25 +49,37 @@ class Sorter:
         placer: It places rows with hindsight.
         knowledge: It times them without.
         ends: Each visit's end in the table of visits, [visits].
+        dated: Whether times are seconds since 1970, and not only an order.
 
     Attributes:
         timeline_only: What becomes `Records.timeline_only`.
         waiting: How many rows wait for a discharge.
         lost: How many rows belong to no patient, or have no time.
+        midnights: For each table, how many rows have a time of 00:00 that was taken as exact.
     """
 
     def __init__(
-        self, reading: Reading, placer: Placer, knowledge: Knowledge, ends: Float[np.ndarray, " visits"]
+        self, reading: Reading, placer: Placer, knowledge: Knowledge, ends: Float[np.ndarray, " visits"], *, dated: bool
     ) -> None:
         self._reading = reading
         self._placer = placer
         self._knowledge = knowledge
-        self._ends = ends
+        self._ends = np.append(ends, np.nan)  # Visit -1 picks this last entry.
+        self._dated = dated
+        self.midnights = Counter[str]()
         self.timeline_only = Counter[str]()
         self.waiting = 0
         self.lost = 0
 
-    def sort(self, events: Events, unusable: Bool[np.ndarray, " rows"], reason: str, *, only: str = "") -> Sorted:
+    def sort(
+        self,
+        events: Events,
+        unusable: Bool[np.ndarray, " rows"],
+        reason: str,
+        *,
+        only: str = "",
+        counts_outside: bool = True,
+    ) -> Sorted:
         """Sorts the rows of one chunk.
 
         Args:
@@ -73,30 +87,33 @@ class Sorter:
             unusable: Which rows say nothing, [rows].
             reason: What those are counted under.
             only: If no main table takes such rows, what all that are kept are counted under.
+            counts_outside: Whether the rows outside visits count as read by the timeline network alone.
 
         Returns:
             Where they go.
         """
+        options = self._reading.options
+        if options.unknown_visits == "by_time":
+            events = self._placer.without_unknown_visits(events)
+        timing = timing_of(events, options, dated=self._dated)
         placement = self._placer.place(events)
-        known = self._knowledge.of(events, placement)
+        known = self._knowledge.of(events, timing, placement)
         placed = (placement.visit >= 0) & ~unusable
         outside = ~placed & ~unusable & ~np.isnan(known.time)
         lost = ~(placed | outside | unusable)
         count_dropped(self._reading, events.table, reason, unusable)
         for problem, mask in placement.problems.items():
             count_dropped(self._reading, events.table, problem, mask & lost)
-            self.count(events.table, only or problem, mask & outside)
+            self.count(events.table, only or problem, mask & outside & counts_outside)
         if only:
             self.count(events.table, only, placed)
         self.lost += int(lost.sum())
         self.waiting += int(((known.time == np.inf) & ~unusable).sum())
+        if self._dated:
+            self.midnights[events.table] += int((is_midnight(timing.time) & ~timing.is_day).sum())
 
-        visit = placement.visit[placed]
-        discharge = self._ends[visit]
-        time = discharge if events.time is None else events.time[placed]
-        at_discharge = np.broadcast_to(events.at_discharge, placed.shape)[placed]
-        waits_for_discharge = np.isnan(time) | (at_discharge & (time < discharge))
-        return Sorted(placed, visit, np.where(waits_for_discharge, discharge, time), outside, known)
+        time = timing.known(self._ends[placement.visit])
+        return Sorted(placed, placement.visit[placed], time[placed], outside, known)
 
     def count(self, table: str, reason: str, mask: Bool[np.ndarray, " rows"] | pd.Series) -> None:
         """Adds some rows to `timeline_only`.

@@ -7,18 +7,22 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mpvaa_jax.config import DataConfig
-from mpvaa_jax.errors import InputError
+from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.files import in_bucket
 from mpvaa_jax.records.base import Records
 from mpvaa_jax.records.cache import cached
 from mpvaa_jax.records.cohort import Cohort, as_cohort
+from mpvaa_jax.records.doubts import repeat_doubts, with_doubts
 from mpvaa_jax.records.formats import meds, mimic, omop, plain
 from mpvaa_jax.records.notes.concepts import add_concepts
+from mpvaa_jax.records.tables.folder import Folder, some_of
+from mpvaa_jax.records.tables.listing import READABLE_KINDS
 from mpvaa_jax.records.tables.reading import Reading
-from mpvaa_jax.records.tables.table import Folder
 
 SYNTHETIC_MARKER = "SYNTHETIC.txt"
 """A file of this name marks its folder as holding made-up patients."""
+READING_RULES = 2
+"""Raise it when the same files come to read differently. A run stores it, to tell that from a change of the files."""
 _READERS: dict[str, Callable[[Folder], Records]] = {
     "plain": plain.read_folder,
     "mimic3": mimic.read_mimic3,
@@ -43,8 +47,9 @@ def read_folder(path: str | os.PathLike[str], options: DataConfig) -> Cohort:
     """
     root = _local_folder(path)
     options = _with_absolute_paths(options)
-    read = functools.partial(_read_records, root, options)
+    read = functools.partial(with_doubts, functools.partial(_read_records, root, options))
     records = cached(root, options, read) if options.cache else read()
+    repeat_doubts(records)
     return as_cohort(records, origin={"path": str(root), "options": dataclasses.asdict(options)})
 
 
@@ -58,8 +63,25 @@ def detect_format(folder: Folder) -> str:
         One of plain, mimic3, mimic4, meds and omop.
 
     Raises:
-        InputError: The folder has the tables of none of them.
+        InputError: The folder has the tables of none of them. The message says what it does hold.
     """
+    format_name = _format_of(folder)
+    if format_name:
+        return format_name
+    subfolders = [path for path in sorted(folder.path.iterdir()) if path.is_dir() and os.access(path, os.R_OK)]
+    below = [str(path) for path in subfolders if _format_of(Folder(path, Reading(folder.reading.options)))]
+    message = f"{folder.path} holds no data set that can be read."
+    if below:
+        raise InputError(f"{message} There is one in {some_of(below)}: give that folder.")
+    message += (
+        " Expected a visits table (plain), ADMISSIONS (MIMIC-III), hosp/admissions (MIMIC-IV), "
+        "data/**/*.parquet (MEDS) or visit_occurrence (OMOP)."
+    )
+    unread = folder.unread()
+    raise InputError(f"{message} It holds {some_of(unread)}." if unread else message)
+
+
+def _format_of(folder: Folder) -> str | None:
     if folder.find("visits"):
         return "plain"
     if folder.find("hosp/admissions", "hosp/patients"):
@@ -76,10 +98,7 @@ def detect_format(folder: Folder) -> str:
     events = folder.find("data")
     if events and "subject_id" in events.columns(["subject_id"]):
         return "meds"
-    raise InputError(
-        f"{folder.path} holds no data set that can be read. Expected a visits table (plain), ADMISSIONS "
-        "(MIMIC-III), hosp/admissions (MIMIC-IV), data/**/*.parquet (MEDS) or visit_occurrence (OMOP)."
-    )
+    return None
 
 
 def _local_folder(path: str | os.PathLike[str]) -> Path:
@@ -104,8 +123,11 @@ def _with_absolute_paths(options: DataConfig) -> DataConfig:
 
 
 def _read_records(root: Path, options: DataConfig) -> Records:
+    format_name = detect_format(Folder(root, Reading(options))) if options.format == "auto" else options.format
     folder = Folder(root, Reading(options))
-    format_name = detect_format(folder) if options.format == "auto" else options.format
     records = _READERS[format_name](folder)
     records = add_concepts(records, folder.reading)
-    return dataclasses.replace(records, synthetic=(root / SYNTHETIC_MARKER).exists())
+    passed_over = folder.passed_over()
+    if passed_over:
+        warn(f"A table may be incomplete.{passed_over} A table is one file or folder of its name: {READABLE_KINDS}.")
+    return dataclasses.replace(records, synthetic=(root / SYNTHETIC_MARKER).exists(), unread=tuple(folder.unread()))

@@ -2,6 +2,7 @@
 
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.spellings import one_of
+from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.chunks import Chunk
 from mpvaa_jax.records.tables.table import Table
 
@@ -11,13 +12,17 @@ _SPELLINGS = {
     **dict.fromkeys(("validation", "valid", "val", "dev", "tuning"), "validation"),
     **dict.fromkeys(("test", "held_out"), "test"),
 }
+_OTHER = "other"
+_OTHER_NAMES = "The patients of these splits are test patients: {values}. To place them otherwise, set split.file."
 
 
-def read_split(table: Table) -> dict[str, str]:
+def read_split(table: Table, *, any_name: bool = False) -> dict[str, str]:
     """Reads a split. A row without a part is skipped.
 
     Args:
         table: patient_id or subject_id, and split or part.
+        any_name: Whether a part may have another name, as in MEDS. Its patients are then held out for the test,
+            unless another row gives them a known part.
 
     Returns:
         One of `PARTS` for each patient id.
@@ -33,14 +38,21 @@ def read_split(table: Table) -> dict[str, str]:
     patient_column, part_column = table.pick(["patient_id", "subject_id"], ["split", "part"])
 
     def convert(chunk: Chunk) -> dict[str, object]:
+        spellings = _SPELLINGS
+        if any_name:
+            names = text.relabel(chunk.ids(part_column), lambda labels: labels.str.lower())
+            table.reading.note_odd(_OTHER_NAMES, names[~names.isin(list(_SPELLINGS)) & ~names.isna()])
+            spellings = dict.fromkeys(names.categories, _OTHER) | _SPELLINGS
         return {
             "patient_id": chunk.required_ids(patient_column),
-            "part": one_of(chunk, part_column, _SPELLINGS, "train, validation or test"),
+            "part": one_of(chunk, part_column, spellings, "train, validation or test"),
         }
 
     rows = table.frame(convert, [patient_column, part_column])
     rows = rows.dropna().drop_duplicates()
+    held_out = dict.fromkeys(rows.patient_id[rows.part == _OTHER], "test")
+    rows = rows[rows.part != _OTHER]
     repeated = rows.patient_id[rows.patient_id.duplicated()]
     if len(repeated):
         raise InputError(f"The split puts patient {repeated.iloc[0]!r} in two parts.")
-    return dict(zip(rows.patient_id, rows.part, strict=True))
+    return held_out | dict(zip(rows.patient_id, rows.part, strict=True))

@@ -4,12 +4,14 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from mpvaa_jax.errors import InputError
+from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.records.dropped import count_dropped
+from mpvaa_jax.records.tables.dates import DAY, is_midnight
 from mpvaa_jax.records.tables.reading import Reading
 from mpvaa_jax.records.tables.table import Table
 from mpvaa_jax.records.units import PLAUSIBLE
 
+LAST_SECOND_OF_DAY = DAY - 1
 _COLUMNS = {
     "patient_id": "string",
     "visit_id": "string",
@@ -47,6 +49,37 @@ def join_patients(visits: pd.DataFrame, patients: pd.DataFrame, table: Table) ->
     return visits.merge(patients, on="patient_id", how="left")
 
 
+def with_whole_last_days(visits: pd.DataFrame, reading: Reading) -> pd.DataFrame:
+    """Moves each discharge whose midnight stands for a whole day to the end of that day.
+
+    Where starts and ends are both dates, all of a day counts as one moment, and nothing moves.
+
+    Args:
+        visits: start and end, and perhaps `end_is_day` and `stays.INFERRED_COLUMNS`.
+        reading: The reading that is under way.
+
+    Returns:
+        The visits with those ends.
+    """
+    if reading.options.midnight == "exact":
+        return visits
+    start = visits.start.to_numpy()
+    end = visits.end.to_numpy()
+    moves = is_midnight(end)
+    if reading.options.midnight == "auto":
+        is_day = visits.get("end_is_day", False)
+        moves = moves & ~is_midnight(start) & np.asarray(is_day | ((end < start) & (start < end + DAY)))
+        if moves.any():
+            warn(
+                f"{moves.sum():,} visits have a time of day at their start, and only a date or midnight at their end. "
+                "They end when that day does. Set data.midnight to unknown if that is right, and otherwise to exact."
+            )
+    visits = visits.copy()
+    for column in {"end", "discharged", "settled"}.intersection(visits):
+        visits[column] = visits[column].mask(moves & (visits[column] == end), end + LAST_SECOND_OF_DAY)
+    return visits
+
+
 def tidy_visits(visits: pd.DataFrame, table: str, reading: Reading) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Leaves out unusable visits and impossible values, and sorts the rest by patient and time.
 
@@ -76,6 +109,11 @@ def tidy_visits(visits: pd.DataFrame, table: str, reading: Reading) -> tuple[pd.
         impossible = (visits[column] < lowest) | (visits[column] > highest)
         count_dropped(reading, table, f"impossible {column} (the value only)", impossible)
         visits[column] = visits[column].mask(impossible)
+        if column == "age" and impossible.any():
+            warn(
+                f"{impossible.sum():,} visits are before their patient's birth or over {highest:g} years after it, and "
+                "get no age. Check data.date_format, and list dates that stand for none in data.missing_dates."
+            )
 
     # Numeric ids break ties as numbers, so that visit 9 comes before visit 10.
     visits["digits"] = visits.visit_id.str.len().where(visits.visit_id.str.isdecimal(), 0)

@@ -6,6 +6,7 @@ from typing import Any
 from mpvaa_jax.config import Config
 from mpvaa_jax.errors import InputError, TrainingError, warn
 from mpvaa_jax.records import Cohort
+from mpvaa_jax.records.sources import READING_RULES
 from mpvaa_jax.runs.folder import RunFolder, model_params
 from mpvaa_jax.runs.items import Item
 
@@ -91,13 +92,17 @@ def repair_best(run: RunFolder) -> bool:
     return True
 
 
-def check_resumable(run: RunFolder, cohort: Cohort, config: Config) -> None:
+def check_resumable(run: RunFolder, cohort: Cohort, config: Config) -> bool:
     """Checks that a run's files are whole, and that it would go on with the settings and records that it began with.
 
     Args:
         run: The run folder.
         cohort: The records to resume with.
         config: The settings to resume with.
+
+    Returns:
+        Whether the run may be touched. A finished run whose records an earlier release read differently may not, and
+        a warning says so.
 
     Raises:
         InputError: A file is damaged, the folder is an export, or something has changed. The message says what.
@@ -112,14 +117,47 @@ def check_resumable(run: RunFolder, cohort: Cohort, config: Config) -> None:
     ]
     if not run.source:
         raise InputError(f"{run.path} holds a model only. To train on from it, set train.init_from and a new --out.")
+    tables = ", ".join(_changed_tables(run, cohort))
+    if tables and _was_read_by_other_rules(run, cohort):
+        reason = (
+            f"its records now read differently in their {tables}. It was started by an earlier release, "
+            "with other rules for reading, and the files may have changed too"
+        )
+        if not changed and _is_finished(run, config):
+            warn(f"{run.path} is finished, and is left as it is, though {reason}. To train again, choose a new --out.")
+            return False
+        changed.append(f"{reason}. To go on from its weights, set train.init_from={run.path}")
+    elif tables:
+        changed.append(f"the data set differs in its {tables}")
+    if changed:
+        raise InputError(f"{run.path} cannot resume, because {'; '.join(changed)}. Choose a new --out.")
+    return True
+
+
+def _changed_tables(run: RunFolder, cohort: Cohort) -> list[str]:
     tables = [name for name, digest in run.source["fingerprint"].items() if cohort.fingerprint[name] != digest]
     stored_events = run.source.get("event_fingerprint")
     if not tables and stored_events and stored_events != cohort.event_fingerprint:
         tables.append("events outside visits, or in when its events became known")
-    if tables:
-        changed.append(f"the data set differs in its {', '.join(tables)}")
-    if changed:
-        raise InputError(f"{run.path} cannot resume, because {'; '.join(changed)}. Choose a new --out.")
+    return tables
+
+
+def _was_read_by_other_rules(run: RunFolder, cohort: Cohort) -> bool:
+    """Says whether the run is older than today's rules, and these may well be its own files."""
+    if run.source.get("reading_rules") == READING_RULES:
+        return False
+    is_same_folder = "path" in cohort.origin and cohort.origin["path"] == run.source.get("path")
+    return is_same_folder or set(cohort.patient_ids) >= set(run.parts)
+
+
+def _is_finished(run: RunFolder, config: Config) -> bool:
+    """Says without the records whether the run has had all its epochs, and has stored its vectors."""
+    ends = [record for record in run.log() if "validation_loss" in record]
+    if not ends or run.embeddings.latest() is None:
+        return False
+    # The first epoch's end also counts the steps of an earlier phase, so this errs only after a single epoch.
+    epoch_steps = ends[-1]["step"] - (ends[-2]["step"] if len(ends) > 1 else 0)
+    return ends[-1]["epoch"] >= config.train.epochs_for(epoch_steps)
 
 
 def check_not_shortened(run: RunFolder, config: Config, epoch_steps: int) -> None:

@@ -12,6 +12,7 @@ from mpvaa_jax.files import check_writable, in_bucket
 from mpvaa_jax.recipes.choice import recipe_class
 from mpvaa_jax.recipes.protocol import AnyProfile
 from mpvaa_jax.records import Cohort
+from mpvaa_jax.records.sources import READING_RULES
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.runs.lock import LOCK_FILE
 from mpvaa_jax.splits import split_patients
@@ -82,6 +83,7 @@ class Start:
         (run.path / _STARTING_FILE).write_text("mpvaa is starting a run in this folder.\n")
         on_start()
         source = cohort.origin | {"synthetic": cohort.synthetic, "fingerprint": cohort.fingerprint}
+        source["reading_rules"] = READING_RULES
         if not recipe_class(self.config).needs_codes:
             source["event_fingerprint"] = cohort.event_fingerprint
         run.write_patients(self.parts, source)

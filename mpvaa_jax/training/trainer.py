@@ -18,6 +18,7 @@ from mpvaa_jax.recipes.axes import Params
 from mpvaa_jax.recipes.choice import recipe_class
 from mpvaa_jax.recipes.protocol import Donor, Feed, Recipe, Topology
 from mpvaa_jax.records import Cohort
+from mpvaa_jax.records.doubts import repeat_doubts
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.runs.lock import locked
 from mpvaa_jax.training import hardware
@@ -67,8 +68,10 @@ def train_run(
     with contextlib.ExitStack() as held:
         with hardware.failing_together("Host 0 could not open the run folder"):
             timeline = _claim(run, cohort, config, held, on_start) if topology.host == 0 else None
-        if timeline is None:
+        if topology.host != 0:
             timeline = _reopen(RunFolder.open(run.path), cohort, config)
+        if timeline is None:
+            return Model.restore(run.path)
         changed = _fit(run, timeline, config, topology)
         hardware.wait_for_every_host()
         model = Model.restore(run.path)
@@ -87,8 +90,8 @@ def _holds_vectors_of(run: RunFolder, model: Model) -> bool:
 
 def _claim(
     run: RunFolder, cohort: Cohort, config: Config, held: contextlib.ExitStack, on_start: Callable[[], None]
-) -> Timeline:
-    """Locks the folder for as long as `held` is open, and starts a run in it or checks that its run may go on."""
+) -> Timeline | None:
+    """Locks the folder for as long as `held` is open, and starts a run in it or does as `_reopen` does."""
     check_run_folder(run)
     # A run that has saved nothing yet starts anew, so a failed first launch never stands in the next one's way.
     start = None if run.started and run.holds_results else prepare(cohort, config)
@@ -101,8 +104,10 @@ def _claim(
     return start.timeline
 
 
-def _reopen(run: RunFolder, cohort: Cohort, config: Config) -> Timeline:
-    check_resumable(run, cohort, config)
+def _reopen(run: RunFolder, cohort: Cohort, config: Config) -> Timeline | None:
+    """Checks that a run may go on, and encodes its records. It gives None for a run that is to be left as it is."""
+    if not check_resumable(run, cohort, config):
+        return None
     return encode(cohort, run.vocabulary, config.views)
 
 
@@ -181,6 +186,7 @@ def _describe(recipe: Recipe, timeline: Timeline, feed: Feed, config: Config, to
         f"{len(timeline.vocabulary.codes) - 1:,} codes, {feed.epoch_steps:,} steps an epoch, "
         f"{devices} {jax.default_backend()} {'devices' if devices > 1 else 'device'}."
     )
+    repeat_doubts(cohort)
     feed.warn_about_left_out()
     records = {"dem": 0, "lab": len(cohort.labs), "notes": len(cohort.notes) + len(cohort.other_notes)}
     for view in recipe.empty_views(timeline):

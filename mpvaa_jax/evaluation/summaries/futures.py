@@ -137,11 +137,11 @@ class NextVisit(Future):
 
     @override
     def sample(self, patients: Bool[np.ndarray, " patients"], most: int, rng: np.random.Generator) -> Cuts:
-        """The times are the ends of visits, where the patient's next one had not begun."""
+        """The times are the ends of visits, where the patient's next one had not begun, and is not after a death."""
         patient = self._cohort.visit_patient
         start = self._cohort.visits.start.to_numpy()
         end = self._cohort.visits.end.to_numpy()
-        is_followed = (patient[1:] == patient[:-1]) & (start[1:] >= end[:-1])
+        is_followed = (patient[1:] == patient[:-1]) & (start[1:] >= end[:-1]) & ~self._cohort.after_death[1:]
         visit = np.sort(rng.permutation(np.flatnonzero(is_followed & patients[patient[:-1]]))[:most])
         return Cuts(visit, end[visit])
 

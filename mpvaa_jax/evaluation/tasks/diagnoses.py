@@ -40,7 +40,8 @@ class _Diagnoses:
 
     def _of_history(self, cases: Cases) -> sparse.csr_array:
         """Counts the diagnoses known by each case's cut, recent ones for more, [cases, codes]."""
-        return count_matrix(self._study.timeline, cases.cuts, self._facts, len(self._keys), fade=_HISTORY_FADE)
+        timeline = self._study.timeline
+        return count_matrix(timeline, cases.whole_cuts, self._facts, len(self._keys), fade=_HISTORY_FADE)
 
     def label(self, cases: Cases, *, new_only: bool) -> RankingLabels:
         """Drops the cases whose next visit has nothing to predict, and labels the rest."""

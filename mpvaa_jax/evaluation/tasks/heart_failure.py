@@ -62,7 +62,7 @@ def _question(study: Study) -> str:
 
 def _labels(study: Study, cases: Cases, outcome: Facts) -> BinaryLabels:
     """Labels each case by its next visit. Its history is the share of its visits so far that had the outcome."""
-    visits_with_outcome = count_matrix(study.timeline, cases.cuts, outcome, 1).toarray()[:, 0]
+    visits_with_outcome = count_matrix(study.timeline, cases.whole_cuts, outcome, 1).toarray()[:, 0]
     return BinaryLabels(
         truth=_visits_with(outcome)[cases.next_visit], history=visits_with_outcome / cases.visits_so_far
     )
@@ -112,7 +112,7 @@ def heart_failure_incident(study: Study) -> Task:
     cases = Cases.with_next_visit(study)
     outcome = _find_outcome(study)
     had_it_by_visit = pd.Series(_visits_with(outcome)).groupby(study.cohort.visit_patient).cummax().to_numpy()
-    cases.keep("who have not had it", ~had_it_by_visit[cases.cuts.visit])
+    cases.keep("who have not had it", ~had_it_by_visit[cases.whole_cuts.visit])
     question = f"{_question(study)} Asked of patients who have not had it."
     return cases.task("heart_failure_incident", question, _labels(study, cases, outcome))
 

@@ -36,5 +36,6 @@ def label_task(study: Study, name: str, source: TableLike) -> Task:
     else:
         is_usable = has_label & (patients_of(study.cohort, cuts) >= 0)
         cases.keep("of a known patient or visit", is_usable)
-    labels = BinaryLabels(truth=label[is_usable] == 1, history=cases.visits_so_far)
+    label = label[is_usable][cases.keep_living()]
+    labels = BinaryLabels(truth=label == 1, history=cases.visits_so_far)
     return cases.task(name, "Your own label.", labels)

@@ -3,9 +3,8 @@
 import numpy as np
 from jaxtyping import Bool
 
-from mpvaa_jax.arrays import time_keys
 from mpvaa_jax.baselines.study import Study
-from mpvaa_jax.batching.cuts import Cuts
+from mpvaa_jax.batching.cuts import first_visits_after
 from mpvaa_jax.evaluation.labels.base import Unsupported
 from mpvaa_jax.evaluation.labels.binary import BinaryLabels
 from mpvaa_jax.evaluation.tasks.task import Cases, Task
@@ -15,26 +14,28 @@ from mpvaa_jax.records.tables.dates import DAY
 READMISSION_DAYS = 30
 
 
-def _is_readmitted(
-    cohort: Cohort, discharges: Cuts, is_inpatient: Bool[np.ndarray, " visits"]
-) -> Bool[np.ndarray, " cases"]:
-    """Says whether the patient's first stay that starts at or after each discharge starts soon enough."""
-    patient = cohort.visit_patient
-    start = cohort.visits.start.to_numpy()
-    stays = np.flatnonzero(is_inpatient)
-    first_after_discharge = np.searchsorted(
-        time_keys(patient[stays], start[stays]), time_keys(patient[discharges.visit], discharges.time)
-    )
-    # A stay that ends as it starts must not be its own readmission.
-    first_after_visit = np.searchsorted(stays, discharges.visit, side="right")
-    next_stay = np.append(stays, -1)[np.maximum(first_after_discharge, first_after_visit)]
-    is_same_patient = (next_stay >= 0) & (patient[next_stay] == patient[discharges.visit])
-    is_soon = start[next_stay] - discharges.time <= READMISSION_DAYS * DAY
-    return is_same_patient & is_soon
+def _goes_on(cohort: Cohort, is_inpatient: Bool[np.ndarray, " visits"]) -> Bool[np.ndarray, " visits"]:
+    """Marks the stays at whose end the patient is still in hospital: a transfer begins, or another stay goes on."""
+    stays = cohort.visits[["start", "end"]].assign(patient=cohort.visit_patient)[is_inpatient & ~cohort.after_death]
+    by_patient = stays.groupby("patient")
+    latest_end = by_patient.end.cummax()
+    # Stays that touch or overlap make one spell in hospital, whose discharge is that of the last to end.
+    begins_spell = ~(stays.start <= latest_end.groupby(stays.patient).shift())
+    last_of_spell = stays[::-1].groupby(begins_spell.cumsum()).end.idxmax()
+    goes_on = is_inpatient.copy()
+    goes_on[last_of_spell.to_numpy(int)] = False
+    return goes_on
+
+
+def _is_readmitted(cohort: Cohort, is_inpatient: Bool[np.ndarray, " visits"]) -> Bool[np.ndarray, " visits"]:
+    """Says whether the patient's next stay starts soon enough after each visit."""
+    next_stay = first_visits_after(cohort, is_inpatient)
+    wait = cohort.visits.start.to_numpy()[next_stay] - cohort.visits.end.to_numpy()
+    return (next_stay >= 0) & (wait <= READMISSION_DAYS * DAY)
 
 
 def readmission(study: Study) -> Task:
-    """Asks at the end of every inpatient stay that the patient survived.
+    """Asks at the end of every spell of inpatient stays that the patient survived.
 
     Args:
         study: The cohort and its split.
@@ -53,13 +54,15 @@ def readmission(study: Study) -> Task:
     cases = Cases.at_discharges(study)
     cases.keep("that are inpatient stays", is_inpatient[cases.cuts.visit])
     cases.keep("that did not end in death", ~cohort.visits.died.to_numpy()[cases.cuts.visit])
+    cases.keep("that did not go on as another stay", ~_goes_on(cohort, is_inpatient)[cases.cuts.visit])
 
     question = (
         f"Does an inpatient stay start within {READMISSION_DAYS} days of this one's discharge? A stay with no later "
         "record counts as no readmission, so the rate is understated near the end of the data. A stay that began "
-        "before the discharge is no readmission."
+        "before the discharge, or at it, is a transfer, and the question is asked when the last such stay ends."
     )
     if no_visit_has_type:
         question += " No visit has a type, so all count as inpatient."
-    labels = BinaryLabels(truth=_is_readmitted(cohort, cases.cuts, is_inpatient), history=cases.visits_so_far)
+    truth = _is_readmitted(cohort, is_inpatient)[cases.cuts.visit]
+    labels = BinaryLabels(truth=truth, history=cases.visits_so_far)
     return cases.task("readmission", question, labels)

@@ -7,7 +7,15 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
 from mpvaa_jax.baselines.study import Study
-from mpvaa_jax.batching.cuts import Cuts, at_visits, has_code, next_visits, patients_of
+from mpvaa_jax.batching.cuts import (
+    Cuts,
+    at_visits,
+    has_code,
+    is_after_death,
+    next_visits,
+    patients_of,
+    with_nested_visits,
+)
 from mpvaa_jax.evaluation.labels.base import Labels, Rows, Unsupported
 
 FEWEST_TEST_CASES = 10
@@ -93,6 +101,7 @@ class Cases:
         visits = study.cohort.visits
         cases = cls(study, Cuts(np.arange(len(visits)), visits.end.to_numpy()), {"visits": len(visits)})
         cases.keep("that have ended", ~study.cohort.open)
+        cases.keep_living()
         return cases
 
     @classmethod
@@ -100,6 +109,7 @@ class Cases:
         cuts = at_visits(study.cohort)
         cases = cls(study, cuts, {"visits with a code": len(cuts)})
         cases.keep("with a code known by discharge", has_code(study.cohort, cuts))
+        cases.keep_living()
         return cases
 
     @classmethod
@@ -110,7 +120,7 @@ class Cases:
             study: The cohort and its split.
 
         Returns:
-            The visits with a code known by their end, whose patient's next visit with a code had not begun by then.
+            The visits with a code known by their end, and with a next visit of which nothing was known by then.
 
         Raises:
             Unsupported: The records have no code.
@@ -136,6 +146,22 @@ class Cases:
         """
         self.cuts = self.cuts[passes]
         self.flow[rule] = len(self.cuts)
+
+    def keep_living(self) -> Bool[np.ndarray, " cases"]:
+        """Drops the cases that come after their patient's death. The flow lists the rule only if there are some.
+
+        Returns:
+            Which of the cases until now were kept, [cases].
+        """
+        is_living = ~is_after_death(self._study.cohort, self.cuts)
+        if not is_living.all():
+            self.keep("that are not after the patient's death", is_living)
+        return is_living
+
+    @property
+    def whole_cuts(self) -> Cuts:
+        """The cuts, with the visits that are nested in their own. Floors count over these."""
+        return with_nested_visits(self._study.cohort, self.cuts)
 
     @functools.cached_property
     def _following(self) -> Int[np.ndarray, " visits"]:
@@ -165,7 +191,7 @@ class Cases:
     def visits_so_far(self) -> Float[np.ndarray, " cases"]:
         """How many visits each case's history has, with the one that it ends at."""
         first_visit = np.searchsorted(self._study.cohort.visit_patient, self.patient)
-        return np.where(self.cuts.visit >= 0, self.cuts.visit - first_visit + 1.0, 0.0)
+        return np.where(self.cuts.visit >= 0, self.whole_cuts.visit - first_visit + 1.0, 0.0)
 
     def task(self, name: str, question: str, labels: Labels) -> Task:
         """Makes a task of the cases that are left.

@@ -61,7 +61,8 @@ def _next_visit(events: Events, places: Places, later: Int[np.ndarray, " places"
     following = np.searchsorted(start_moment, later)
     exists = following < len(starts)
     following = following.clip(max=len(starts) - 1)
-    is_seen = exists & (start_stretch[following] == places.stretch) & ~cohort.open[visit[following]]
+    is_target = ~(cohort.open | cohort.after_death)[visit[following]]
+    is_seen = exists & (start_stretch[following] == places.stretch) & is_target
     return _ranges(start_moment[following], stop_moment[following], is_seen)
 
 

@@ -9,26 +9,25 @@ from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.base import Records
 from mpvaa_jax.records.builder import Builder
 from mpvaa_jax.records.codes.keys import code_keys
-from mpvaa_jax.records.dropped import count_dropped
-from mpvaa_jax.records.placing import Events
 from mpvaa_jax.records.spellings import genders, one_of
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.chunks import Chunk
 from mpvaa_jax.records.tables.dates import YEAR, timestamps
-from mpvaa_jax.records.tables.table import Folder, Table
-from mpvaa_jax.records.units import INCH, PLAUSIBLE, POUND
+from mpvaa_jax.records.tables.folder import Folder
+from mpvaa_jax.records.tables.table import Table
+from mpvaa_jax.records.timing import Events
 from mpvaa_jax.records.visits import join_patients
 
 _MASKED_AGE = 91.4
 """MIMIC-III moves the birth of anyone over 89 about 300 years back. This is their median age."""
 _OLDEST_UNMASKED_AGE = 200
-_WEIGHT_ITEMS = dict.fromkeys(("762", "763", "226512", "224639", "3580"), 1.0)
+_WEIGHT_ITEMS = dict.fromkeys(("762", "763", "226512", "224639", "3580"), "kg")
 _HEIGHT_ITEMS = {
-    **dict.fromkeys(("920", "1394", "4187", "3486", "226707"), INCH),
-    **dict.fromkeys(("3485", "4188", "226730"), 1.0),
+    **dict.fromkeys(("920", "1394", "4187", "3486", "226707"), "in"),
+    **dict.fromkeys(("3485", "4188", "226730"), "cm"),
 }
 _CHARTED_UNITS = {"weight_kg": _WEIGHT_ITEMS, "height_cm": _HEIGHT_ITEMS}
-"""For each measure, the items that chart it, and each item's unit in kilograms or centimetres."""
+"""For each measure, the items that chart it, and each item's unit."""
 _ICD_TABLES = {"diagnosis": "diagnoses", "procedure": "procedures"}
 _NDC_DIGITS = 11
 
@@ -45,11 +44,11 @@ def read_mimic3(folder: Folder) -> Records:
     Raises:
         InputError: A table or a column is missing, a value cannot be read, or the codes have lost their zeros.
     """
-    patients = folder.require("patients").frame(_mimic3_patients, ["subject_id", "gender", "dob"])
+    patients = folder.require("patients").frame(_mimic3_patients, ["subject_id", "gender", "dob"], ["dod"])
     visits = _read_admissions(folder.require("admissions"), patients)
     age = (visits.start - visits.born) / YEAR
     age = age.mask(age > _OLDEST_UNMASKED_AGE, _MASKED_AGE)
-    builder = Builder(folder.reading, "admissions", visits.assign(age=age))
+    builder = Builder(folder.reading, "admissions", visits.assign(age=age), _deaths(patients))
     _add_icd_codes(builder, folder, "", ["icd9_code"])
     _add_drugs(builder, folder.find_or_warn("prescriptions"), "startdate")
     _add_labs(builder, folder.find("labevents"), folder.find("d_labitems"))
@@ -72,10 +71,11 @@ def read_mimic4(folder: Folder) -> Records:
     """
     hosp = "hosp/" if folder.find("hosp/admissions", "hosp/patients") else ""
     patient_columns = ["subject_id", "gender", "anchor_age", "anchor_year"]
-    patients = folder.require(f"{hosp}patients").frame(_mimic4_patients, patient_columns)
+    patients = folder.require(f"{hosp}patients").frame(_mimic4_patients, patient_columns, ["dod"])
     visits = _read_admissions(folder.require(f"{hosp}admissions"), patients)
     admission_year = pd.DatetimeIndex(timestamps(visits.start.to_numpy())).year
-    builder = Builder(folder.reading, "admissions", visits.assign(age=admission_year - visits.birth_year))
+    visits = visits.assign(age=admission_year - visits.birth_year)
+    builder = Builder(folder.reading, "admissions", visits, _deaths(patients))
     _add_icd_codes(builder, folder, hosp, ["icd_code", "icd_version"])
     _add_drugs(builder, folder.find_or_warn(f"{hosp}prescriptions"), "starttime")
     _add_labs(builder, folder.find(f"{hosp}labevents"), folder.find(f"{hosp}d_labitems"))
@@ -88,14 +88,20 @@ def read_mimic4(folder: Folder) -> Records:
 
 
 def _chunks(table: Table | None, required: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Chunk]:
-    """Streams a table with subject_id where it has one. A missing table has no chunks."""
+    """Streams a table with subject_id and storetime where it has them. A missing table has no chunks."""
     if table is not None:
-        yield from table.chunks(required, [*optional, "subject_id"])
+        yield from table.chunks(required, [*optional, "subject_id", "storetime"])
 
 
-def _events(chunk: Chunk, time_column: str = "", *, at_discharge: bool = False) -> Events:
-    """Says whose the rows are. Without a column of times, they become known at discharge."""
-    return Events(chunk.table, chunk.ids("hadm_id"), chunk.ids("subject_id"), chunk.times(time_column), at_discharge)
+def _events(chunk: Chunk, time_column: str = "", *, is_summary: bool = False) -> Events:
+    """Says whose the rows are, when they happened, and when they were stored."""
+    entered = chunk.when("storetime") if "storetime" in chunk else None
+    when = chunk.when(time_column)
+    return Events(chunk.table, chunk.ids("hadm_id"), chunk.ids("subject_id"), when, entered, is_summary=is_summary)
+
+
+def _deaths(patients: pd.DataFrame) -> pd.DataFrame:
+    return patients[["patient_id", "death"]].rename(columns={"death": "time"})
 
 
 def _mimic3_patients(chunk: Chunk) -> dict[str, object]:
@@ -103,6 +109,7 @@ def _mimic3_patients(chunk: Chunk) -> dict[str, object]:
         "patient_id": chunk.required_ids("subject_id"),
         "gender": genders(chunk, "gender"),
         "born": chunk.times("dob"),
+        "death": chunk.times("dod"),
     }
 
 
@@ -111,6 +118,7 @@ def _mimic4_patients(chunk: Chunk) -> dict[str, object]:
         "patient_id": chunk.required_ids("subject_id"),
         "gender": genders(chunk, "gender"),
         "birth_year": chunk.numbers("anchor_year") - chunk.numbers("anchor_age"),
+        "death": chunk.times("dod"),
     }
 
 
@@ -118,11 +126,13 @@ def _read_admissions(table: Table, patients: pd.DataFrame) -> pd.DataFrame:
     """Gives the visits, each with its patient's columns."""
 
     def convert(chunk: Chunk) -> dict[str, object]:
+        end = chunk.when("dischtime")
         return {
             "patient_id": chunk.required_ids("subject_id"),
             "visit_id": chunk.required_ids("hadm_id"),
             "start": chunk.times("admittime"),
-            "end": chunk.times("dischtime"),
+            "end": end.time,
+            "end_is_day": end.is_day,
             "died": chunk.flags("hospital_expire_flag"),
         }
 
@@ -192,8 +202,8 @@ def _add_labs(builder: Builder, results: Table | None, items: Table | None) -> N
     optional = ["value", "ref_range_lower", "ref_range_upper"]
     for chunk in _chunks(results, ["hadm_id", "itemid", "charttime", "valuenum"], optional):
         value = chunk.numbers("valuenum")
-        low = chunk.numbers("ref_range_lower") if "ref_range_lower" in chunk else None
-        high = chunk.numbers("ref_range_upper") if "ref_range_upper" in chunk else None
+        low = chunk.bounds("ref_range_lower") if "ref_range_lower" in chunk else None
+        high = chunk.bounds("ref_range_upper") if "ref_range_upper" in chunk else None
         words = chunk.text("value", only=np.isnan(value))
         builder.add_labs(_events(chunk, "charttime"), chunk.ids("itemid"), value, words, low, high)
 
@@ -202,9 +212,10 @@ def _add_icu_measures(builder: Builder, charts: Table | None, inputs: Table | No
     """Adds charted weights and heights, and then, for visits that have no weight yet, those noted with infusions."""
     if builder.reading.options.chart_weights:
         _add_charted_measures(builder, charts)
-    builder.settle_measures()
+    builder.measures.settle()
     for chunk in _chunks(inputs, ["hadm_id", "patientweight"], ["starttime"]):
-        builder.add_measures(_events(chunk, "starttime"), "weight_kg", chunk.numbers("patientweight"))
+        unit = text.constant("kg", len(chunk))
+        builder.measures.add(_events(chunk, "starttime"), "weight_kg", chunk.numbers("patientweight"), unit)
 
 
 def _add_charted_measures(builder: Builder, table: Table | None) -> None:
@@ -214,30 +225,20 @@ def _add_charted_measures(builder: Builder, table: Table | None) -> None:
         chunk = chunk.drop(chunk.flags("error") == 1, "marked as an error")
         for measure, units in _CHARTED_UNITS.items():
             rows = chunk.where(chunk.ids("itemid").isin(list(units)))
-            unit = pd.Series(rows.ids("itemid")).astype(object).map(units).to_numpy(float)
-            builder.add_measures(_events(rows, "charttime"), measure, rows.numbers("valuenum") * unit)
+            unit = text.categorical(rows.ids("itemid").codes, text.labels(rows.ids("itemid")).map(units))
+            builder.measures.add(_events(rows, "charttime"), measure, rows.numbers("valuenum"), unit)
 
 
 def _add_outpatient_measures(builder: Builder, table: Table | None) -> None:
-    """Carries forward the weights and heights in MIMIC-IV's omr table, which belong to no admission."""
-    frames = []
+    """Adds the weights and heights in MIMIC-IV's omr table, which belong to no admission. A name holds its unit."""
     for chunk in _chunks(table, ["subject_id", "chartdate", "result_name", "result_value"]):
         is_measure = text.matches(chunk.text("result_name"), "^(?:weight|height)")
         chunk = chunk.drop(~is_measure, "not a weight or a height")
-        is_weight = text.matches(chunk.text("result_name"), "^weight")
-        columns = {
-            "value": chunk.numbers("result_value", strict=False) * np.where(is_weight, POUND, INCH),
-            "patient_id": chunk.ids("subject_id"),
-            "time": chunk.times("chartdate"),
-            "measure": np.where(is_weight, "weight_kg", "height_cm"),
-        }
-        frames.append(pd.DataFrame(columns))
-    if not frames:
-        return
-    for measure, rows in pd.concat(frames).groupby("measure"):
-        usable = rows.value.between(*PLAUSIBLE[measure]) & rows.time.notna()
-        count_dropped(builder.reading, "omr", f"impossible {measure}", ~usable)
-        builder.carry_forward(measure, rows[usable])
+        for measure, pattern in (("weight_kg", "^weight"), ("height_cm", "^height")):
+            rows = chunk.where(text.matches(chunk.text("result_name"), pattern))
+            unit = text.relabel(rows.text("result_name"), lambda names: names.str.extract(r"\((.*)\)", expand=False))
+            value = rows.numbers("result_value", strict=False)
+            builder.measures.add(_events(rows, "chartdate"), measure, value, unit, carried=True)
 
 
 def _add_mimic3_notes(builder: Builder, table: Table | None) -> None:
@@ -245,9 +246,9 @@ def _add_mimic3_notes(builder: Builder, table: Table | None) -> None:
         is_summary = text.matches(chunk.text("category"), "^discharge summary$")
         chunk = chunk.drop(~is_summary, "not a discharge summary")
         chunk = chunk.drop(chunk.flags("iserror") == 1, "marked as an error")
-        builder.add_notes(_events(chunk, "chartdate", at_discharge=True), chunk.ids("row_id"), chunk.strings("text"))
+        builder.add_notes(_events(chunk, "chartdate", is_summary=True), chunk.ids("row_id"), chunk.strings("text"))
 
 
 def _add_mimic4_notes(builder: Builder, table: Table | None) -> None:
     for chunk in _chunks(table, ["hadm_id", "text"], ["charttime", "note_id"]):
-        builder.add_notes(_events(chunk, "charttime", at_discharge=True), chunk.ids("note_id"), chunk.strings("text"))
+        builder.add_notes(_events(chunk, "charttime", is_summary=True), chunk.ids("note_id"), chunk.strings("text"))

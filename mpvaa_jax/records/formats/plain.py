@@ -1,22 +1,34 @@
 """Reads plain tables: visits, codes, labs and notes with the columns of docs/data.md."""
 
+import difflib
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.records.base import Records
 from mpvaa_jax.records.builder import Builder
 from mpvaa_jax.records.codes.keys import KINDS
-from mpvaa_jax.records.placing import Events
 from mpvaa_jax.records.spellings import genders, one_of
 from mpvaa_jax.records.tables import text
-from mpvaa_jax.records.tables.chunks import Chunk
-from mpvaa_jax.records.tables.table import Folder, Table
+from mpvaa_jax.records.tables.chunks import Chunk, When
+from mpvaa_jax.records.tables.folder import Folder, some_of
+from mpvaa_jax.records.tables.table import Table
+from mpvaa_jax.records.timing import Events
+from mpvaa_jax.records.visit_types import visit_type_spellings
 
 _SPREADSHEET_DAYS = (25_569, 54_789)
 """The years 1970 to 2050, as a spreadsheet counts days."""
-_VISIT_TYPES = {name: name for name in ("inpatient", "emergency", "outpatient")}
+_VISIT_COLUMNS = ["patient_id", "visit_id", "start"]
+_OPTIONAL_VISIT_COLUMNS = ["end", "age", "gender", "weight_kg", "height_cm", "type", "died"]
+_EVENT_COLUMNS = ["visit_id", "patient_id", "time"]
+_VISIT_TYPES = "inpatient, emergency or outpatient. Say which it is, as in data.visit_type_rules=TYPE=inpatient"
+_ONLY_VISITS = "There is no codes table, no labs table and no notes table. The visits need at least one."
+_INDEX_COLUMNS = ("unnamed:", "__index_level_")
+"""How pandas names a row number that it has saved."""
+_NEAR_NAME = 0.5
 _KINDS = {name: name for name in KINDS}
 
 
@@ -32,7 +44,11 @@ def read_folder(folder: Folder) -> Records:
     Raises:
         InputError: A table or a column is missing, a value cannot be read, or the cohort is empty.
     """
-    return read_tables(folder.require("visits"), folder.find("codes"), folder.find("labs"), folder.find("notes"))
+    visits = folder.require("visits")
+    events = [folder.find(name) for name in ("codes", "labs", "notes")]
+    if not any(events):
+        raise InputError(_ONLY_VISITS + folder.passed_over())
+    return read_tables(visits, *events)
 
 
 def read_tables(visits: Table, codes: Table | None, labs: Table | None, notes: Table | None) -> Records:
@@ -51,7 +67,7 @@ def read_tables(visits: Table, codes: Table | None, labs: Table | None, notes: T
         InputError: There are only visits, a column is missing, a value cannot be read, or the cohort is empty.
     """
     if codes is None and labs is None and notes is None:
-        raise InputError("There is no codes table, no labs table and no notes table. The visits need at least one.")
+        raise InputError(_ONLY_VISITS)
     builder = _start_builder(visits)
     if codes is not None:
         _add_codes(builder, codes)
@@ -70,36 +86,71 @@ def _start_builder(table: Table) -> Builder:
         nonlocal only_an_order
         if only_an_order is None and len(chunk):
             only_an_order = chunk.holds_numbers("start")
-        read_times = chunk.numbers if only_an_order else chunk.times
+        end = _when(chunk, "end" if "end" in chunk else "start", dated=not only_an_order)
         return {
             "patient_id": chunk.required_ids("patient_id"),
             "visit_id": chunk.required_ids("visit_id"),
-            "start": read_times("start"),
-            "end": read_times("end" if "end" in chunk else "start"),
+            "start": chunk.numbers("start") if only_an_order else chunk.times("start"),
+            "end": end.time,
+            "end_is_day": end.is_day,
             "gender": genders(chunk, "gender"),
-            "type": one_of(chunk, "type", _VISIT_TYPES, "inpatient, emergency or outpatient"),
+            "type": one_of(chunk, "type", visit_type_spellings(table.reading), _VISIT_TYPES),
+            "written_type": chunk.ids("type"),
             "died": chunk.flags("died"),
-            "age": chunk.numbers("age"),
+            "age": _ages(chunk),
             "weight_kg": chunk.numbers("weight_kg"),
             "height_cm": chunk.numbers("height_cm"),
         }
 
-    optional = ["end", "age", "gender", "weight_kg", "height_cm", "type", "died"]
-    visits = table.frame(convert, ["patient_id", "visit_id", "start"], optional)
+    visits = table.frame(convert, _VISIT_COLUMNS, _OPTIONAL_VISIT_COLUMNS)
+    _name_unused_columns(table, _VISIT_COLUMNS + _OPTIONAL_VISIT_COLUMNS)
     if only_an_order and visits.start.dropna().between(*_SPREADSHEET_DAYS).all():
         warn("The visits' start is read as an order. If it holds a spreadsheet's dates, set data.date_format=excel.")
     return Builder(table.reading, table.name, visits, dated=not only_an_order)
+
+
+def _ages(chunk: Chunk) -> Float[np.ndarray, " rows"]:
+    """Reads ages, with 90+ and >89 both as 90, and <1 as 0."""
+    age = chunk.text("age")
+    return chunk.bounds("age") + text.matches(age, "^>[^=]") - text.matches(age, "^<[^=]")
+
+
+def _when(chunk: Chunk, column: str, *, dated: bool) -> When:
+    return chunk.when(column) if dated else When(chunk.numbers(column), np.zeros(len(chunk), bool))
+
+
+def _name_unused_columns(table: Table, known: list[str]) -> None:
+    """Warns of the columns that are not read, each with the nearest of those that the table lacks."""
+    for header in table.headers(known):
+        absent = [name for name in known if name not in header]
+        unused = [name for name in header if name and name not in known and not name.startswith(_INDEX_COLUMNS)]
+        nearest = {name: _nearest(name, absent) for name in unused}
+        if not unused:
+            continue
+        listed = [f"{name} (nearest: {near})" if near else name for name, near in nearest.items()]
+        example = max(unused, key=lambda name: bool(nearest[name]))
+        warn(
+            f"These columns of {table.name} are not read: {some_of(listed)}. Rename one, or ignore it by giving no "
+            f"name, as in data.columns={table.name}.{example}={nearest[example]}"
+        )
+
+
+def _nearest(name: str, known: list[str]) -> str:
+    """Gives the known name that another one holds, is held by, or nearly is; or nothing."""
+    related = [other for other in known if other in name or name in other]
+    return next(iter(related + difflib.get_close_matches(name, known, n=1, cutoff=_NEAR_NAME)), "")
 
 
 def _event_chunks(
     builder: Builder, table: Table, required: Sequence[str], optional: Sequence[str]
 ) -> Iterator[tuple[Chunk, Events]]:
     """Yields each chunk of a table of events, with whose its rows are and when they happened."""
-    for chunk in table.chunks(required, [*optional, "visit_id", "patient_id", "time"]):
+    for chunk in table.chunks(required, [*optional, *_EVENT_COLUMNS]):
         if "visit_id" not in chunk and not ("patient_id" in chunk and "time" in chunk):
             raise InputError(f"The {table.name} table has no column visit_id, nor patient_id with time.")
-        time = chunk.times("time") if builder.dated else chunk.numbers("time")
-        yield chunk, Events(table.name, chunk.ids("visit_id"), chunk.ids("patient_id"), time)
+        when = _when(chunk, "time", dated=builder.dated)
+        yield chunk, Events(table.name, chunk.ids("visit_id"), chunk.ids("patient_id"), when)
+    _name_unused_columns(table, [*required, *optional, *_EVENT_COLUMNS])
 
 
 def _add_codes(builder: Builder, table: Table) -> None:
@@ -111,10 +162,11 @@ def _add_codes(builder: Builder, table: Table) -> None:
 
 
 def _add_labs(builder: Builder, table: Table) -> None:
-    for chunk, events in _event_chunks(builder, table, ["item", "value"], ["low", "high"]):
+    for chunk, events in _event_chunks(builder, table, ["item", "value"], ["low", "high", "unit"]):
         item = text.relabel(chunk.text("item"), _without_decimal_zero)
         value = chunk.numbers("value", strict=False)
-        builder.add_labs(events, item, value, chunk.text("value"), chunk.numbers("low"), chunk.numbers("high"))
+        words = chunk.text("value")
+        builder.add_labs(events, item, value, words, chunk.bounds("low"), chunk.bounds("high"), chunk.text("unit"))
         # An item that is written in words, and not as a number, is its own name.
         items = text.labels(item)
         worded = items[items.str.contains("[A-Za-z]{3}")]

@@ -8,8 +8,9 @@ import pandas as pd
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.notes.lexicons import open_lines
 from mpvaa_jax.records.tables.chunks import Chunk
+from mpvaa_jax.records.tables.listing import TABLE_SUFFIX
 from mpvaa_jax.records.tables.reading import Reading
-from mpvaa_jax.records.tables.table import TABLE_SUFFIX, Table
+from mpvaa_jax.records.tables.table import Table
 
 # MetaMap's fielded output is id|MMI|score|name|CUI|types|triggers|location|positions|tree codes.
 _ID_FIELD = 0
@@ -18,6 +19,11 @@ _CONCEPT_FIELD = 4
 _TRIGGERS_FIELD = 6
 _FEWEST_FIELDS = 9
 _ABBREVIATION_TYPES = ("AA", "UA")
+_CONCEPT_TYPES = ("MMI", "MM")
+_POSITION = r"(\d+)[/:](\d+)"
+"""A start and a length. Older versions part them with a colon."""
+_NEGATION_FLAG = r'"-\w*-([01])(?=,|\]?$)'
+"""The end of a trigger: its text's closing quote, its part of speech, and 1 if it is negated."""
 _PLACEHOLDER_IDS = ("USER", "00000000")
 _Annotation = tuple[str, int, int, str]
 """A note's id, the start and the end in characters, and a concept."""
@@ -69,28 +75,40 @@ def _read_metamap(path: Path, reading: Reading) -> list[_Annotation]:
             if len(fields) > _TYPE_FIELD and fields[_TYPE_FIELD] in _ABBREVIATION_TYPES:
                 reading.dropped["annotations: abbreviation line"] += 1
                 continue
-            if len(fields) < _FEWEST_FIELDS or fields[_TYPE_FIELD] != "MMI":
+            if len(fields) < _FEWEST_FIELDS or fields[_TYPE_FIELD] not in _CONCEPT_TYPES:
                 raise InputError(
                     f"{path}, line {number}, is not MetaMap MMI output. "
                     "A span table must end in .csv, .tsv or .parquet."
                 )
             note_id = _note_id(fields, path)
-            for start, length in re.findall(r"(\d+)/(\d+)", _positions(fields)):
-                annotations.append((note_id, int(start), int(start) + int(length), fields[_CONCEPT_FIELD]))
+            for positions, is_negated in _mentions(fields):
+                if is_negated:
+                    reading.dropped["annotations: negated term"] += 1
+                    continue
+                for start, length in re.findall(_POSITION, positions):
+                    annotations.append((note_id, int(start), int(start) + int(length), fields[_CONCEPT_FIELD]))
     return annotations
 
 
 def _note_id(fields: list[str], path: Path) -> str:
     """Without ids in its input MetaMap writes a placeholder, and the file's name is the note's id."""
-    written = fields[_ID_FIELD].strip("'")
-    if written in _PLACEHOLDER_IDS:
-        return path.name.split(".")[0]
-    return written.removesuffix(".txt")
+    written = re.sub(r"\.txt?$", "", fields[_ID_FIELD].strip("'"))
+    return path.name.split(".")[0] if written in _PLACEHOLDER_IDS else written
 
 
-def _positions(fields: list[str]) -> str:
-    """Finds the field of `start/length` pairs. A trigger may hold a bar, so it is sought from the right."""
-    for field in reversed(fields[_TRIGGERS_FIELD + 1 :]):
-        if re.fullmatch(r"[\d/,;\[\]]+", field):
-            return field
-    return ""
+def _mentions(fields: list[str]) -> list[tuple[str, bool]]:
+    """Gives the positions of each mention of a line's concept, and whether it is negated.
+
+    A trigger may hold a bar, and older versions part their positions with bars, so fields are told by their form.
+    """
+    rest = fields[_TRIGGERS_FIELD:]
+    places = [place for place, field in enumerate(rest) if re.fullmatch(rf"(?:{_POSITION}|[,;\[\]])+", field)]
+    if not places:
+        return []
+    positions = ";".join(rest[place] for place in places).split(";")
+    # The field before the positions says which part of the text they are in.
+    triggers = "|".join(rest[: places[0] - 1])
+    negated = [flag == "1" for flag in re.findall(_NEGATION_FLAG, triggers)]
+    if len(negated) != len(positions):
+        negated = [bool(negated) and all(negated)] * len(positions)
+    return list(zip(positions, negated, strict=True))

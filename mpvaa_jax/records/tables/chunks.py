@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -13,16 +13,37 @@ from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.tables import dates, text
 from mpvaa_jax.records.tables.conventions import possible_date_orders, possible_decimal_marks
 from mpvaa_jax.records.tables.delimited import Columns
-from mpvaa_jax.records.tables.numbers import cast_numbers, parse_flags, parse_numbers
+from mpvaa_jax.records.tables.numbers import cast_numbers, parse_flags, parse_numbers, without_comparison
 from mpvaa_jax.records.tables.parts import Part
 
 _LONGEST_SHOWN_VALUE = 40
 _SCIENTIFIC_NOTATION = r"^-?\d(?:[.,]\d+e\+?|e\+)\d+$"
 _ZERO_FRACTION = r"^(-?\d+)(?:\.0+|,00?)$"
+_WRITTEN_CLOCK = r"\d:\d\d|000000$"
 _NO_DATE = (
     "is not a date with a day, a month and a four-digit year. For other spellings set data.date_format "
     "to a pattern such as %d/%m/%y, or to excel or unix; write time zones as offsets."
 )
+
+
+class When(NamedTuple):
+    """When some rows happened."""
+
+    time: Float[np.ndarray, " rows"]
+    """Seconds since 1970, or NaN."""
+    is_day: Bool[np.ndarray, " rows"]
+    """Which rows give only a date. Their `time` is its midnight."""
+
+    def take(self, rows: np.ndarray) -> "When":
+        """Selects rows.
+
+        Args:
+            rows: A mask, or the rows' places.
+
+        Returns:
+            Those rows.
+        """
+        return When(self.time[rows], self.is_day[rows])
 
 
 class Chunk:
@@ -34,9 +55,13 @@ class Chunk:
         part: The file or DataFrame that the rows come from.
         columns: The values of each column, as they are stored.
         rows: The number of each row in the part, for messages, [rows].
+        shows_clock: Says whether a column has a time other than midnight anywhere in the table.
     """
 
-    def __init__(self, part: Part, columns: Columns, rows: Int[np.ndarray, " rows"]) -> None:
+    def __init__(
+        self, part: Part, columns: Columns, rows: Int[np.ndarray, " rows"], shows_clock: Callable[[str], bool]
+    ) -> None:
+        self._shows_clock = shows_clock
         self._part = part
         self._columns = columns
         self._rows = rows
@@ -67,7 +92,7 @@ class Chunk:
             return self
         keep = pa.array(mask)
         columns = {name: column.filter(keep) for name, column in self._columns.items()}
-        return Chunk(self._part, columns, self._rows[mask])
+        return Chunk(self._part, columns, self._rows[mask], self._shows_clock)
 
     def drop(self, mask: Bool[np.ndarray, " rows"], reason: str) -> "Chunk":
         """Leaves rows out, and counts them for the user.
@@ -240,6 +265,24 @@ class Chunk:
         parse = functools.partial(parse_numbers, settle=functools.partial(self._decimal_mark, name))
         return self._parsed(name, parse, "is not a number." if strict else None)
 
+    def bounds(self, name: str) -> Float[np.ndarray, " rows"]:
+        """Reads numbers that may be written as bounds, such as an age of 90+ or a lab's limit of <0.5.
+
+        Args:
+            name: The column.
+
+        Returns:
+            The numbers without those signs, NaN where missing, [rows].
+
+        Raises:
+            InputError: A value could be read two ways, or is no number.
+        """
+        column = self._column(name)
+        if not text.is_text(column) or cast_numbers(column) is not None:
+            return self.numbers(name)
+        bare = pa.array(text.relabel(self.text(name), without_comparison)).dictionary_decode()
+        return Chunk(self._part, {name: bare}, self._rows, self._shows_clock).numbers(name)
+
     def holds_numbers(self, name: str) -> bool:
         """Says whether a column that may hold dates holds plain numbers instead.
 
@@ -261,11 +304,46 @@ class Chunk:
             name: The column.
 
         Returns:
-            Seconds since 1970, NaN where missing, [rows].
+            Seconds since 1970, NaN where missing or among `data.missing_dates`, [rows].
 
         Raises:
             InputError: A value is no date, or nothing tells whether its day or its month comes first.
         """
+        times = self._times_as_written(name)
+        if self._options.missing_dates:
+            missing_days = np.array(self._options.missing_dates, "datetime64[D]").astype(float)
+            return np.where(np.isin(times // dates.DAY, missing_days), np.nan, times)
+        return times
+
+    def when(self, name: str) -> When:
+        """Reads the times of events, and tells which of them are only dates.
+
+        Unless `data.midnight` decides, those are the ones written without a time of day, and all of a column that has
+        no time but midnight.
+
+        Args:
+            name: The column.
+
+        Returns:
+            The times.
+
+        Raises:
+            InputError: A value is no date, or nothing tells whether its day or its month comes first.
+        """
+        time = self.times(name)
+        at_midnight = dates.is_midnight(time)
+        if self._options.midnight == "exact":
+            return When(time, np.zeros(len(self), bool))
+        if self._options.midnight == "unknown" or not at_midnight.any():
+            return When(time, at_midnight)
+        shows_clock_here = (~at_midnight & ~np.isnan(time)).any()
+        if not (shows_clock_here or self._shows_clock(name)):
+            return When(time, at_midnight)
+        if self._options.date_format or not text.is_text(self._column(name)):
+            return When(time, np.zeros(len(self), bool))
+        return When(time, at_midnight & ~text.matches(self.text(name, only=at_midnight), _WRITTEN_CLOCK))
+
+    def _times_as_written(self, name: str) -> Float[np.ndarray, " rows"]:
         column = self._column(name)
         if column.null_count == len(column):
             return np.full(len(self), np.nan)

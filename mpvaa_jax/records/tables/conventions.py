@@ -10,7 +10,7 @@ import pandas as pd
 
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.dates import date_orders
-from mpvaa_jax.records.tables.numbers import decimal_marks
+from mpvaa_jax.records.tables.numbers import decimal_marks, without_comparison
 from mpvaa_jax.records.tables.parts import Part
 
 _FREE_TEXT_ENDINGS = ("text", "value")
@@ -33,7 +33,7 @@ def possible_decimal_marks(part: Part, name: str, example: str) -> set[str]:
     if name not in part.decimal_marks:
         marks: set[str] = set()
         for values in _distinct_values(part, [name]):
-            marks |= decimal_marks(values)
+            marks |= decimal_marks(without_comparison(values))
         part.decimal_marks[name] = marks
     if part.decimal_marks[name]:
         return part.decimal_marks[name]

@@ -1,9 +1,11 @@
 """Dates as people write them. A time is float seconds since 1970, so a birth date 300 years back fits."""
 
+import datetime
+import functools
 import re
-import warnings
 from collections.abc import Callable
 
+import dateutil.parser
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -15,27 +17,22 @@ HOUR = 3600.0
 DAY = 24 * HOUR
 YEAR = 365.25 * DAY
 
-_MINUTE = 60
 _MICROSECONDS_PER_SECOND = 1e6
 _MONTHS = 12
 _EXCEL_1970 = 25569
 """The number of the first day of 1970 in a spreadsheet."""
+_1970 = datetime.datetime(1970, 1, 1)
+_OTHER_DAY = datetime.datetime(2000, 3, 3)
+_REMEMBERED_VALUES = 1 << 17
 
 _DAY_AND_MONTH = r"^(\d{1,2})[-/. ] ?(\d{1,2})[-/. ] ?(\d{4})"
 """A date such as 03/04/2020, in which either the day or the month may come first."""
-_YEAR_AND_MONTH = r"\d{4}[-/.](?P<month>\d\d?)[-/.]"
-_ZONE = (
-    r"(?i)(\d:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[ap]m)?)"  # The end of a time of day,
-    r" ?(?:z|utc|gmt|(?:utc|gmt)?([-+])(\d\d?):?(\d\d)?)$"  # then UTC, or an offset's sign, hours and minutes.
+_NO_SUCH_MONTH = r"\d{4}\D?(?:1[3-9]|[2-9]\d)"
+"""A date such as 2020-13-01, whose day and month dateutil would swap."""
+_TIME_OF_DAY = (
+    r"(?i)(?:,? at |[ :,_]+|t)(\d\d?:\d\d(?::\d\d)?)([.,]\d+)?((?: ?[ap]m)?(?: ?(?:z|utc|gmt))?(?: ?[-+][\d:]+)?)"
 )
-# A four-digit year and a day must be spelled out: the fallback parser would make up what is absent.
-_COMPLETE = (
-    r"(?i)^\d{4}[-/.]\d\d?[-/.]\d\d?(?:$|[ t,])"  # 2020-04-03
-    r"|^\d{8}(?:$|t| |\d{6}$)"  # 20200403
-    r"|\d\d?(?:st|nd|rd|th)?[-/., ]*[a-z]{3,}[-/., ]*\d{4}"  # 3rd April 2020
-    r"|[a-z]{3,}[-/., ]*\d\d?(?:st|nd|rd|th)?[-/., ]+\d{4}"  # April 3, 2020
-    r"|^\d{4}[-/ ][a-z]{3,}[-/ ]\d"  # 2020-Apr-03
-)
+"""The clock, the fraction of a second, and what follows them."""
 _NUMBER = r"[-+]?\d*[.,]?\d+(?:[eE][-+]?\d+)?"
 _COMPACT_DATE = r"(?:19|2[0-2])\d\d(?:0[1-9]|1[0-2])[0-3]\d(?:\d{6})?"
 """A date such as 20200403 or 20200403143000, which looks like a number."""
@@ -70,6 +67,18 @@ def timestamps(times: Float[np.ndarray, " values"]) -> Shaped[np.ndarray, " valu
     known = np.isfinite(times)
     microseconds = np.round(np.where(known, times, 0) * _MICROSECONDS_PER_SECOND).astype(np.int64)
     return np.where(known, microseconds.view("datetime64[us]"), np.datetime64("NaT", "us"))
+
+
+def is_midnight(times: Float[np.ndarray, " values"]) -> Bool[np.ndarray, " values"]:
+    """Finds the times at which a day begins.
+
+    Args:
+        times: Seconds since 1970, or NaN, [values].
+
+    Returns:
+        Which of them are 00:00, [values].
+    """
+    return times == np.floor(times / DAY) * DAY
 
 
 def wall_clock(utc: Float[np.ndarray, " values"], timezone: str) -> Float[np.ndarray, " values"]:
@@ -157,12 +166,11 @@ def parse_dates(
     """
     times = _by_format(text, options.date_format)
     unread = np.isnan(times)
-    rest, has_zone, offset = _split_zones(text[unread])
-    rest = _year_first(rest, settle)
-    as_written = _by_spelling(rest)
+    as_written, offset = _by_spelling(_year_first(text[unread], settle))
+    has_zone = ~np.isnan(offset)
     times[unread] = np.where(has_zone, wall_clock(as_written - offset, options.timezone), as_written)
     zones = set()
-    if offset.any():
+    if offset[has_zone].any():
         zones.add("offset")
     if (~has_zone & ~np.isnan(as_written)).any():
         zones.add("local")
@@ -180,28 +188,11 @@ def _by_format(text: pd.Series, date_format: str) -> Float[np.ndarray, " values"
     if not date_format:
         return np.full(len(text), np.nan)
     if date_format not in ("excel", "unix"):
-        return _by_pandas(text, date_format)
+        return seconds(pd.to_datetime(text, format=date_format, errors="coerce", utc=True).dt.tz_localize(None))
     numbers = pd.to_numeric(text.str.replace(",", "."), errors="coerce").to_numpy(float, na_value=np.nan)
     if date_format == "unix":
         return numbers.copy()  # pandas may give a read-only array, and the caller fills in the gaps.
     return np.round((numbers - _EXCEL_1970) * DAY)
-
-
-def _by_pandas(text: pd.Series, date_format: str) -> Float[np.ndarray, " values"]:
-    """Reads the values that fit a format of `pd.to_datetime`. The others are NaN."""
-    stamps = pd.to_datetime(text, format=date_format, errors="coerce", utc=True)
-    return seconds(stamps.dt.tz_localize(None))
-
-
-def _split_zones(text: pd.Series) -> tuple[pd.Series, Bool[np.ndarray, " values"], Float[np.ndarray, " values"]]:
-    """Gives the values without their zones, which of them had one, and its offset from UTC in seconds."""
-    zone = text.str.extract(_ZONE).set_axis(["time", "sign", "hours", "minutes"], axis="columns")
-    has_zone = zone.time.notna().to_numpy()
-    sign = np.where(zone.sign.fillna("+") == "-", -1, 1)
-    hours = zone.hours.fillna("0").astype(int)
-    minutes = zone.minutes.fillna("0").astype(int)
-    offset = sign * (hours * HOUR + minutes * _MINUTE).to_numpy()
-    return text.str.replace(_ZONE, r"\1", regex=True), has_zone, offset
 
 
 def _year_first(text: pd.Series, settle: Callable[[str], str]) -> pd.Series:
@@ -213,26 +204,46 @@ def _year_first(text: pd.Series, settle: Callable[[str], str]) -> pd.Series:
     return text.str.replace(_DAY_AND_MONTH, year_month_day, regex=True)
 
 
-def _by_spelling(text: pd.Series) -> Float[np.ndarray, " values"]:
-    """Reads the complete dates: those in ISO 8601 all at once, and the others one by one."""
-    complete = text.where(text.str.contains(_COMPLETE))
-    times = _by_pandas(complete, "ISO8601")
-    unread = np.isnan(times) & complete.notna().to_numpy()
-    times[unread] = [_spelled_out(value) for value in complete[unread]]
-    return times
+def _by_spelling(text: pd.Series) -> tuple[Float[np.ndarray, " values"], Float[np.ndarray, " values"]]:
+    """Gives each value's time as it is written, and its offset from UTC or NaN, both in seconds.
+
+    dateutil is slow, so it reads days and times of day apart: each has few distinct values.
+    """
+    pieces = text.str.extract(_TIME_OF_DAY).set_axis(["clock", "fraction", "ending"], axis="columns")
+    days = text.str.replace(_TIME_OF_DAY, "", regex=True)
+    clocks = pieces.clock.fillna("0:00") + pieces.ending.fillna("")
+    fraction = pieces.fraction.fillna("0").str.replace(",", ".").to_numpy(float)
+    day, day_offset = np.reshape([_day(value) for value in days], (-1, 2)).T
+    clock, clock_offset = np.reshape([_parse(value, _1970) for value in clocks], (-1, 2)).T
+    return day + clock + fraction, np.fmax(day_offset, clock_offset)
 
 
-def _spelled_out(value: str) -> float:
-    """Reads one date with the fallback parser. It is NaN if the parser fails, or would guess."""
-    year_first = re.match(_YEAR_AND_MONTH, value)
-    if year_first and int(year_first["month"]) > _MONTHS:
-        return np.nan
+@functools.lru_cache(_REMEMBERED_VALUES)
+def _day(value: str) -> tuple[float, float]:
+    """Reads a date as `_parse` does, unless dateutil would have to make up its day, its month or its century."""
+    time, offset = _parse(value, _1970)
+    is_whole = time == _parse(value, _OTHER_DAY)[0]
+    if is_whole and f"{(_1970 + datetime.timedelta(seconds=time)).year:04}" in value:
+        return (np.nan if re.match(_NO_SUCH_MONTH, value) else time), offset
+    return np.nan, np.nan
+
+
+@functools.lru_cache(_REMEMBERED_VALUES)
+def _parse(value: str, default: datetime.datetime) -> tuple[float, float]:
+    """Gives a time as it is written, and its offset or NaN. Both are NaN if it is no time."""
+    # dateutil takes GMT+2 for two hours behind, as POSIX does and no export does.
+    value = re.sub(r"(?i)(?:utc|gmt) ?(?=[-+])", "", value).upper()
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")  # A zone name such as EST is dropped with only a warning.
-            stamp = pd.Timestamp(value)
-    except (ValueError, OverflowError, Warning):
-        return np.nan
-    if stamp.tzinfo:
-        return np.nan
-    return seconds(np.array([stamp.to_datetime64()])).item()
+        stamp = dateutil.parser.parse(value, default=default, tzinfos=_zone)
+        offset = stamp.utcoffset()
+    except (ValueError, OverflowError):
+        return np.nan, np.nan
+    time = (stamp.replace(tzinfo=None) - _1970).total_seconds()
+    return time, np.nan if offset is None else offset.total_seconds()
+
+
+def _zone(name: str | None, offset: int | None) -> int | None:
+    """Refuses a zone such as CST, which has several meanings."""
+    if name and offset is None:
+        raise ValueError(name)
+    return offset

@@ -1,8 +1,8 @@
 """Streams a delimited text file, whatever its encoding, delimiter and title rows."""
 
-import codecs
 import csv
 import io
+import json
 import re
 from collections.abc import Collection, Generator, Iterator, Sequence
 from pathlib import Path
@@ -14,26 +14,29 @@ import pyarrow.csv
 from typing_extensions import override
 
 from mpvaa_jax.config import DataConfig
-from mpvaa_jax.errors import InputError
+from mpvaa_jax.errors import InputError, warn
 
 Columns: TypeAlias = dict[str, pa.Array]
 """Some rows of a table: the values of each column, by its name."""
 
 _DELIMITERS = ",;\t|"
 _HEAD_BYTES = 1 << 18
-_HEAD_LINES = 50
+HEAD_LINES = 50
 """The header is looked for in this many lines."""
 _SMALLEST_BLOCK_BYTES = 8 << 20
 _LARGEST_BLOCK_BYTES = 2**31 - 1
 _LONGEST_VALUES_IN_A_BLOCK = 4
-_UTF8_BYTES_PER_BYTE = 3
-"""How much text can grow when it is recoded as UTF-8."""
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".br": "brotli"}
+"""Arrow's name for the compression that each ending stands for."""
 _GZIP_SIGNATURE = b"\x1f\x8b"
 _ZIP_SIGNATURE = b"PK\x03\x04"
 _XLS_SIGNATURE = b"\xd0\xcf\x11\xe0"
 _END_MARKER = "\x1aend of file\x1a"
 """The start of a row that is added after a file's last, to see whether the parser gets there."""
 _INNER_LINE_BREAK = r"\S\s*\n\s*\S"
+_PROSE_COLUMNS = {"text", "note_text", "text_value", "description"}
+_NAME_COLUMNS = {"name", "term", "concept_name", "long_title", "value", "value_source_value", "lexical_variant"}
+"""These two sets of columns may hold line breaks. In any other, a line break means that a quote was not closed."""
 
 
 def column_name(header: object) -> str:
@@ -53,23 +56,27 @@ def column_name(header: object) -> str:
     return re.sub(r"[\s-]+", "_", bare.lower())
 
 
+def _unpacked(path: Path) -> pa.NativeFile:
+    """Opens a file as its ending says. Browsers pack and unpack gzip without renaming, so there the content decides."""
+    with path.open("rb") as file:
+        if file.read(len(_GZIP_SIGNATURE)) == _GZIP_SIGNATURE:
+            return pa.input_stream(str(path), compression="gzip")
+    suffix = path.suffix.lower()
+    return pa.input_stream(str(path), compression=None if suffix == ".gz" else COMPRESSIONS.get(suffix))
+
+
 class _Utf8Stream(io.RawIOBase):
-    """A file, unpacked if it is gzipped, as UTF-8 and followed by `tail`. It ends at once when `stopped` is set."""
+    """A file, unpacked, as UTF-8 and followed by `tail`. It ends at once when `stopped` is set."""
 
     def __init__(self, path: Path, encoding: str, tail: bytes = b"") -> None:
-        with path.open("rb") as file:
-            gzipped = file.read(len(_GZIP_SIGNATURE)) == _GZIP_SIGNATURE
-        compression = "gzip" if gzipped else None
-        if not encoding:
-            with pa.input_stream(str(path), compression=compression) as file:
-                encoding = _detect_utf16(file.read(4))
-        self.stopped = False
-        self._file = pa.input_stream(str(path), compression=compression)
-        self._tail = tail
+        # This tells Unicode's encodings apart, in any text that starts in ASCII or with a byte order mark.
+        encoding = encoding or json.detect_encoding(_unpacked(path).read(4)).removesuffix("-sig")
         try:
-            self._decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
+            self._file = pa.transcoding_input_stream(_unpacked(path), encoding, "utf-8")
         except LookupError:
             raise InputError(f"data.encoding={encoding} is not a known encoding.") from None
+        self._tail = tail
+        self.stopped = False
 
     @override
     def readable(self) -> bool:
@@ -79,30 +86,11 @@ class _Utf8Stream(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         if self.stopped:
             return b""
-        if self._decoder:
-            encoded = self._file.read(max(2, size // _UTF8_BYTES_PER_BYTE))
-            data = self._decoder.decode(encoded, final=not encoded).encode()
-        else:
-            data = self._file.read(size)
+        data = self._file.read(size)
         if not data:
             data = self._tail
             self._tail = b""
         return data
-
-
-def _detect_utf16(start: bytes) -> str:
-    """Names the kind of UTF-16 that a file's first four bytes are in, if any.
-
-    UTF-8 and Windows-1252 get no name: they pass through, and are told apart value by value.
-    """
-    if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return "utf-16"
-    # Without a byte order mark, every other byte of ASCII text is zero.
-    if start[::2] == b"\0\0":
-        return "utf-16-be"
-    if start[1::2] == b"\0\0":
-        return "utf-16-le"
-    return ""
 
 
 class _Header(NamedTuple):
@@ -115,7 +103,7 @@ class _Header(NamedTuple):
 
 def _possible_headers(head: bytes) -> Iterator[_Header]:
     """Yields each of the top lines, split at each delimiter."""
-    for line_number, raw_line in enumerate(head.splitlines()[:_HEAD_LINES], 1):
+    for line_number, raw_line in enumerate(head.splitlines()[:HEAD_LINES], 1):
         line = raw_line[: csv.field_size_limit()].decode(errors="replace")
         line = line.lstrip("\ufeff").replace("\0", "")
         for delimiter in _DELIMITERS:
@@ -154,12 +142,13 @@ class _InvalidRows:
 
 
 class DelimitedFile:
-    """A CSV file or one like it, which may be gzipped.
+    """A CSV file or one like it, which may be compressed.
 
     Args:
         path: The file.
         expected: Column names. The header is the first of the top lines that has the most of them.
         options: The settings, of which `encoding` and `max_field_bytes` matter.
+        bare_tabs: Whether a quote is an ordinary character if tabs part the fields.
 
     Attributes:
         columns: The header's names, as `column_name` spells them.
@@ -169,23 +158,23 @@ class DelimitedFile:
         InputError: The file is empty, damaged or not text, or has an expected column twice.
     """
 
-    def __init__(self, path: Path, expected: Collection[str], options: DataConfig) -> None:
+    def __init__(self, path: Path, expected: Collection[str], options: DataConfig, *, bare_tabs: bool) -> None:
         self.path = path
         self._options = options
         header = _find_header(self._read_head(), expected)
         self.columns = header.columns
         self.delimiter = header.delimiter
         self._header_line = header.line_number
+        self._has_quotes = not (bare_tabs and self.delimiter == "\t")
         for name in expected:
             if self.columns.count(name) > 1:
                 raise InputError(f"{path} has two columns named {name}. Remove or rename one.")
 
-    def batches(self, names: Sequence[str], multiline: Collection[str] = ()) -> Generator[Columns, None, None]:
+    def batches(self, names: Sequence[str]) -> Generator[Columns, None, None]:
         """Reads some columns from the top, a few megabytes of the file at a time.
 
         Args:
             names: The columns, each of which the file must have.
-            multiline: The columns whose values may hold line breaks.
 
         Yields:
             The columns as strings, with empty cells null.
@@ -203,7 +192,7 @@ class DelimitedFile:
         try:
             with self._open_parser(stream, list(keys.values()), invalid_rows) as parser:
                 for batch in parser:
-                    yield {name: self._decode(name, batch[key], name in multiline) for name, key in keys.items()}
+                    yield {name: self._decode(name, batch[key]) for name, key in keys.items()}
         except (pa.ArrowInvalid, OSError, UnicodeError) as error:
             if invalid_rows.first_ragged is not None:
                 raise self._ragged(invalid_rows.first_ragged) from None
@@ -220,7 +209,7 @@ class DelimitedFile:
         except (OSError, UnicodeError) as error:
             raise self._unreadable(error) from None
         if head.startswith((_ZIP_SIGNATURE, _XLS_SIGNATURE)):
-            raise InputError(f"{self.path} is a workbook or an archive, not text. Save the table as CSV.")
+            raise InputError(f"{self.path} is a workbook or an archive, not text. Save it as .csv or .xlsx.")
         if not head.strip():
             raise InputError(f"{self.path} is empty: it has no header row.")
         return head
@@ -237,7 +226,10 @@ class DelimitedFile:
             use_threads=False,
         )
         parse_options = pyarrow.csv.ParseOptions(
-            delimiter=self.delimiter, newlines_in_values=True, invalid_row_handler=invalid_rows.judge
+            delimiter=self.delimiter,
+            quote_char='"' if self._has_quotes else False,
+            newlines_in_values=True,
+            invalid_row_handler=invalid_rows.judge,
         )
         convert_options = pyarrow.csv.ConvertOptions(
             include_columns=keys,
@@ -247,14 +239,27 @@ class DelimitedFile:
         )
         return pyarrow.csv.open_csv(stream, read_options, parse_options, convert_options)
 
-    def _decode(self, name: str, raw: pa.Array, multiline: bool) -> pa.Array:
+    def _decode(self, name: str, raw: pa.Array) -> pa.Array:
         """Turns a column of bytes into strings."""
-        if not multiline and _has_inner_line_break(raw):
-            raise InputError(f"{self.path}: a value of {name} runs over several lines. Close its quote.")
+        if name not in _PROSE_COLUMNS:
+            self._check_line_breaks(name, raw)
         try:
             return raw.cast(pa.string())
         except pa.ArrowInvalid:
+            warn(f"{self.path} is not UTF-8, and was read as Windows-1252. Set data.encoding, as in cp1252 or cp1251.")
             return pa.array([_decode_leniently(value) for value in raw.to_pylist()], pa.string())
+
+    def _check_line_breaks(self, name: str, raw: pa.Array) -> None:
+        """Looks for the rows that a stray quote has swallowed."""
+        _validity, _offsets, data = raw.buffers()
+        # One search of all the bytes spares most columns the slower search of each value.
+        if data is None or b"\n" not in data.to_pybytes():
+            return
+        broken = raw.filter(pc.match_substring_regex(raw, _INNER_LINE_BREAK))
+        if len(broken) and name not in _NAME_COLUMNS:
+            raise InputError(f"{self.path}: a value of {name} runs over several lines. Close its quote.")
+        if any(value.count(self.delimiter.encode()) >= len(self.columns) - 1 for value in broken.to_pylist()):
+            warn(f"{self.path}: a value of {name} seems to hold whole rows, which are lost. Look for a stray quote.")
 
     def _ragged(self, row: pyarrow.csv.InvalidRow) -> InputError:
         """Explains a row with the wrong number of fields."""
@@ -285,15 +290,6 @@ class DelimitedFile:
 def _column_key(place: int) -> str:
     """Names a column for the parser by its place, since a header's own names may be blank or repeated."""
     return f"c{place}"
-
-
-def _has_inner_line_break(raw: pa.Array) -> bool:
-    """Says whether any value has text on both sides of a line break."""
-    _validity, _offsets, data = raw.buffers()
-    # One search of all the bytes spares most columns the slower search of each value.
-    if data is None or b"\n" not in data.to_pybytes():
-        return False
-    return bool(pc.any(pc.match_substring_regex(raw, _INNER_LINE_BREAK)).as_py())
 
 
 def _decode_leniently(value: bytes | None) -> str | None:

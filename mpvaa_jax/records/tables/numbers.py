@@ -57,6 +57,18 @@ def parse_numbers(text: pd.Series, settle: Callable[[str], str]) -> Float[np.nda
     return np.where(np.isnan(with_point), with_comma, with_point)
 
 
+def without_comparison(text: pd.Series) -> pd.Series:
+    """Takes the sign off bounds such as <0.5 and 90+.
+
+    Args:
+        text: The values, as strings.
+
+    Returns:
+        What is left of each.
+    """
+    return text.str.replace(r"^(?:[<>]=?|[≤≥]) ?|(\d) ?\+$", r"\1", regex=True)
+
+
 def decimal_marks(text: pd.Series) -> set[str]:
     """Finds the decimal marks that some values prove to be in use.
 

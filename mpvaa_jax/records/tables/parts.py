@@ -1,10 +1,11 @@
-"""Streams one part of a table as Arrow columns, whether it is delimited text, Parquet or a DataFrame."""
+"""Streams one part of a table as Arrow columns, whether it is delimited text, Parquet, a workbook or a DataFrame."""
 
 import contextlib
 import itertools
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,23 +18,12 @@ from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.delimited import Columns, DelimitedFile, column_name
 from mpvaa_jax.records.tables.reading import Reading
+from mpvaa_jax.records.tables.workbooks import read_workbook
 
 _PARQUET_BATCH_ROWS = 1 << 18
 _TEXT_BATCHES_JOINED = 3
-_FREE_TEXT_COLUMNS = {
-    "text",
-    "note_text",
-    "name",
-    "term",
-    "concept_name",
-    "long_title",
-    "value",
-    "value_source_value",
-    "text_value",
-    "description",
-    "lexical_variant",
-}
-"""The columns that may hold line breaks. In any other, a line break means that a quote was not closed."""
+_UNQUOTED_TABLES = ("concept",)
+"""Athena, which serves OMOP's vocabularies, writes tabs and never quotes."""
 
 
 class Part:
@@ -44,10 +34,11 @@ class Part:
         source: The file or the DataFrame.
         expected: Column names that help to find the header of a text file under its title rows.
         reading: What the data set's tables share.
+        constants: Columns that the file lacks and its folder's name gives, each with its one value.
 
     Attributes:
         label: What messages call the part.
-        columns: Its column names, as `column_name` spells them.
+        columns: Its column names, as `column_name` spells them and `data.columns` renames them.
         delimiter: The delimiter of a text file, and otherwise empty.
         decimal_marks: For each column that has been searched for them, the decimal marks that its values prove.
         date_orders: The orders of day and month that its values prove, or None until they have been searched for.
@@ -56,24 +47,50 @@ class Part:
         InputError: The file's header cannot be read.
     """
 
-    def __init__(self, table_name: str, source: Path | pd.DataFrame, expected: Sequence[str], reading: Reading) -> None:
+    def __init__(
+        self,
+        table_name: str,
+        source: Path | pd.DataFrame,
+        expected: Sequence[str],
+        reading: Reading,
+        constants: dict[str, str | None],
+    ) -> None:
         self.table_name = table_name
         self.reading = reading
         self.label = f"The {table_name} table" if isinstance(source, pd.DataFrame) else str(source)
         self.delimiter = ""
         self.decimal_marks: dict[str, set[str]] = {}
         self.date_orders: set[str] | None = None
+        if isinstance(source, Path) and source.suffix.lower() == ".xlsx":
+            source = read_workbook(source, expected)
         self._source = source
         self._text_file: DelimitedFile | None = None
         if isinstance(source, pd.DataFrame):
-            self._headers = list(source.columns)
+            headers = list(source.columns)
         elif source.suffix.lower() == ".parquet":
-            self._headers = _parquet_headers(source)
+            headers = _parquet_headers(source)
         else:
-            self._text_file = DelimitedFile(source, expected, reading.options)
-            self._headers = self._text_file.columns
+            bare_tabs = table_name in _UNQUOTED_TABLES
+            self._text_file = DelimitedFile(source, expected, reading.options, bare_tabs=bare_tabs)
+            headers = self._text_file.columns
             self.delimiter = self._text_file.delimiter
-        self.columns = [column_name(header) for header in self._headers]
+        self._headers = self._by_name(headers)
+        self._constants = {name: constants[header] for name, header in self._by_name(list(constants)).items()}
+        self.columns = list(self._headers | self._constants)
+
+    def _by_name(self, headers: list[Any]) -> dict[str, Any]:
+        """Gives each header under the name that readers know it by. One that the user renames comes first."""
+        rules = self.reading.rules("columns", "visits.end_date=end")
+        as_they_are: dict[str, Any] = {}
+        renamed = {}
+        for header in headers:
+            name = column_name(header)
+            new_name = rules.get(f"{self.table_name}.{name}")
+            if new_name is None:
+                as_they_are.setdefault(name, header)
+            elif new_name:
+                renamed[new_name] = header
+        return as_they_are | renamed
 
     def batches(self, names: Sequence[str]) -> Iterator[tuple[Columns, Int[np.ndarray, " rows"]]]:
         """Reads some columns from the top, many rows at a time.
@@ -86,20 +103,26 @@ class Part:
             rows gives an empty batch.
 
         Raises:
-            InputError: The file is damaged, or a value is longer than `data.max_field_bytes`.
+            InputError: The file is damaged, or a value is a list or is longer than `data.max_field_bytes`.
         """
+        # Some column of the file must be read, to count its rows.
+        stored = [name for name in names if name in self._headers] or list(self._headers)[:1]
         first_row = 1
-        for columns in self._read(names):
-            self._check_value_lengths(columns)
-            row_count = len(columns[names[0]])
+        for columns in self._read({name: self._headers[name] for name in stored}):
+            self._check_values(columns)
+            row_count = len(columns[stored[0]])
+            for name in set(names) - set(stored):
+                columns[name] = pa.repeat(pa.scalar(self._constants[name], pa.string()), row_count)
             yield columns, np.arange(first_row, first_row + row_count)
             first_row += row_count
         if first_row == 1:
             yield {name: pa.array([], pa.string()) for name in names}, np.arange(0)
 
-    def _check_value_lengths(self, columns: Columns) -> None:
+    def _check_values(self, columns: Columns) -> None:
         limit = self.reading.options.max_field_bytes
         for name, values in columns.items():
+            if pa.types.is_nested(values.type):
+                raise InputError(f"{self.label}: the column {name} holds lists or records. Give one value a row.")
             if not text.is_text(values) or values.nbytes <= limit:
                 continue
             longest = pc.max(pc.binary_length(values)).as_py() or 0
@@ -109,14 +132,15 @@ class Part:
                     "Look for a quote that is not closed, or raise the limit."
                 )
 
-    def _read(self, names: Sequence[str]) -> Iterator[Columns]:
-        """Yields the named columns in whatever batches suit the source."""
+    def _read(self, headers: dict[str, Any]) -> Iterator[Columns]:
+        """Yields some columns in whatever batches suit the source. `headers` has the source's name for each."""
         if self._text_file is not None:
-            yield from _read_ahead(self._text_file.batches(names, _FREE_TEXT_COLUMNS))
+            for columns in _read_ahead(self._text_file.batches(list(headers.values()))):
+                yield {name: columns[header] for name, header in headers.items()}
         elif isinstance(self._source, pd.DataFrame):
-            yield {name: _from_pandas(self._source.iloc[:, self.columns.index(name)]) for name in names}
+            places = {name: list(self._source.columns).index(header) for name, header in headers.items()}
+            yield {name: _from_pandas(self._source.iloc[:, place]) for name, place in places.items()}
         else:
-            headers = {name: self._headers[self.columns.index(name)] for name in names}
             yield from _parquet_batches(self._source, headers)
 
 
@@ -175,6 +199,8 @@ def _plain_array(values: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 def _from_pandas(column: pd.Series) -> pa.Array:
     if column.dtype == object:
+        if any(issubclass(kind, list | tuple | set | dict | np.ndarray) for kind in set(map(type, column))):
+            return pa.nulls(len(column), pa.list_(pa.string()))  # It is refused for its type.
         # Inference would give every timestamp the first one's zone, and rejects numbers mixed with text.
         column = column.astype("string")
     return _plain_array(pa.array(column, from_pandas=True))

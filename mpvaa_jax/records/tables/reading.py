@@ -1,9 +1,17 @@
 """The options and the running counts that the tables of one data set share."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
+
+import pandas as pd
 
 from mpvaa_jax.config import DataConfig
+from mpvaa_jax.errors import InputError
+
+_MOST_VALUES_SHOWN = 5
+_LONGEST_SHOWN_VALUE = 40
 
 
 @dataclass
@@ -17,6 +25,9 @@ class Reading:
         date_orders: The orders of day and month, `dmy` or `mdy`, that the files read so far prove to be in use.
         zones: The kinds of time seen so far: `local` for one with no zone, and `offset` for one in a zone other
             than UTC.
+        opened: The files that have been read.
+        sought: The names of the tables that the reader has looked for.
+        odd_values: For each message of `note_odd`, how many rows had each value.
     """
 
     options: DataConfig = field(default_factory=DataConfig)
@@ -24,3 +35,58 @@ class Reading:
     rows: Counter[str] = field(default_factory=Counter)
     date_orders: set[str] = field(default_factory=set)
     zones: set[str] = field(default_factory=set)
+    opened: set[Path] = field(default_factory=set)
+    sought: set[str] = field(default_factory=set)
+    odd_values: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+
+    def note_odd(self, message: str, values: pd.Categorical | pd.Series) -> None:
+        """Counts values that were not understood, for one warning at the end of the reading.
+
+        Args:
+            message: The warning, in which `{values}` stands for the commonest of them.
+            values: The value of each such row. It must not be text from a note.
+        """
+        if len(values):
+            counts = pd.Series(values).value_counts()
+            self.odd_values[message].update(counts[counts > 0].to_dict())
+
+    def rules(self, setting: str, example: str) -> dict[str, str]:
+        """Parses a setting whose items have the form `written=meant`.
+
+        Args:
+            setting: Its name in the `data` section.
+            example: A valid item, for the error message.
+
+        Returns:
+            What each written value stands for, both in lower case.
+
+        Raises:
+            InputError: An item has no `=`.
+        """
+        rules = {}
+        for item in getattr(self.options, setting):
+            written, sign, meant = item.lower().rpartition("=")
+            if not sign:
+                raise InputError(f"data.{setting} takes items such as {example}, not {item!r}.")
+            rules[written.strip()] = meant.strip()
+        return rules
+
+
+def commonest(counts: Mapping[str, int]) -> str:
+    """Lists the commonest of some values for a message.
+
+    Args:
+        counts: How many rows have each value.
+
+    Returns:
+        The list in words.
+
+    Examples:
+        >>> commonest({"oz": 2, "stones": 1200})
+        "'stones' (1,200), 'oz' (2)"
+    """
+    ranked = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
+    shown = [f"{value[:_LONGEST_SHOWN_VALUE]!r} ({count:,})" for value, count in ranked[:_MOST_VALUES_SHOWN]]
+    if len(ranked) > len(shown):
+        shown.append(f"and {len(ranked) - len(shown):,} more")
+    return ", ".join(shown)

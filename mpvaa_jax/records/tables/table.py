@@ -1,24 +1,24 @@
-"""The one table layer: finds a table in a folder, and streams it in chunks of typed columns."""
+"""The one table layer: streams a table, wherever it is stored, in chunks of typed columns."""
 
+import functools
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
 import pandas as pd
 
-from mpvaa_jax.errors import InputError, warn
+from mpvaa_jax.errors import InputError
+from mpvaa_jax.records.tables import dates
 from mpvaa_jax.records.tables.chunks import Chunk
+from mpvaa_jax.records.tables.listing import partition_columns, table_files
 from mpvaa_jax.records.tables.parts import Part
 from mpvaa_jax.records.tables.reading import Reading
 
-TABLE_SUFFIX = re.compile(r"\.(?:[ct]sv(?:\.gz)?|parquet)$", re.IGNORECASE)
-"""The ending of a table's file."""
 TableLike: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 """A table as a user gives it: a file, a folder of files, or a DataFrame."""
 _MOST_COLUMNS_SHOWN = 30
-_HIDDEN_PREFIXES = (".", "_")
 
 
 class Table:
@@ -28,6 +28,7 @@ class Table:
         name: What messages and row counts call the table.
         parts: The files or DataFrames that hold its rows, in order.
         reading: What the data set's tables share.
+        root: The folder that holds the files, if the table is one. Its subfolders' names may give columns.
 
     Examples:
         >>> table = Table.of(pd.DataFrame({"Patient ID": ["7.0", "8"], "Weight": ["70,5", "NULL"]}), "weights")
@@ -36,7 +37,11 @@ class Table:
         ['7', '8'] [70.5  nan] [nan nan]
     """
 
-    def __init__(self, name: str, parts: Sequence[Path | pd.DataFrame], reading: Reading) -> None:
+    def __init__(
+        self, name: str, parts: Sequence[Path | pd.DataFrame], reading: Reading, root: Path | None = None
+    ) -> None:
+        self._root = root
+        self._clocks: dict[str, bool] = {}
         self.name = name
         self.parts = parts
         self.reading = reading
@@ -62,10 +67,10 @@ class Table:
         if not isinstance(source, str | os.PathLike):
             raise InputError(f"{name} must be a DataFrame or a path, not {type(source).__name__}.")
         path = Path(source)
-        files = _table_files(path) if path.is_dir() else [path]
+        files = table_files(path) if path.is_dir() else [path]
         if not files or not path.exists():
             raise InputError(f"The {name} file {path} does not exist.")
-        return cls(name, files, reading)
+        return cls(name, files, reading, path if path.is_dir() else None)
 
     def columns(self, expected: Sequence[str]) -> list[str]:
         """Reads the header of the first part.
@@ -79,7 +84,21 @@ class Table:
         Raises:
             InputError: The header cannot be read.
         """
-        return Part(self.name, self.parts[0], expected, self.reading).columns
+        return self._open(self.parts[0], expected).columns
+
+    def headers(self, expected: Sequence[str]) -> list[list[str]]:
+        """Reads the header of every part.
+
+        Args:
+            expected: Column names that help to find a header under title rows.
+
+        Returns:
+            Each part's column names, as `columns` spells them.
+
+        Raises:
+            InputError: A header cannot be read.
+        """
+        return [self._open(source, expected).columns for source in self.parts]
 
     def pick(self, *alternatives: Sequence[str]) -> list[str]:
         """Finds out which of their several names some columns go by here.
@@ -118,11 +137,11 @@ class Table:
         """
         wanted = [*required, *optional]
         for source in self.parts:
-            part = Part(self.name, source, wanted, self.reading)
+            part = self._open(source, wanted)
             _check_columns(part, required, wanted)
             names = [name for name in dict.fromkeys(wanted) if name in part.columns]
             for columns, rows in part.batches(names):
-                chunk = Chunk(part, columns, rows)
+                chunk = Chunk(part, columns, rows, functools.partial(self._shows_clock, wanted))
                 self.reading.rows[self.name] += len(chunk)
                 yield chunk.drop(chunk.blank(), "blank row")
 
@@ -148,6 +167,30 @@ class Table:
         frames = [pd.DataFrame(convert(chunk)) for chunk in self.chunks(required, optional)]
         return pd.concat([_without_categories(frame) for frame in frames], ignore_index=True)
 
+    def _open(self, source: Path | pd.DataFrame, expected: Sequence[str]) -> Part:
+        constants = {}
+        if isinstance(source, Path):
+            self.reading.opened.add(source)
+            constants = partition_columns(source.relative_to(self._root)) if self._root else {}
+        return Part(self.name, source, expected, self.reading, constants)
+
+    def _shows_clock(self, wanted: Sequence[str], name: str) -> bool:
+        """Says whether a column has any time but midnight. The table is searched once, up to the first."""
+        if name not in self._clocks:
+            self._clocks[name] = any(
+                (~dates.is_midnight(times) & ~np.isnan(times)).any() for times in self._times(wanted, name)
+            )
+        return self._clocks[name]
+
+    def _times(self, wanted: Sequence[str], name: str) -> Iterator[np.ndarray]:
+        """Streams one column as times, and counts no row."""
+        for source in self.parts:
+            part = self._open(source, wanted)
+            if name in part.columns:
+                # The other columns may settle the order of day and month.
+                for columns, rows in part.batches([other for other in dict.fromkeys(wanted) if other in part.columns]):
+                    yield Chunk(part, columns, rows, bool).times(name)
+
 
 def _check_columns(part: Part, required: Sequence[str], wanted: Sequence[str]) -> None:
     """Refuses a part that lacks a required column."""
@@ -164,112 +207,3 @@ def _check_columns(part: Part, required: Sequence[str], wanted: Sequence[str]) -
 def _without_categories(frame: pd.DataFrame) -> pd.DataFrame:
     categorical = [name for name in frame if frame[name].dtype == "category"]
     return frame.astype(dict.fromkeys(categorical, "string"))
-
-
-def _table_files(folder: Path) -> list[Path]:
-    """Lists the table files in a folder and its subfolders, apart from hidden ones."""
-    files = []
-    for path in folder.rglob("*"):
-        is_hidden = any(name.startswith(_HIDDEN_PREFIXES) for name in path.relative_to(folder).parts)
-        if not is_hidden and TABLE_SUFFIX.search(path.name) and path.is_file():
-            files.append(path)
-    return sorted(files)
-
-
-def _holds_table(path: Path) -> bool:
-    """Says whether a path is a table's file, or a folder of them."""
-    if path.is_dir():
-        return bool(_table_files(path))
-    return bool(TABLE_SUFFIX.search(path.name))
-
-
-def _entries(folders: Sequence[Path]) -> Iterator[Path]:
-    """Yields what lies directly in each folder."""
-    for folder in folders:
-        yield from folder.iterdir()
-
-
-def _without_unpacked_archives(paths: Sequence[Path]) -> list[Path]:
-    """Leaves out each archive that lies beside its own unpacked file, since the two are one table."""
-    unpacked = {path for path in paths if path.suffix.lower() == ".gz" and path.with_suffix("") in paths}
-    return [path for path in paths if path not in unpacked]
-
-
-class Folder:
-    """A data set's folder.
-
-    Args:
-        path: The folder.
-        reading: What its tables share.
-    """
-
-    def __init__(self, path: Path, reading: Reading) -> None:
-        self.path = path
-        self.reading = reading
-
-    def find(self, name: str, *others: str) -> Table | None:
-        """Looks for a table, whose file or folder may be named in any letter case.
-
-        Args:
-            name: The table's name, in lower case and with no suffix. It may start with a subfolder, as in
-                `hosp/admissions`.
-            *others: Names to try next.
-
-        Returns:
-            The first of these tables that exists, or None.
-
-        Raises:
-            InputError: Two files or folders have the table's name.
-        """
-        for candidate in (name, *others):
-            *subfolders, stem = candidate.split("/")
-            paths = self._paths_named(subfolders, stem)
-            if len(paths) > 1:
-                raise InputError(f"{paths[0]} and {paths[1].name} are both the {stem} table. Remove one.")
-            if paths:
-                return Table.of(paths[0], stem, self.reading)
-        return None
-
-    def find_or_warn(self, name: str) -> Table | None:
-        """Looks for a table of codes that a data set nearly always has, and warns if it is absent.
-
-        Args:
-            name: The table's name, as `find` takes it.
-
-        Returns:
-            The table, or None.
-
-        Raises:
-            InputError: Two files or folders have the table's name.
-        """
-        table = self.find(name)
-        if table is None:
-            warn(f"{self.path} has no {name} table, so the cohort has none of its codes.")
-        return table
-
-    def require(self, name: str, *others: str) -> Table:
-        """Finds a table that the data set must have.
-
-        Args:
-            name: The table's name, as `find` takes it.
-            *others: Names to try next.
-
-        Returns:
-            The first of these tables that exists.
-
-        Raises:
-            InputError: None exists, or two files or folders have the table's name.
-        """
-        table = self.find(name, *others)
-        if table is None:
-            raise InputError(f"{self.path} has no {name} table (.csv, .tsv, either gzipped, or .parquet).")
-        return table
-
-    def _paths_named(self, subfolders: Sequence[str], stem: str) -> list[Path]:
-        """Lists the files and folders that could be the table `stem`, at the end of a chain of subfolders."""
-        folders = [self.path]
-        for subfolder in subfolders:
-            folders = [path for path in _entries(folders) if path.name.lower() == subfolder and path.is_dir()]
-        named = sorted(path for path in _entries(folders) if TABLE_SUFFIX.sub("", path.name).lower() == stem)
-        tables = [path for path in named if _holds_table(path)]
-        return _without_unpacked_archives(tables)

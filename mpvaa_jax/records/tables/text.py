@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jaxtyping import Bool, Int, Shaped
 
-MISSING = ("", "na", "n/a", "#n/a", "nan", "nat", "null", "<na>", "\\n")
+MISSING = ("", ".", "na", "n/a", "#n/a", "nan", "nat", "null", "<na>", "\\n")
 """How programs write a missing value, in lower case."""
 _PADDING = " \t\r\n\u00a0\u200b\ufeff"
 _QUOTED = r'^=?"([^"]*)"$'

@@ -1,4 +1,7 @@
-"""What a MEDS code means, by its prefix. Both `DIAGNOSIS//ICD//9//4280` and `ICD9CM/428.0` are understood."""
+"""What a MEDS code means, by its prefix and by the table that it came from.
+
+MIMIC_IV_MEDS writes codes such as `DIAGNOSIS//ICD//9//4280`. meds_etl writes `ICD9CM/428.0`, with a column `table`.
+"""
 
 import functools
 import re
@@ -7,7 +10,6 @@ from typing import NamedTuple
 
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.codes.keys import KINDS
-from mpvaa_jax.records.units import INCH, POUND
 
 
 class Meaning(NamedTuple):
@@ -16,7 +18,7 @@ class Meaning(NamedTuple):
     role: str
     """A kind of code, or lab, note, event, weight_kg, height_cm, admission, discharge, birth, death, gender or drop."""
     code: str | None = None
-    """The code, the lab item, a measure's unit in kg or cm, a visit's type, a gender, or why the event is dropped."""
+    """The code, the lab item, a measure's unit, a visit's spelled type, a gender, or why the event is dropped."""
     system: str | None = None
     """The coding system, if it is known."""
     name: str | None = None
@@ -32,8 +34,8 @@ class _Rule(NamedTuple):
 
 
 _USER_ROLES = (*KINDS, "lab", "note", "admission", "discharge", "drop")
-# The first match wins.
-_RULES = (
+# In each list the first match wins. These two systems keep their kind in whatever table they are.
+_ICD_RULES = (
     _Rule("DIAGNOSIS//ICD//9//", "diagnosis", "ICD9"),
     _Rule("DIAGNOSIS//ICD//10//", "diagnosis", "ICD10"),
     _Rule("PROCEDURE//ICD//9//", "procedure", "ICD9"),
@@ -43,12 +45,16 @@ _RULES = (
     _Rule("ICD10/", "diagnosis", "ICD10"),
     _Rule("ICD9PROC/", "procedure", "ICD9"),
     _Rule("ICD10PCS/", "procedure", "ICD10"),
+)
+_RULES = (
     _Rule("CPT4/", "procedure", "CPT4"),
     _Rule("SNOMED/", "diagnosis", "SNOMED"),
     _Rule("NDC/", "medication", "NDC"),
     _Rule("RXNORM/", "medication", "RXNORM"),
     _Rule("RXNORM EXTENSION/", "medication", "RXNORM"),
     _Rule("LOINC/", "lab"),
+    _Rule("LAB//SPECIMEN_COLLECTED//", "event"),
+    _Rule("LAB//RESULT//", "lab"),
     _Rule("LAB//", "lab"),
     _Rule("PROCEDURE//START//", "event"),
     _Rule("PROCEDURE//END//", "event"),
@@ -57,47 +63,61 @@ _RULES = (
     _Rule("NOTE", "note"),
     _Rule("HOSPITAL_ADMISSION", "admission"),
     _Rule("HOSPITAL_DISCHARGE", "discharge"),
+    _Rule("MIMIC_IV_LABITEM/", "lab"),
+    _Rule("MIMIC_IV_ADMISSION/", "admission"),
+    _Rule("MIMIC_IV_DISCHARGE_LOCATION/", "discharge"),
 )
-_WHOLE_CODES = {
-    "MEDS_BIRTH": Meaning("birth"),
-    "MEDS_DEATH": Meaning("death"),
-    "WEIGHT (LBS)": Meaning("weight_kg", str(POUND)),
-    "HEIGHT (INCHES)": Meaning("height_cm", str(INCH)),
-    "SUBJECT_WEIGHT_AT_INFUSION//KG": Meaning("weight_kg", "1"),
+_ROLE_OF_TABLE = {
+    **dict.fromkeys(("visit", "visit_occurrence"), "admission"),
+    **dict.fromkeys(("condition", "condition_occurrence"), "diagnosis"),
+    **dict.fromkeys(("procedure", "procedure_occurrence"), "procedure"),
+    **dict.fromkeys(("drug", "drug_exposure"), "medication"),
+    **dict.fromkeys(("measurement", "icu/chartevents"), "lab"),
+    **dict.fromkeys(("person", "observation", "device_exposure", "visit_detail", "specimen"), "event"),
+    "note": "note",
 }
+# The first versions of MEDS had SNOMED's codes for a birth and a death. Its Dead and Patient died say the same.
+_WHOLE_CODES = {
+    **dict.fromkeys(("MEDS_BIRTH", "SNOMED/3950001", "SNOMED/184099003"), Meaning("birth")),
+    **dict.fromkeys(("MEDS_DEATH", "SNOMED/419620001", "SNOMED/419099009", "SNOMED/397709008"), Meaning("death")),
+    "SUBJECT_WEIGHT_AT_INFUSION//KG": Meaning("weight_kg", "kg"),
+}
+_GENDER = re.compile(r"(?:MIMIC_IV_)?(?:GENDER|SEX)/+(?P<letter>M|F)(?:ALE|EMALE)?")
+_MEASURE = re.compile(r"(?:MIMIC_IV_OMR/)?(?P<measure>WEIGHT|HEIGHT) \((?P<unit>.+)\)")
+_MEASURE_ROLES = {"WEIGHT": "weight_kg", "HEIGHT": "height_cm"}
 _NOT_GIVEN = re.compile(r"^not\b|^hold\b|not done$", re.IGNORECASE)
 _SAYS_DEATH = re.compile(r"(?<![A-Z])(?:DEATH|DEAD|DIED|DECEASED|EXPIRED?|MORTALITY|DOD)(?![A-Z])")
-_BILLED_PREFIXES = ("DRG", "HCPCS")
-BILLED = "billed"
-"""The system of the events without a rule that come from billing."""
+NO_RULE = "no rule for prefix"
 _LONGEST_SHOWN_PREFIX = 40
 
 
 @functools.lru_cache(maxsize=4)
-def interpreter(user_rules: tuple[str, ...]) -> Callable[[str], Meaning]:
+def interpreter(user_rules: tuple[str, ...]) -> Callable[[str, str], Meaning]:
     """Makes the function that interprets codes. It remembers each code, since every chunk repeats them.
 
     Args:
         user_rules: `data.meds_prefixes`, each `PREFIX=role` or `PREFIX=role:SYSTEM`. They are tried first.
 
     Returns:
-        A function from a MEDS code to its meaning.
+        A function from a MEDS code, and its source table or an empty string, to its meaning.
 
     Raises:
         InputError: A rule has no prefix, or an unknown role.
 
     Examples:
         >>> interpret = interpreter(("RX//=medication:LOCAL",))
-        >>> interpret("ICD9CM/428.0")
+        >>> interpret("ICD9CM/428.0", "")
         Meaning(role='diagnosis', code='428.0', system='ICD9', name=None)
-        >>> interpret("RX//aspirin")
+        >>> interpret("RX//aspirin", "")
         Meaning(role='medication', code='aspirin', system='LOCAL', name=None)
+        >>> interpret("SNOMED/80146002", "procedure")
+        Meaning(role='procedure', code='80146002', system='SNOMED', name=None)
     """
-    rules = (*map(_parse_rule, user_rules), *_RULES)
+    rules = (*map(_parse_rule, user_rules), *_ICD_RULES)
 
     @functools.cache
-    def interpret(code: str) -> Meaning:
-        return _interpret(code, rules)
+    def interpret(code: str, table: str) -> Meaning:
+        return _interpret(code, table.lower(), rules)
 
     return interpret
 
@@ -113,35 +133,72 @@ def _parse_rule(written: str) -> _Rule:
     return _Rule(prefix.upper(), role, system)
 
 
-def _interpret(code: str, rules: tuple[_Rule, ...]) -> Meaning:
+def _interpret(code: str, table: str, first_rules: tuple[_Rule, ...]) -> Meaning:
+    if not code:
+        return Meaning("drop", "no code")
     upper = code.upper()
-    for rule in rules:
-        if upper.startswith(rule.prefix):
-            return _apply_rule(code, rule)
-    gender = re.fullmatch(r"(?:GENDER|SEX)/+(?P<letter>M|F)(?:ALE|EMALE)?", upper)
+    vocabulary, _, rest = code.partition("/")
+    return (
+        _by_prefix(code, first_rules)
+        or _about_the_patient(upper)
+        or _by_table(code, table)
+        or _by_prefix(code, _RULES)
+        or _by_vocabulary(code, vocabulary.upper(), rest)
+        or _other_event(code, f"{NO_RULE} {vocabulary[:_LONGEST_SHOWN_PREFIX]}")
+    )
+
+
+def _by_prefix(code: str, rules: tuple[_Rule, ...]) -> Meaning | None:
+    upper = code.upper()
+    return next((_apply_rule(code, rule) for rule in rules if upper.startswith(rule.prefix)), None)
+
+
+def _about_the_patient(upper: str) -> Meaning | None:
+    gender = _GENDER.fullmatch(upper)
     if gender:
         return Meaning("gender", gender["letter"])
-    if upper.startswith("MEDICATION//"):
+    measure = _MEASURE.fullmatch(upper)
+    if measure:
+        return Meaning(_MEASURE_ROLES[measure["measure"]], measure["unit"])
+    return _WHOLE_CODES.get(upper) or _WHOLE_CODES.get(upper.partition("//")[0])
+
+
+def _by_table(code: str, table: str) -> Meaning | None:
+    """Interprets `vocabulary/code`. One vocabulary, such as SNOMED, serves tables of many kinds."""
+    role = _ROLE_OF_TABLE.get(table)
+    vocabulary, _, rest = code.partition("/")
+    vocabulary = vocabulary.upper().removesuffix(" EXTENSION")
+    if role is None or rest.startswith("/"):
+        return None
+    if role == "event":
+        return _other_event(code, f"from the {table} table")
+    if role in KINDS and rest:
+        return Meaning(role, rest, vocabulary)
+    return Meaning(role, rest if vocabulary in ("LOINC", "MIMIC_IV_ITEM") else code)
+
+
+def _by_vocabulary(code: str, vocabulary: str, rest: str) -> Meaning | None:
+    if vocabulary == "VISIT" and not rest.startswith("/"):
+        return Meaning("admission", code)
+    if vocabulary == "MEDICATION" and rest.startswith("/"):
         return _medication(code)
-    if upper in _WHOLE_CODES:
-        return _WHOLE_CODES[upper]
-    prefix, _, _ = code.partition("/")
-    return _other_event(code, prefix[:_LONGEST_SHOWN_PREFIX])
+    if vocabulary == "MIMIC_IV_DRUG" and rest:
+        return Meaning("medication", rest.lower(), "NAME", rest)
+    return None
 
 
-def _other_event(code: str, prefix: str) -> Meaning:
+def _other_event(code: str, reason: str) -> Meaning:
     """Keeps an event under its own code, unless that may give away a death."""
     if _SAYS_DEATH.search(code.upper()):
         return Meaning("drop", "names a death")
-    system = BILLED if prefix.upper() in _BILLED_PREFIXES else None
-    return Meaning("event", code, system, f"no rule for prefix {prefix}")
+    return Meaning("event", code, name=reason)
 
 
 def _apply_rule(code: str, rule: _Rule) -> Meaning:
     if rule.role == "drop":
         return Meaning("drop", f"prefix {rule.prefix.strip('/')} is not used")
     if rule.role == "event":
-        return _other_event(code, rule.prefix.strip("/"))
+        return _other_event(code, f"{NO_RULE} {rule.prefix.strip('/')}")
     if rule.role == "admission":
         return Meaning("admission", "inpatient")
     rest = code[len(rule.prefix) :].strip("/") or code
@@ -152,12 +209,18 @@ def _apply_rule(code: str, rule: _Rule) -> Meaning:
 
 
 def _medication(code: str) -> Meaning:
-    """Interprets an order, `MEDICATION//START//drug`, or a dose, `MEDICATION//drug//what happened`."""
-    _, *fields = code.split("//")
+    """Interprets an order, `MEDICATION//START//drug`, or a dose, `MEDICATION//drug//what happened`.
+
+    Either may end in an NDC, which is used if the drug has no name.
+    """
+    _, *fields = (field.strip() for field in code.split("//"))
     is_order = fields[0] in ("START", "STOP") and len(fields) > 1
-    drug = fields[1].strip() if is_order else fields[0].strip()
-    if drug in ("UNK", ""):
+    drug, *details = fields[1:] if is_order else fields
+    has_ndc = bool(details) and details[-1].isdecimal()
+    if drug in ("UNK", "") and not has_ndc:
         return Meaning("drop", "unknown drug")
-    if not is_order and len(fields) > 1 and _NOT_GIVEN.search(fields[-1].strip()):
+    if not is_order and any(_NOT_GIVEN.search(detail) for detail in details):
         return Meaning("drop", "dose not given")
+    if drug in ("UNK", ""):
+        return Meaning("medication", details[-1], "NDC")
     return Meaning("medication", drug.lower(), "NAME", drug)

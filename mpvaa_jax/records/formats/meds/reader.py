@@ -7,22 +7,29 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
+from mpvaa_jax.errors import warn
 from mpvaa_jax.records.base import Records
 from mpvaa_jax.records.builder import Builder
 from mpvaa_jax.records.codes.keys import KINDS, code_keys
 from mpvaa_jax.records.dropped import count_dropped
-from mpvaa_jax.records.formats.meds.meanings import interpreter
+from mpvaa_jax.records.formats.meds.meanings import NO_RULE, interpreter
 from mpvaa_jax.records.formats.meds.stream import RowMeanings, interpreted_chunks, meanings_table
+from mpvaa_jax.records.formats.meds.survey import survey_events
 from mpvaa_jax.records.formats.meds.visits import find_visits
-from mpvaa_jax.records.placing import Events
 from mpvaa_jax.records.splitfile import read_split
 from mpvaa_jax.records.tables import text
-from mpvaa_jax.records.tables.chunks import Chunk
-from mpvaa_jax.records.tables.table import Folder, Table
+from mpvaa_jax.records.tables.chunks import Chunk, When
+from mpvaa_jax.records.tables.dates import is_midnight
+from mpvaa_jax.records.tables.folder import Folder
+from mpvaa_jax.records.tables.reading import commonest
+from mpvaa_jax.records.tables.table import Table
+from mpvaa_jax.records.timing import Events
 
 _EVENT = "event/MEDS/"
 _TWO_NUMBERS = r"^(\d+(?:\.\d+)?) ?/ ?(\d+(?:\.\d+)?)$"
 """A blood pressure, such as 120/80."""
+_MEASURED_ITEMS = {"weight_kg": "29463-7", "height_cm": "8302-2"}
+"""LOINC's codes. Without a unit, such a row stays a lab result."""
 _NO_COLUMN = ""
 """A name that no table has, which reads as missing values."""
 
@@ -51,50 +58,80 @@ def read_folder(folder: Folder) -> Records:
     """
     table = folder.require("data")
     (visit_column,) = table.pick(["hadm_id", "visit_id", "visit_occurrence_id"])
-    visits, has_visit_ids = find_visits(table, visit_column)
+    survey = survey_events(table, visit_column)
     # The second pass counts the same rows again.
     folder.reading.rows.clear()
     folder.reading.dropped.clear()
-    builder = Builder(folder.reading, "visits", visits)
-    for chunk, meanings in interpreted_chunks(table, [visit_column, "numeric_value", "text_value"]):
-        _add_events(builder, chunk, meanings, visit_column if has_visit_ids else _NO_COLUMN)
+    deaths = survey.with_role("death")[["patient_id", "time"]]
+    builder = Builder(folder.reading, "visits", find_visits(survey, folder.reading), deaths)
+    optional = [visit_column, "numeric_value", "text_value", "unit", "note_id"]
+    for chunk, meanings in interpreted_chunks(table, optional):
+        time, is_day = chunk.when("time")
+        is_day = is_day | (meanings.family.isin(survey.dated_families) & is_midnight(time))
+        events = Events(
+            chunk.table,
+            chunk.ids(visit_column if len(survey.extents) else _NO_COLUMN),
+            chunk.ids("subject_id"),
+            When(time, is_day),
+            is_billing=meanings.is_billing,
+            is_summary=meanings.is_summary,
+            may_be_static=True,
+        )
+        _add_events(builder, chunk, meanings, events)
     _add_names(builder, folder.find("metadata/codes"))
     split = folder.find("metadata/subject_splits")
-    return builder.finish("meds", parts=read_split(split) if split else None)
+    records = builder.finish("meds", parts=read_split(split, any_name=True) if split else None)
+    _warn_of_prefixes(records, table.name)
+    return records
 
 
-def _add_events(builder: Builder, chunk: Chunk, meanings: RowMeanings, visit_column: str) -> None:
+def _warn_of_prefixes(records: Records, table: str) -> None:
+    start = f"{table}: {NO_RULE} "
+    counts = {key.removeprefix(start): count for key, count in records.timeline_only.items() if key.startswith(start)}
+    if 2 * sum(counts.values()) > records.rows[table]:
+        warn(
+            f"Most events are read as neither codes, labs nor notes, as their prefixes have no rule: "
+            f"{commonest(counts)}. Give rules, as in data.meds_prefixes=RX//=medication."
+        )
+
+
+def _add_events(builder: Builder, chunk: Chunk, meanings: RowMeanings, events: Events) -> None:
     """Hands each row to the builder as what its role makes it."""
 
-    def with_role(role: str) -> _Selection:
-        return _select(chunk, meanings, np.asarray(meanings.role == role), visit_column)
+    def select(mask: Bool[np.ndarray, " rows"]) -> _Selection:
+        return _Selection(chunk.where(mask), events.take(np.flatnonzero(mask)), meanings.code[mask])
 
     is_dropped = np.asarray(meanings.role == "drop")
     for reason in meanings.code[is_dropped].unique():
         count_dropped(builder.reading, chunk.table, reason, is_dropped & np.asarray(meanings.code == reason))
 
     is_code = meanings.role.isin(KINDS)
-    codes = _select(chunk, meanings, is_code, visit_column)
+    codes = select(is_code)
     builder.add_codes(
         codes.events, meanings.role[is_code], meanings.system[is_code], codes.code, name=meanings.name[is_code]
     )
 
-    labs = with_role("lab")
+    is_lab = np.asarray(meanings.role == "lab")
+    has_unit = ~chunk.text("unit").isna()
+    for measure, item in _MEASURED_ITEMS.items():
+        named = select(np.asarray(meanings.role == measure))
+        builder.measures.add(named.events, measure, _results(named.rows)[0], named.code)
+        is_measured = is_lab & has_unit & meanings.code.isin([item])
+        measured = select(is_measured)
+        builder.measures.add(measured.events, measure, _results(measured.rows)[0], measured.rows.text("unit"))
+        is_lab = is_lab & ~is_measured
+
+    labs = select(is_lab)
     value, words = _results(labs.rows)
-    builder.add_labs(labs.events, labs.code, value, words)
+    builder.add_labs(labs.events, labs.code, value, words, unit=labs.rows.text("unit"))
 
-    for measure in ("weight_kg", "height_cm"):
-        measures = with_role(measure)
-        value, _ = _results(measures.rows)
-        unit = np.asarray(measures.code, float)
-        builder.add_measures(measures.events, measure, value * unit)
-
-    notes = with_role("note")
-    builder.add_notes(notes.events, notes.events.visit_id, notes.rows.strings("text_value"))
+    notes = select(np.asarray(meanings.role == "note"))
+    note_id = notes.rows.ids("note_id") if "note_id" in chunk else notes.events.visit_id
+    builder.add_notes(notes.events, note_id, notes.rows.strings("text_value"))
 
     is_other = np.asarray(meanings.role == "event")
     for reason in meanings.name[is_other].unique():
-        others = _select(chunk, meanings, is_other & np.asarray(meanings.name == reason), visit_column)
+        others = select(is_other & np.asarray(meanings.name == reason))
         _add_other_events(builder, others, reason)
 
 
@@ -114,22 +151,6 @@ def _add_other_events(builder: Builder, others: _Selection, reason: str) -> None
     builder.add_other_events(others.events, [first_key, second_key], [np.where(is_pair, first, value), second], reason)
 
 
-def _select(chunk: Chunk, meanings: RowMeanings, mask: Bool[np.ndarray, " rows"], visit_column: str) -> _Selection:
-    """Takes the masked rows. A diagnosis with a visit id and no admission yet is an outpatient's, and does not wait."""
-    rows = chunk.where(mask)
-    visit_id = rows.ids(visit_column)
-    events = Events(
-        rows.table,
-        visit_id,
-        rows.ids("subject_id"),
-        rows.times("time"),
-        at_discharge=meanings.billed[mask],
-        awaits_admission=~meanings.is_diagnosis[mask] | visit_id.isna(),
-        may_be_static=True,
-    )
-    return _Selection(rows, events, meanings.code[mask])
-
-
 def _results(rows: Chunk) -> tuple[Float[np.ndarray, " rows"], pd.Categorical]:
     """Gives each row's number, and its text where it has no `numeric_value`. Some pipelines leave a number there."""
     value = rows.numbers("numeric_value")
@@ -145,12 +166,14 @@ def _add_names(builder: Builder, table: Table | None) -> None:
         return
     interpret = interpreter(builder.reading.options.meds_prefixes)
     for chunk in table.chunks(["code", "description"]):
-        meanings = meanings_table(interpret(str(code)) for code in chunk.text("code"))
-        keys = code_keys(meanings.role, meanings.system, meanings.code)
-        keys = keys.mask(meanings.role == "lab", "lab/" + meanings.code)
-        keys = keys.mask(meanings.role == "event", _EVENT + meanings.code)
-        descriptions = pd.Series(chunk.text("description")).astype("string")
-        builder.add_names(keys, descriptions.map(_first_line, na_action="ignore"))
+        descriptions = pd.Series(chunk.text("description")).astype("string").map(_first_line, na_action="ignore")
+        # This table does not say which source a code is from, so it is named as each kind that it could be.
+        for source in ("", "procedure", "drug_exposure", "measurement", "observation"):
+            meanings = meanings_table(interpret(str(code), source) for code in chunk.text("code"))
+            keys = code_keys(meanings.role, meanings.system, meanings.code)
+            keys = keys.mask(meanings.role == "lab", "lab/" + meanings.code)
+            keys = keys.mask(meanings.role == "event", _EVENT + meanings.code)
+            builder.add_names(keys, descriptions)
 
 
 def _first_line(description: str) -> str:

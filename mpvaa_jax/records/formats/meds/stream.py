@@ -1,6 +1,5 @@
 """Streams MEDS events together with what their codes mean."""
 
-import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -8,32 +7,29 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from mpvaa_jax.records.formats.meds.meanings import BILLED, Meaning, interpreter
+from mpvaa_jax.arrays import pair_keys, split_pair_keys
+from mpvaa_jax.records.formats.meds.meanings import Meaning, interpreter
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.chunks import Chunk
 from mpvaa_jax.records.tables.table import Table
+from mpvaa_jax.records.timing import BILLING_SYSTEMS
 
-_BILLING_SYSTEMS = ["ICD9", "ICD10", BILLED]
+_FROM_BILLING = rf"^(?:PROCEDURE//)?{BILLING_SYSTEMS}(?:/|$)"
+_DISCHARGE_SUMMARY = r"^NOTE.*DISCHARGE|^LOINC/18842-5$"
 
 
 @dataclass(frozen=True)
 class RowMeanings:
-    """The fields of `Meaning` for each row of a chunk, each [rows]."""
+    """The fields of `Meaning` for each row of a chunk, and what else its code tells. Each is [rows]."""
 
     role: pd.Categorical
     code: pd.Categorical
     system: pd.Categorical
     name: pd.Categorical
-
-    @functools.cached_property
-    def is_diagnosis(self) -> Bool[np.ndarray, " rows"]:
-        """Which rows are diagnoses, [rows]."""
-        return np.asarray(self.role == "diagnosis")
-
-    @functools.cached_property
-    def billed(self) -> Bool[np.ndarray, " rows"]:
-        """Which rows come from billing, and so are not known before discharge, [rows]."""
-        return self.is_diagnosis | self.system.isin(_BILLING_SYSTEMS)
+    family: pd.Categorical
+    """The code's prefix and its table. Rows of one family come from one source, which has a clock or only dates."""
+    is_billing: Bool[np.ndarray, " rows"]
+    is_summary: Bool[np.ndarray, " rows"]
 
 
 def meanings_table(meanings: Iterable[Meaning]) -> pd.DataFrame:
@@ -62,8 +58,15 @@ def interpreted_chunks(table: Table, optional: list[str]) -> Iterator[tuple[Chun
         InputError: A column is missing, or `data.meds_prefixes` is malformed.
     """
     interpret = interpreter(table.reading.options.meds_prefixes)
-    for chunk in table.chunks(["subject_id", "time", "code"], optional):
+    for chunk in table.chunks(["subject_id", "time", "code"], [*optional, "table"]):
         code = chunk.text("code")
-        distinct = meanings_table(map(interpret, code.categories))
-        by_row = {field: text.categorical(code.codes, distinct[field]) for field in Meaning._fields}
-        yield chunk, RowMeanings(**by_row)
+        source = chunk.text("table")
+        pair, pairs = pd.factorize(pair_keys(code.codes.astype(np.int32) + 1, source.codes.astype(np.int32) + 1))
+        code_places, source_places = split_pair_keys(pairs)
+        codes = np.append("", code.categories.to_numpy(object))[code_places]
+        sources = np.append("", source.categories.to_numpy(object))[source_places]
+        distinct = meanings_table(map(interpret, codes, sources))
+        distinct["family"] = [f"{name.partition('/')[0]} {table}" for name, table in zip(codes, sources, strict=True)]
+        by_row = {field: text.categorical(pair, distinct[field]) for field in distinct}
+        is_billing = text.matches(code, _FROM_BILLING)
+        yield chunk, RowMeanings(**by_row, is_billing=is_billing, is_summary=text.matches(code, _DISCHARGE_SUMMARY))

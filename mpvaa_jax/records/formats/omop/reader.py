@@ -10,13 +10,16 @@ from jaxtyping import Float
 
 from mpvaa_jax.records.base import Records
 from mpvaa_jax.records.builder import Builder
+from mpvaa_jax.records.formats.omop import concepts
 from mpvaa_jax.records.notes.concepts import with_character_spans
-from mpvaa_jax.records.placing import Events
 from mpvaa_jax.records.tables import dates, text
-from mpvaa_jax.records.tables.chunks import Chunk
-from mpvaa_jax.records.tables.table import Folder, Table
-from mpvaa_jax.records.units import INCH, POUND
-from mpvaa_jax.records.visits import join_patients
+from mpvaa_jax.records.tables.chunks import Chunk, When
+from mpvaa_jax.records.tables.folder import Folder
+from mpvaa_jax.records.tables.reading import Reading
+from mpvaa_jax.records.tables.table import Table
+from mpvaa_jax.records.timing import Events
+from mpvaa_jax.records.visit_types import visit_types
+from mpvaa_jax.records.visits import LAST_SECOND_OF_DAY, join_patients
 
 
 class _CodeTable(NamedTuple):
@@ -35,18 +38,6 @@ _CODE_TABLES = (
     _CodeTable("procedure_occurrence", "procedure", "procedure", "procedure"),
     _CodeTable("drug_exposure", "medication", "drug", "drug_exposure_start"),
 )
-# The numbers below are OMOP's concept ids.
-_NO_CONCEPT = "0"
-_VISIT_TYPES = {
-    **dict.fromkeys(("9201", "262", "8717"), "inpatient"),
-    **dict.fromkeys(("9203", "8870"), "emergency"),
-    **dict.fromkeys(("9202", "38004207", "8883", "581385", "8756"), "outpatient"),
-}
-_GENDERS = {"8507": "M", "8532": "F"}
-_MEASURES = {"3025315": "weight_kg", "3036277": "height_cm"}
-_UNITS = {"8739": POUND, "8504": 0.001, "9330": INCH, "9546": 100.0}
-"""The pound, the gram, the inch and the metre. Any other unit is taken for the kilogram or the centimetre."""
-_BILLING_TYPES = ["32821", "32810"]
 
 
 def read_folder(folder: Folder) -> Records:
@@ -73,21 +64,41 @@ def read_folder(folder: Folder) -> Records:
 
 def _nonzero_ids(chunk: Chunk, column: str) -> pd.Categorical:
     """Reads ids in which 0 stands for a missing one."""
-    return text.relabel(chunk.ids(column), lambda ids: ids.mask(ids == _NO_CONCEPT))
+    return text.relabel(chunk.ids(column), lambda ids: ids.mask(ids == concepts.NO_CONCEPT))
 
 
-def _times(chunk: Chunk, stem: str, *, end_of_day: bool = False) -> Float[np.ndarray, " rows"]:
-    """Reads `<stem>_datetime`, and where it is missing, the first or the last second of `<stem>_date`."""
-    exact = chunk.times(f"{stem}_datetime")
-    if not np.isnan(exact).any():
+def _when(chunk: Chunk, stem: str) -> When:
+    """Reads `<stem>_datetime`, and where it is missing, `<stem>_date`."""
+    exact = chunk.when(f"{stem}_datetime")
+    is_missing = np.isnan(exact.time)
+    if not is_missing.any():
         return exact
-    time_of_day = dates.DAY - 1 if end_of_day else 0.0
-    return np.where(np.isnan(exact), chunk.times(f"{stem}_date") + time_of_day, exact)
+    day = chunk.when(f"{stem}_date")
+    return When(np.where(is_missing, day.time, exact.time), np.where(is_missing, day.is_day, exact.is_day))
 
 
-def _events(chunk: Chunk, time_stem: str) -> Events:
-    visit_id = _nonzero_ids(chunk, "visit_occurrence_id")
-    return Events(chunk.table, visit_id, chunk.ids("person_id"), _times(chunk, time_stem))
+def _events(chunk: Chunk, stem: str, time_stem: str, reading: Reading) -> Events:
+    """Says what the rows are, by their type concept. A procedure of an unknown type may well be from a claim."""
+    types = _nonzero_ids(chunk, f"{stem}_type_concept_id")
+    billing_types = concepts.BILLING_TYPES.union(reading.options.billing_types)
+    is_billing = types.isin(billing_types)
+    is_unknown = ~types.isin(concepts.KNOWN_TYPES | billing_types) & ~types.isna()
+    if stem != "condition" and chunk.table not in reading.options.trusted_times:
+        is_billing |= is_unknown & (stem == "procedure")
+        message = (
+            f"These type concepts of {chunk.table} are not known: {{values}}. Their rows are known "
+            f"{'at discharge' if stem == 'procedure' else 'at their own time'}. "
+            f"List them in data.billing_types, or set data.trusted_times={chunk.table}."
+        )
+        reading.note_odd(message, types[is_unknown])
+    return Events(
+        chunk.table,
+        _nonzero_ids(chunk, "visit_occurrence_id"),
+        chunk.ids("person_id"),
+        _when(chunk, time_stem),
+        is_billing=is_billing,
+        is_summary=types.isin(concepts.SUMMARY_TYPES),
+    )
 
 
 def _event_chunks(
@@ -116,9 +127,7 @@ def _start_builder(folder: Folder) -> Builder:
     # A guessed day of birth can fall after a newborn's first visits.
     visits["age"] = age.mask(age.between(-1, 0), 0)
     deaths = folder.find("death")
-    if deaths:
-        visits["died"] = _died_by_discharge(visits, deaths)
-    return Builder(folder.reading, table.name, visits)
+    return Builder(folder.reading, table.name, visits, _read_deaths(deaths) if deaths else None)
 
 
 def _read_patients(table: Table) -> pd.DataFrame:
@@ -127,9 +136,12 @@ def _read_patients(table: Table) -> pd.DataFrame:
         # A birth known only by its year is put in the middle of it.
         birthday = pd.to_datetime(birth.fillna({"month": 7, "day": 1}), errors="coerce")
         exact = chunk.times("birth_datetime")
+        gender = chunk.ids("gender_concept_id")
+        message = "These gender concepts are read as unknown: {values}. Map them to 8507 or 8532 in the person table."
+        table.reading.note_odd(message, gender[~gender.isin(list(concepts.GENDERS)) & ~gender.isna()])
         return {
             "patient_id": chunk.required_ids("person_id"),
-            "gender": text.relabel(chunk.ids("gender_concept_id"), lambda ids: ids.map(_GENDERS)),
+            "gender": text.relabel(gender, lambda ids: ids.map(concepts.GENDERS)),
             "born": np.where(np.isnan(exact), dates.seconds(birthday), exact),
         }
 
@@ -139,14 +151,22 @@ def _read_patients(table: Table) -> pd.DataFrame:
 
 def _read_visits(table: Table) -> pd.DataFrame:
     def convert(chunk: Chunk) -> dict[str, object]:
-        start = _times(chunk, "visit_start")
-        has_ends = "visit_end_date" in chunk or "visit_end_datetime" in chunk
+        start = _when(chunk, "visit_start").time
+        exact_end = chunk.when("visit_end_datetime")
+        end = exact_end.time
+        if "visit_end_date" not in chunk and "visit_end_datetime" not in chunk:
+            end = start
+        elif np.isnan(end).any():
+            end = np.where(np.isnan(end), chunk.times("visit_end_date") + LAST_SECOND_OF_DAY, end)
+        concept = _nonzero_ids(chunk, "visit_concept_id")
         return {
             "patient_id": chunk.required_ids("person_id"),
             "visit_id": chunk.required_ids("visit_occurrence_id"),
             "start": start,
-            "end": _times(chunk, "visit_end", end_of_day=True) if has_ends else start,
-            "type": text.relabel(chunk.ids("visit_concept_id"), lambda ids: ids.map(_VISIT_TYPES)),
+            "end": end,
+            "end_is_day": exact_end.is_day,
+            "type": visit_types(concept, table.reading),
+            "written_type": concept,
         }
 
     (start_column,) = table.pick(["visit_start_date", "visit_start_datetime"])
@@ -154,16 +174,11 @@ def _read_visits(table: Table) -> pd.DataFrame:
     return table.frame(convert, ["person_id", "visit_occurrence_id", start_column], optional)
 
 
-def _died_by_discharge(visits: pd.DataFrame, table: Table) -> pd.Series:
-    """Says for each visit whether its patient died on or before its last day."""
-
+def _read_deaths(table: Table) -> pd.DataFrame:
     def convert(chunk: Chunk) -> dict[str, object]:
-        return {"patient_id": chunk.ids("person_id"), "time": _times(chunk, "death")}
+        return {"patient_id": chunk.ids("person_id"), "time": _when(chunk, "death").time}
 
-    deaths = table.frame(convert, ["person_id"], ["death_date", "death_datetime"])
-    death_time = visits.patient_id.map(deaths.groupby("patient_id").time.min()).astype(float)
-    discharge_time = visits.end.fillna(visits.start)
-    return death_time // dates.DAY <= discharge_time // dates.DAY
+    return table.frame(convert, ["person_id"], ["death_date", "death_datetime"])
 
 
 def _add_codes(builder: Builder, table: Table | None, code_table: _CodeTable) -> None:
@@ -176,13 +191,7 @@ def _add_codes(builder: Builder, table: Table | None, code_table: _CodeTable) ->
         mapped = ~concept.isna()
         system = text.categorical(np.where(mapped, 0, -1), ["OMOP"])  # A source value's system is not known.
         code = text.choose(mapped, concept, source)
-        events = _events(chunk, time_stem)
-        if kind == "diagnosis":
-            # A condition's date is its onset, which is often set to the admission when it is billed later.
-            billed = np.ones(len(chunk), bool)
-        else:
-            billed = chunk.ids(f"{stem}_type_concept_id").isin(_BILLING_TYPES)
-        builder.add_codes(dataclasses.replace(events, at_discharge=billed), kind, system, code, source=source)
+        builder.add_codes(_events(chunk, stem, time_stem, builder.reading), kind, system, code, source=source)
 
 
 def _add_measurements(builder: Builder, table: Table | None) -> None:
@@ -195,37 +204,63 @@ def _add_measurements(builder: Builder, table: Table | None) -> None:
         "range_high",
         "measurement_source_value",
         "unit_concept_id",
+        "unit_source_value",
+        "operator_concept_id",
     ]
     for chunk in _event_chunks(table, "measurement", "measurement", ["measurement_concept_id"], optional):
         concept_ids = chunk.ids("measurement_concept_id")
-        for concept_id, measure in _MEASURES.items():
+        for concept_id, measure in concepts.MEASURES.items():
             _add_measures(builder, chunk.where(np.asarray(concept_ids == concept_id)), measure)
-        chunk = chunk.where(~concept_ids.isin(list(_MEASURES)))
+        chunk = chunk.where(~concept_ids.isin(list(concepts.MEASURES)))
         _add_labs(builder, chunk)
 
 
+def _units(chunk: Chunk) -> pd.Categorical:
+    """Gives each row's unit as a concept, or as the source wrote it if it has none."""
+    concept = _nonzero_ids(chunk, "unit_concept_id")
+    return text.choose(concept.isna(), chunk.text("unit_source_value"), concept)
+
+
 def _add_measures(builder: Builder, chunk: Chunk, measure: str) -> None:
-    unit_ids = pd.Series(chunk.ids("unit_concept_id")).astype(object)
-    unit = unit_ids.map(_UNITS).fillna(1).to_numpy(float)
-    builder.add_measures(_events(chunk, "measurement"), measure, chunk.numbers("value_as_number") * unit)
+    events = _events(chunk, "measurement", "measurement", builder.reading)
+    builder.measures.add(events, measure, chunk.numbers("value_as_number"), _units(chunk))
 
 
 def _add_labs(builder: Builder, chunk: Chunk) -> None:
     item = _nonzero_ids(chunk, "measurement_concept_id")
     result = _nonzero_ids(chunk, "value_as_concept_id")
+    words = text.choose(~result.isna(), result, chunk.text("value_source_value"))
+    value = chunk.numbers("value_as_number")
+    bounds = _bounds(chunk, value, builder.reading)
     builder.add_labs(
-        _events(chunk, "measurement"),
+        _events(chunk, "measurement", "measurement", builder.reading),
         item=text.choose(~item.isna(), item, chunk.text("measurement_source_value")),
-        value=chunk.numbers("value_as_number"),
-        words=text.choose(~result.isna(), result, chunk.text("value_source_value")),
-        low=chunk.numbers("range_low"),
-        high=chunk.numbers("range_high"),
+        value=np.where(bounds.isna(), value, np.nan),
+        words=text.choose(bounds.isna(), words, bounds),
+        low=chunk.bounds("range_low"),
+        high=chunk.bounds("range_high"),
+        unit=_units(chunk),
     )
+
+
+def _bounds(chunk: Chunk, value: Float[np.ndarray, " rows"], reading: Reading) -> pd.Categorical:
+    """Spells each result that has an operator as the other formats do, such as >6. The rest are missing."""
+    operator = _nonzero_ids(chunk, "operator_concept_id")
+    is_unknown = ~operator.isin([concepts.EQUALS, *concepts.OPERATORS]) & ~operator.isna()
+    message = "These operator concepts are not known, and are read as =: {values}. Map them in the measurement table."
+    reading.note_odd(message, operator[is_unknown])
+    rows = np.flatnonzero(operator.isin(list(concepts.OPERATORS)) & ~np.isnan(value))
+    numbers = [np.format_float_positional(number, trim="-") for number in value[rows]]
+    spelled = [concepts.OPERATORS[sign] + number for sign, number in zip(operator[rows], numbers, strict=True)]
+    place = np.full(len(value), -1)
+    place[rows] = np.arange(len(rows))
+    return text.categorical(place, spelled)
 
 
 def _add_notes(builder: Builder, table: Table | None) -> None:
     for chunk in _event_chunks(table, "note", "note", ["note_text"], ["note_id"]):
-        builder.add_notes(_events(chunk, "note"), chunk.ids("note_id"), chunk.strings("note_text"))
+        events = _events(chunk, "note", "note", builder.reading)
+        builder.add_notes(events, chunk.ids("note_id"), chunk.strings("note_text"))
 
 
 def _with_annotations(records: Records, table: Table | None) -> Records:
