@@ -107,6 +107,13 @@ def test_bounds_and_sas_missing_values_are_read(tmp_path):
     assert (cohort.labs.level.tolist(), cohort.dropped) == ([1, 2, 0], {"labs: no item or value": 1})
 
 
+def test_values_as_other_programs_print_them(tmp_path):
+    visits = "patient_id,visit_id,start,weight_kg,died\n1,1,1,inf,1.0E+00\n"
+    cohort = read_files(tmp_path, visits=visits, labs="visit_id,item,value\n1,base\xa0excess,1\n1,Base excess,2\n")
+    assert (cohort.visits.died[0], set(cohort.labs.item)) == (True, {"base excess"})
+    assert cohort.dropped == {"visits: impossible weight_kg (the value only)": 1}
+
+
 def times_of(*values):
     (chunk,) = Table.of(pd.DataFrame({"time": values}), "times").chunks(["time"])
     return chunk.times("time")

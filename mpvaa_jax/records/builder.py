@@ -148,8 +148,9 @@ class Builder:
         """
         pairs = pd.DataFrame({"key": keys, "name": names}).drop_duplicates().dropna()
         for key, name in zip(pairs.key, pairs["name"], strict=True):
+            name = name.replace("\xa0", " ")
             if key.startswith("lab/"):
-                key = key.lower()
+                key = key.lower().replace("\xa0", " ")
             self._names[key] = min(name, self._names.get(key, name))
 
     def add_labs(
@@ -173,7 +174,7 @@ class Builder:
             high: Its upper end, or NaN, [rows]. The range is used only if both arrays are given.
             unit: The result's unit, if the table says, [rows].
         """
-        item = text.relabel(item, lambda items: items.str.lower())
+        item = text.relabel(item, lambda items: items.str.lower().str.replace("\xa0", " "))
         if unit is not None and not unit.isna().all():
             item = self._lab_units.items(item, unit)
         numeric = ~np.isnan(value)

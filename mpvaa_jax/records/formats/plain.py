@@ -98,8 +98,8 @@ def _start_builder(table: Table) -> Builder:
             "written_type": chunk.ids("type"),
             "died": chunk.flags("died"),
             "age": _ages(chunk),
-            "weight_kg": chunk.numbers("weight_kg"),
-            "height_cm": chunk.numbers("height_cm"),
+            "weight_kg": _measures(chunk, "weight_kg"),
+            "height_cm": _measures(chunk, "height_cm"),
         }
 
     visits = table.frame(convert, _VISIT_COLUMNS, _OPTIONAL_VISIT_COLUMNS)
@@ -113,6 +113,11 @@ def _ages(chunk: Chunk) -> Float[np.ndarray, " rows"]:
     """Reads ages, with 90+ and >89 both as 90, and <1 as 0."""
     age = chunk.text("age")
     return chunk.bounds("age") + text.matches(age, "^>[^=]") - text.matches(age, "^<[^=]")
+
+
+def _measures(chunk: Chunk, column: str) -> Float[np.ndarray, " rows"]:
+    """Keeps an infinite value, so that it is counted as impossible and not taken for a missing one."""
+    return np.where(text.matches(chunk.text(column), "^[-+]?inf"), np.inf, chunk.numbers(column))
 
 
 def _when(chunk: Chunk, column: str, *, dated: bool) -> When:

@@ -1,24 +1,21 @@
-"""Some rows of a table, read as ids, text, numbers, flags or times. Errors name the file, row and column."""
+"""Reads the columns of some rows as numbers, flags or times. `rows.py` reads them as text and ids."""
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 from jaxtyping import Bool, Float, Int
 
-from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.tables import dates, text
 from mpvaa_jax.records.tables.conventions import possible_date_orders, possible_decimal_marks
 from mpvaa_jax.records.tables.delimited import Columns
 from mpvaa_jax.records.tables.numbers import cast_numbers, parse_flags, parse_numbers, without_comparison
 from mpvaa_jax.records.tables.parts import Part
+from mpvaa_jax.records.tables.rows import Rows
 
-_LONGEST_SHOWN_VALUE = 40
-_SCIENTIFIC_NOTATION = r"^-?\d(?:[.,]\d+e\+?|e\+)\d+$"
-_ZERO_FRACTION = r"^(-?\d+)(?:\.0+|,00?)$"
 _WRITTEN_CLOCK = r"\d:\d\d|000000$"
 _NO_DATE = (
     "is not a date with a day, a month and a four-digit year. For other spellings set data.date_format "
@@ -46,7 +43,7 @@ class When(NamedTuple):
         return When(self.time[rows], self.is_day[rows])
 
 
-class Chunk:
+class Chunk(Rows):
     """Some rows of a table, whose columns are given a type when they are asked for.
 
     A column that the table lacks reads as missing values, and `name in chunk` says whether it is there.
@@ -61,174 +58,8 @@ class Chunk:
     def __init__(
         self, part: Part, columns: Columns, rows: Int[np.ndarray, " rows"], shows_clock: Callable[[str], bool]
     ) -> None:
+        super().__init__(part, columns, rows)
         self._shows_clock = shows_clock
-        self._part = part
-        self._columns = columns
-        self._rows = rows
-        self._reading = part.reading
-        self._options = part.reading.options
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._columns
-
-    @property
-    def table(self) -> str:
-        """The name of the table."""
-        return self._part.table_name
-
-    def where(self, mask: Bool[np.ndarray, " rows"]) -> "Chunk":
-        """Selects rows, and does not count the others as left out.
-
-        Args:
-            mask: Which rows to keep, [rows].
-
-        Returns:
-            Those rows.
-        """
-        if mask.all():
-            return self
-        keep = pa.array(mask)
-        columns = {name: column.filter(keep) for name, column in self._columns.items()}
-        return Chunk(self._part, columns, self._rows[mask], self._shows_clock)
-
-    def drop(self, mask: Bool[np.ndarray, " rows"], reason: str) -> "Chunk":
-        """Leaves rows out, and counts them for the user.
-
-        Args:
-            mask: Which rows to leave out, [rows].
-            reason: What they are counted under, such as "blank row".
-
-        Returns:
-            The other rows.
-        """
-        if mask.any():
-            self._reading.dropped[f"{self.table}: {reason}"] += int(mask.sum())
-        return self.where(~mask)
-
-    def blank(self) -> Bool[np.ndarray, " rows"]:
-        """Finds the blank rows.
-
-        Returns:
-            Which rows have no value in any column that was read, [rows].
-        """
-        columns = self._columns.values()
-        if any(column.null_count == 0 for column in columns):
-            return np.zeros(len(self), bool)
-        is_null = [column.is_null().to_numpy(zero_copy_only=False) for column in columns]
-        return np.all(is_null, axis=0)
-
-    def fail(self, name: str, mask: Bool[np.ndarray, " rows"], problem: str) -> NoReturn:
-        """Refuses the table because of its first bad value.
-
-        Args:
-            name: The column.
-            mask: Which rows are bad, [rows].
-            problem: The end of a sentence that starts with the value, such as "is not a number."
-
-        Raises:
-            InputError: Always.
-        """
-        first_bad = int(np.argmax(mask))
-        cell = self._column(name)[first_bad].as_py()
-        value = "" if cell is None else str(cell)
-        # A long value in the wrong column may be a note.
-        shown = repr(value) if len(value) <= _LONGEST_SHOWN_VALUE else f"a value of {len(value)} characters"
-        raise InputError(f"{self._part.label}, data row {self._rows[first_bad]}, column {name}: {shown} {problem}")
-
-    def strings(self, name: str) -> pa.Array:
-        """Reads long text, such as notes, without trimming it or looking for repeats.
-
-        Args:
-            name: The column.
-
-        Returns:
-            Its values as Arrow strings.
-        """
-        return text.as_strings(self._column(name))
-
-    def text(self, name: str, only: Bool[np.ndarray, " rows"] | None = None) -> pd.Categorical:
-        """Reads short text.
-
-        Args:
-            name: The column.
-            only: Which rows to read, [rows]. The others are not looked at, and are missing. By default all are read.
-
-        Returns:
-            The trimmed values. Empty cells are missing.
-        """
-        if name not in self:
-            return text.constant(None, len(self))
-        strings = self.strings(name)
-        if only is None:
-            return text.from_arrow(strings)
-        selected = text.from_arrow(strings.filter(pa.array(only)))
-        codes = np.full(len(self), -1, selected.codes.dtype)
-        codes[only] = selected.codes
-        return pd.Categorical.from_codes(codes, dtype=selected.dtype, validate=False)
-
-    def codes(self, name: str) -> pd.Categorical:
-        """Reads codes, in which every character counts.
-
-        Args:
-            name: The column.
-
-        Returns:
-            Text in which NULL and its like are missing. A column that is stored as floats is written as integers.
-
-        Raises:
-            InputError: A value has lost digits, by being stored as a float or in scientific notation.
-        """
-        if pa.types.is_floating(self._column(name).type):
-            return self._floats_as_codes(name)
-        values = self.text(name)
-        if _all_digits(values):
-            return values
-        mangled = text.matches(values, _SCIENTIFIC_NOTATION)
-        if mangled.any() and not self._options.literal_ids:
-            self.fail(
-                name,
-                mangled,
-                "was turned into scientific notation, probably by a spreadsheet, and has lost digits. Export "
-                "the column as text, or set data.literal_ids=true if the value really is spelled so.",
-            )
-        return text.relabel(values, text.without_missing)
-
-    def ids(self, name: str) -> pd.Categorical:
-        """Reads ids. They are read as codes are, and 142345.0 is 142345 unless `data.literal_ids` is set.
-
-        Args:
-            name: The column.
-
-        Returns:
-            The ids, as text.
-
-        Raises:
-            InputError: A value has lost digits.
-        """
-        values = self.codes(name)
-        if self._options.literal_ids or _all_digits(values):
-            return values
-        return text.relabel(values, lambda ids: ids.str.replace(_ZERO_FRACTION, r"\1", regex=True))
-
-    def required_ids(self, name: str) -> pd.Categorical:
-        """Reads ids that every row must have.
-
-        Args:
-            name: The column.
-
-        Returns:
-            The ids, as text.
-
-        Raises:
-            InputError: A value is missing or has lost digits.
-        """
-        values = self.ids(name)
-        if values.isna().any():
-            self.fail(name, values.isna(), "is missing, and every row needs one.")
-        return values
 
     def flags(self, name: str) -> Float[np.ndarray, " rows"]:
         """Reads values that are true or false.
@@ -360,21 +191,6 @@ class Chunk:
                 return times
         return self._parsed(name, functools.partial(self._parse_dates, name), _NO_DATE)
 
-    def _column(self, name: str) -> pa.Array:
-        """Gives a column as it is stored, or nulls if the table lacks it."""
-        return self._columns[name] if name in self else pa.nulls(len(self))
-
-    def _floats_as_codes(self, name: str) -> pd.Categorical:
-        """Writes a column of floats as integers, and refuses it if that may not give the original digits."""
-        values = self._columns[name].to_numpy(zero_copy_only=False)
-        exact_below = 2.0 ** (np.finfo(values.dtype).nmant + 1)
-        has_fraction = ~np.isnan(values) & (values != np.round(values))
-        lossy = has_fraction | (np.abs(values) >= exact_below)
-        if lossy.any():
-            self.fail(name, lossy, "is stored as a float, which loses digits. Load the column as text.")
-        strings = pa.array(values, from_pandas=True).cast(pa.int64()).cast(pa.string())
-        return text.from_arrow(strings)
-
     def _has_face_value(self, column: pa.Array) -> bool:
         """Says whether 1.234 can be taken at face value, which it cannot where commas may be decimal marks."""
         if pa.types.is_boolean(column.type):
@@ -419,7 +235,3 @@ class Chunk:
             problem = f"is ambiguous: day or month may come first, and {cause}. Set data.date_order to dmy or mdy."
             self.fail(name, is_example, problem)
         return next(iter(orders))
-
-
-def _all_digits(column: pd.Categorical) -> bool:
-    return bool(text.labels(column).str.isdecimal().all())

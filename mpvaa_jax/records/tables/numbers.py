@@ -12,9 +12,7 @@ _GROUPED = r"[-+]?[1-9]\d{{0,2}}(?:\{group}\d{{3}})+(?:\{mark}\d*)?"
 _PLAIN = r"[-+]?(?:\d+\{mark}?\d*|\{mark}\d+)(?:[eE][-+]?\d+)?"
 _SPACED_THOUSANDS = r"(\d)[ '’\xa0" + "\N{NARROW NO-BREAK SPACE}" + r"](\d{3})"
 """Digits that a space or an apostrophe parts, as in 1 234 and 1'234."""
-_TRUE = ("1", "1.0", "1,0", "1.00", "true", "t", "yes", "y")
-_FALSE = ("0", "0.0", "0,0", "0.00", "false", "f", "no", "n")
-_FLAG_VALUES = dict.fromkeys(_TRUE, 1.0) | dict.fromkeys(_FALSE, 0.0)
+_FLAG_WORDS = dict.fromkeys(("true", "t", "yes", "y"), 1.0) | dict.fromkeys(("false", "f", "no", "n"), 0.0)
 
 
 def cast_numbers(column: pa.Array) -> Float[np.ndarray, " rows"] | None:
@@ -97,7 +95,8 @@ def parse_flags(text: pd.Series) -> Float[np.ndarray, " values"]:
     Returns:
         1 for true, 0 for false, and NaN for anything else, [values].
     """
-    return text.str.lower().map(_FLAG_VALUES).to_numpy(float)
+    number = _read(text.str.replace(",", "."), mark=".")
+    return np.where(np.isin(number, (0, 1)), number, text.str.lower().map(_FLAG_WORDS).to_numpy(float))
 
 
 def _read(text: pd.Series, mark: str) -> Float[np.ndarray, " values"]:
