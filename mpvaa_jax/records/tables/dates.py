@@ -27,12 +27,15 @@ _REMEMBERED_VALUES = 1 << 17
 
 _DAY_AND_MONTH = r"^(\d{1,2})[-/. ] ?(\d{1,2})[-/. ] ?(\d{4})"
 """A date such as 03/04/2020, in which either the day or the month may come first."""
-_NO_SUCH_MONTH = r"\d{4}\D?(?:1[3-9]|[2-9]\d)"
+_NO_SUCH_MONTH = r"\d{4}\W*(?:1[3-9]|[2-9]\d)"
 """A date such as 2020-13-01, whose day and month dateutil would swap."""
 _TIME_OF_DAY = (
-    r"(?i)(?:,? at |[ :,_]+|t)(\d\d?:\d\d(?::\d\d)?)([.,]\d+)?((?: ?[ap]m)?(?: ?(?:z|utc|gmt))?(?: ?[-+][\d:]+)?)"
+    r"(?i)(?:,? at |[ :,_]+|t)(\d\d?:\d\d?(?::\d\d?)?)"  # The clock,
+    r"([.,]\d+)?"  # the fraction of a second,
+    r"((?: ?[ap]\.?m\.?)?(?: ?(?:z|utc|gmt))?(?: ?[-+][\d:]+)?)"  # and what follows them.
 )
-"""The clock, the fraction of a second, and what follows them."""
+_DOTTED_CLOCK = r"(\d{4}|-\d\d)[ -](\d\d)\.(\d\d)\.(\d\d)"
+"""A date's end, and then a time of day as Oracle and Db2 write it."""
 _NUMBER = r"[-+]?\d*[.,]?\d+(?:[eE][-+]?\d+)?"
 _COMPACT_DATE = r"(?:19|2[0-2])\d\d(?:0[1-9]|1[0-2])[0-3]\d(?:\d{6})?"
 """A date such as 20200403 or 20200403143000, which looks like a number."""
@@ -209,9 +212,10 @@ def _by_spelling(text: pd.Series) -> tuple[Float[np.ndarray, " values"], Float[n
 
     dateutil is slow, so it reads days and times of day apart: each has few distinct values.
     """
+    text = text.str.replace(_DOTTED_CLOCK, r"\1 \2:\3:\4", regex=True)
     pieces = text.str.extract(_TIME_OF_DAY).set_axis(["clock", "fraction", "ending"], axis="columns")
     days = text.str.replace(_TIME_OF_DAY, "", regex=True)
-    clocks = pieces.clock.fillna("0:00") + pieces.ending.fillna("")
+    clocks = pieces.clock.fillna("0:00") + pieces.ending.fillna("").str.replace(".", "")
     fraction = pieces.fraction.fillna("0").str.replace(",", ".").to_numpy(float)
     day, day_offset = np.reshape([_day(value) for value in days], (-1, 2)).T
     clock, clock_offset = np.reshape([_parse(value, _1970) for value in clocks], (-1, 2)).T
