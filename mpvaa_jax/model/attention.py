@@ -1,7 +1,7 @@
 """Multi-head scaled dot-product attention (eqs. 4-6) over sequences packed end to end."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -10,12 +10,12 @@ from jaxtyping import Array, Float, Int
 
 from mpvaa_jax.config import Kernel
 from mpvaa_jax.model.blocked import MASKED_SCORE, Pattern, blocked_attention
+from mpvaa_jax.model.fused import cudnn_attention, splash_attention, why_not_fused
 from mpvaa_jax.model.inputs import AnyArray
+from mpvaa_jax.model.platforms import target_platform
 
 _DENSE_TOKENS = 128
 """Up to this many tokens, the `auto` kernel always computes the whole score matrix."""
-_CUDNN_DEPTH_STEP = 8
-"""cuDNN wants a depth that is a multiple of this."""
 _WiderHeads = Float[Array, "tokens heads depth+1"]
 
 
@@ -26,7 +26,7 @@ class Compute:
     Attributes:
         dtype: The type of the activations. Parameters are always float32.
         kernel: `dense` computes the whole score matrix, `blocked` only the blocks of it that are not masked,
-            and `fused` calls cuDNN. `auto` chooses by the device and the length.
+            and `fused` calls cuDNN or splash attention. `auto` chooses by the device and the length.
         block: How many tokens a block of the `blocked` kernel has.
         remat: Whether the backward pass computes each layer again, which saves memory.
     """
@@ -93,42 +93,12 @@ def _with_log_counts(
     return with_feature(rescaled_query, (depth + 1) ** 0.5), with_feature(key, log_counts), with_feature(value, 0)
 
 
-def _automatic_kernel(tokens: int, window: int, dtype: Any) -> Kernel:
-    backend = jax.default_backend()
-    if tokens > _DENSE_TOKENS and (window or backend == "cpu"):
+def _automatic_kernel(tokens: int, window: int, dtype: Any, depth: int) -> Kernel:
+    """Keeps `blocked`, whose loops depend on the data, off a TPU."""
+    platform = target_platform()
+    if tokens > _DENSE_TOKENS and (platform == "cpu" or (window and platform == "gpu")):
         return "blocked"
-    if backend == "gpu" and dtype == jnp.bfloat16:
-        return "fused"
-    return "dense"
-
-
-def _masked_attention(
-    query: Float[AnyArray, "tokens heads depth"],
-    key: Float[AnyArray, "tokens heads depth"],
-    value: Float[AnyArray, "tokens heads depth"],
-    pattern: Pattern,
-    *,
-    fused: bool,
-) -> Float[Array, "tokens heads depth"]:
-    """Computes eq. 4 with a mask of all tokens by all tokens: the `dense` and the `fused` kernels."""
-    tokens, _, depth = query.shape
-    mask = pattern.sees(jnp.arange(tokens))[None, None]
-    implementation: Literal["cudnn", "xla"] = "cudnn" if fused else "xla"
-    # Features that are zero change no score.
-    extra_depth = -depth % _CUDNN_DEPTH_STEP if fused else 0
-
-    def batch_of_one(vectors: AnyArray) -> Array:
-        return jnp.pad(vectors, ((0, 0), (0, 0), (0, extra_depth)))[None]
-
-    attended = jax.nn.dot_product_attention(
-        batch_of_one(query),
-        batch_of_one(key),
-        batch_of_one(value),
-        mask=mask,
-        scale=depth**-0.5,
-        implementation=implementation,
-    )
-    return attended[0, ..., :depth]
+    return "dense" if why_not_fused(dtype, depth) else "fused"
 
 
 def attend(
@@ -173,10 +143,16 @@ def attend(
     pattern = _pattern(segment, causal, window)
     kernel = compute.kernel
     if kernel == "auto":
-        kernel = _automatic_kernel(len(segment), window, query.dtype)
+        kernel = _automatic_kernel(len(segment), window, query.dtype, query.shape[-1])
     if kernel == "blocked":
         return blocked_attention(query, key, value, pattern, compute.block)
-    return _masked_attention(query, key, value, pattern, fused=kernel == "fused")
+    if kernel == "dense":
+        mask = pattern.sees(jnp.arange(len(segment)))[None, None]
+        return jax.nn.dot_product_attention(query[None], key[None], value[None], mask=mask, implementation="xla")[0]
+    if target_platform() == "tpu":
+        sequence = _pattern(segment, causal=False, window=0).first
+        return splash_attention(query, key, value, sequence, causal=causal, window=window)
+    return cudnn_attention(query, key, value, pattern)
 
 
 class MultiHeadAttention(nn.Module):

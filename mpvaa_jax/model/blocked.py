@@ -131,8 +131,9 @@ def _forward(query: _Blocks, key: _Blocks, value: _Blocks, pattern: Pattern) -> 
             total_weight = so_far.total_weight * fade + weights.sum(axis=-1, keepdims=True)
             return _RunningSoftmax(peak, total_weight, weighted_values)
 
-        zeros = jnp.zeros((*block_query.shape[:2], 1))
-        start = _RunningSoftmax(zeros + MASKED_SCORE, zeros, jnp.zeros(block_query.shape))
+        # Under `shard_map` a loop must start from zeros that vary over the devices as its inputs do.
+        zeros = jnp.zeros_like(block_query, jnp.float32)
+        start = _RunningSoftmax(zeros[..., :1] + MASKED_SCORE, zeros[..., :1], zeros)
         sums = _over_key_blocks(block_pattern, add_keys, start)
         block_attended = (sums.weighted_values / sums.total_weight).astype(block_query.dtype)
         return block_attended, sums.peak + jnp.log(sums.total_weight)
@@ -164,11 +165,11 @@ def _backward(saved: _Saved, d_attended: _Blocks) -> tuple[_Blocks, _Blocks, _Bl
             d_value = _add_to_block(d_value, key_block, _dot("hqk,hqd->hkd", weights.astype(dtype), d_block))
             return d_query, d_key, d_value
 
-        start = (jnp.zeros(block_query.shape), *d_key_and_value)
+        start = (jnp.zeros_like(block_query, jnp.float32), *d_key_and_value)
         d_query, d_key, d_value = _over_key_blocks(block_pattern, add_keys, start)
         return (d_key, d_value), d_query
 
-    zeros = jnp.zeros(key.shape)
+    zeros = jnp.zeros_like(key, jnp.float32)
     by_query_block = (query, pattern, d_attended, log_total, centre)
     (d_key, d_value), d_query = jax.lax.scan(add_queries, (zeros, zeros), by_query_block)
     return d_query.astype(query.dtype), d_key.astype(key.dtype), d_value.astype(value.dtype), None

@@ -15,10 +15,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mpvaa_jax.model.blocked import MASKED_SCORE
 from mpvaa_jax.model.inputs import AnyArray
+from mpvaa_jax.model.platforms import target_platform
 
 _Heads = Float[Array, "places heads depth"]
 _DENSE_WINDOWS = 20
 """In a row of up to this many windows, scoring every place is quicker for a query than gathering its keys."""
+_DENSE_PLACES_ON_TPU = 16_384
+"""The gradient of a gather is a scatter, which a TPU does slowly."""
 _SLOPE_SPEEDUP = 5.0
 """Adam moves a weight by about its learning rate a step. The slopes are multiplied by this to keep up."""
 
@@ -141,7 +144,7 @@ class CausalAttention(nn.Module):
         from_moments = _attend_from_moments(
             query[:moments], key[:moments], value[:moments], moment_order, slopes, self.window
         )
-        if places > _DENSE_WINDOWS * self.window:
+        if places > (_DENSE_PLACES_ON_TPU if target_platform() == "tpu" else _DENSE_WINDOWS * self.window):
             from_queries = _attend_from_queries(query, key, value, order, slopes, self.window, moments)
         else:
             weights = _dense_weights(query, key, order, slopes, self.window, moments)
@@ -192,16 +195,22 @@ def _running(
 ) -> Float[Array, "moments width"]:
     """Combines each moment with its patient's `earlier` ones. The result does not depend on its place in the row."""
 
-    def double_reach(so_far: Array, reach: Array) -> tuple[Array, None]:
+    def double_reach(so_far: Array, reach: Array | int) -> tuple[Array, None]:
         return jnp.where(earlier >= reach, combine(so_far, jnp.roll(so_far, reach, axis=0)), so_far), None
 
-    reaches = 1 << jnp.arange((len(x) - 1).bit_length())
-    combined, _ = jax.lax.scan(double_reach, x, reaches)
-    return combined
+    reaches = 1 << np.arange((len(x) - 1).bit_length())
+    if target_platform() != "tpu":
+        combined, _ = jax.lax.scan(double_reach, x, jnp.asarray(reaches))
+        return combined
+    for reach in reaches.tolist():  # Each roll is then by a constant.
+        x, _ = double_reach(x, reach)
+    return x
 
 
 def _running_max(x: Float[Array, "moments width"], earlier: Int[Array, "moments 1"]) -> Float[Array, "moments width"]:
     """Finds which moment holds each running max, and reads it from there, so that the search needs no gradient."""
+    if target_platform() == "tpu":  # There the gradient of that reading would be a scatter of every entry.
+        return _running(lambda own, before: jnp.where(own >= before, own, before), x, earlier)
     fixed = jax.lax.stop_gradient(x)
     is_record = fixed >= _running(jnp.maximum, fixed, earlier)
     holder = jax.lax.cummax(jnp.where(is_record, np.arange(len(x))[:, None], 0))

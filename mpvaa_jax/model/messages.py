@@ -12,6 +12,7 @@ import jraph
 from jaxtyping import Array, Float, Shaped
 
 from mpvaa_jax.batching.packing import Edges
+from mpvaa_jax.model.platforms import target_platform
 
 _CHUNK_EDGES = 1024
 Nodes = Float[Array, "nodes views width"]
@@ -27,6 +28,10 @@ def _into_chunks(column: Shaped[Array, " edges *views"], chunk: int) -> Shaped[A
 
 def _over_chunks(edges: Edges, add: Callable[[Array, Array, Array, Array], Array], start: _Sums) -> _Sums:
     """Folds `add(sums, senders, receivers, weights)` over the chunks that hold real edges."""
+    if target_platform() == "tpu":  # A TPU is slow at a loop whose length depends on the data.
+        return add(
+            start, jnp.asarray(edges.senders), jnp.asarray(edges.receivers), jnp.asarray(edges.weights)[..., None]
+        )
     chunk = min(_CHUNK_EDGES, jnp.shape(edges.senders)[0])
     senders = _into_chunks(jnp.asarray(edges.senders), chunk)
     receivers = _into_chunks(jnp.asarray(edges.receivers), chunk)
@@ -43,7 +48,7 @@ def _product_between_sets(nodes: Nodes, edges: Edges, receiver_count: int) -> _S
     def add(sums: Array, senders: Array, receivers: Array, weights: Array) -> Array:
         return sums.at[receivers].add(weights * nodes[senders])
 
-    return _over_chunks(edges, add, jnp.zeros((receiver_count, *nodes.shape[1:])))
+    return _over_chunks(edges, add, jnp.zeros_like(nodes, shape=(receiver_count, *nodes.shape[1:])))
 
 
 def _product_within_graph(nodes: Nodes, edges: Edges, receiver_count: int) -> Nodes:
@@ -64,7 +69,7 @@ def _product_within_graph(nodes: Nodes, edges: Edges, receiver_count: int) -> No
         )
         return sums + network(graph).nodes
 
-    return _over_chunks(edges, add, jnp.zeros(nodes.shape))
+    return _over_chunks(edges, add, jnp.zeros_like(nodes))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))

@@ -1,0 +1,37 @@
+"""Says which kind of device a program is being traced for, since the best way to compute differs between them."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
+import jax
+
+_target = contextvars.ContextVar("platform", default="")
+
+
+def target_platform() -> str:
+    """Names the kind of device.
+
+    Returns:
+        "cpu", "gpu" or "tpu": that of the innermost `tracing_for` context, or else JAX's default.
+    """
+    return _target.get() or jax.default_backend()
+
+
+@contextlib.contextmanager
+def tracing_for(platform: str) -> Iterator[None]:
+    """Makes the networks compute as on another kind of device. Functions that were traced before are not affected.
+
+    Args:
+        platform: "cpu", "gpu" or "tpu".
+
+    Examples:
+        >>> with tracing_for("tpu"):
+        ...     target_platform()
+        'tpu'
+    """
+    token = _target.set(platform)
+    try:
+        yield
+    finally:
+        _target.reset(token)
