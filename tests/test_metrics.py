@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from scipy import sparse
 from scipy.special import softmax
+from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import average_precision_score, ndcg_score, roc_auc_score
 
 from mpvaa_jax.evaluation import metrics
-from mpvaa_jax.evaluation.probes import few_shot, logistic, ranking
+from mpvaa_jax.evaluation.probes import components, few_shot, logistic, ranking
 from mpvaa_jax.evaluation.probes.scaling import scalings
 
 
@@ -69,6 +70,20 @@ def test_ndcg(codes, cutoff):
 def test_ties_are_not_broken_by_the_label():
     truth = sparse.csr_array(np.eye(200))
     assert metrics.top_hits(np.zeros((200, 200)), truth).sum() == 25
+
+
+@pytest.mark.parametrize(
+    ("cases", "width", "largest_side"), [(200, 30, 6000), (30, 200, 6000), (60, 200, 40)], ids=["tall", "wide", "large"]
+)
+def test_principal_components_of_sparse_vectors(cases, width, largest_side, monkeypatch):
+    monkeypatch.setattr(components, "_LARGEST_EXACT_SIDE", largest_side)
+    rng = np.random.default_rng(0)
+    dense = (rng.normal(1, [8, 4, 2, 1], (cases + 5, 4)) @ (rng.random((4, width)) < 0.2)).astype(np.float32)
+    training, others = sparse.csr_array(dense[:cases]), sparse.csr_array(dense[cases:])
+    found = components.Components.of(training)
+    expected = PCA(4).fit(dense[:cases])
+    np.testing.assert_allclose(found.energy[:4], expected.singular_values_**2, rtol=1e-3)
+    np.testing.assert_allclose(abs(found(others, 4)), abs(expected.transform(dense[cases:])), atol=0.01)
 
 
 def four_classes(cases, width, dense):

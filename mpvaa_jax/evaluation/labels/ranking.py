@@ -13,13 +13,12 @@ from mpvaa_jax.baselines.study import Vectors
 from mpvaa_jax.evaluation import figures
 from mpvaa_jax.evaluation.labels.base import Labels, Rows, Score, Trial, Unsupported, run_and_floors
 from mpvaa_jax.evaluation.metrics import CUTOFFS, mean, ndcg, top_hits
+from mpvaa_jax.evaluation.probes.components import row_blocks
 from mpvaa_jax.evaluation.probes.ranking import ranking_probe
 from mpvaa_jax.evaluation.probes.search import Probe
 
 NDCG_METRICS = tuple(f"ndcg@{cutoff}" for cutoff in CUTOFFS)
 _PRIMARY_CUTOFF = 15
-_CASES_AT_ONCE = 4096
-"""Scores are dense, with a column for every code, so only this many cases have them at a time."""
 _TIE_BREAK = 1e-7
 """The weight of a code's frequency, which is less than that of any code in the patient's history."""
 
@@ -84,7 +83,8 @@ class RankingLabels(Labels):
     def _hits(self, score_codes: _ScoreCodes, rows: Rows) -> Bool[np.ndarray, "rows ranks"]:
         """Says whether each of these cases' best-scored codes is true."""
         hits = []
-        for chunk in np.array_split(rows, len(rows) // _CASES_AT_ONCE + 1):
+        for block in row_blocks(len(rows), self.truth.shape[1]):  # Scores are dense, with a column for every code.
+            chunk = rows[block]
             scores = score_codes(chunk)
             if self.new_only:
                 scores[self.history[chunk].nonzero()] = -np.inf

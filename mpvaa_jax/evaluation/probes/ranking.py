@@ -1,16 +1,16 @@
 """Ridge and softmax regression, the probes that score every code at once."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import scipy.linalg
 import scipy.optimize
 from jaxtyping import Float
 from scipy import sparse
-from sklearn.utils.extmath import randomized_svd
 
 from mpvaa_jax.baselines.study import Vectors
+from mpvaa_jax.evaluation.probes.components import Components, row_blocks
 from mpvaa_jax.evaluation.probes.scaling import Scaling, scalings
 from mpvaa_jax.evaluation.probes.search import Judge, Probe, best_of
 
@@ -18,82 +18,53 @@ from mpvaa_jax.evaluation.probes.search import Judge, Probe, best_of
 RIDGE_PENALTIES = (1e6, 1e5, 3e4, 1e4, 3e3, 1e3, 3e2, 1e2, 1e1, 1.0, 0.1, 0.01)
 SOFTMAX_PENALTIES = (1e3, 2e2, 4e1, 8.0, 1.0, 0.1, 0.01)
 
-_LARGEST_EXACT_SIDE = 6000
-"""With more cases than this and more columns too, only the leading principal directions are found."""
-_NEGLIGIBLE_ENERGY = 1e-6
-"""A direction that is weaker than this share of the strongest is rounding noise."""
 _SOFTMAX_DIRECTIONS = 1024
+_SOFTMAX_CODES = 4096
+"""Softmax regression scores this many of the commonest codes, and ranks any others last. Ridge scores all."""
 _SOFTMAX_ITERATIONS = 15
 _SOFTMAX_CASES_AT_ONCE = 1024
 _LOWEST_LOGIT = -60
 """Logits are clipped this far below a case's highest, which keeps their exponentials from underflowing."""
 
 
-def _dense(matrix: Vectors) -> Float[np.ndarray, "rows columns"]:
-    return matrix.toarray() if sparse.issparse(matrix) else matrix
-
-
-def _column_means(vectors: Vectors) -> Float[np.ndarray, " width"]:
-    return np.asarray(vectors.mean(axis=0), np.float32)
-
-
-def principal_directions(vectors: Vectors) -> tuple[Float[np.ndarray, "width rank"], Float[np.ndarray, " rank"]]:
-    """Finds the directions along which some vectors vary, strongest first.
-
-    Args:
-        vectors: The vectors, dense or sparse, [cases, width].
-
-    Returns:
-        The directions, [width, rank], and the centred vectors' sum of squares along each, [rank].
-    """
-    cases, width = vectors.shape
-    mean = _column_means(vectors)
-    if min(cases, width) > _LARGEST_EXACT_SIDE:
-        # The leading directions of the uncentred vectors span those of the centred ones.
-        span = randomized_svd(vectors, _LARGEST_EXACT_SIDE // 2, n_iter=2, random_state=0)[-1].T
-        basis_in_span, energy = principal_directions(vectors @ span - mean @ span)
-        return span @ basis_in_span, energy
-    if width <= cases:
-        gram = _dense(vectors.T @ vectors)
-        energy, basis = scipy.linalg.eigh(gram - cases * np.outer(mean, mean), driver="evd")
-    else:
-        centred = _dense(vectors) - mean
-        energy, case_basis = scipy.linalg.eigh(centred @ centred.T, driver="evd")
-        basis = centred.T @ case_basis / np.sqrt(np.maximum(energy, 1e-12))
-    # `eigh` gives the weakest direction first.
-    kept = np.flatnonzero(energy > _NEGLIGIBLE_ENERGY * energy[-1])[::-1]
-    return np.ascontiguousarray(basis[:, kept], np.float32), energy[kept].astype(np.float32)
-
-
 @dataclass(frozen=True, eq=False)
 class _Problem:
-    """The training cases under one scaling, with the principal directions that both regressions work along."""
+    """The training cases under one scaling, with the principal components that both regressions work along."""
 
     scaled: Vectors
     truth: sparse.csr_array
     scaling: Scaling
-    basis: Float[np.ndarray, "width rank"]
-    energy: Float[np.ndarray, " rank"]
-    """The sum of squares along each direction."""
+    components: Components
 
     @classmethod
     def of(cls, vectors: Vectors, truth: sparse.csr_array, scaling: Scaling) -> "_Problem":
         scaled = scaling(vectors)
-        basis, energy = principal_directions(scaled)
-        return cls(scaled, truth, scaling, basis, energy)
+        return cls(scaled, truth.astype(np.float32), scaling, Components.of(scaled))
+
+
+def _times_products(problem: _Problem) -> Callable[[np.ndarray], np.ndarray]:
+    """Gives a function that multiplies by componentsᵀ × truth, [rank, codes], which it holds only if that is small."""
+    cases, codes = problem.truth.shape
+    if cases < codes:
+        training = problem.components(problem.scaled)
+        return lambda weights: (weights @ training.T) @ problem.truth
+    products = np.zeros((codes, len(problem.components.energy)), np.float32)
+    for rows in row_blocks(cases, products.shape[1]):
+        products += problem.truth[rows].T @ problem.components(problem.scaled[rows])
+    return lambda weights: weights @ products.T
 
 
 def _ridge_path(problem: _Problem) -> Iterator[Probe]:
     """Solves ridge regression in closed form under each penalty, which along principal directions is a division."""
-    cases = problem.scaled.shape[0]
-    mean = _column_means(problem.scaled)
-    code_rate = problem.truth.mean(axis=0).astype(np.float32)
-    centred_products = _dense(problem.truth.T @ problem.scaled).T - cases * np.outer(mean, code_rate)
-    along_directions = problem.basis.T @ centred_products
+    code_rate = problem.truth.mean(axis=0)
+    times_products = _times_products(problem)
+
+    def predict(penalty: float, vectors: Vectors) -> Float[np.ndarray, "cases codes"]:
+        components = problem.components(problem.scaling(vectors))
+        return times_products(components / (problem.components.energy + penalty)) + code_rate
+
     for penalty in RIDGE_PENALTIES:
-        weights = problem.basis @ (along_directions / (problem.energy + penalty)[:, None])
-        bias = code_rate - mean @ weights
-        yield problem.scaling.linear(weights, bias, f"ridge {penalty:g}")
+        yield Probe(functools.partial(predict, penalty), f"ridge {penalty:g}, {problem.scaling.name}")
 
 
 class _SoftmaxRegression:
@@ -103,20 +74,28 @@ class _SoftmaxRegression:
     """
 
     def __init__(self, problem: _Problem) -> None:
-        truth = problem.truth
         cases = problem.scaled.shape[0]
-        self.basis = problem.basis[:, :_SOFTMAX_DIRECTIONS]
-        self.mean = _column_means(problem.scaled)
-        self._energy = problem.energy[:_SOFTMAX_DIRECTIONS]
-        self._inputs = np.column_stack(
-            [problem.scaled @ self.basis - self.mean @ self.basis, np.ones(cases, np.float32)]
-        )
+        self._problem = problem
+        self._codes = np.sort(np.argsort(-problem.truth.sum(axis=0), kind="stable")[:_SOFTMAX_CODES])
+        truth = problem.truth[:, self._codes]
+        self._energy = problem.components.energy[:_SOFTMAX_DIRECTIONS]
+        self._inputs = self._inputs_of(problem.scaled)
         true_codes = truth.sum(axis=1)
         # A case with no true code among the columns has no loss.
         self._case_weight = true_codes.clip(max=1).astype(np.float32)
         shares = (sparse.diags_array(1 / true_codes.clip(min=1)) @ truth).astype(np.float32)
         self._target = (shares.T @ self._inputs).T
         self._code_rate = ((shares.sum(axis=0) + 0.1) / cases).astype(np.float32)
+
+    def _inputs_of(self, scaled: Vectors) -> Float[np.ndarray, "cases inputs"]:
+        components = self._problem.components(scaled, _SOFTMAX_DIRECTIONS)
+        return np.column_stack([components, np.ones(len(components), np.float32)])
+
+    def predict(self, weights: Float[np.ndarray, "inputs codes"], vectors: Vectors) -> Float[np.ndarray, "cases all"]:
+        """Gives the logits of every code."""
+        logits = np.full((vectors.shape[0], self._problem.truth.shape[1]), np.finfo(np.float32).min, np.float32)
+        logits[:, self._codes] = self._inputs_of(self._problem.scaling(vectors)) @ weights
+        return logits
 
     def first_weights(self) -> Float[np.ndarray, "inputs codes"]:
         """Makes weights that predict each code's rate, whatever the vector."""
@@ -172,9 +151,7 @@ def _softmax_path(problem: _Problem) -> Iterator[Probe]:
     weights = regression.first_weights()
     for penalty in SOFTMAX_PENALTIES:
         weights = regression.fit(weights, penalty)
-        column_weights = regression.basis @ weights[:-1]
-        bias = weights[-1] - regression.mean @ column_weights
-        yield problem.scaling.linear(column_weights, bias, f"softmax {penalty:g}")
+        yield Probe(functools.partial(regression.predict, weights), f"softmax {penalty:g}, {problem.scaling.name}")
 
 
 def ranking_probe(vectors: Vectors, truth: sparse.csr_array, judge: Judge) -> Probe:

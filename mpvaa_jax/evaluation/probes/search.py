@@ -43,13 +43,13 @@ def best_of(paths: Iterable[Iterable[Probe]], judge: Judge, patience: int = 2) -
     Returns:
         The first of the best probes, with its `quality`.
     """
-    judged = []
+    best: list[Probe] = []
     for path in paths:
         best_quality = -np.inf
         worse_in_a_row = 0
         for probe in path:
             quality = judge(probe)
-            judged.append(dataclasses.replace(probe, quality=quality))
+            best = [max([*best, dataclasses.replace(probe, quality=quality)], key=lambda judged: judged.quality)]
             if quality < best_quality - _TOLERANCE:
                 worse_in_a_row += 1
             else:
@@ -57,4 +57,4 @@ def best_of(paths: Iterable[Iterable[Probe]], judge: Judge, patience: int = 2) -
             best_quality = max(best_quality, quality)
             if worse_in_a_row == patience:
                 break
-    return max(judged, key=lambda probe: probe.quality)
+    return best[0]
