@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from mpvaa_jax.analysis.attribution import Explanation, explain
     from mpvaa_jax.analysis.neighbours import similar
     from mpvaa_jax.analysis.scores import next_diagnoses, reconstruction_score
-    from mpvaa_jax.api import evaluate, read, restore, train
+    from mpvaa_jax.api import evaluate, prepare, read, restore, train
     from mpvaa_jax.config import Config, load_config
     from mpvaa_jax.embedding.export import export
     from mpvaa_jax.embedding.model import Model
@@ -21,14 +21,14 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Cohort", "Config", "DataWarning", "Explanation", "InputError", "Model", "PatientEmbedder", "TrainingError",
-    "evaluate", "explain", "export", "load_config", "load_embeddings", "next_diagnoses", "read",
+    "evaluate", "explain", "export", "load_config", "load_embeddings", "next_diagnoses", "prepare", "read",
     "reconstruction_score", "restore", "similar", "train",
 ]  # fmt: skip
 _MODULES = {
     "analysis.attribution": ("Explanation", "explain"),
     "analysis.neighbours": ("similar",),
     "analysis.scores": ("next_diagnoses", "reconstruction_score"),
-    "api": ("evaluate", "read", "restore", "train"),
+    "api": ("evaluate", "prepare", "read", "restore", "train"),
     "config": ("Config", "load_config"),
     "embedding.export": ("export",),
     "embedding.model": ("Model",),

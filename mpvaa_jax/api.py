@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def read(path: PathLike, **options: Any) -> Cohort:
-    """Reads a folder of plain tables, MIMIC-III, MIMIC-IV, MEDS or OMOP.
+    """Reads a folder of plain tables, MIMIC-III, MIMIC-IV, MEDS or OMOP, or opens a store that `prepare` wrote.
 
     Args:
         path: The folder. Its format is detected.
@@ -33,6 +33,34 @@ def read(path: PathLike, **options: Any) -> Cohort:
         ('plain', 300)
     """
     return read_folder(path, Config().replace({"data": options}).data)
+
+
+def prepare(path: PathLike, out: PathLike, *, shard_rows: int = 2_000_000, **options: Any) -> Cohort:
+    """Writes records that may not fit in memory as a store, which `read` and `--data` then take in place of them.
+
+    The same call goes on after an interruption, and returns at once if the store is finished.
+
+    Args:
+        path: The folder of records. Its format is detected.
+        out: A new or empty folder for the store.
+        shard_rows: About how many rows of the tables a shard gets. Memory grows with it.
+        **options: The `data.*` settings, such as `date_order="dmy"`.
+
+    Returns:
+        The cohort, whose records stay on disk until they are needed.
+
+    Raises:
+        InputError: The records cannot be read, or `out` holds something else or is in use.
+        OSError: The disk is full.
+
+    Examples:
+        >>> store = mpvaa.prepare("data/records", "stores/records")
+        >>> store.fingerprint == mpvaa.read("data/records").fingerprint
+        True
+    """
+    from mpvaa_jax.preparing.steps import prepare_store
+
+    return read(prepare_store(path, out, Config().replace({"data": options}).data, shard_rows))
 
 
 def train(

@@ -1,10 +1,27 @@
 """NumPy helpers for ragged data, which is held as flat arrays with counts or offsets."""
 
 import hashlib
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import TypeVar, cast
 
 import numpy as np
 from jaxtyping import Complex, Float, Int, UInt64
+
+T = TypeVar("T")
+
+
+def one_behind(items: Iterable[T]) -> Iterator[T]:
+    """Yields each item only once the one after it has been made, so that a device always has work waiting.
+
+    Args:
+        items: The items, each of which starts some work as it is made.
+
+    Yields:
+        The same items.
+    """
+    for item, _ in itertools.pairwise(itertools.chain(items, [None])):
+        yield cast(T, item)
 
 
 def offsets(counts: Int[np.ndarray, " runs"]) -> Int[np.ndarray, " runs+1"]:

@@ -4,12 +4,14 @@ A command may delete or overwrite only what this program wrote, or the one outpu
 is not an input. Anything else is refused before the work starts.
 """
 
+import contextlib
 import hashlib
 import json
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
 import pydantic
 from etils import epath
@@ -40,14 +42,29 @@ def write_atomically(path: epath.Path, content: str | bytes) -> None:
         path: The file. Its folder is made if it is missing.
         content: Text, which is written as UTF-8, or bytes.
     """
-    data = content.encode() if isinstance(content, str) else content
+    with writing_atomically(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+@contextlib.contextmanager
+def writing_atomically(path: epath.Path) -> Iterator[IO[bytes]]:
+    """Does what `write_atomically` does, for content that comes bit by bit.
+
+    Args:
+        path: The file. Its folder is made if it is missing.
+
+    Yields:
+        An open file. A local one takes the place of `path` if the block ends without an error.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     if in_bucket(path):  # A bucket's objects appear whole.
-        path.write_bytes(data)
+        with path.open("wb") as file:
+            yield file
         return
     partial = path.parent / f".{path.name}.{os.getpid()}.partial"
     try:
-        partial.write_bytes(data)
+        with open(partial, "wb") as file:
+            yield file
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -166,3 +166,17 @@ def plant(folder, *names, text="mine"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
     return folder
+
+
+def assert_same_cohort(store, cohort):
+    """Checks that a store holds what one reading of its folder gives. Some tables have no order."""
+    assert store.patient_ids.equals(cohort.patient_ids)
+    assert (store.fingerprint, store.event_fingerprint) == (cohort.fingerprint, cohort.event_fingerprint)
+    for name in ("dated", "format", "synthetic", "names", "parts", "rows", "dropped", "timeline_only", "unread"):
+        assert getattr(store, name) == getattr(cohort, name), name
+    assert sorted(store.doubts) == sorted(cohort.doubts)
+    whole = store.whole()
+    assert (whole.fingerprint, whole.event_fingerprint) == (cohort.fingerprint, cohort.event_fingerprint)
+    assert whole.deaths == cohort.deaths
+    for name in ("visits", "stays", "codes", "notes", "spans", "other_notes", "other_spans"):
+        pd.testing.assert_frame_equal(getattr(whole, name), getattr(cohort, name), obj=name)

@@ -106,7 +106,7 @@ def test_a_time_sees_only_what_was_known_by_then(sketch):
             "kind": ["medication", "diagnosis"],
             "system": ["NDC", "ICD9"],
             "code": ["00000000001", "4280"],
-            "time": ["2020-03-02", None],
+            "time": ["2020-03-01 18:00", None],
         }
     )
     labs = pd.DataFrame(
@@ -116,7 +116,7 @@ def test_a_time_sees_only_what_was_known_by_then(sketch):
             "value": 9,
             "low": 4,
             "high": 6,
-            "time": ["2020-03-04", "2020-03-20"],
+            "time": ["2020-03-03 09:00", "2020-03-19 09:00"],
         }
     )
     frames = {"visits": visits, "codes": codes, "labs": labs}

@@ -89,6 +89,20 @@ def test_tasks_on_patient_timelines(monkeypatch):
     assert "never 1" not in cases("readmission")
 
 
+def test_long_histories_give_fewer_cases_of_every_patient_and_say_so(cohort):
+    def labels_within(events):
+        study = Study(cohort, np.array(["train", "validation", "test"] * 100), mpvaa.load_config(TINY, eval=events))
+        task = tasks.TASKS["heart_failure"](study)
+        return pd.Series(task.labels.truth, task.cuts.visit)
+
+    everyone = labels_within({})
+    with pytest.warns(mpvaa.DataWarning, match="at most 1 cases a patient"):
+        few = labels_within({"history_events": 1})
+    assert list(cohort.visit_patient[few.index]) == sorted(set(cohort.visit_patient[everyone.index]))
+    assert len(few) < len(everyone)
+    pd.testing.assert_series_equal(few, everyone[few.index])
+
+
 @pytest.mark.report
 def test_eval_writes_every_task_and_floor_and_keeps_text_as_text(restored, frames, tmp_path, capsys):
     labels = frames["visits"].assign(
@@ -377,7 +391,8 @@ def count_readmission_cases(admissions_file, parts):
     pairs = stays.merge(stays, on="subject_id", suffixes=("", "_other")).query("hadm_id != hadm_id_other")
     wait = pairs.admittime_other - pairs.dischtime
     readmitted = pairs.hadm_id[wait.between(pd.Timedelta(0), pd.Timedelta(days=30))]
-    survived = stays[stays.hospital_expire_flag == 0]
+    transferred = pairs.hadm_id[(wait <= pd.Timedelta(0)) & (pairs.dischtime_other > pairs.dischtime)]
+    survived = stays[(stays.hospital_expire_flag == 0) & ~stays.hadm_id.isin(transferred)]
     part = survived.subject_id.map(parts)
     test_positives = survived[part == "test"].hadm_id.isin(readmitted).sum()
     return {**part.value_counts(), "test_positives": test_positives}

@@ -189,9 +189,9 @@ def test_notes_outside_visits_have_concepts_and_can_be_fitted_on(ward, tmp_path)
         cohort = mpvaa.read(ward, **options)
         assert told(cohort, features=features, annotated=True)["b"][-1] == "25 23h note//concept:C1"
     cohort = mpvaa.read(ward)
-    arguments = (cohort, np.ones(2, bool), [], ViewsConfig(min_term_patients=1))
+    arguments = (cohort, np.ones(3, bool), [], ViewsConfig(min_term_patients=1))
     assert notes.fit(*arguments) == {"fever": 1}
-    assert notes.fit(*arguments, np.ones(3, bool)) == {"again": 1, "chest": 1, "fever": 1, "pain": 1}
+    assert notes.fit(*arguments, every_note=True) == {"again": 1, "chest": 1, "fever": 1, "pain": 1}
 
 
 def test_the_ids_are_those_of_the_history_networks(cohort):

@@ -138,13 +138,28 @@ def test_a_visit_after_a_death_is_no_target(two_stays):
 def test_the_clock_follows_the_records(gap_hours, times, clock):
     visits = pd.DataFrame({"patient_id": ["a"], "visit_id": 1, "start": START})
     labs = pd.DataFrame({"patient_id": "a", "item": "urea", "value": 1, "time": at_hours(gap_hours * np.arange(times))})
-    _, timeline = untrained_recipe(mpvaa.load_config(TINY), mpvaa.Cohort.from_frames(visits, labs=labs))
-    assert measure_clock(timeline.stream, np.ones(1, bool), dated=True) == clock
+    _, timeline = untrained_recipe(
+        mpvaa.load_config(TINY), mpvaa.Cohort.from_frames(visits, labs=labs, midnight="exact")
+    )
+    assert measure_clock(timeline, np.ones(1, bool)) == clock
 
 
-def test_no_training_future_holds_a_moment_that_its_place_knows_or_one_of_another_patient():
+def visits_without_a_discharge(folder):
+    """A MEDS data set of 48 patients, whose visits are known only from the ids on their labs."""
+    rows = pd.MultiIndex.from_product([range(48), range(4), range(3)], names=["subject_id", "visit", "lab"]).to_frame()
+    rows["time"] = at_hours(500 * rows.visit + 5 * rows.lab + 1)
+    rows["visit_id"] = 10 * rows.subject_id + rows.visit
+    (folder / "data").mkdir()
+    events = rows[["subject_id", "time", "visit_id"]].assign(code="LAB//urea", numeric_value=np.arange(len(rows)))
+    events.to_parquet(folder / "data" / "0.parquet", index=False)
+    return mpvaa.read(folder)
+
+
+@pytest.mark.parametrize("discharged", [True, False])
+def test_no_training_future_holds_a_moment_that_its_place_knows_or_one_of_another_patient(discharged, tmp_path):
     config = mpvaa.load_config(TINY, timeline={"resolution_hours": 4}, views={"max_tokens": 12})
-    recipe, timeline = untrained_recipe(config, mpvaa.Cohort.from_frames(**ward(48, seed=1)))
+    cohort = mpvaa.Cohort.from_frames(**ward(48, seed=1)) if discharged else visits_without_a_discharge(tmp_path)
+    recipe, timeline = untrained_recipe(config, cohort)
     feed = recipe.feed(timeline, np.full(48, "train"), Topology(1))
     futures = queries = 0
     for work in (feed.training_work(step, step) for step in range(4)):

@@ -190,13 +190,13 @@ def test_a_lease_stops_a_second_holder_and_lapses_with_the_first(tmp_path):
     with (
         lock.leased(folder, 0.05),
         pytest.raises(mpvaa.InputError, match="Another process"),
-        lock.leased(folder, 30),
+        lock.leased(folder, 1),
     ):
         pass
     (tmp_path / lock.LOCK_FILE).write_text("left by a dead process")
     threads = threading.active_count()
     with lock.leased(folder, 0.05):
-        assert (tmp_path / lock.LOCK_FILE).read_text() != "left by a dead process"
+        assert [file.read_text() == "left by a dead process" for file in tmp_path.iterdir()] == [False]
     assert threading.active_count() == threads
 
 

@@ -11,7 +11,7 @@ from helpers import frames_of
 import mpvaa_jax as mpvaa
 from mpvaa_jax.baselines import BASELINES
 from mpvaa_jax.baselines.study import Study
-from mpvaa_jax.batching.cuts import has_code
+from mpvaa_jax.batching.cuts import has_code, next_visits
 from mpvaa_jax.evaluation import run
 from mpvaa_jax.evaluation.floors import FLOORS, count_vectors
 from mpvaa_jax.evaluation.summaries.histories import summaries
@@ -34,10 +34,11 @@ def stays(monkeypatch):
 
 def test_a_visit_that_began_before_the_cut_is_neither_next_nor_a_readmission(stays):
     task = TASKS["heart_failure"](stays())
-    assert task.cuts.visit.tolist() == [1]
-    assert list(task.flow.values())[-2:] == [2, 1]
-    assert TASKS["readmission"](stays()).labels.truth.tolist() == [False, True, False]
-    assert TASKS["readmission"](stays(needs_codes=False)).labels.truth.tolist() == [False, True, False, False]
+    assert task.cuts.visit.tolist() == [0, 1]
+    assert next_visits(stays().cohort).tolist() == [2, 2, -1, -1]
+    # The first three stays are one spell in hospital.
+    assert TASKS["readmission"](stays()).cuts.visit.tolist() == [2]
+    assert TASKS["readmission"](stays(needs_codes=False)).labels.truth.tolist() == [False, False]
 
 
 def test_a_labelled_case_needs_only_a_known_patient(stays):

@@ -258,25 +258,52 @@ def every_cut_at(timeline: Timeline, at: TableLike) -> tuple[Cuts, pd.Index]:
         InputError: `at` is another word, or a table that is unreadable or wrong, or no id is in the cohort.
     """
     cohort = timeline.cohort
-    _check_word(at)
+    check_word(at)
     if isinstance(at, str) and at == "patients":
         return _at_last_events(timeline), cohort.patient_ids.astype(str)
     if isinstance(at, str) and at == "visits":
-        name = "visit_id"
-        moment = cohort.visits.visit_id.array
-        cuts = _at_visit_ends(timeline, np.arange(len(moment)))
-    else:
-        moments = read_moments(at, cohort, labelled=False)
-        name = "visit_id" if "visit_id" in moments else "time"
-        moment = moments[name].array
-        cuts = every_cut_at_moments(timeline, moments)
+        visit = np.arange(len(cohort.visits))
+        return _known(cohort, _at_visit_ends(timeline, visit), "visit_id", cohort.visits.visit_id.array)
+    return known_cuts_at(timeline, read_moments(at, cohort, labelled=False))
 
+
+def known_cuts_at(timeline: Timeline, moments: pd.DataFrame) -> tuple[Cuts, pd.Index]:
+    """Does what `every_cut_at` does, for a table that has been read.
+
+    Args:
+        timeline: The encoded cohort.
+        moments: What `read_moments` gives.
+
+    Returns:
+        The cuts in the table's order, and an id for each.
+
+    Raises:
+        InputError: A row gives a visit to a patient whose visit it is not, or no id is in the cohort.
+    """
+    name = "visit_id" if "visit_id" in moments else "time"
+    return _known(timeline.cohort, every_cut_at_moments(timeline, moments), name, moments[name].array)
+
+
+def check_known(is_known: Bool[np.ndarray, " cuts"]) -> None:
+    """Warns of the requested histories whose ids the cohort lacks.
+
+    Args:
+        is_known: Which it has, [cuts].
+
+    Raises:
+        InputError: It has none.
+    """
+    if not is_known.any():
+        raise InputError(f"None of the {len(is_known):,} requested histories is in the cohort. Check the ids.")
+    if not is_known.all():
+        warn(f"{(~is_known).sum():,} of {len(is_known):,} histories get no vector: no such id.")
+
+
+def _known(cohort: Cohort, cuts: Cuts, name: str, moment: Any) -> tuple[Cuts, pd.Index]:
+    """Keeps the cuts of known ids, and names each by its patient and its `moment`."""
     patient = patients_of(cohort, cuts)
     is_known = patient >= 0
-    if not is_known.any():
-        raise InputError(f"None of the {len(cuts):,} requested histories is in the cohort. Check the ids.")
-    if not is_known.all():
-        warn(f"{(~is_known).sum():,} of {len(cuts):,} histories get no vector: no such id.")
+    check_known(is_known)
     cuts = cuts[is_known]
     if name == "visit_id":
         level = pd.Index(moment[is_known]).astype(str)
@@ -342,7 +369,15 @@ def _at_visit_ends(timeline: Timeline, visit: Int[np.ndarray, " cuts"]) -> Cuts:
     return Cuts(np.append(bound, -1)[visit], np.append(end, 0.0)[visit], np.append(cohort.visit_patient, -1)[visit])
 
 
-def _check_word(at: TableLike) -> None:
+def check_word(at: TableLike) -> None:
+    """Refuses a word that is neither "patients" nor "visits", and is unlikely to be a file's name.
+
+    Args:
+        at: What the user gave.
+
+    Raises:
+        InputError: It is such a word.
+    """
     if isinstance(at, str) and at.isalpha() and at not in ("patients", "visits"):
         raise InputError(f"`at` must be patients, visits or a table of times, not {at!r}.")
 
@@ -354,7 +389,7 @@ def _requested_cuts(cohort: Cohort, at: TableLike) -> tuple[Cuts, list[str]]:
             return at_patients(cohort), ["patient_id"]
         if at == "visits":
             return at_visits(cohort), ["patient_id", "visit_id"]
-    _check_word(at)
+    check_word(at)
     moments = read_moments(at, cohort, labelled=False)
     moment_column = "visit_id" if "visit_id" in moments else "time"
     return at_moments(cohort, moments), ["patient_id", moment_column]

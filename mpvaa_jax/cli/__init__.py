@@ -35,12 +35,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         SystemExit: The arguments ask for help, or cannot be parsed.
     """
     args = parser().parse_args(argv)
-    from mpvaa_jax.cli import commands
+    from mpvaa_jax.cli import commands, settings
     from mpvaa_jax.cli.reporters import showing_progress
 
     command = getattr(commands, args.command)
     try:
         with showing_progress():
+            if "run" in args:
+                settings.keep_to_this_host(settings.launch(args))
             command(args)
     except InputError as error:
         return _fail(f"error: {error}", _USER_MISTAKE)

@@ -22,6 +22,8 @@ def parser() -> argparse.ArgumentParser:
     _eval_flags(add("eval", "score a run's vectors beside the floors, into RUN/eval/"))
     _embed_flags(add("embed", "write vectors for a cohort"))
     _inspect_flags(add("inspect", "show what would be read from a folder"))
+    _prepare_flags(add("prepare", "write records that may not fit in memory as a store, for --data"))
+    _plan_flags(add("plan", "say what a run would cost on some devices, without having them"))
     _synth_flags(add("synth", "write a synthetic cohort as MIMIC-III tables"))
     _similar_flags(add("similar", "list a patient's nearest patients, or a code's nearest codes"))
     _explain_flags(add("explain", "show which codes, visits and views drive a patient's vector"))
@@ -52,7 +54,11 @@ def _train_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("--data", metavar="DIR", help="the records (default: a synthetic cohort)")
     command.add_argument("--out", metavar="RUN", help="the run folder (default: a new one under runs/)")
     _add_settings(command, "default, demo, tpu, sketch, paper or a TOML file (`default` with --data, else `demo`)")
-    command.add_argument("--distributed", action="store_true", help="train on every host of a slice")
+    _add_hosts(command)
+
+
+def _add_hosts(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--distributed", action="store_true", help="work on every host of a slice")
     command.add_argument("--coordinator", metavar="HOST:PORT", help="host 0's address, where JAX cannot detect it")
     command.add_argument("--hosts", type=int, help="with --coordinator: how many hosts there are")
     command.add_argument("--host-index", type=int, help="with --coordinator: this host's number, from 0")
@@ -81,12 +87,33 @@ def _embed_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("--at", default="patients", metavar="patients|visits|TIMES_FILE", help="where histories end")
     command.add_argument("--view", help="dem, lab or notes: that view's pooled vector")
     _add_settings(command)
+    _add_hosts(command)
 
 
 def _inspect_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("data", metavar="DIR")
     command.add_argument("--json", action="store_true", help="print JSON")
     _add_settings(command)
+
+
+def _prepare_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("data", metavar="DIR")
+    command.add_argument("--out", metavar="STORE", required=True, help="a new folder, or an unfinished store")
+    command.add_argument(
+        "--shard-rows", type=int, default=2_000_000, metavar="N", help="about how many rows a shard gets"
+    )
+    _add_settings(command)
+
+
+def _plan_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--data", metavar="DIR", help="the records (default: a synthetic cohort)")
+    command.add_argument("--devices", type=int, metavar="N", help="on all hosts (default: the topology's, or 1)")
+    command.add_argument(
+        "--hosts", dest="host_count", type=int, metavar="N", help="how many hosts (default: as on a TPU slice)"
+    )
+    command.add_argument("--topology", default="", metavar="v5e:2x4", help="compile for this slice, with libtpu")
+    command.add_argument("--json", action="store_true", help="print JSON")
+    _add_settings(command, "the config to train with (`default` with --data, else `demo`)")
 
 
 def _synth_flags(command: argparse.ArgumentParser) -> None:

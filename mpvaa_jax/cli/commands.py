@@ -1,18 +1,33 @@
 """One function for each command, with the command's name. Those that need JAX import it when they run."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
+from collections.abc import Iterator
 from pathlib import Path
+
+from etils import epath
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax.cli import results, settings
-from mpvaa_jax.config import load_config
+from mpvaa_jax.config import RuntimeConfig, load_config
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import check_output_file
 from mpvaa_jax.progress import reporter
 from mpvaa_jax.records.sources import read_folder
 from mpvaa_jax.records.synthetic import write_synthetic
+
+
+@contextlib.contextmanager
+def _on_every_host(runtime: RuntimeConfig) -> Iterator[None]:
+    """Joins the hosts before they read, which may take one of them far longer than another."""
+    from mpvaa_jax.training import hardware
+
+    hardware.connect(runtime)
+    hardware.wait_for_every_host()
+    with hardware.failing_together("A host could not read the records"):
+        yield
 
 
 def train(args: argparse.Namespace) -> None:
@@ -34,8 +49,10 @@ def train(args: argparse.Namespace) -> None:
     run = RunFolder(args.out or new_run_path())
     config = settings.for_training(args, run)
     check_run_folder(run)
+    settings.keep_to_this_host(config.runtime)
     if args.data or (run.started and not run.source.get("built_in")):
-        cohort = settings.read_records(args.data or settings.training_records(run), config)
+        with _on_every_host(config.runtime):
+            cohort = settings.read_records(args.data or settings.training_records(run), config)
         model = train_run(cohort, config, run)
     else:
         name = args.config or ("run's own" if run.started else "demo")
@@ -78,14 +95,18 @@ def embed(args: argparse.Namespace) -> None:
     Raises:
         InputError: The run, the records, `--at`, `--view` or the output file is refused.
     """
-    from mpvaa_jax.embedding.tables import check_table_path, is_vector_table, write_table
+    from mpvaa_jax.embedding.tables import check_table_path, is_vector_table, write_vectors
+    from mpvaa_jax.training.vectors import embedded_together
 
     check_table_path(args.out)
     check_output_file(args.out, [*settings.input_paths(args), args.at], is_vector_table)
-    _, cohort = settings.config_and_cohort(args)
-    vectors = mpvaa.restore(args.run).embed(cohort, args.at, view=args.view)
-    write_table(vectors, args.out)
-    print(f"Wrote {len(vectors):,} vectors of width {vectors.shape[1]} to {args.out}")
+    with _on_every_host(settings.launch(args)):
+        _, cohort = settings.config_and_cohort(args)
+        model = mpvaa.restore(args.run)
+    with embedded_together(model, cohort, epath.Path(args.out).parent, args.at, args.view) as written:
+        if written is not None:
+            write_vectors(written.ids, written.blocks(), args.out)
+            print(f"Wrote {len(written.ids):,} vectors of width {written.width} to {args.out}")
 
 
 def inspect(args: argparse.Namespace) -> None:
@@ -100,11 +121,55 @@ def inspect(args: argparse.Namespace) -> None:
     from mpvaa_jax.analysis.inspection import describe
 
     config = settings.for_reading(args, load_config(args.config or "default"), "views")
-    description = describe(read_folder(args.data, config.data), config.views)
+    description = describe(read_folder(args.data, config.data).whole(), config.views)
     if args.json:
         print(json.dumps(description, indent=1))
     else:
         results.print_description(description)
+
+
+def prepare(args: argparse.Namespace) -> None:
+    """Writes a folder of records as a store, or goes on with an unfinished one.
+
+    Args:
+        args: The parsed arguments.
+
+    Raises:
+        InputError: The records, a setting or the output folder is refused.
+    """
+    from mpvaa_jax.preparing.steps import prepare_store
+
+    config = settings.for_reading(args, load_config(args.config or "default"))
+    store = prepare_store(args.data, args.out, config.data, args.shard_rows)
+    cohort = settings.read_records(str(store), config)
+    print(f"{args.out} holds {len(cohort):,} patients. Give it to --data in place of {args.data}")
+
+
+def plan(args: argparse.Namespace) -> None:
+    """Prints what a run would cost.
+
+    Args:
+        args: The parsed arguments.
+
+    Raises:
+        InputError: The records, a setting, the devices or the topology is refused.
+        TrainingError: The step does not compile for the topology.
+    """
+    import jax
+
+    from mpvaa_jax.cli.demo import synthetic_cohort
+    from mpvaa_jax.planning.plan import check_devices, plan_run
+
+    # Starting an accelerator's runtime could contact other hosts, and would take the device from a run.
+    jax.config.update("jax_platforms", "cpu")
+    check_devices(args.devices, args.host_count, args.topology)
+    config = settings.for_new_run(args)
+    cohort = settings.read_records(args.data, config) if args.data else synthetic_cohort(config)
+    figures = plan_run(cohort, config, args.devices, args.host_count, args.topology)
+    if args.json:
+        print(json.dumps(figures, indent=1))
+    else:
+        results.print_plan(figures)
 
 
 def synth(args: argparse.Namespace) -> None:

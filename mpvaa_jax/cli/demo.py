@@ -25,6 +25,20 @@ def _copy_files(source: epath.Path, target: epath.Path) -> None:
         (target / file.name).write_bytes(file.read_bytes())
 
 
+def synthetic_cohort(config: Config) -> Cohort:
+    """Makes the cohort that a run without records would train on.
+
+    Args:
+        config: The settings.
+
+    Returns:
+        The cohort.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        write_synthetic(Path(scratch), _DEMO_PATIENTS, seed=0)
+        return read_records(scratch, config.replace({"data.cache": False}))
+
+
 def train_on_synthetic_records(config: Config, run: RunFolder) -> tuple[Cohort, Model]:
     """Starts a run on new synthetic records, or resumes it on the copy that it kept.
 

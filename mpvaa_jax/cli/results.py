@@ -149,3 +149,30 @@ def _shortened(cell: object) -> object:
     if len(cell) > _MOST_LIST_ITEMS:
         text += f" and {len(cell) - _MOST_LIST_ITEMS} more"
     return text
+
+
+def print_plan(plan: dict[str, Any]) -> None:
+    """Prints what a run would cost, and what to change.
+
+    Args:
+        plan: What `plan_run` gave.
+    """
+    shape = ", ".join(f"{size:,} {name}" for name, size in plan["row_shape"].items())
+    lines = {
+        "Devices": f"{plan['devices']} on {plan['hosts']} host(s)",
+        "Parameters": f"{plan['parameters']:,}, of which {plan['trained_parameters']:,} are trained",
+        "Steps": f"{plan['steps']:,}, {plan['steps_an_epoch']:,} an epoch of {plan['training_patients']:,} patients",
+        "A step": f"{plan['events_a_step']:,} events in {plan['rounds_a_step']:.2f} rounds, on average",
+        "A row": f"{shape}; {plan['fill']:.0%} full",
+        "A host's feed": f"{plan['feed_events_per_second']:,} events a second here, on {plan['feed_workers']} core(s)",
+        "At the chips' peak": f"{plan['fastest_step_seconds'] * 1000:.2f} ms a step, which no run reaches",
+    }
+    if "topology" in plan:
+        lines |= {
+            "Memory a chip": f"{plan['device_memory_bytes'] / 1e9:.2f} GB on {plan['topology']}",
+            "Compiler's estimate": f"at least {plan['estimated_step_seconds'] * 1000:.2f} ms a step, and "
+            f"{plan['estimated_run_seconds'] / 60:,.1f} minutes for all steps",
+        }
+    for name, text in lines.items():
+        print(f"{name + ':':<21}{text}")
+    print("", *(plan["advice"] or ["Nothing here would keep the devices waiting."]), sep="\n")

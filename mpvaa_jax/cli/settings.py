@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mpvaa_jax.config import Config, load_config, parse_settings
+from mpvaa_jax.config import Config, RuntimeConfig, load_config, parse_settings
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.progress import reporter
 from mpvaa_jax.records import Cohort
@@ -29,16 +29,69 @@ _KEYS_OF_FLAGS = {
 """The flags that are short for a setting."""
 _LAUNCH_KEYS = ("runtime.distributed", "runtime.coordinator", "runtime.hosts", "runtime.host_index")
 """How the hosts find each other belongs to one launch, and not to the run."""
+_ONE_HOST_OF_A_SLICE = {
+    "TPU_PROCESS_BOUNDS": "1,1,1",
+    "TPU_CHIPS_PER_PROCESS_BOUNDS": "2,2,1",
+    "TPU_VISIBLE_CHIPS": "0,1,2,3",
+}
 
 
 def _requested_changes(args: argparse.Namespace) -> dict[str, Any]:
     """Gathers what `--set` and the flags that stand for settings ask for, by dotted key."""
-    changes = parse_settings(args.set)
+    changes = parse_settings(getattr(args, "set", []))
     for flag, key in _KEYS_OF_FLAGS.items():
         value = getattr(args, flag, None)
         if value is not None and value is not False:
             changes[key] = value
     return changes
+
+
+def launch(args: argparse.Namespace) -> RuntimeConfig:
+    """Reads how the hosts of a command that does not train find each other.
+
+    Args:
+        args: The parsed arguments.
+
+    Returns:
+        The default `runtime.*` settings, under the flags for several hosts.
+
+    Raises:
+        InputError: A flag is refused.
+    """
+    return (
+        Config().replace({key: value for key, value in _requested_changes(args).items() if key in _LAUNCH_KEYS}).runtime
+    )
+
+
+def keep_to_this_host(runtime: RuntimeConfig) -> None:
+    """Lets one host of a TPU slice work alone, on its own four chips. Its TPU would otherwise wait for all the others.
+
+    It must be called before JAX starts a backend. It does nothing if the user has set one of these variables.
+
+    Args:
+        runtime: The `runtime.*` settings. It does nothing if they ask for several hosts.
+    """
+    is_slice = "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
+    is_alone = not (runtime.distributed or runtime.coordinator)
+    if is_slice and is_alone and not _ONE_HOST_OF_A_SLICE.keys() & os.environ.keys():
+        reporter().say("This is one host of a TPU slice, and without --distributed it uses only its own chips.")
+        os.environ.update(_ONE_HOST_OF_A_SLICE)
+
+
+def for_new_run(args: argparse.Namespace) -> Config:
+    """Works out the config of a run that has not been started.
+
+    Args:
+        args: The parsed arguments.
+
+    Returns:
+        `--config` under `--set` and the other flags. By default it is `default` with `--data`, and else `demo`.
+
+    Raises:
+        InputError: A setting is refused.
+    """
+    default_name = "default" if args.data else "demo"
+    return load_config(args.config or default_name).replace(_requested_changes(args))
 
 
 def for_training(args: argparse.Namespace, run: "RunFolder") -> Config:
@@ -62,8 +115,7 @@ def for_training(args: argparse.Namespace, run: "RunFolder") -> Config:
         stored = RunFolder.open(run.path).config
         config = stored.replace({key: defaults[key] for key in _LAUNCH_KEYS}).replace(changes)
     else:
-        default_name = "default" if args.data else "demo"
-        config = load_config(args.config or default_name).replace(changes)
+        config = for_new_run(args)
     if not args.out and (config.runtime.distributed or config.runtime.coordinator):
         raise InputError("With several hosts, give the same --out on each.")
     return config
@@ -85,6 +137,8 @@ def for_reading(args: argparse.Namespace, base: Config, *sections: str) -> Confi
     """
     prefixes = tuple(f"{section}." for section in ("data", *sections))
     changes = _requested_changes(args)
+    if "distributed" in args:
+        changes = {key: value for key, value in changes.items() if key not in _LAUNCH_KEYS}
     base.replace(changes)  # A misspelt key is refused as such, before it can be called fixed.
     for key in changes:
         if not key.startswith(prefixes):

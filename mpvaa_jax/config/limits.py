@@ -19,6 +19,7 @@ LIMITS = {
     "model.recency": 1_048_576,
     "timeline.window": 4_096,
     "train.epochs": 1_000_000,
+    "runtime.workers": 1_000,
     "runtime.rows_per_device": 4_096,
     "runtime.prefetch": 10_000,
     "runtime.hosts": 100_000,

@@ -241,6 +241,8 @@ class TimelineConfig:
     """The spread of the forecast in the vector."""
     summaries_scale: NonNegative[float] = 0.4
     """The spread of the sketch of summaries in the vector. 0 leaves the whole width to the learned parts."""
+    even_steps: bool = False
+    """Whether steps have equal numbers of moments, which fills their rows, and not equal numbers of patients."""
 
 
 @dataclass(frozen=True)
@@ -307,6 +309,8 @@ class RuntimeConfig:
     """How many rows a device works on at once."""
     prefetch: Positive[int] = 2
     """How many steps are prepared ahead."""
+    workers: Positive[int] = 1
+    """How many processes pack the timeline network's steps on each host. With 1, a thread of the trainer does."""
     compile_cache: str = ""
     """A folder that keeps compiled programs."""
     profile_steps: NonNegative[int] = 0
@@ -341,3 +345,7 @@ class EvalConfig:
     """How many steps each baseline trains for. The view tables of the fusions get a quarter."""
     hierarchy: str = ""
     """Multi-level CCS files for the `gram` baseline, in place of ICD prefixes."""
+    history_events: Positive[int] = 30_000_000
+    """How many events the histories of a task's cases may hold in all. Beyond that, each patient gives fewer cases."""
+    store_rows: Positive[int] = 4_000_000
+    """How many rows of a store are loaded. Of a larger one, a random sample of the patients is evaluated."""

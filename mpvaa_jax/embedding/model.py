@@ -2,10 +2,9 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -14,9 +13,13 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 
+from mpvaa_jax.arrays import one_behind
 from mpvaa_jax.batching.batches import Batches
 from mpvaa_jax.batching.cuts import Cuts, cuts_at, every_cut_at
 from mpvaa_jax.config import Config, RuntimeConfig
+from mpvaa_jax.embedding.asking import Request, ShardRequests
+from mpvaa_jax.embedding.devices import devices_for, on_any_device, on_local_devices
+from mpvaa_jax.embedding.pieces import Piece, block_rows, join_in_memory
 from mpvaa_jax.embedding.tables import vector_table
 from mpvaa_jax.errors import InputError, unknown
 from mpvaa_jax.files import PathLike
@@ -31,14 +34,6 @@ from mpvaa_jax.records.tables.table import TableLike
 from mpvaa_jax.runs.folder import RunFolder, model_params
 from mpvaa_jax.views.timeline import Timeline, encode
 from mpvaa_jax.views.vocabulary import Vocabulary
-
-T = TypeVar("T")
-
-
-def _one_behind(items: Iterable[T]) -> Iterator[T]:
-    """Yields each item only once the one after it has been made."""
-    for item, _ in itertools.pairwise(itertools.chain(items, [None])):
-        yield cast(T, item)
 
 
 def _check_one_batch(batch: AnyBatch) -> None:
@@ -158,7 +153,7 @@ class Model:
         _check_one_batch(batch)
         params, batch = jax.tree.map(jnp.asarray, (params, batch))
         mix = jnp.full(batch.index.shape, EVEN_MIX) if key is None else draw_mix(key, batch.patient)
-        return self.recipe.encode(params, batch, mix)
+        return on_any_device(self.recipe.encode, params, batch, mix)
 
     def apply(self, params: Params, batch: AnyBatch, key: PRNGKeyArray | None = None) -> Float[Array, "slots width"]:
         """Computes the vectors of one batch. It is pure, and works under `jit`, `vmap`, `grad` and `pmap`.
@@ -203,10 +198,10 @@ class Model:
         """
         _check_one_batch(batch)
         params, batch = jax.tree.map(jnp.asarray, (params, batch))
-        return self.recipe.states(params, batch)
+        return on_any_device(self.recipe.states, params, batch)
 
     def timeline(self, cohort: Cohort) -> Timeline:
-        """Encodes a cohort in this model's vocabulary, and warns about what the model cannot use.
+        """Encodes a cohort in this model's vocabulary, and warns about what the model cannot use. It loads a store.
 
         Args:
             cohort: The records.
@@ -219,7 +214,7 @@ class Model:
         """
         if not isinstance(cohort, Cohort):
             raise InputError(f"Expected a Cohort, not {type(cohort).__name__}. Use mpvaa.read or Cohort.from_frames.")
-        timeline = encode(cohort, self.vocabulary, self.config.views)
+        timeline = encode(cohort.whole(), self.vocabulary, self.config.views)
         self.recipe.warn_about_gaps(timeline)
         return timeline
 
@@ -303,8 +298,8 @@ class Model:
         """Calls a function on every batch, and gathers its rows for the slots that are filled.
 
         Args:
-            batches: Batches without an axis of devices.
-            compute: Gives an array of shape [slots, ...] for a batch.
+            batches: The batches.
+            compute: Gives an array of shape [slots, ...] for a batch, after an axis of devices if they have one.
 
         Returns:
             One row for each history, [histories, ...], in the order of `batches.ids`.
@@ -314,7 +309,7 @@ class Model:
         with reporter().task("Embedding", len(batches.ids)) as advance:
             # The device works on one batch while the one before is fetched and the next is packed.
             started = ((batch, compute(batch)) for batch in batches)
-            for batch, result in _one_behind(started):
+            for batch, result in one_behind(started):
                 filled = np.asarray(result)[batch.mask]
                 if not len(rows):
                     rows = np.zeros((len(batches.ids), *filled.shape[1:]), filled.dtype)
@@ -365,17 +360,72 @@ class Model:
             >>> list(by_visit.index.names), list(by_visit.columns[:2])
             (['patient_id', 'visit_id'], ['e0', 'e1'])
         """
-        views = self.config.model.views
-        if view is not None and view not in views:
-            raise unknown("view", view, views)
+        count, pieces = self.pieces(cohort, at, view=view, key=key)
+        return vector_table(*join_in_memory(pieces, count))
 
-        def compute(batch: AnyBatch) -> Array:
-            if view is None:
-                return self._compiled_apply(self.params, batch, key)
-            return self.compiled(self.params, batch, key=key).pooled[views.index(view)]
+    def pieces(
+        self,
+        cohort: Cohort,
+        at: TableLike = "patients",
+        *,
+        view: str | None = None,
+        key: PRNGKeyArray | None = None,
+        host: int = 0,
+        hosts: int = 1,
+    ) -> tuple[int, Iterator[Piece]]:
+        """Does what `embed` does a piece at a time, for more vectors than fit in memory. It uses all local devices.
 
+        Args:
+            cohort: The records.
+            at: Where the histories end, as for `embed`.
+            view: The view whose pooled vector to give, as for `embed`.
+            key: A PRNG key, as for `embed`.
+            host: Which share of the work to do, from 0.
+            hosts: How many shares there are.
+
+        Returns:
+            How many rows `embed` would give, and this share's pieces, which are computed as they are needed. Each has
+            `vectors`, their `ids`, and their `places` among those rows.
+
+        Raises:
+            InputError: `at` names no history that gets a vector, or the model has no such view.
+        """
+        if view is not None and view not in self.config.model.views:
+            raise unknown("view", view, self.config.model.views)
+        if isinstance(cohort, Cohort) and cohort.shard_count > 1 and not self.recipe.needs_codes:
+            asked = ShardRequests(self.recipe, encode(cohort, self.vocabulary, self.config.views), at)
+            return asked.count, self._pieces(asked.of_shards(range(host, cohort.shard_count, hosts)), view, key)
         batches = self.batches(cohort, at)
-        return vector_table(self.collect(batches, compute), batches.ids)
+        count = len(batches.ids)
+        whole = Request(batches.timeline, batches.cuts, batches.ids, np.arange(count))
+        share = whole.take(slice(host * count // hosts, (host + 1) * count // hosts))
+        return count, self._pieces([share], view, key)
+
+    def _pieces(self, requests: Iterable[Request], view: str | None, key: PRNGKeyArray | None) -> Iterator[Piece]:
+        rows = block_rows(self.width)
+        for request in requests:
+            for first in range(0, len(request.places), rows):
+                timeline, cuts, ids, places = request.take(slice(first, first + rows))
+                devices = devices_for(len(cuts))
+                compute = functools.partial(self._embedder(view, spread=devices is not None), key=key)
+                vectors = self.collect(self.recipe.batches(timeline, cuts, ids, devices=devices), compute)
+                yield Piece(places, ids, vectors)
+
+    @functools.cached_property
+    def _embedders(self) -> dict[str | None, Callable[..., Array]]:
+        return {}
+
+    def _embedder(self, view: str | None, *, spread: bool) -> Callable[..., Array]:
+        """Gives a compiled function of a batch and a key, or of a batch for each device if it is to be spread."""
+
+        def compute(params: Params, batch: AnyBatch, key: PRNGKeyArray | None) -> Array:
+            if view is None:
+                return self._compiled_apply(params, batch, key)
+            return self.compiled(params, batch, key=key).pooled[self.config.model.views.index(view)]
+
+        if spread and view not in self._embedders:
+            self._embedders[view] = on_local_devices(compute, self.params)
+        return self._embedders[view] if spread else functools.partial(compute, self.params)
 
     def embed_spread(
         self, cohort: Cohort, at: TableLike = "patients", *, key: PRNGKeyArray, draws: int = 16

@@ -1,9 +1,11 @@
 """Tables of vectors: in memory, in the run folder, and in a user's file."""
 
-import io
+import itertools
 import json
 import zipfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import pandas as pd
@@ -12,7 +14,7 @@ from etils import epath
 from jaxtyping import Float
 
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.files import PathLike, write_atomically
+from mpvaa_jax.files import PathLike, writing_atomically
 from mpvaa_jax.runs.folder import RunFolder
 
 _SUFFIXES = (".parquet", ".csv", ".npz")
@@ -109,7 +111,7 @@ def spreadsheet_csv(table: pd.DataFrame) -> str:
 
 
 def check_table_path(path: PathLike) -> None:
-    """Checks that `write_table` can write a file of this name.
+    """Checks that `write_vectors` can write a file of this name.
 
     Args:
         path: The file.
@@ -122,7 +124,7 @@ def check_table_path(path: PathLike) -> None:
 
 
 def is_vector_table(path: Path) -> bool:
-    """Recognises a file that `write_table` wrote.
+    """Recognises a file that `write_vectors` wrote.
 
     Args:
         path: A file whose name ends in .parquet, .csv or .npz.
@@ -142,25 +144,57 @@ def is_vector_table(path: Path) -> bool:
     return bool(values) and values == [f"e{number}" for number in range(len(values))]
 
 
-def write_table(table: pd.DataFrame, path: PathLike) -> None:
-    """Writes vectors to a file, in the format that its ending names.
+def _write_csv(file: IO[bytes], ids: pd.DataFrame, blocks: Iterable[Float[np.ndarray, "_rows width"]]) -> None:
+    # Times are spelled all at once, as a block that has only midnights would be written without them.
+    ids = ids.astype(dict.fromkeys(ids.select_dtypes("datetime"), str))
+    for number, table in enumerate(_tables(ids, blocks)):
+        header, _, rows = spreadsheet_csv(table).partition("\n")
+        file.write((rows if number else f"{header}\n{rows}").encode())
+
+
+def _write_parquet(file: IO[bytes], ids: pd.DataFrame, blocks: Iterable[Float[np.ndarray, "_rows width"]]) -> None:
+    tables = (pyarrow.Table.from_pandas(table, preserve_index=False) for table in _tables(ids, blocks))
+    first = next(tables)
+    with pyarrow.parquet.ParquetWriter(file, first.schema, use_dictionary=list(ids)) as writer:
+        for table in itertools.chain([first], tables):
+            writer.write_table(table)
+
+
+def _write_npz(file: IO[bytes], ids: pd.DataFrame, blocks: Iterable[Float[np.ndarray, "_rows width"]]) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        with archive.open("vectors.npy", "w", force_zip64=True) as member:
+            for number, block in enumerate(blocks):
+                if not number:
+                    header = {"descr": block.dtype.str, "fortran_order": False, "shape": (len(ids), block.shape[1])}
+                    np.lib.format.write_array_header_1_0(member, header)
+                member.write(block.tobytes())
+        for name, column in ids.items():
+            level = np.asarray(column)
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, level.astype(str) if level.dtype == object else level, allow_pickle=False)
+
+
+def _tables(ids: pd.DataFrame, blocks: Iterable[Float[np.ndarray, "_rows width"]]) -> Iterator[pd.DataFrame]:
+    """Puts each block beside its ids."""
+    first = 0
+    for block in blocks:
+        block_ids = ids.iloc[first : first + len(block)]
+        yield pd.concat([block_ids, vector_table(block, block_ids.index)], axis=1)
+        first += len(block)
+
+
+def write_vectors(ids: pd.Index, blocks: Iterable[Float[np.ndarray, "_rows width"]], path: PathLike) -> None:
+    """Writes vectors to a file a block at a time, in the format that its ending names. The file appears whole.
 
     Args:
-        table: The vectors. The index becomes the leading columns, or in .npz the arrays beside `vectors`.
+        ids: A name for each vector. They become the leading columns, or in .npz the arrays beside `vectors`.
+        blocks: The vectors in float32, in at least one block, in the order of `ids`.
         path: A file whose name ends in .parquet, .csv or .npz.
 
     Raises:
         InputError: It has another ending.
     """
     check_table_path(path)
-    suffix = Path(path).suffix.lower()
-    buffer = io.BytesIO()
-    if suffix == ".csv":
-        buffer.write(spreadsheet_csv(table.reset_index()).encode())
-    elif suffix == ".parquet":
-        table.reset_index().to_parquet(buffer, index=False)
-    else:
-        ids = {name: np.asarray(level) for name, level in table.index.to_frame().items()}
-        ids = {name: level.astype(str) if level.dtype == object else level for name, level in ids.items()}
-        np.savez(buffer, allow_pickle=False, vectors=table.to_numpy(), **ids)
-    write_atomically(epath.Path(path), buffer.getvalue())
+    write = {".csv": _write_csv, ".parquet": _write_parquet, ".npz": _write_npz}[Path(path).suffix.lower()]
+    with writing_atomically(epath.Path(path)) as file:
+        write(file, ids.to_frame(index=False), blocks)

@@ -22,7 +22,8 @@ from mpvaa_jax.evaluation.methods import list_entries, of_run
 from mpvaa_jax.evaluation.outputs import METRICS_FILE, output_folder, output_names
 from mpvaa_jax.evaluation.predictions import write_predictions
 from mpvaa_jax.evaluation.report import write_report
-from mpvaa_jax.evaluation.selection import select_methods, select_tasks
+from mpvaa_jax.evaluation.sampling import in_memory
+from mpvaa_jax.evaluation.selection import name_label_tables, select_methods, select_tasks
 from mpvaa_jax.evaluation.summary import Scores, summarise
 from mpvaa_jax.files import PathLike, check_writable
 from mpvaa_jax.records import Cohort
@@ -68,6 +69,7 @@ def evaluate_model(
     output.check(output_names({}))
     check_writable(folder / "scores")
     compared = select_methods(compare, user_methods)
+    cohort = in_memory(cohort, config, name_label_tables(labels).values())
     study = Study(cohort, _split_as_trained(run, cohort, config), config, needs_codes=model.recipe.needs_codes)
     tasks, skipped_tasks = select_tasks(study, task_names, labels)
 

@@ -56,8 +56,18 @@ def _default_name(source: TableLike) -> str:
     return Path(str(source).removesuffix(".gz")).stem
 
 
-def _name_label_tables(labels: Any) -> dict[str, TableLike]:
-    """Gives each of the user's tables of labels the name that its task will have."""
+def name_label_tables(labels: Any) -> dict[str, TableLike]:
+    """Gives each of the user's tables of labels the name that its task will have.
+
+    Args:
+        labels: The labels, as `select_tasks` takes them.
+
+    Returns:
+        The tables by name.
+
+    Raises:
+        InputError: A name is repeated, or is no file name.
+    """
     if labels is None:
         return {}
     if isinstance(labels, Mapping):
@@ -92,7 +102,7 @@ def select_tasks(study: Study, names: Sequence[str] | str | None, labels: Any) -
     Raises:
         InputError: A task's name is unknown, or a table of labels has a bad name or cannot be read.
     """
-    label_tables = _name_label_tables(labels)
+    label_tables = name_label_tables(labels)
     makers = dict(TASKS)
     for name, source in label_tables.items():
         makers[name] = functools.partial(label_task, name=name, source=source)

@@ -1,6 +1,6 @@
 """What a recipe must provide. Training, embedding and analysis ask it, and never test which recipe it is."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -25,6 +25,21 @@ AnyProfile = Any
 """A recipe's own dataclass of the sizes that fix the shape of its batches. A run stores it as shapes.json."""
 Losses = dict[str, Any]
 """One number for each loss, by the loss's name."""
+Run = Callable[..., Any]
+"""Calls a function with some arguments, perhaps in another process, and gives its result."""
+
+
+def run_here(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls a function in this process.
+
+    Args:
+        function: The function.
+        *args: Its arguments.
+
+    Returns:
+        Its result.
+    """
+    return function(*args)
 
 
 class Keys(NamedTuple):
@@ -83,6 +98,11 @@ class Work(NamedTuple):
     """What each loss's sum is divided by, counted over all hosts."""
     tokens: int
     """How many real tokens all hosts read, for the log."""
+    sizes: tuple[int, ...] = ()
+    """In a share, a small number for each round, rising. Rounds with the same number have the same shape."""
+    blank_round: Callable[[int], Round] | None = None
+    """Makes a round of such a shape that is all padding. If it is set, the work is only a share: its totals and
+    tokens are this host's alone, and other hosts may have more rounds."""
 
 
 class Feed(Protocol):
@@ -92,13 +112,16 @@ class Feed(Protocol):
     """How many patients are trained on."""
     validation_patients: int
     epoch_steps: int
+    packs_on_workers: bool = False
+    """Whether `training_work` makes use of `run`, and may be called from several threads at once."""
 
-    def training_work(self, step: int, phase_step: int) -> Work:
+    def training_work(self, step: int, phase_step: int, run: Run = run_here) -> Work:
         """Packs this host's rows of one step.
 
         Args:
             step: The step's number, from the start of the run.
             phase_step: Its number from the start of its phase.
+            run: Calls the function that does the packing, perhaps in a worker process.
 
         Returns:
             The step's work.
@@ -124,6 +147,33 @@ class Feed(Protocol):
 
     def warn_about_left_out(self) -> None:
         """Warns of any training records that the batches leave out."""
+
+    def unknown_codes(self) -> int:
+        """Counts the cohort's codes that the vocabulary lacks.
+
+        Returns:
+            How many times such a code is recorded. By default it is 0.
+        """
+        return 0
+
+    def row_shape(self) -> dict[str, int]:
+        """Describes the usual shape of a training row.
+
+        Returns:
+            How much of each kind it holds. By default nothing is said.
+        """
+        return {}
+
+    def filled_share(self, batch: AnyBatch) -> tuple[int, int]:
+        """Says how full some rows are.
+
+        Args:
+            batch: Rows with any leading axes.
+
+        Returns:
+            How many of their places hold real data, and how many there are. By default the places are the slots.
+        """
+        return int(batch.mask.sum()), batch.mask.size
 
 
 @dataclass(frozen=True)
@@ -234,6 +284,15 @@ class Recipe(Protocol):
         """
         return
 
+    def warn_about_keys(self, counts: Mapping[str, int], *, dated: bool) -> None:
+        """Does what `warn_about_gaps` does, for a recipe that reads the stream and so can go a shard at a time.
+
+        Args:
+            counts: How many of the cohort's events have each key.
+            dated: Whether the cohort has dates.
+        """
+        return
+
     def warn_about_long(self, timeline: Timeline, cuts: Cuts) -> None:
         """Warns of histories that `batches` would cut short. By default it cuts none.
 
@@ -264,6 +323,25 @@ class Recipe(Protocol):
         Returns:
             The phases, each of which starts at the step where the one before it stops.
         """
+
+    def param_shapes(self) -> Params:
+        """Works out the shapes of the parameters, and computes nothing.
+
+        Returns:
+            What `initial_params` gives, with a `jax.ShapeDtypeStruct` for each array.
+
+        Raises:
+            NotImplementedError: The recipe does not say, which only `mpvaa plan` needs it to.
+        """
+        raise NotImplementedError
+
+    def attention_notice(self) -> str:
+        """Says why attention does not use the accelerator's own kernel, if the settings leave that to the program.
+
+        Returns:
+            A sentence, or "" on a CPU and where the kernel is used. By default it is "".
+        """
+        return ""
 
     def initial_params(
         self, timeline: Timeline, training: Bool[np.ndarray, " patients"], donor: Donor | None, log: Callable[..., None]

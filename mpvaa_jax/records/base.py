@@ -16,6 +16,8 @@ NORMAL = 1
 HIGH = 2
 FROM_THE_FIRST = -np.inf
 """The time of a static event, which is known from its patient's first other event."""
+NO_RULE = "no rule for prefix"
+"""With a prefix after it, this is a reason in `Records.timeline_only`."""
 EVENT_COLUMNS = {
     "patient": np.int32,
     "visit": np.int32,

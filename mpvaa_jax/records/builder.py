@@ -12,7 +12,7 @@ from mpvaa_jax.records.base import Records, no_spans
 from mpvaa_jax.records.codes.checks import is_malformed, split_code_lists
 from mpvaa_jax.records.codes.keys import code_keys
 from mpvaa_jax.records.deaths import settle_deaths
-from mpvaa_jax.records.doubts import warn_of_doubts
+from mpvaa_jax.records.doubts import count_signs
 from mpvaa_jax.records.extras import Extras
 from mpvaa_jax.records.growing import GrowingTable
 from mpvaa_jax.records.knowing import Knowledge, Known
@@ -241,7 +241,7 @@ class Builder:
             The records, without note concepts.
 
         Raises:
-            InputError: Nothing could be read, or a visit has more than `data.max_codes_per_visit`.
+            InputError: A visit has more than `data.max_codes_per_visit`.
         """
         self.measures.settle()
         pa.default_memory_pool().release_unused()
@@ -253,9 +253,6 @@ class Builder:
         known = _known_columns(notes)
         self._extras.revise("notes", _differs(known, notes.visit.to_numpy(), notes.time.to_numpy()), known)
         extras = self._extras.finish()
-        self._check_not_empty([codes, labs, notes, extras["events"], extras["other_notes"]])
-        self._warn_about_open_visits()
-        self._lab_units.warn_of_mixtures()
         records = Records(
             visits=self.visits,
             codes=codes,
@@ -275,7 +272,7 @@ class Builder:
             deaths=self._deaths,
             **extras,
         )
-        warn_of_doubts(records, self.reading, self._written_type, self._sorter.midnights)
+        count_signs(records, self.reading, self._written_type, self._sorter)
         return records
 
     def _distinct_codes(self, rows: pd.DataFrame) -> pd.DataFrame:
@@ -300,24 +297,6 @@ class Builder:
         if is_copy.any():
             self.reading.dropped[f"codes: {_REPEAT}"] += int(is_copy.sum())
         return codes
-
-    def _check_not_empty(self, tables: list[pd.DataFrame]) -> None:
-        """Visits alone make a cohort, unless there were events and none of them could be placed."""
-        if any(len(table) for table in tables) or (len(self.visits) and not self._sorter.lost):
-            return
-        message = "The cohort is empty: no patient has a code, a lab result or a note."
-        reasons = [f"{reason} ({count:,})" for reason, count in self.reading.dropped.items()]
-        if reasons:
-            message += f" Rows left out: {'; '.join(reasons)}."
-        raise InputError(message)
-
-    def _warn_about_open_visits(self) -> None:
-        if self._stays.open.any() or self._sorter.waiting:
-            warn(
-                f"{self._stays.open.sum():,} visits have no discharge, and are open. The timeline network does not see "
-                f"what is known only at discharge ({self._sorter.waiting:,} rows so far), and paper and sketch do. "
-                "Give an end to each visit that is over."
-            )
 
     def _check_codes(self, codes: pd.DataFrame) -> None:
         counts = np.bincount(codes.visit)

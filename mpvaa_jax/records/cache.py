@@ -91,18 +91,31 @@ def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:24]
 
 
-def _key(source: Path, options: DataConfig) -> str:
-    """Digests the input files' sizes and times, the reading code, and the versions that a pickle depends on."""
+def file_stamps(source: Path, options: DataConfig) -> list[tuple[str, int, int, int]]:
+    """Lists what shows that a data set's files have changed.
+
+    Args:
+        source: The data folder.
+        options: The `data.*` settings, which may name more files.
+
+    Returns:
+        The path, the size and the times of each file.
+    """
     inputs = [source, *(Path(file) for file in (options.lexicon, options.annotations) if file)]
     stamps = []
     for path in inputs:
         for file in sorted(files_under(path)):
             status = file.stat()
             stamps.append((str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return stamps
+
+
+def _key(source: Path, options: DataConfig) -> str:
+    """Digests the input files' sizes and times, the reading code, and the versions that a pickle depends on."""
     modules = [*sorted((_PACKAGE / "records").rglob("*.py")), _PACKAGE / "arrays.py"]
     code = [module.read_bytes() for module in modules]
     versions = [sys.version_info[:2], joblib.__version__, np.__version__, pd.__version__, pa.__version__]
-    return _digest([stamps, code, versions])
+    return _digest([file_stamps(source, options), code, versions])
 
 
 def _only_this_user_writes(status: os.stat_result) -> bool:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-import hashlib
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,16 +13,15 @@ from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.config import Config
 from mpvaa_jax.errors import InputError
+from mpvaa_jax.progress import Reporter, reporter
 from mpvaa_jax.records.base import Records
-from mpvaa_jax.records.doubts import repeat_doubts, with_doubts
+from mpvaa_jax.records.doubts import conclude, repeat_doubts, with_doubts
+from mpvaa_jax.records.fingerprints import event_digest, event_sums, main_sums
 from mpvaa_jax.records.formats import plain
 from mpvaa_jax.records.notes.concepts import add_concepts
 from mpvaa_jax.records.stays import make_stays
 from mpvaa_jax.records.tables.reading import Reading
 from mpvaa_jax.records.tables.table import Table
-
-_ROWS_HASHED_AT_ONCE = 1 << 20
-_NOTES_HASHED_AT_ONCE = 1 << 14
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -78,7 +77,9 @@ class Cohort(Records):
                 None if labs is None else Table.of(labs, "labs", reading),
                 None if notes is None else Table.of(notes, "notes", reading),
             )
-            return add_concepts(records, reading)
+            records = add_concepts(records, reading)
+            conclude(records, reading)
+            return records
 
         records = with_doubts(read)
         repeat_doubts(records)
@@ -145,28 +146,87 @@ class Cohort(Records):
     @functools.cached_property
     def event_fingerprint(self) -> str:
         """A digest of what the timeline network reads beyond the tables in `fingerprint`, in any order of rows."""
-        digests = [
-            _digest(self.known_visits.reset_index()),
-            _digest(self.events),
-            _digest(self.other_notes.drop(columns="note_id"), _NOTES_HASHED_AT_ONCE),
-            _digest(self.other_spans),
-        ]
-        for name, revisions in sorted(self.revisions.items()):
-            rows = getattr(self, name).iloc[revisions.row].drop(columns="note_id", errors="ignore")
-            rows = rows.assign(known_visit=revisions.visit.to_numpy(), known_time=revisions.time.to_numpy())
-            digests.append(_digest(rows, _NOTES_HASHED_AT_ONCE))
-        return hashlib.sha256(repr((digests, self.other_patients)).encode()).hexdigest()[:16]
+        return event_digest(event_sums(self, self.known_visits), self.other_patients)
 
     @functools.cached_property
     def fingerprint(self) -> dict[str, str]:
         """A digest of each table, which the order of the source's rows does not change."""
-        return {
-            "visits": _digest(self.visits),
-            "codes": _digest(self.codes),
-            "labs": _digest(self.labs),
-            "notes": _digest(self.notes.drop(columns="note_id"), _NOTES_HASHED_AT_ONCE),
-            "spans": _digest(self.spans),
-        }
+        return {name: row_sum.digest for name, row_sum in main_sums(self).items()}
+
+    @functools.cached_property
+    def visit_counts(self) -> Int[np.ndarray, " patients"]:
+        """How many visits each patient has, [patients]."""
+        return np.bincount(self.visit_patient, minlength=len(self))
+
+    def size(self, table: str) -> int:
+        """Counts the rows of a table, without loading it if the cohort is a store.
+
+        Args:
+            table: Its name, such as `labs`.
+
+        Returns:
+            How many rows it has.
+        """
+        return len(getattr(self, table))
+
+    @property
+    def shard_count(self) -> int:
+        """How many shards the patients are in. A cohort in memory is one."""
+        return 1
+
+    def shard_patients(self, number: int) -> Int[np.ndarray, " _patients"]:
+        """Says who is in a shard.
+
+        Args:
+            number: The shard's number, from 0.
+
+        Returns:
+            The place in `patient_ids` of each of the shard's own patients, rising.
+        """
+        return np.arange(len(self))
+
+    def shard(self, number: int) -> "Cohort":
+        """Loads a shard.
+
+        Args:
+            number: The shard's number, from 0.
+
+        Returns:
+            Its patients' records, in memory.
+
+        Raises:
+            InputError: A store's file is damaged.
+        """
+        return self
+
+    def shards(self, title: str = "Reading shards") -> Iterator[tuple[Int[np.ndarray, " _patients"], "Cohort"]]:
+        """Goes through the cohort in pieces that fit in memory.
+
+        Args:
+            title: What the progress bar calls the pass, if there are several shards.
+
+        Yields:
+            What `shard_patients` and `shard` give, for each shard.
+
+        Raises:
+            InputError: A store's file is damaged.
+        """
+        shown = reporter() if self.shard_count > 1 else Reporter()
+        with shown.task(title, self.shard_count) as advance:
+            for number in range(self.shard_count):
+                yield self.shard_patients(number), self.shard(number)
+                advance(number + 1, "")
+
+    def whole(self) -> "Cohort":
+        """Loads all of a store.
+
+        Returns:
+            The cohort in memory, which is this one unless it is a store.
+
+        Raises:
+            InputError: A store's file is damaged.
+        """
+        return self
 
     def select(self, patient_ids: Any) -> "Cohort":
         """Makes the cohort of some patients alone.
@@ -185,12 +245,7 @@ class Cohort(Records):
             >>> cohort.select(["pt0004x", "pt0003x"]).patient_ids.tolist()
             ['pt0003x', 'pt0004x']
         """
-        if isinstance(patient_ids, str | int):
-            patient_ids = [patient_ids]
-        wanted = pd.Index(patient_ids).astype(str)
-        absent = wanted[~wanted.isin(self.patient_ids)]
-        if len(absent):
-            raise InputError(f"The cohort has no patient {absent[0]!r} ({len(absent)} of those asked for).")
+        wanted = self._checked_ids(patient_ids)
         kept_visits = self.visits.patient_id.isin(wanted).to_numpy()
         kept_notes = kept_visits[self.notes.visit.to_numpy()]
         return dataclasses.replace(
@@ -204,6 +259,15 @@ class Cohort(Records):
             origin={"options": self.origin.get("options", {})},
             **self._select_extras(self.patient_ids.isin(wanted), kept_visits),
         )
+
+    def _checked_ids(self, patient_ids: Any) -> pd.Index:
+        if isinstance(patient_ids, str | int):
+            patient_ids = [patient_ids]
+        wanted = pd.Index(patient_ids).astype(str)
+        absent = wanted[~wanted.isin(self.patient_ids)]
+        if len(absent):
+            raise InputError(f"The cohort has no patient {absent[0]!r} ({len(absent)} of those asked for).")
+        return wanted
 
     def _select_extras(
         self, kept_patients: Bool[np.ndarray, " patients"], kept_visits: Bool[np.ndarray, " visits"]
@@ -249,12 +313,3 @@ def _keep(table: pd.DataFrame, column: str, kept: Bool[np.ndarray, " parents"]) 
     table = table[kept[table[column].to_numpy()]].reset_index(drop=True)
     new_place = (np.cumsum(kept) - 1).astype(np.int32)
     return table.assign(**{column: new_place[table[column].to_numpy()]})
-
-
-def _digest(table: pd.DataFrame, rows_at_once: int = _ROWS_HASHED_AT_ONCE) -> str:
-    """Hashes the sum of the rows' hashes, which is the same in any order."""
-    total = 0
-    for first in range(0, len(table), rows_at_once):
-        rows = table.iloc[first : first + rows_at_once]
-        total += int(pd.util.hash_pandas_object(rows, index=False).to_numpy().sum())
-    return hashlib.sha256(f"{len(table)}:{total % 2**64}".encode()).hexdigest()[:16]

@@ -3,10 +3,14 @@
 import numpy as np
 import pandas as pd
 
-from mpvaa_jax.errors import warn
 from mpvaa_jax.records.tables.dates import DAY, is_midnight
 from mpvaa_jax.records.tables.reading import Reading
 from mpvaa_jax.records.timing import LAST_MOMENT_OF_DAY
+
+_VISITS_AFTER_DEATH = (
+    "{count} patients have a visit that starts after their death. It is no case, next visit or "
+    "readmission. If the deaths are what is wrong, set data.trust_deaths=false."
+)
 
 
 def settle_deaths(
@@ -38,12 +42,7 @@ def settle_deaths(
     deaths = pd.concat([by_flag, by_date])
 
     if reading.options.trust_deaths:
-        doubted = deaths.index[contradicted(deaths)].nunique()
-        if doubted:
-            warn(
-                f"{doubted:,} patients have a visit that starts after their death. It is no case, next visit or "
-                "readmission. If the deaths are what is wrong, set data.trust_deaths=false."
-            )
+        reading.findings.counted[_VISITS_AFTER_DEATH] += deaths.index[contradicted(deaths)].nunique()
     else:
         deaths = deaths[~contradicted(deaths)]
     death = deaths.groupby(level=0).min()

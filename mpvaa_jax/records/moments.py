@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Int
 
 from mpvaa_jax.arrays import time_keys
 from mpvaa_jax.config import Config
@@ -32,6 +33,25 @@ def read_moments(source: TableLike, cohort: Cohort, *, labelled: bool) -> pd.Dat
     Raises:
         InputError: A column, an id or a time is missing, or a value cannot be read.
     """
+    moments = read_moment_table(source, cohort, labelled=labelled)
+    warn_of_instants(count_instant_visits(moments, cohort), len(moments), "labels" if labelled else "times")
+    return moments
+
+
+def read_moment_table(source: TableLike, cohort: Cohort, *, labelled: bool) -> pd.DataFrame:
+    """Does what `read_moments` does, without looking at the cohort's tables.
+
+    Args:
+        source: A DataFrame, or the path of a table.
+        cohort: The records that the moments are in.
+        labelled: Whether each moment has a label of 0 or 1.
+
+    Returns:
+        The moments.
+
+    Raises:
+        InputError: A column, an id or a time is missing, or a value cannot be read.
+    """
     options = Config.from_stored({"data": cohort.origin.get("options", {})}).data
     table = Table.of(source, "labels" if labelled else "times", Reading(options))
     patient_column, moment_column, label_column = table.pick(_PATIENT_COLUMNS, _MOMENT_COLUMNS, _LABEL_COLUMNS)
@@ -55,22 +75,57 @@ def read_moments(source: TableLike, cohort: Cohort, *, labelled: bool) -> pd.Dat
         required.append(patient_column)
     if labelled:
         required.append(label_column)
-    moments = table.frame(convert, required, [patient_column])
-    if not by_visit:
-        _warn_of_instant_visits(moments, cohort, table.name)
-    return moments
+    return table.frame(convert, required, [patient_column])
 
 
-def _warn_of_instant_visits(moments: pd.DataFrame, cohort: Cohort, name: str) -> None:
-    """A visit that ends as it starts is wholly known at its start, which is rarely what a label at that time means."""
+def patients_of_moments(moments: pd.DataFrame, cohort: Cohort) -> Int[np.ndarray, " moments"]:
+    """Says whose some moments are, without loading all of a store.
+
+    Args:
+        moments: What `read_moment_table` gave.
+        cohort: The records.
+
+    Returns:
+        Each one's place in `cohort.patient_ids`, or -1 if the cohort lacks the id, [moments].
+    """
+    if "visit_id" not in moments:
+        return cohort.patient_ids.get_indexer(moments.patient_id)
+    asked, visit_ids = pd.factorize(moments.visit_id)
+    patient = np.full(len(visit_ids), -1)
+    for patients, shard in cohort.shards("Finding visits"):
+        place = visit_ids.get_indexer(shard.visits.visit_id)
+        patient[place[place >= 0]] = patients[shard.visit_patient[place >= 0]]
+    return patient[asked]
+
+
+def count_instant_visits(moments: pd.DataFrame, cohort: Cohort) -> int:
+    """Counts the times that fall on a coded visit which ends as it starts.
+
+    Args:
+        moments: What `read_moment_table` gave.
+        cohort: The records.
+
+    Returns:
+        How many do. Moments that are given as visits never do.
+    """
     start = cohort.visits["start"].to_numpy()
     is_instant = (start == cohort.visits["end"].to_numpy()) & cohort.coded & ~cohort.open
-    if not is_instant.any():
-        return
+    if "time" not in moments or not is_instant.any():
+        return 0
     asked = time_keys(cohort.patient_ids.get_indexer(moments.patient_id), moments.time.to_numpy(float))
-    count = np.isin(asked, time_keys(cohort.visit_patient[is_instant], start[is_instant])).sum()
+    return int(np.isin(asked, time_keys(cohort.visit_patient[is_instant], start[is_instant])).sum())
+
+
+def warn_of_instants(count: int, total: int, name: str) -> None:
+    """Warns that such a visit is wholly known at its start, which is rarely what a label at that time means.
+
+    Args:
+        count: What `count_instant_visits` gave. At 0 there is no warning.
+        total: How many moments there are.
+        name: What the message calls them.
+    """
     if count:
         warn(
-            f"{count:,} of {len(moments):,} {name} are at the very start of a visit that has no later end, so their "
+            f"{count:,} of {total:,} {name} are at the very start of a visit that has no later end, so their "
             "vectors hold that visit's codes. To predict the visit, ask a second earlier, or give it its end."
         )

@@ -1,16 +1,15 @@
 """Cleans the results of labs: their words, their units, and where their numbers lie against the reference range."""
 
-from collections import defaultdict
-
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from mpvaa_jax.errors import warn
 from mpvaa_jax.records.base import HIGH, LOW, NO_RANGE, NORMAL
 from mpvaa_jax.records.tables import text
-from mpvaa_jax.records.tables.reading import Reading, commonest
+from mpvaa_jax.records.tables.reading import Reading
 
+UNITS_OF = "units of "
+"""With a lab item after it, this names one of the sets in `Findings.seen`."""
 _NO_RESULT = r"_+|#[A-Za-z/0]+[!?]"
 """A masked value, or a spreadsheet's error."""
 _BOUND = r"^(?:[<>]=?|[≤≥]) ?(?P<number>-?\d*\.?\d+)$"
@@ -109,7 +108,7 @@ class LabUnits:
 
     def __init__(self, reading: Reading) -> None:
         self._splits = reading.options.split_units
-        self._units: dict[str, set[str]] = defaultdict(set)
+        self._findings = reading.findings
 
     def items(self, item: pd.Categorical, unit: pd.Categorical) -> pd.Categorical:
         """Notes the units of some results.
@@ -127,17 +126,8 @@ class LabUnits:
             return with_unit
         _, rows = np.unique(with_unit.codes, return_index=True)
         for name, its_unit in pd.DataFrame({"item": item[rows], "unit": unit[rows]}).dropna().to_numpy():
-            self._units[name].add(its_unit)
+            self._findings.see(UNITS_OF + name, [its_unit])
         return item
-
-    def warn_of_mixtures(self) -> None:
-        """Warns if an item came in several units, whose numbers were then taken as they are."""
-        mixed = {item: len(units) for item, units in self._units.items() if len(units) > 1}
-        if mixed:
-            warn(
-                f"These lab items come in several units, which are not converted: {commonest(mixed)}. "
-                "Set data.split_units=true to keep the units apart."
-            )
 
 
 def lab_keys(item: pd.Series, words: pd.Series) -> pd.Series:

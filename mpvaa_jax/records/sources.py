@@ -12,9 +12,10 @@ from mpvaa_jax.files import in_bucket
 from mpvaa_jax.records.base import Records
 from mpvaa_jax.records.cache import cached
 from mpvaa_jax.records.cohort import Cohort, as_cohort
-from mpvaa_jax.records.doubts import repeat_doubts, with_doubts
+from mpvaa_jax.records.doubts import conclude, repeat_doubts, with_doubts
 from mpvaa_jax.records.formats import meds, mimic, omop, plain
 from mpvaa_jax.records.notes.concepts import add_concepts
+from mpvaa_jax.records.store.cohort import is_store, open_store
 from mpvaa_jax.records.tables.folder import Folder, some_of
 from mpvaa_jax.records.tables.listing import READABLE_KINDS
 from mpvaa_jax.records.tables.reading import Reading
@@ -33,7 +34,7 @@ _READERS: dict[str, Callable[[Folder], Records]] = {
 
 
 def read_folder(path: str | os.PathLike[str], options: DataConfig) -> Cohort:
-    """Reads a data set in any format, through the cache unless `options.cache` is false.
+    """Reads a data set in any format, through the cache unless `options.cache` is false, or opens a store.
 
     Args:
         path: The local folder that holds the tables.
@@ -45,12 +46,32 @@ def read_folder(path: str | os.PathLike[str], options: DataConfig) -> Cohort:
     Raises:
         InputError: The path is no local folder, or its tables are missing or cannot be read.
     """
-    root = _local_folder(path)
-    options = _with_absolute_paths(options)
+    root = local_folder(path)
+    options = with_absolute_paths(options)
+    if is_store(root):
+        store = open_store(root, options)
+        repeat_doubts(store)
+        return store
     read = functools.partial(with_doubts, functools.partial(_read_records, root, options))
     records = cached(root, options, read) if options.cache else read()
     repeat_doubts(records)
     return as_cohort(records, origin={"path": str(root), "options": dataclasses.asdict(options)})
+
+
+def format_of(root: Path, options: DataConfig) -> str:
+    """Says which format to read a folder as.
+
+    Args:
+        root: The data set's folder.
+        options: The `data.*` settings.
+
+    Returns:
+        `data.format`, or else the format that is detected.
+
+    Raises:
+        InputError: As `detect_format` does.
+    """
+    return detect_format(Folder(root, Reading(options))) if options.format == "auto" else options.format
 
 
 def detect_format(folder: Folder) -> str:
@@ -65,11 +86,11 @@ def detect_format(folder: Folder) -> str:
     Raises:
         InputError: The folder has the tables of none of them. The message says what it does hold.
     """
-    format_name = _format_of(folder)
+    format_name = _format_by_tables(folder)
     if format_name:
         return format_name
     subfolders = [path for path in sorted(folder.path.iterdir()) if path.is_dir() and os.access(path, os.R_OK)]
-    below = [str(path) for path in subfolders if _format_of(Folder(path, Reading(folder.reading.options)))]
+    below = [str(path) for path in subfolders if _format_by_tables(Folder(path, Reading(folder.reading.options)))]
     message = f"{folder.path} holds no data set that can be read."
     if below:
         raise InputError(f"{message} There is one in {some_of(below)}: give that folder.")
@@ -81,7 +102,7 @@ def detect_format(folder: Folder) -> str:
     raise InputError(f"{message} It holds {some_of(unread)}." if unread else message)
 
 
-def _format_of(folder: Folder) -> str | None:
+def _format_by_tables(folder: Folder) -> str | None:
     if folder.find("visits"):
         return "plain"
     if folder.find("hosp/admissions", "hosp/patients"):
@@ -101,8 +122,18 @@ def _format_of(folder: Folder) -> str | None:
     return None
 
 
-def _local_folder(path: str | os.PathLike[str]) -> Path:
-    """Resolves the path, and refuses it unless it is a folder on this machine."""
+def local_folder(path: str | os.PathLike[str]) -> Path:
+    """Finds a data folder.
+
+    Args:
+        path: What the user gave.
+
+    Returns:
+        The absolute path, without links.
+
+    Raises:
+        InputError: It is no folder on this machine.
+    """
     if in_bucket(path):
         raise InputError(f"Data is read from local folders, not from {path}. Copy it here, or mount the bucket.")
     root = Path(path).expanduser().resolve()
@@ -113,8 +144,15 @@ def _local_folder(path: str | os.PathLike[str]) -> Path:
     return root
 
 
-def _with_absolute_paths(options: DataConfig) -> DataConfig:
-    """Makes the options mean the same in any working folder, since the cohort and the cache keep them."""
+def with_absolute_paths(options: DataConfig) -> DataConfig:
+    """Makes the options mean the same in any working folder, since the cohort and the cache keep them.
+
+    Args:
+        options: The `data.*` settings.
+
+    Returns:
+        The same, with absolute paths.
+    """
     if options.lexicon:
         options = dataclasses.replace(options, lexicon=os.path.abspath(options.lexicon))
     if options.annotations:
@@ -122,12 +160,43 @@ def _with_absolute_paths(options: DataConfig) -> DataConfig:
     return options
 
 
-def _read_records(root: Path, options: DataConfig) -> Records:
-    format_name = detect_format(Folder(root, Reading(options))) if options.format == "auto" else options.format
-    folder = Folder(root, Reading(options))
-    records = _READERS[format_name](folder)
-    records = add_concepts(records, folder.reading)
+def read_tables(folder: Folder, format_name: str) -> Records:
+    """Runs a format's reader, and marks the concepts in the notes.
+
+    Args:
+        folder: The data set's folder, which may give the rows of only some patients.
+        format_name: One of plain, mimic3, mimic4, meds and omop.
+
+    Returns:
+        The records. What is in doubt about them is in `folder.reading.findings`, for `finish_reading`.
+
+    Raises:
+        InputError: A table or a column is missing, or a value cannot be read.
+    """
+    return add_concepts(_READERS[format_name](folder), folder.reading)
+
+
+def finish_reading(records: Records, folder: Folder) -> Records:
+    """Judges the reading of a whole data set, and warns of all that it leaves in doubt.
+
+    Args:
+        records: What was read. Only its counts of rows are looked at.
+        folder: The data set's folder, with the findings of all of its patients.
+
+    Returns:
+        The records, with what the folder itself says of them.
+
+    Raises:
+        InputError: Nothing could be read, or a reader refused the data set.
+    """
+    conclude(records, folder.reading)
     passed_over = folder.passed_over()
     if passed_over:
         warn(f"A table may be incomplete.{passed_over} A table is one file or folder of its name: {READABLE_KINDS}.")
-    return dataclasses.replace(records, synthetic=(root / SYNTHETIC_MARKER).exists(), unread=tuple(folder.unread()))
+    is_synthetic = (folder.path / SYNTHETIC_MARKER).exists()
+    return dataclasses.replace(records, synthetic=is_synthetic, unread=tuple(folder.unread()))
+
+
+def _read_records(root: Path, options: DataConfig) -> Records:
+    folder = Folder(root, Reading(options))
+    return finish_reading(read_tables(folder, format_of(root, options)), folder)

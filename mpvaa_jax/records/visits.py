@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from mpvaa_jax.errors import InputError, warn
+from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.dropped import count_dropped
 from mpvaa_jax.records.tables.dates import DAY, is_midnight
 from mpvaa_jax.records.tables.reading import Reading
@@ -24,6 +24,14 @@ _COLUMNS = {
     "type": "string",
     "died": bool,
 }
+_WHOLE_LAST_DAYS = (
+    "{count} visits have a time of day at their start, and only a date or midnight at their end. "
+    "They end when that day does. Set data.midnight to unknown if that is right, and otherwise to exact."
+)
+_IMPOSSIBLE_AGES = (
+    f"{{count}} visits are before their patient's birth or over {PLAUSIBLE['age'][1]:g} years after it, and "
+    "get no age. Check data.date_format, and list dates that stand for none in data.missing_dates."
+)
 
 
 def join_patients(visits: pd.DataFrame, patients: pd.DataFrame, table: Table) -> pd.DataFrame:
@@ -69,11 +77,7 @@ def with_whole_last_days(visits: pd.DataFrame, reading: Reading) -> pd.DataFrame
     if reading.options.midnight == "auto":
         is_day = visits.get("end_is_day", False)
         moves = moves & ~is_midnight(start) & np.asarray(is_day | ((end < start) & (start < end + DAY)))
-        if moves.any():
-            warn(
-                f"{moves.sum():,} visits have a time of day at their start, and only a date or midnight at their end. "
-                "They end when that day does. Set data.midnight to unknown if that is right, and otherwise to exact."
-            )
+        reading.findings.counted[_WHOLE_LAST_DAYS] += int(moves.sum())
     visits = visits.copy()
     for column in {"end", "discharged", "settled"}.intersection(visits):
         visits[column] = visits[column].mask(moves & (visits[column] == end), end + LAST_SECOND_OF_DAY)
@@ -109,11 +113,8 @@ def tidy_visits(visits: pd.DataFrame, table: str, reading: Reading) -> tuple[pd.
         impossible = (visits[column] < lowest) | (visits[column] > highest)
         count_dropped(reading, table, f"impossible {column} (the value only)", impossible)
         visits[column] = visits[column].mask(impossible)
-        if column == "age" and impossible.any():
-            warn(
-                f"{impossible.sum():,} visits are before their patient's birth or over {highest:g} years after it, and "
-                "get no age. Check data.date_format, and list dates that stand for none in data.missing_dates."
-            )
+        if column == "age":
+            reading.findings.counted[_IMPOSSIBLE_AGES] += int(impossible.sum())
 
     # Numeric ids break ties as numbers, so that visit 9 comes before visit 10.
     visits["digits"] = visits.visit_id.str.len().where(visits.visit_id.str.isdecimal(), 0)

@@ -1,6 +1,7 @@
 """Keeps two writers out of one run folder. The lock dies with its process."""
 
 import contextlib
+import re
 import threading
 import time
 import uuid
@@ -44,42 +45,74 @@ def locked(folder: epath.Path) -> Iterator[None]:
         yield  # Closing the file releases the lock.
 
 
-def _is_being_renewed(lease: epath.Path, seconds: float) -> bool:
-    """Watches a lease's file for up to `seconds`, and says whether someone rewrote it."""
-    before = lease.read_text()
+def _content(claim: epath.Path) -> str | None:
+    try:
+        return claim.read_text()
+    except FileNotFoundError:
+        return None
+
+
+def _stands(other: epath.Path, own: epath.Path, seconds: float) -> bool:
+    """Watches another's claim for up to `seconds`, and says whether it is alive and was not withdrawn.
+
+    Of two who claim at once, the one with the later name gives up first, so that the other gets the folder.
+    """
+    before = _content(other)
+    is_renewed = False
     for _ in range(_LOOKS_PER_LEASE):
         time.sleep(seconds / _LOOKS_PER_LEASE)
-        if lease.exists() and lease.read_text() != before:
+        now = _content(other)
+        if now is None:
+            return False
+        is_renewed = is_renewed or now != before
+        if is_renewed and other.name < own.name:
             return True
-    return False
+    return is_renewed
+
+
+def is_claim(path: epath.Path) -> bool:
+    """Recognises the files that hold a folder in a bucket.
+
+    Args:
+        path: A file in the folder.
+
+    Returns:
+        Whether it is named as `leased` names them, or as version 0.1 did.
+    """
+    return re.fullmatch(rf"{re.escape(LOCK_FILE)}(?:-[0-9a-f]{{32}})?", path.name) is not None
 
 
 @contextlib.contextmanager
 def leased(folder: epath.Path, seconds: float) -> Iterator[None]:
     """Holds a folder in a bucket, which has no file locks, through a file that its holder keeps rewriting.
 
+    Each process writes a claim of its own and only then looks for others, so of any two at least one sees the other.
+
     Args:
         folder: The folder.
-        seconds: A file that stays the same for this long was left by a dead process. No clocks are compared.
+        seconds: A claim that stays the same for this long was left by a dead process. No clocks are compared.
 
     Raises:
-        InputError: Another process is rewriting the file.
+        InputError: Another process is rewriting its claim.
     """
-    lease = folder / LOCK_FILE
-    if lease.exists() and _is_being_renewed(lease, seconds):
-        raise _busy(folder)
+    claim = folder / f"{LOCK_FILE}-{uuid.uuid4().hex}"
     released = threading.Event()
 
     def renew() -> None:
         while not released.wait(seconds / _RENEWALS_PER_LEASE):
-            lease.write_text(uuid.uuid4().hex)
+            with contextlib.suppress(Exception):  # Storage clients raise their own kinds. The next try may work.
+                claim.write_text(uuid.uuid4().hex)
 
-    lease.write_text(uuid.uuid4().hex)
+    claim.write_text(uuid.uuid4().hex)
     renewer = threading.Thread(target=renew, daemon=True)
     renewer.start()
     try:
+        for other in sorted(path for path in folder.iterdir() if is_claim(path) and path.name != claim.name):
+            if _stands(other, claim, seconds):
+                raise _busy(folder)
+            other.unlink(missing_ok=True)
         yield
     finally:
         released.set()
         renewer.join()
-        lease.unlink(missing_ok=True)
+        claim.unlink(missing_ok=True)

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from etils import epath
 from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
 
@@ -16,14 +17,17 @@ from mpvaa_jax.config import RuntimeConfig
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.recipes.protocol import Topology
 
+_JOINING_SECONDS = 3600
+"""How long a host waits for the others to start. A program may read its records before it trains."""
+
 
 def _join_hosts(runtime: RuntimeConfig) -> None:
     """Meets the other hosts: at the coordinator's address if one is given, and otherwise as JAX detects them."""
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"initialization_timeout": _JOINING_SECONDS}
     if runtime.coordinator:
         if not 0 <= runtime.host_index < runtime.hosts:
             raise InputError("With runtime.coordinator, set runtime.hosts and a runtime.host_index below it.")
-        options = {
+        options |= {
             "coordinator_address": runtime.coordinator,
             "num_processes": runtime.hosts,
             "process_id": runtime.host_index,
@@ -57,9 +61,21 @@ def connect(runtime: RuntimeConfig) -> Topology:
         # of a loaded program wait forever for those of a freshly compiled one.
         jax.config.update("jax_enable_compilation_cache", False)
         compilation_cache.reset_cache()
-    if runtime.attention == "fused" and (jax.default_backend() != "gpu" or runtime.dtype != "bfloat16"):
-        raise InputError("runtime.attention=fused is cuDNN's kernel: it needs a GPU and runtime.dtype=bfloat16.")
+    if runtime.attention == "fused" and (jax.default_backend() == "cpu" or runtime.dtype != "bfloat16"):
+        raise InputError("runtime.attention=fused needs a GPU or a TPU, and runtime.dtype=bfloat16.")
     return Topology(jax.local_device_count(), jax.process_count(), jax.process_index())
+
+
+def share_compile_cache(runtime: RuntimeConfig, run: epath.Path) -> None:
+    """Moves a cache in the home folder to the run folder if there are several hosts, as only host 0 writes to it.
+
+    Args:
+        runtime: The `runtime.*` settings.
+        run: The run folder, which all hosts share.
+    """
+    if jax.process_count() > 1 and runtime.compile_cache.startswith("~"):
+        jax.config.update("jax_compilation_cache_dir", str(run / "compiled"))
+        compilation_cache.reset_cache()
 
 
 def from_every_host(value: int) -> list[int]:

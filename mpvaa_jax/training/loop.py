@@ -1,9 +1,11 @@
 """The loop: steps, validation and checkpoints. A step depends only on the seed and its number."""
 
+import collections
 import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,14 +13,17 @@ import numpy as np
 from mpvaa_jax.config import Config
 from mpvaa_jax.errors import Interrupted
 from mpvaa_jax.progress import reporter
-from mpvaa_jax.recipes.protocol import Feed, Losses, Phase, Work
+from mpvaa_jax.recipes.protocol import Feed, Losses, Phase
 from mpvaa_jax.training import hardware
 from mpvaa_jax.training.journal import Journal, not_finite
-from mpvaa_jax.training.prefetch import prefetch
+from mpvaa_jax.training.prefetch import fed_steps
+from mpvaa_jax.training.shares import with_other_hosts
 from mpvaa_jax.training.state import State, replicate, to_host
-from mpvaa_jax.training.step import Stepper
+from mpvaa_jax.training.step import Stepper, StepReport
 
 _LOG_EVERY = 50
+_STEPS_AHEAD = 2
+"""How many steps the host may start beyond the last one whose loss it has seen."""
 _STEPS_BEFORE_PROFILE = 2
 """The first steps compile, and would fill a trace with that."""
 
@@ -31,6 +36,14 @@ def _log_values(losses: Losses, prefix: str = "") -> dict[str, float]:
     return {prefix + name: float(value) for name, value in values.items()}
 
 
+class _Started(NamedTuple):
+    """A step that the devices have been given. Its report is fetched later, so that they never wait for the host."""
+
+    done: int
+    report: StepReport
+    tokens: int
+
+
 @dataclass
 class _RecentSteps:
     """The steps since the log's last line."""
@@ -38,10 +51,12 @@ class _RecentSteps:
     losses: list[Losses] = field(default_factory=list)
     tokens: int = 0
     since: float = field(default_factory=time.perf_counter)
+    status: str = ""
 
-    def add(self, losses: Losses, work: Work) -> None:
+    def add(self, losses: Losses, tokens: int) -> None:
         self.losses.append(losses)
-        self.tokens += work.tokens
+        self.tokens += tokens
+        self.status = f"loss {sum(losses.values()):.3f}"
 
     def log_values(self, loss_names: tuple[str, ...]) -> dict[str, float]:
         means = {name: sum(losses[name] for losses in self.losses) / len(self.losses) for name in loss_names}
@@ -88,28 +103,27 @@ class Loop:
         accumulator = stepper.empty_accumulator(state)
         steps = range(first_step, phase.steps.stop)
 
-        def work_of(step: int) -> Work:
-            return self.feed.training_work(step, step - phase.steps.start)
-
         recent = _RecentSteps()
+        under_way: collections.deque[_Started] = collections.deque()
         validation_status = ""
-        with reporter().task(phase.title, len(phase.steps)) as advance, contextlib.ExitStack() as trace:
-            for step, work in zip(steps, prefetch(work_of, steps, self.config.runtime.prefetch), strict=True):
+        with contextlib.ExitStack() as stack:
+            advance = stack.enter_context(reporter().task(phase.title, len(phase.steps)))
+            trace = stack.enter_context(contextlib.ExitStack())
+            shares = fed_steps(self.feed, steps, phase.steps.start, self.config.runtime)
+            stack.enter_context(contextlib.closing(shares))
+            for step, work in zip(steps, with_other_hosts(shares), strict=True):
                 if is_last:
                     self._switch_trace(trace, step - first_step)
                 state, accumulator, report = stepper.step(state, accumulator, work, step, self.stop_request())
-                losses, signal = to_host(report)
                 done = step + 1
-                if not np.isfinite(list(losses.values())).all():
-                    self.journal.flush()
-                    raise not_finite(done)
-                recent.add(losses, work)
+                under_way.append(_Started(done, report, work.tokens))
+                signal = self._catch_up(under_way, recent, _STEPS_AHEAD)
 
                 epochs, steps_into_epoch = divmod(done - phase.steps.start, self.feed.epoch_steps)
                 ends_epoch = is_last and steps_into_epoch == 0
                 is_due = done == steps.stop or done % self.config.train.checkpoint_every == 0
-                saves = ends_epoch or is_due or signal
-                if saves or done % _LOG_EVERY == 0:
+                if ends_epoch or is_due or signal or done % _LOG_EVERY == 0:
+                    signal = max(signal, self._catch_up(under_way, recent, 0))
                     values = recent.log_values(phase.loss_names)
                     if ends_epoch:
                         state = self._refitted(state)
@@ -117,13 +131,26 @@ class Loop:
                     if "validation_loss" in values:
                         validation_status = f", validation {values['validation_loss']:.3f}"
                     self.journal.log(done, phase.name, **values)
-                    if saves:
+                    if ends_epoch or is_due or signal:
                         self.journal.checkpoint(done, state)
-                    recent = _RecentSteps()
-                advance(done - phase.steps.start, f"loss {sum(losses.values()):.3f}{validation_status}")
+                    recent = _RecentSteps(status=recent.status)
+                advance(done - phase.steps.start, recent.status + validation_status)
                 if signal:
-                    raise Interrupted(f"Stopped at step {done}, which is saved. The same command resumes.", int(signal))
+                    raise Interrupted(f"Stopped at step {done}, which is saved. The same command resumes.", signal)
         return to_host(state)
+
+    def _catch_up(self, under_way: collections.deque[_Started], recent: _RecentSteps, leave: int) -> int:
+        """Fetches the reports of all but the latest `leave` steps, and gives the signal that any of them passed on."""
+        signal = 0
+        while len(under_way) > leave:
+            done, report, tokens = under_way.popleft()
+            losses, its_signal = to_host(report)
+            if not np.isfinite(list(losses.values())).all():
+                self.journal.flush()
+                raise not_finite(done)
+            recent.add(losses, tokens)
+            signal = max(signal, int(its_signal))
+        return signal
 
     def _switch_trace(self, trace: contextlib.ExitStack, steps_run: int) -> None:
         """Starts or ends the profiler's trace, if this is the step to do so."""
@@ -145,7 +172,7 @@ class Loop:
         params = (state.average or state.params) | state.frozen
         values = {}
         if self.feed.validation_patients:
-            values = _log_values(stepper.score(params, self.feed.validation_work()), "validation_")
+            values = _log_values(stepper.score(params, with_other_hosts(self.feed.validation_work())), "validation_")
             if not np.isfinite(values["validation_loss"]):
                 raise not_finite(step)
         self.journal.save_if_best(step, params, values.get("validation_loss"))

@@ -1,20 +1,31 @@
 """Prepares the next steps' work while the devices run this one's."""
 
 import collections
-from collections.abc import Callable, Iterable, Iterator
+import contextlib
+import signal
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from joblib.externals import loky
+
+from mpvaa_jax.config import RuntimeConfig
+from mpvaa_jax.errors import TrainingError
+from mpvaa_jax.recipes.protocol import Feed, Run, Work
+
+_IDLE_SECONDS = 120
+"""A worker ends after this long without a job, so none outlives a trainer that was killed."""
 T = TypeVar("T")
 
 
-def prefetch(make: Callable[[int], T], steps: Iterable[int], depth: int) -> Iterator[T]:
-    """Calls a function for each step, on another thread and ahead of need.
+def prefetch(make: Callable[[int], T], steps: Iterable[int], depth: int, threads: int = 1) -> Iterator[T]:
+    """Calls a function for each step, on other threads and ahead of need.
 
     Args:
         make: Makes a step's work from its number.
         steps: The numbers.
         depth: How many steps to keep ready.
+        threads: How many steps may be made at once.
 
     Yields:
         What `make` gives, in the order of `steps`.
@@ -23,11 +34,69 @@ def prefetch(make: Callable[[int], T], steps: Iterable[int], depth: int) -> Iter
         >>> list(prefetch(lambda step: step * step, range(4), depth=2))
         [0, 1, 4, 9]
     """
-    with ThreadPoolExecutor(1, "mpvaa-feed") as pool:
+    with ThreadPoolExecutor(threads, "mpvaa-feed") as pool:
         pending: collections.deque[Future[T]] = collections.deque()
         for step in steps:
             pending.append(pool.submit(make, step))
-            if len(pending) > depth:
+            if len(pending) >= depth + threads:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+
+def _ignore_stop_signals() -> None:
+    """A signal to the whole process group is the trainer's to act on, and it needs its workers until it has saved."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+@contextlib.contextmanager
+def _worker_processes(workers: int) -> Iterator[Run]:
+    """Starts processes that import neither JAX nor the user's script."""
+    with loky.ProcessPoolExecutor(workers, timeout=_IDLE_SECONDS, initializer=_ignore_stop_signals) as pool:
+
+        def run(function: Callable[..., Any], *args: Any) -> Any:
+            try:
+                return pool.submit(function, *args).result()
+            except loky.BrokenProcessPool:
+                raise TrainingError("A worker died, perhaps for lack of memory. Lower runtime.workers.") from None
+
+        yield run
+
+
+def worker_count(feed: Feed, runtime: RuntimeConfig) -> int:
+    """Counts the steps that are packed at once.
+
+    Args:
+        feed: The source of the steps.
+        runtime: The `runtime.*` settings.
+
+    Returns:
+        `runtime.workers`, but no more than there are cores. It is 1 for a feed that cannot use workers.
+    """
+    return min(runtime.workers, loky.cpu_count()) if feed.packs_on_workers else 1
+
+
+def fed_steps(feed: Feed, steps: range, phase_start: int, runtime: RuntimeConfig) -> Generator[Work, None, None]:
+    """Packs this host's work ahead of need: on a thread, or in `runtime.workers` processes.
+
+    Args:
+        feed: The source of the steps.
+        steps: Their numbers, from the start of the run.
+        phase_start: The number of their phase's first step.
+        runtime: The `runtime.*` settings.
+
+    Yields:
+        Each step's work, which does not depend on how many workers there are.
+
+    Raises:
+        TrainingError: A worker process died.
+    """
+    workers = worker_count(feed, runtime)
+    if workers == 1:
+        yield from prefetch(lambda step: feed.training_work(step, step - phase_start), steps, runtime.prefetch)
+        return
+    with _worker_processes(workers) as run:
+        yield from prefetch(
+            lambda step: feed.training_work(step, step - phase_start, run), steps, runtime.prefetch, workers
+        )

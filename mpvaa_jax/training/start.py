@@ -14,7 +14,7 @@ from mpvaa_jax.recipes.protocol import AnyProfile
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.sources import READING_RULES
 from mpvaa_jax.runs.folder import RunFolder
-from mpvaa_jax.runs.lock import LOCK_FILE
+from mpvaa_jax.runs.lock import LOCK_FILE, is_claim
 from mpvaa_jax.splits import split_patients
 from mpvaa_jax.training.transfer import grow_vocabulary, inherited_groups, open_donor
 from mpvaa_jax.views.timeline import Timeline, encode
@@ -53,7 +53,9 @@ def _check_not_anothers(run: RunFolder) -> None:
 
 
 def _is_lock(entry: epath.Path) -> bool:
-    return entry.name == LOCK_FILE and not entry.is_dir() and (in_bucket(entry) or entry.stat().length == 0)
+    if in_bucket(entry):
+        return is_claim(entry)
+    return entry.name == LOCK_FILE and not entry.is_dir() and entry.stat().length == 0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,7 +18,7 @@ from mpvaa_jax.recipes.axes import Params
 from mpvaa_jax.recipes.choice import recipe_class
 from mpvaa_jax.recipes.protocol import Donor, Feed, Recipe, Topology
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.doubts import repeat_doubts
+from mpvaa_jax.records.doubts import holding_doubts, repeat_doubts
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.runs.lock import locked
 from mpvaa_jax.training import hardware
@@ -33,6 +33,7 @@ from mpvaa_jax.training.resume import (
 )
 from mpvaa_jax.training.start import check_run_folder, prepare
 from mpvaa_jax.training.state import first_state, resumed_state
+from mpvaa_jax.training.vectors import embedded_together
 from mpvaa_jax.views.timeline import Timeline, encode
 
 
@@ -65,6 +66,9 @@ def train_run(
     config = under_stored_recipe(run, config)
     if config.runtime.tensorboard:
         check_tensorboard()
+    if recipe_class(config).needs_codes and cohort.shard_count > 1:
+        reporter().say("The history network trains from memory, so the whole store is loaded.")
+        cohort = cohort.whole()
     with contextlib.ExitStack() as held:
         with hardware.failing_together("Host 0 could not open the run folder"):
             timeline = _claim(run, cohort, config, held, on_start) if topology.host == 0 else None
@@ -72,15 +76,26 @@ def train_run(
             timeline = _reopen(RunFolder.open(run.path), cohort, config)
         if timeline is None:
             return Model.restore(run.path)
+        hardware.share_compile_cache(config.runtime, run.path)
         changed = _fit(run, timeline, config, topology)
         hardware.wait_for_every_host()
         model = Model.restore(run.path)
-        if topology.host == 0 and store_vectors and (changed or not _holds_vectors_of(run, model)):
-            cuts, ids = model.cuts_at(timeline, "patients")
-            vectors = model.vectors(model.batches_at(timeline, cuts, ids))
-            store_embeddings(run, model.step, vector_table(vectors, ids))
-        hardware.wait_for_every_host()
+        is_stale = topology.host == 0 and store_vectors and (changed or not _holds_vectors_of(run, model))
+        if any(hardware.from_every_host(is_stale)):
+            _store_vectors(run, model, cohort)
     return model
+
+
+def _store_vectors(run: RunFolder, model: Model, cohort: Cohort) -> None:
+    # Training has said what the model cannot use of these records.
+    with holding_doubts(), embedded_together(model, cohort, run.path / "patients") as written:
+        if written is not None:
+            vectors = np.zeros((len(written.ids), written.width), np.float32)
+            first = 0
+            for block in written.blocks():
+                vectors[first : first + len(block)] = block
+                first += len(block)
+            store_embeddings(run, model.step, vector_table(vectors, written.ids))
 
 
 def _holds_vectors_of(run: RunFolder, model: Model) -> bool:
@@ -186,14 +201,16 @@ def _describe(recipe: Recipe, timeline: Timeline, feed: Feed, config: Config, to
         f"{len(timeline.vocabulary.codes) - 1:,} codes, {feed.epoch_steps:,} steps an epoch, "
         f"{devices} {jax.default_backend()} {'devices' if devices > 1 else 'device'}."
     )
+    if recipe.attention_notice():
+        reporter().say(recipe.attention_notice())
     repeat_doubts(cohort)
     feed.warn_about_left_out()
-    records = {"dem": 0, "lab": len(cohort.labs), "notes": len(cohort.notes) + len(cohort.other_notes)}
+    records = {"dem": 0, "lab": cohort.size("labs"), "notes": cohort.size("notes") + cohort.size("other_notes")}
     for view in recipe.empty_views(timeline):
         why = "no feature has views.min_term_patients patients" if records[view] else "the cohort has no such records"
         warn(f"The {view} view is off: {why}.")
-    if len(timeline.unknown):
+    if feed.unknown_codes():
         reporter().say(
-            f"{len(timeline.unknown):,} of {len(cohort.codes):,} (visit, code) pairs are outside the training "
-            "patients' vocabulary, and are read as one unknown code."
+            f"{feed.unknown_codes():,} recorded codes are outside the training patients' vocabulary, "
+            "and are read as one unknown code."
         )

@@ -6,7 +6,9 @@ import numpy as np
 from jaxtyping import Bool
 
 from mpvaa_jax.records.tables.dates import HOUR
-from mpvaa_jax.views.stream import VISIT_START, Stream
+from mpvaa_jax.views.histogram import Histogram
+from mpvaa_jax.views.stream import VISIT_START
+from mpvaa_jax.views.timeline import Timeline
 
 _RESOLUTIONS = np.array([0.25, 0.5, 1, 2, 4, 6, 12, 24])
 """The hours that a moment may last. A day is the most, so that an outpatient visit is a moment of its own."""
@@ -30,7 +32,7 @@ class Clock:
     next_visit: bool
 
 
-def measure_clock(stream: Stream, training: Bool[np.ndarray, " patients"], *, dated: bool) -> Clock:
+def measure_clock(timeline: Timeline, training: Bool[np.ndarray, " patients"]) -> Clock:
     """Takes a clock from the training patients' events.
 
     A moment holds about three of the times at which a patient has events. The long horizon is half of a long record,
@@ -38,27 +40,31 @@ def measure_clock(stream: Stream, training: Bool[np.ndarray, " patients"], *, da
     between that and the usual gap between moments.
 
     Args:
-        stream: The cohort's events.
+        timeline: The encoded cohort.
         training: Which patients may be learned from, [patients].
-        dated: Whether times are seconds, and not only an order.
 
     Returns:
         The clock.
     """
-    is_start = np.isin(stream.key, np.flatnonzero(np.array(stream.keys, object) == VISIT_START))
-    visit_counts = np.bincount(stream.patient[is_start], minlength=stream.patients)[training]
-    next_visit = bool(np.count_nonzero(visit_counts > 1) > _FEWEST_RETURNING_SHARE * len(visit_counts))
-    if not dated:
+    visit_counts = np.zeros(len(training), int)
+    record_hours = np.zeros(len(training))
+    gaps = Histogram()
+    for patients, shard in timeline.shards("Measuring time"):
+        stream = shard.stream
+        is_start = np.isin(stream.key, np.flatnonzero(np.array(stream.keys, object) == VISIT_START))
+        visit_counts[patients] = np.bincount(stream.patient[is_start], minlength=len(patients))
+        hours = np.diff(stream.time) / HOUR
+        is_gap = (np.diff(stream.patient) == 0) & (hours > 0) & training[patients][stream.patient[1:]]
+        gaps.add(hours[is_gap])
+        record_hours[patients] = np.bincount(stream.patient[1:][is_gap], hours[is_gap], len(patients))
+
+    next_visit = bool(np.count_nonzero(visit_counts[training] > 1) > _FEWEST_RETURNING_SHARE * training.sum())
+    if not timeline.cohort.dated:
         return Clock(0.0, (), next_visit)
-
-    gaps = np.diff(stream.time) / HOUR
-    is_gap = (np.diff(stream.patient) == 0) & (gaps > 0) & training[stream.patient[1:]]
-    if not is_gap.any():
+    if not len(gaps):
         return Clock(float(_RESOLUTIONS[-1]), (), next_visit)
-    usual_gap = np.median(gaps[is_gap])
+    usual_gap = gaps.sorted_at(np.array([len(gaps) - 1, len(gaps)]) // 2).mean()
     resolution = _RESOLUTIONS[np.abs(np.log(_RESOLUTIONS / (_TIMES_IN_A_MOMENT * usual_gap))).argmin()]
-
-    record_hours = np.bincount(stream.patient[1:][is_gap], gaps[is_gap])
     long = np.quantile(record_hours[record_hours > 0], _LONG_RECORD_QUANTILE) / 2
     short = np.sqrt(long * max(resolution, usual_gap))
     horizons = {float(f"{hours:.2g}") for hours in (short, long) if hours >= resolution}

@@ -15,6 +15,7 @@ from jaxtyping import Float
 from scipy.special import ndtr
 
 from mpvaa_jax.config import VIEWS, View
+from mpvaa_jax.views.histogram import Histogram
 
 _KNOT_SCORES = (-3.0, -1.6, -0.5, 0.5, 1.6, 3.0)
 """The normal score of each knot. The outer ones lie far out, so that extremes stay extreme."""
@@ -133,17 +134,17 @@ def ancestors_of(key: str) -> list[str]:
     return [f"{kind}/{system}/{code[:length]}*" for length in (category, category - 1) if len(code) >= length]
 
 
-def fit_quantiles(values: Float[np.ndarray, " values"]) -> list[float]:
+def fit_quantiles(values: Histogram) -> list[float]:
     """Describes the distribution of one measure.
 
     Args:
-        values: Its training values, [values].
+        values: Its training values.
 
     Returns:
         Its entry in `EventVocabulary.quantiles`.
     """
     shares = ndtr(np.interp(_POSITIONS, np.arange(KNOTS), _KNOT_SCORES))
-    return np.quantile(values, shares, method="inverted_cdf").astype(float).tolist()
+    return values.sorted_at(np.ceil(len(values) * shares - 1).astype(int)).astype(float).tolist()
 
 
 def knot_positions(values: Float[np.ndarray, " values"], quantiles: list[float]) -> Float[np.ndarray, " values"]:

@@ -9,8 +9,10 @@ A row of `cohort.labs` becomes one feature, in one of three ways:
 The lab table is by far a cohort's largest, so it is read in passes and never copied whole.
 """
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +24,7 @@ from mpvaa_jax.config import ViewsConfig
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.views.facts import Facts
+from mpvaa_jax.views.histogram import Histogram
 
 _LEVELS = ("low", "normal", "high")
 """The labels of the values 0, 1 and 2 of `cohort.labs.level`, which is -1 in a row that has no range."""
@@ -42,22 +45,19 @@ def _text_features(cohort: Cohort, rows: Int[np.ndarray, " rows"]) -> pd.Categor
     return text.combine(columns, lambda item, value: item + "=text:" + value)
 
 
-def _quantile_edges(values: Float[np.ndarray, " rows"], bins: int) -> list[float]:
+def _quantile_edges(histogram: Histogram, bins: int) -> list[float]:
     """Finds the quantiles, moved to midway between two distinct values so that ties fall on one side.
 
     Examples:
-        >>> _quantile_edges(np.array([1.0, 2.0, 3.0, 4.0, 5.0, 6.0]), bins=3)
+        >>> _quantile_edges(Histogram.of(np.array([1.0, 2.0, 3.0, 4.0, 5.0, 6.0])), bins=3)
         [2.5, 4.5]
-        >>> _quantile_edges(np.array([0.0, 0.0, 0.0, 0.0, 0.0, 1.0]), bins=3)
+        >>> _quantile_edges(Histogram.of(np.array([0.0, 0.0, 0.0, 0.0, 0.0, 1.0])), bins=3)
         [0.5]
     """
-    values = np.sort(values)
-    last_of_bin = (np.arange(1, bins) * len(values) - 1) // bins
-    quantiles = values[last_of_bin]
+    values = histogram.values
+    quantiles = histogram.sorted_at((np.arange(1, bins) * len(histogram) - 1) // bins)
     # An edge goes above a quantile's ties, or below them if no value is larger.
-    after_ties = np.searchsorted(values, quantiles, side="right")
-    first_tie = np.searchsorted(values, quantiles)
-    first_above = np.where(after_ties == len(values), first_tie, after_ties)
+    first_above = np.minimum(np.searchsorted(values, quantiles) + 1, len(values) - 1)
     first_above = np.unique(first_above[first_above > 0])
     midpoints = (values[first_above - 1].astype(float) + values[first_above]) / 2
     return midpoints.tolist()
@@ -101,61 +101,68 @@ def _numeric_rows_by_item(
             yield name, rows
 
 
-def _fit_numbers(
-    cohort: Cohort, is_training: Bool[np.ndarray, " labs"], bins: int
-) -> tuple[dict[str, int], dict[str, list[float]]]:
-    """Finds the features and the bin edges of results that are numbers."""
-    visit = cohort.labs.visit.to_numpy()
-    value = cohort.labs.value.to_numpy()
-    level = cohort.labs.level.to_numpy()
-    visit_patient = cohort.visit_patient.astype(np.int32)
-    features: dict[str, int] = {}
-    edges: dict[str, list[float]] = {}
-    for name, rows in _numeric_rows_by_item(cohort.labs, is_training):
-        has_item = np.zeros(len(cohort.patient_ids), bool)
-        has_item[visit_patient[visit[rows]]] = True
-        patients = int(np.count_nonzero(has_item))
-        edges[name] = _quantile_edges(value[rows], bins)
+@dataclass
+class _Numbers:
+    """What the training patients' numbers of one item are like."""
 
-        has_range = level[rows] >= 0
-        labels: list[str] = []
-        if has_range.any():
-            labels += _LEVELS
-        if not has_range.all():
-            labels += _quantile_labels(len(edges[name]))
-        features |= {f"{name}={label}": patients for label in labels}
-    return features, edges
+    values: Histogram = field(default_factory=Histogram)
+    patients: int = 0
+    with_range: int = 0
 
 
-def _fit_texts(cohort: Cohort, is_training: Bool[np.ndarray, " labs"], min_patients: int) -> dict[str, int]:
-    """Finds the results in words that enough patients have."""
-    labs = cohort.labs
-    rows = np.flatnonzero(is_training & np.isnan(labs.value.to_numpy()))
-    feature = _text_features(cohort, rows)
-    patient = cohort.visit_patient.astype(np.int32)[labs.visit.to_numpy()[rows]]
-    pairs = pd.DataFrame({"feature": feature, "patient": patient})
-    patient_counts = pairs.drop_duplicates().feature.value_counts()
-    return {name: int(patients) for name, patients in patient_counts.items() if patients >= min_patients}
+class LabTally:
+    """Counts the training patients' lab results, a shard at a time, and then chooses the view's features."""
 
+    def __init__(self) -> None:
+        self._numbers: dict[str, _Numbers] = defaultdict(_Numbers)
+        self._texts = Counter[str]()
 
-def fit(
-    cohort: Cohort, training: Bool[np.ndarray, " visits"], config: ViewsConfig
-) -> tuple[dict[str, int], dict[str, list[float]]]:
-    """Chooses the view's features and bins from the training visits.
+    def add(self, cohort: Cohort, training: Bool[np.ndarray, " visits"]) -> None:
+        """Counts some patients.
 
-    Args:
-        cohort: The records.
-        training: Which visits are those of training patients, [visits].
-        config: The settings, of which `lab_bins` and `min_term_patients` are read.
+        Args:
+            cohort: Their records. None of them has been counted before.
+            training: Which visits are those of training patients, [visits].
+        """
+        visit = cohort.labs.visit.to_numpy()
+        value = cohort.labs.value.to_numpy()
+        level = cohort.labs.level.to_numpy()
+        visit_patient = cohort.visit_patient.astype(np.int32)
+        is_training = training[visit]
+        for name, rows in _numeric_rows_by_item(cohort.labs, is_training):
+            has_item = np.zeros(len(cohort), bool)
+            has_item[visit_patient[visit[rows]]] = True
+            numbers = self._numbers[name]
+            numbers.values.add(value[rows])
+            numbers.patients += int(np.count_nonzero(has_item))
+            numbers.with_range += int(np.count_nonzero(level[rows] >= 0))
 
-    Returns:
-        The features, sorted by name, each with its number of training patients; and each item's bin edges.
-        All the features of an item's numbers count the patients who have any number for that item.
-    """
-    is_training = training[cohort.labs.visit.to_numpy()]
-    features, edges = _fit_numbers(cohort, is_training, config.lab_bins)
-    features |= _fit_texts(cohort, is_training, config.min_term_patients)
-    return dict(sorted(features.items())), edges
+        rows = np.flatnonzero(is_training & np.isnan(value))
+        pairs = pd.DataFrame({"feature": _text_features(cohort, rows), "patient": visit_patient[visit[rows]]})
+        self._texts.update(pairs.drop_duplicates().feature.value_counts().to_dict())
+
+    def fit(self, config: ViewsConfig) -> tuple[dict[str, int], dict[str, list[float]]]:
+        """Chooses the view's features and bins.
+
+        Args:
+            config: The settings, of which `lab_bins` and `min_term_patients` are read.
+
+        Returns:
+            The features, sorted by name, each with its number of training patients; and each item's bin edges.
+            All the features of an item's numbers count the patients who have any number for that item.
+        """
+        features: dict[str, int] = {}
+        edges: dict[str, list[float]] = {}
+        for name, numbers in sorted(self._numbers.items()):
+            edges[name] = _quantile_edges(numbers.values, config.lab_bins)
+            labels: list[str] = []
+            if numbers.with_range:
+                labels += _LEVELS
+            if numbers.with_range < len(numbers.values):
+                labels += _quantile_labels(len(edges[name]))
+            features |= {f"{name}={label}": numbers.patients for label in labels}
+        features |= {name: patients for name, patients in self._texts.items() if patients >= config.min_term_patients}
+        return dict(sorted(features.items())), edges
 
 
 class _LabEncoder:
@@ -210,8 +217,8 @@ def encode(cohort: Cohort, features: pd.Index, edges: dict[str, list[float]]) ->
 
     Args:
         cohort: The records, which need not be those that the view was fitted on.
-        features: The names of the features that `fit` chose, in order.
-        edges: The bin edges that `fit` chose.
+        features: The names of the features that `LabTally.fit` chose, in order.
+        edges: The bin edges that `LabTally.fit` chose.
 
     Returns:
         Each visit's features, as places in `features`. A result that has no feature there is left out.

@@ -133,33 +133,31 @@ def _count_patients(notes: _Notes, block: _Block, training: Bool[np.ndarray, " n
 
 def fit(
     cohort: Cohort,
-    training: Bool[np.ndarray, " visits"],
+    training: Bool[np.ndarray, " patients"],
     phrases: list[str],
     config: ViewsConfig,
-    training_patients: Bool[np.ndarray, " patients"] | None = None,
+    *,
+    annotated: bool = False,
+    every_note: bool = False,
 ) -> dict[str, int]:
     """Chooses the view's features: the terms that the most training patients have in their notes.
 
     Args:
-        cohort: The records. If it has spans, from a lexicon or annotations, only their concepts are terms.
-        training: Which visits are those of training patients, [visits].
+        cohort: The records.
+        training: Which patients are for training, [patients].
         phrases: The phrases to read as concepts.
         config: The settings, of which `min_term_patients` and `max_terms` are read.
-        training_patients: Which patients are for training, [patients]. If it is given, it takes the place of
-            `training`, and notes outside visits count too.
+        annotated: Whether only the concepts of the cohort's spans, from a lexicon or annotations, are terms.
+        every_note: Whether notes outside visits count too.
 
     Returns:
         The terms, sorted by name, each with its number of training patients.
     """
-    if training_patients is None:
-        notes = _visit_notes(cohort)
-        is_training = training[cohort.notes.visit.to_numpy()]
-    else:
-        notes, _ = _every_note(cohort)
-        is_training = training_patients[notes.patient]
     patient_counts = Counter[str]()
-    for block in _read_blocks(notes, phrases, annotated=len(notes.spans) > 0):
-        patient_counts.update(_count_patients(notes, block, is_training))
+    for patients, shard in cohort.shards("Counting the terms of notes"):
+        notes = _every_note(shard)[0] if every_note else _visit_notes(shard)
+        for block in _read_blocks(notes, phrases, annotated):
+            patient_counts.update(_count_patients(notes, block, training[patients][notes.patient]))
     common = [term for term, patients in patient_counts.items() if patients >= config.min_term_patients]
     common.sort(key=lambda term: (-patient_counts[term], term))
     return {term: patient_counts[term] for term in sorted(common[: config.max_terms])}

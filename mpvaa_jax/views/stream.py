@@ -67,6 +67,14 @@ class Stream:
         first_at_time = np.searchsorted(self.time_keys, self.time_keys)
         return pair_keys(first_at_time, self.tie + 1)
 
+    def key_counts(self) -> dict[str, int]:
+        """Counts the events.
+
+        Returns:
+            How many have each key.
+        """
+        return dict(zip(self.keys, np.bincount(self.key, minlength=len(self.keys)).tolist(), strict=True))
+
     def stops(
         self, patient: Int[np.ndarray, " cuts"], time: Float[np.ndarray, " cuts"], visit: Int[np.ndarray, " cuts"]
     ) -> Int[np.ndarray, " cuts"]:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -32,12 +34,26 @@ class Timeline:
         vocabulary: What the numbers of codes and features stand for.
         config: The settings that it was encoded with.
         has_features: False leaves out the demographics, the labs and the notes.
+        kept: What a recipe has built from it, and will need again.
     """
 
     cohort: Cohort
     vocabulary: Vocabulary
     config: ViewsConfig
     has_features: bool = True
+    kept: dict[Any, Any] = field(default_factory=dict, init=False)
+
+    def shards(self, title: str) -> Iterator[tuple[Int[np.ndarray, " _patients"], "Timeline"]]:
+        """Goes through the cohort in pieces that fit in memory. Any other use of a store's timeline loads all of it.
+
+        Args:
+            title: What the progress bar calls the pass, if the cohort has several shards.
+
+        Yields:
+            The numbers of each shard's patients, and the shard in the same vocabulary.
+        """
+        for patients, shard in self.cohort.shards(title):
+            yield patients, self if shard is self.cohort else dataclasses.replace(self, cohort=shard)
 
     @functools.cached_property
     def stream(self) -> Stream:

@@ -2,13 +2,14 @@
 
 import dataclasses
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Int
 
+from mpvaa_jax.arrays import pair_keys, split_pair_keys
 from mpvaa_jax.config import VIEWS, ViewsConfig
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.records import Cohort
@@ -163,33 +164,41 @@ def fit_vocabulary(
         InputError: No patient is for training, no code reaches `views.min_count`, or the map of groups
             cannot be read or lists none of the cohort's codes.
     """
-    training_visits = training[cohort.visit_patient]
-    training_codes = cohort.codes[training_visits[cohort.codes.visit.to_numpy()]]
     if not training.any():
         raise InputError(
             f"None of the {len(cohort):,} patients is in the training part. Change split.fractions or split.seed."
         )
 
     # The fields are filled in turn: counting codes needs the grouping, and the dictionary needs the codes.
-    annotated = len(cohort.spans) > 0 or (every_note and len(cohort.other_spans) > 0)
+    annotated = cohort.size("spans") > 0 or (every_note and cohort.size("other_spans") > 0)
     vocabulary = _empty_vocabulary(annotated=annotated, icd_stems=config.grouping == "icd3")
     names = dict(cohort.names)
     if groups or (config.grouping and not vocabulary.icd_stems):
-        vocabulary, group_names = _with_groups(vocabulary, cohort.codes.code.cat.categories, config.grouping, groups)
+        keys = sorted({key for _, shard in cohort.shards("Listing codes") for key in shard.codes.code.cat.categories})
+        vocabulary, group_names = _with_groups(vocabulary, pd.Index(keys, dtype="string"), config.grouping, groups)
         names |= group_names
-    if len(training_codes):
-        vocabulary = _with_codes(vocabulary, cohort, training_codes, names, config.min_count)
 
-    lab_features, lab_edges = labs.fit(cohort, training_visits, config)
+    patient_counts = Counter[str]()
+    training_keys: set[str] = set()
+    lab_tally = labs.LabTally()
+    for patients, shard in cohort.shards("Counting codes and labs"):
+        training_visits = training[patients][shard.visit_patient]
+        training_codes = shard.codes[training_visits[shard.codes.visit.to_numpy()]]
+        training_keys.update(training_codes.code.unique())
+        patient_counts.update(_count_patients(vocabulary, shard, training_codes))
+        lab_tally.add(shard, training_visits)
+    if patient_counts:
+        vocabulary = _with_codes(vocabulary, patient_counts, names, config.min_count)
+
+    lab_features, lab_edges = lab_tally.fit(config)
     dictionary: dict[str, list[int]] = {}
-    if len(cohort.notes) or (every_note and len(cohort.other_notes)):
-        seen_keys = [*training_codes.code.unique(), *(f"lab/{item}" for item in lab_edges)]
+    terms: dict[str, int] = {}
+    if cohort.size("notes") or (every_note and cohort.size("other_notes")):
+        seen_keys = [*sorted(training_keys), *(f"lab/{item}" for item in lab_edges)]
         dictionary = _dictionary(vocabulary, {key: names[key] for key in seen_keys if key in names})
-    features = {
-        "dem": dict.fromkeys(demographics.feature_names(config), int(training.sum())),
-        "lab": lab_features,
-        "notes": notes.fit(cohort, training_visits, list(dictionary), config, training if every_note else None),
-    }
+        terms = notes.fit(cohort, training, list(dictionary), config, annotated=annotated, every_note=every_note)
+    demographic_features = dict.fromkeys(demographics.feature_names(config), int(training.sum()))
+    features = {"dem": demographic_features, "lab": lab_features, "notes": terms}
     return dataclasses.replace(vocabulary, features=features, lab_edges=lab_edges, dictionary=dictionary)
 
 
@@ -228,22 +237,26 @@ def _with_groups(
     return vocabulary, dict(zip(group_keys, row_names[row[is_listed]], strict=True))
 
 
-def _with_codes(
-    vocabulary: Vocabulary, cohort: Cohort, training_codes: pd.DataFrame, names: dict[str, str], min_count: int
-) -> Vocabulary:
-    """Adds the codes that, once grouped, at least `min_count` training patients have."""
-    grouped_keys = vocabulary.grouped(cohort.codes.code.cat.categories).to_numpy()
-    row_key = grouped_keys[training_codes.code.array.codes]
-    pairs = pd.DataFrame({"code": row_key, "patient": cohort.visit_patient[training_codes.visit.to_numpy()]})
-    patient_counts = pairs.drop_duplicates().code.value_counts().sort_index()
-    patient_counts = patient_counts[patient_counts >= min_count]
-    if patient_counts.empty:
+def _count_patients(vocabulary: Vocabulary, cohort: Cohort, codes: pd.DataFrame) -> dict[str, int]:
+    """Counts the patients who have each code, once grouped, in some rows of `cohort.codes`."""
+    if codes.empty:
+        return {}
+    group, keys = pd.factorize(vocabulary.grouped(codes.code.cat.categories))
+    pairs = np.unique(pair_keys(group[codes.code.array.codes], cohort.visit_patient[codes.visit.to_numpy()]))
+    counts = np.bincount(split_pair_keys(pairs)[0], minlength=len(keys))
+    return dict(zip(keys[counts > 0], counts[counts > 0].tolist(), strict=True))
+
+
+def _with_codes(vocabulary: Vocabulary, counts: Counter[str], names: dict[str, str], min_count: int) -> Vocabulary:
+    """Adds the codes that at least `min_count` training patients have."""
+    keys = sorted(key for key, patients in counts.items() if patients >= min_count)
+    if not keys:
         raise InputError(f"No code occurs in {min_count} training patients. Lower views.min_count.")
     return dataclasses.replace(
         vocabulary,
-        codes=[UNKNOWN, *patient_counts.index],
-        names=["", *(names.get(key, "") for key in patient_counts.index)],
-        patients=[0, *patient_counts.tolist()],
+        codes=[UNKNOWN, *keys],
+        names=["", *(names.get(key, "") for key in keys)],
+        patients=[0, *(counts[key] for key in keys)],
     )
 
 

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from mpvaa_jax.baselines.study import Embedder, Study, Vectors
 from mpvaa_jax.batching.cuts import Cuts
-from mpvaa_jax.evaluation.probes.ranking import principal_directions
+from mpvaa_jax.evaluation.probes.components import principal_directions
 from mpvaa_jax.evaluation.summaries.futures import futures_of
 from mpvaa_jax.evaluation.summaries.histories import Summariser, raw_summaries
 
@@ -16,6 +16,7 @@ _PENALTIES = (1e5, 3e4, 1e4, 3e3, 1e3, 3e2, 1e2, 3e1, 1e1, 1.0)
 _MOST_INPUTS = 4096
 _MOST_TRAINING_TIMES = 40_000
 _MOST_VALIDATION_TIMES = 8000
+_TIMES_AT_ONCE = 2048
 _WIDEST = 1024
 """More forecasts than this are projected at random, which keeps the distances between histories."""
 _FAINTEST_VARIANCE = 1e-9
@@ -71,7 +72,9 @@ def _fit_futures(study: Study, columns: Int[np.ndarray, " inputs"]) -> Iterator[
     rng = np.random.default_rng(study.config.split.seed)
 
     def inputs_at(cuts: Cuts) -> Vectors:
-        return summariser.for_linear(summariser.raw(cuts))[:, columns]
+        starts = range(0, max(1, len(cuts)), _TIMES_AT_ONCE)
+        blocks = [summariser.for_linear(summariser.raw(cuts[at : at + _TIMES_AT_ONCE]))[:, columns] for at in starts]
+        return sparse.vstack(blocks, format="csr") if sparse.issparse(blocks[0]) else np.vstack(blocks)
 
     for future in futures_of(study):
         training = future.sample(study.training, _MOST_TRAINING_TIMES, rng)

@@ -16,7 +16,7 @@ from mpvaa_jax.views.clock import measure_clock
 
 _MOST_KEYS = 50_000
 _MOST_ITEMS = 1024
-_CUTS_AT_ONCE = 2048
+_CUTS_AT_ONCE = 1024
 _WIDEST_DENSE = 1024
 """Summaries that are no wider than this are quicker to fit as a dense array."""
 _RECENCY = ("events", "recent events", "time since the last event", "time since the first event")
@@ -42,7 +42,7 @@ class Summariser:
     def __init__(self, study: Study) -> None:
         self._cohort = study.cohort
         self.stream = stream = study.timeline.stream
-        self.clock = measure_clock(stream, study.training, dated=study.cohort.dated)
+        self.clock = measure_clock(study.timeline, study.training)
         self.keys = Columns.commonest(stream, study.training, np.ones(len(stream), bool), _MOST_KEYS)
         self.items = Columns.commonest(stream, study.training, np.isfinite(stream.value), _MOST_ITEMS)
         self.normal_scores = NormalScores(stream, study.training, self.items)

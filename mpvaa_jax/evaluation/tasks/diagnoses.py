@@ -45,6 +45,7 @@ class _Diagnoses:
 
     def label(self, cases: Cases, *, new_only: bool) -> RankingLabels:
         """Drops the cases whose next visit has nothing to predict, and labels the rest."""
+        cases.thin()
         history = self._of_history(cases)
         truth = self._of_next_visit(cases)
         if new_only:

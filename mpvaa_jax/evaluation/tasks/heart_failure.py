@@ -93,6 +93,7 @@ def heart_failure(study: Study) -> Task:
     """
     cases = Cases.with_next_visit(study)
     outcome = _find_outcome(study)
+    cases.thin()
     return cases.task("heart_failure", _question(study), _labels(study, cases, outcome))
 
 
@@ -113,6 +114,7 @@ def heart_failure_incident(study: Study) -> Task:
     outcome = _find_outcome(study)
     had_it_by_visit = pd.Series(_visits_with(outcome)).groupby(study.cohort.visit_patient).cummax().to_numpy()
     cases.keep("who have not had it", ~had_it_by_visit[cases.whole_cuts.visit])
+    cases.thin()
     question = f"{_question(study)} Asked of patients who have not had it."
     return cases.task("heart_failure_incident", question, _labels(study, cases, outcome))
 

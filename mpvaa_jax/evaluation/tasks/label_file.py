@@ -37,5 +37,6 @@ def label_task(study: Study, name: str, source: TableLike) -> Task:
         is_usable = has_label & (patients_of(study.cohort, cuts) >= 0)
         cases.keep("of a known patient or visit", is_usable)
     label = label[is_usable][cases.keep_living()]
+    label = label[cases.thin()]
     labels = BinaryLabels(truth=label == 1, history=cases.visits_so_far)
     return cases.task(name, "Your own label.", labels)

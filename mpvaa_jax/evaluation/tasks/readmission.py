@@ -55,6 +55,7 @@ def readmission(study: Study) -> Task:
     cases.keep("that are inpatient stays", is_inpatient[cases.cuts.visit])
     cases.keep("that did not end in death", ~cohort.visits.died.to_numpy()[cases.cuts.visit])
     cases.keep("that did not go on as another stay", ~_goes_on(cohort, is_inpatient)[cases.cuts.visit])
+    cases.thin()
 
     question = (
         f"Does an inpatient stay start within {READMISSION_DAYS} days of this one's discharge? A stay with no later "

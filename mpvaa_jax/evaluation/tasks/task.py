@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Bool, Float, Int, Shaped
 
 from mpvaa_jax.baselines.study import Study
@@ -16,6 +17,7 @@ from mpvaa_jax.batching.cuts import (
     patients_of,
     with_nested_visits,
 )
+from mpvaa_jax.errors import warn
 from mpvaa_jax.evaluation.labels.base import Labels, Rows, Unsupported
 
 FEWEST_TEST_CASES = 10
@@ -157,6 +159,28 @@ class Cases:
         if not is_living.all():
             self.keep("that are not after the patient's death", is_living)
         return is_living
+
+    def thin(self) -> Bool[np.ndarray, " cases"]:
+        """Keeps a random few of each patient's cases, if their histories hold over `eval.history_events` in all.
+
+        The floors describe each case's whole history, so their memory grows with the square of a patient's visits.
+        The draw depends on the cuts alone, so tasks share their cases, and it is blind to the labels.
+
+        Returns:
+            Which of the cases until now were kept, [cases].
+        """
+        stream = self._study.timeline.stream
+        config = self._study.config
+        events = stream.stops(self.patient, self.cuts.time, self.cuts.visit) - stream.first[self.patient]
+        if events.sum() <= config.eval.history_events:
+            return np.ones(len(events), bool)
+        cuts = pd.DataFrame({"patient": self.patient, "visit": self.cuts.visit, "time": self.cuts.time})
+        turn = pd.util.hash_pandas_object(cuts, index=False).groupby(self.patient).rank(method="first").to_numpy(int)
+        most = max(1, int(np.count_nonzero(np.cumsum(np.bincount(turn - 1, events)) <= config.eval.history_events)))
+        if most < turn.max():
+            warn(f"Histories are long, so a task takes at most {most:,} cases a patient. Raise eval.history_events.")
+            self.keep(f"after drawing at most {most:,} a patient", turn <= most)
+        return turn <= most
 
     @property
     def whole_cuts(self) -> Cuts:

@@ -10,10 +10,10 @@ from mpvaa_jax.arrays import round_up
 from mpvaa_jax.batching.cuts import Cuts, next_visits
 from mpvaa_jax.batching.histories import TABLES, Histories, build_histories, warn_about_long
 from mpvaa_jax.batching.layouts import TOKEN_STEP, Profile, widen, windows
-from mpvaa_jax.batching.packing import Layout, first_fit, layout_sizes, pack, stack
+from mpvaa_jax.batching.packing import Batch, Layout, first_fit, layout_sizes, pack, stack
 from mpvaa_jax.config import Config
 from mpvaa_jax.recipes.history.sampler import Sampler
-from mpvaa_jax.recipes.protocol import Feed, Round, Topology, Work
+from mpvaa_jax.recipes.protocol import Feed, Round, Run, Topology, Work, run_here
 from mpvaa_jax.views.timeline import Timeline
 
 _SMALLEST_TAIL = 256
@@ -70,7 +70,7 @@ class HistoryFeed(Feed):
             self._quarter_layout = profile.layout(round_up(row_tokens / 4, TOKEN_STEP), room=0)
 
     @override
-    def training_work(self, step: int, phase_step: int) -> Work:
+    def training_work(self, step: int, phase_step: int, run: Run = run_here) -> Work:
         return self.work(self.sampler.step(phase_step), self._hidden_codes(step))
 
     @override
@@ -81,6 +81,18 @@ class HistoryFeed(Feed):
     @override
     def warn_about_left_out(self) -> None:
         warn_about_long(self._timeline, self.sampler.cuts)
+
+    @override
+    def unknown_codes(self) -> int:
+        return len(self._timeline.unknown)
+
+    @override
+    def row_shape(self) -> dict[str, int]:
+        return self.layout._asdict()
+
+    @override
+    def filled_share(self, batch: Batch) -> tuple[int, int]:
+        return int(np.count_nonzero(batch.slot < batch.mask.shape[-1])), batch.slot.size
 
     def work(self, cuts: Cuts, hidden: Bool[np.ndarray, " codes"] | None = None) -> Work:
         """Packs some histories as one step.

@@ -19,6 +19,8 @@ from mpvaa_jax.batching.layouts import TOKEN_STEP, Profile, widen
 from mpvaa_jax.batching.packing import Batch, Layout, blank, layout_sizes, pack
 from mpvaa_jax.config import Config, View
 from mpvaa_jax.errors import InputError
+from mpvaa_jax.model.fused import why_not_fused
+from mpvaa_jax.model.platforms import target_platform
 from mpvaa_jax.model.pooling import EVEN_MIX
 from mpvaa_jax.recipes.axes import Params, VocabularyAxes
 from mpvaa_jax.recipes.history.batches import HistoryBatches
@@ -111,6 +113,21 @@ class HistoryRecipe(Recipe):
     @override
     def phases(self, epoch_steps: int) -> list[Phase]:
         return plan_phases(self.network, epoch_steps)
+
+    @override
+    def param_shapes(self) -> Params:
+        row = blank(self._profile.layout(TOKEN_STEP))
+        return jax.eval_shape(self.network.init, jax.random.key(0), row, np.zeros(len(row.mask), np.float32))["params"]
+
+    @override
+    def attention_notice(self) -> str:
+        model = self._config.model
+        runtime = self._config.runtime
+        # A head may carry one more feature, for the counts of its tokens.
+        reason = why_not_fused(jnp.dtype(runtime.dtype), model.hidden // model.heads + 1)
+        if target_platform() == "cpu" or runtime.attention != "auto" or not reason:
+            return ""
+        return f"Attention falls back from the accelerator's own kernels to plain XLA: {reason}."
 
     @override
     def initial_params(

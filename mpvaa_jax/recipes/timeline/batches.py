@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int, UInt32
 from typing_extensions import override
 
 from mpvaa_jax.batching.batches import Batches
 from mpvaa_jax.batching.cuts import patients_of
 from mpvaa_jax.batching.histories import TokenFilter
 from mpvaa_jax.batching.packing import stack
-from mpvaa_jax.recipes.timeline.events import Events
+from mpvaa_jax.recipes.timeline.events import EventArrays, Events
 from mpvaa_jax.recipes.timeline.moments import Queries, Stretches, build_places
 from mpvaa_jax.recipes.timeline.profile import event_windows
 from mpvaa_jax.recipes.timeline.rows import Packer, RowShape, TimelineBatch, blank_row
@@ -53,6 +53,33 @@ class TimelineBatches(Batches):
         for shape, last_rows in waiting.items():
             yield stack(last_rows + [blank_row(shape)] * (devices - len(last_rows)))
 
+    def _packed_rows(self) -> Iterator[tuple[RowShape, TimelineBatch]]:
+        patient = patients_of(self.timeline.cohort, self.cuts)
+        hours = self.events.hours_at(patient, self.cuts.time).clip(0)
+        keep = self.keep
+        keep_events = None if keep is None else lambda cut, event: keep(cut, self.events.row[event])
+        rows = QueryRows(self.events, self.timeline.patient_hash, self.shape, self.batch_size, keep_events)
+        return rows.pack(patient, self.events.stops(self.cuts), hours, self.order)
+
+
+@dataclass(frozen=True, eq=False)
+class QueryRows:
+    """Packs queries into rows.
+
+    Attributes:
+        events: The patients' events.
+        patient_hash: A hash of each patient's id, [patients].
+        shape: The usual shape of a row.
+        batch_size: The most queries in a row, or None for as many as fit.
+        keep: If set, it says which of `events` each query keeps.
+    """
+
+    events: EventArrays
+    patient_hash: UInt32[np.ndarray, " patients"]
+    shape: RowShape
+    batch_size: int | None = None
+    keep: TokenFilter | None = None
+
     def _stretch_numbers(
         self, patient: Int[np.ndarray, " cuts"], stop: Int[np.ndarray, " cuts"]
     ) -> Int[np.ndarray, " cuts"]:
@@ -72,12 +99,25 @@ class TimelineBatches(Batches):
         slots = self.shape.slots << self.shape.doublings_for(sizes)
         return np.cumsum((place - run_first[run]) % slots[run] == 0) - 1
 
-    def _packed_rows(self) -> Iterator[tuple[RowShape, TimelineBatch]]:
-        """Builds the places a window at a time, so that a large cohort's are never all in memory."""
-        patient = patients_of(self.timeline.cohort, self.cuts)
-        stop = self.events.stops(self.cuts)
-        hours = self.events.hours_at(patient, self.cuts.time).clip(0)
-        order = np.lexsort((stop, patient)) if self.order is None else self.order
+    def pack(
+        self,
+        patient: Int[np.ndarray, " cuts"],
+        stop: Int[np.ndarray, " cuts"],
+        hours: Float[np.ndarray, " cuts"],
+        order: Int[np.ndarray, " cuts"] | None = None,
+    ) -> Iterator[tuple[RowShape, TimelineBatch]]:
+        """Builds the places a window at a time, so that a large cohort's are never all in memory.
+
+        Args:
+            patient: Whose each query is, [cuts].
+            stop: One past the last event that it knows, [cuts].
+            hours: Its time, [cuts].
+            order: The order in which the queries are taken, [cuts]. None takes them patient by patient.
+
+        Yields:
+            Each row's shape, and the row.
+        """
+        order = np.lexsort((stop, patient)) if order is None else order
         stretch = self._stretch_numbers(patient[order], stop[order])
         first_cut = np.flatnonzero(np.diff(stretch, prepend=-1))
         stretch_patient = patient[order[first_cut]]
@@ -108,7 +148,7 @@ class TimelineBatches(Batches):
     ) -> Iterator[tuple[RowShape, TimelineBatch]]:
         """Packs some stretches. Only those with the same `batch_number` share a row."""
         places = build_places(self.events, stretches, queries, keep=self._filter_for(index))
-        packer = Packer(places, self.timeline.patient_hash[stretches.patient], index)
+        packer = Packer(places, self.patient_hash[stretches.patient], index)
         for together in np.split(np.arange(len(batch_number)), np.flatnonzero(np.diff(batch_number)) + 1):
             for shape, chosen in packer.plan(together, self.shape):
                 yield shape, packer.pack(chosen, shape)

@@ -1,27 +1,31 @@
-"""Lays each step's patients on the devices."""
+"""Plans each step: which patients it has, and which device reads each."""
 
+import functools
+import heapq
 import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Bool, Int, Shaped
 from typing_extensions import override
 
-from mpvaa_jax.arrays import time_keys
+from mpvaa_jax.arrays import offsets
 from mpvaa_jax.batching.packing import stack
 from mpvaa_jax.config import Config
 from mpvaa_jax.errors import warn
 from mpvaa_jax.recipes.axes import Params
-from mpvaa_jax.recipes.protocol import Feed, Round, Topology, Work
-from mpvaa_jax.recipes.timeline.events import Events
-from mpvaa_jax.recipes.timeline.futures import CENSORED, future_ranges
-from mpvaa_jax.recipes.timeline.moments import Queries, Stretches, build_places
-from mpvaa_jax.recipes.timeline.profile import Profile, event_windows, trainable_patients
-from mpvaa_jax.recipes.timeline.rows import Packer, RowShape
+from mpvaa_jax.recipes.protocol import Feed, Round, Run, Topology, Work, run_here
+from mpvaa_jax.recipes.timeline.futures import future_names
+from mpvaa_jax.recipes.timeline.packing import Draws, Share, pack_share, sizes_of
+from mpvaa_jax.recipes.timeline.profile import Profile, event_windows
+from mpvaa_jax.recipes.timeline.rows import RowShape, TimelineBatch, blank_row
+from mpvaa_jax.recipes.timeline.table import EventTable
 
-_QUERIES_PER_MOMENT = 0.25
-"""How many random times are tried for each moment. Those that fall between moments teach what idle time means."""
 _ROW_ROOM = 1.1
+_EVEN_ROOM = np.array([1.01, 1.02, 1.05])
+"""How many more moments, queries and entries an even step's rows hold than the most that a sampled step needed."""
+_SAMPLED_STEPS = 16
+_SAMPLED_EVENTS = 5_000_000
 _HIDING = 0.25
 """A step hides a code of n training patients with a chance of 0.25 / (0.25 + n)."""
 _STEP_STREAM = 1
@@ -29,11 +33,35 @@ _VALIDATION_STREAM = 2
 """These keep the draws of steps and of validation apart from the order of an epoch, which has the same seed."""
 
 
-class TimelineFeed(Feed):
-    """Packs the steps of training. Every host plans the whole step, and packs only its own rows.
+def deal(sizes: Int[np.ndarray, " patients"], devices: int) -> Int[np.ndarray, " patients"]:
+    """Shares patients out evenly: each, from the largest down, goes to the device that has the least so far.
 
     Args:
-        events: The cohort's events.
+        sizes: How much each takes, [patients].
+        devices: How many devices there are, on all hosts.
+
+    Returns:
+        Each one's device, [patients].
+
+    Examples:
+        >>> deal(np.array([2, 7, 3, 1]), devices=2).tolist()
+        [1, 0, 1, 1]
+    """
+    device = np.zeros(len(sizes), int)
+    loads = [(0, number) for number in range(devices)]
+    order = np.argsort(-sizes, kind="stable")
+    for patient, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
+        load, lightest = loads[0]
+        device[patient] = lightest
+        heapq.heapreplace(loads, (load + size, lightest))
+    return device
+
+
+class TimelineFeed(Feed):
+    """Makes the steps of training. Every host plans a step from the patients' sizes, and reads and packs only its own.
+
+    Args:
+        table: The cohort's events.
         parts: Each patient's part of the split, [patients].
         profile: The sizes of the training patients' records.
         config: The settings of the run.
@@ -44,55 +72,101 @@ class TimelineFeed(Feed):
         shape: The usual shape of a row.
     """
 
+    packs_on_workers = True
+
     def __init__(
         self,
-        events: Events,
+        table: EventTable,
         parts: Shaped[np.ndarray, " patients"],
         profile: Profile,
         config: Config,
         topology: Topology,
         fit_readout: Callable[[Params], Params],
     ) -> None:
-        self._events = events
+        self._table = table
         self._config = config
         self._topology = topology
         self._fit_readout = fit_readout
-        self._training = trainable_patients(events, parts == "train", config.train.min_visits)
-        self._validation = trainable_patients(events, parts == "validation", config.train.min_visits)
+        self._training = table.trainable(parts == "train", config.train.min_visits)
+        self._validation = table.trainable(parts == "validation", config.train.min_visits)
         self.patients = len(self._training)
         self.validation_patients = len(self._validation)
         self.epoch_steps = math.ceil(self.patients / config.train.batch_size)
-        self._rows_at_once = topology.hosts * topology.devices * config.runtime.rows_per_device
-        self._event_keys = time_keys(events.patient, events.hours)
-        self.shape = self._row_shape(profile)
+        self._devices = topology.hosts * topology.devices
+        self._moments = table.moments.clip(max=config.views.max_tokens)
+        self._steps_of = functools.lru_cache(maxsize=2)(self._divide_epoch)
+        self.shape = self._even_shape(profile) if config.timeline.even_steps else self._usual_shape(profile)
 
-    def _row_shape(self, profile: Profile) -> RowShape:
+    def _divide_epoch(self, epoch: int) -> list[Int[np.ndarray, " _patients"]]:
+        """Shuffles the training patients, and cuts them into steps of equal numbers of patients, or of moments."""
+        order = np.random.default_rng([self._config.seed, epoch]).permutation(self._training)
+        step = np.arange(1, self.epoch_steps)
+        if not self._config.timeline.even_steps:
+            return np.split(order, step * self.patients // self.epoch_steps)
+        before = offsets(self._moments[order])
+        bounds = np.searchsorted((before[:-1] + before[1:]) / 2, step * before[-1] / self.epoch_steps)
+        # Every step keeps at least one patient, even beside one who is larger than a step.
+        spare = np.maximum.accumulate(bounds - step).clip(0, self.patients - self.epoch_steps)
+        return np.split(order, step + spare)
+
+    def _usual_shape(self, profile: Profile) -> RowShape:
         """Sizes the rows so that a typical step just fills a whole number of rounds."""
-        moments = self._events.moments_in(self._events.first[self._training], self._events.first[self._training + 1])
-        moments = moments.clip(max=self._config.views.max_tokens)
+        moments = self._moments[self._training]
+        rows_at_once = self._devices * self._config.runtime.rows_per_device
         step_patients = math.ceil(self.patients / self.epoch_steps)
         step_moments = _ROW_ROOM * step_patients * moments.mean() + moments.std() * step_patients**0.5
-        rounds = math.ceil(step_moments / self._rows_at_once / self._config.runtime.row_tokens)
-        row_moments = step_moments / self._rows_at_once / rounds
+        rounds = math.ceil(step_moments / rows_at_once / self._config.runtime.row_tokens)
+        row_moments = step_moments / rows_at_once / rounds
 
-        sample = self._training[: 16 * step_patients]
-        stretches = self._stretches(sample, np.random.default_rng(0))
-        queries = self._queries(stretches, np.random.default_rng(0))
-        query_share = len(queries.stretch) / moments[: len(sample)].sum()
+        sample = self._table.first_few(self._training[: _SAMPLED_STEPS * step_patients], _SAMPLED_EVENTS)
+        _, queries, _ = self._sizes(sample, np.random.default_rng(0)).sum(axis=0)
+        query_share = queries / self._moments[sample].sum()
         return profile.shape(row_moments, _ROW_ROOM * row_moments * query_share + 4, row_moments)
 
+    def _even_shape(self, profile: Profile) -> RowShape:
+        """Sizes the rows by what the devices get in the first steps, which differ little from any others."""
+        loads = np.zeros((_SAMPLED_STEPS, self._devices, len(RowShape._fields)), int)
+        rng = np.random.default_rng(0)
+        for step, step_loads in enumerate(loads):
+            epoch, place = divmod(step, self.epoch_steps)
+            patients = self._steps_of(epoch)[place]
+            np.add.at(step_loads, self._devices_of(patients), self._sizes(patients, rng))
+        most = loads.max(axis=(0, 1)) * _EVEN_ROOM / self._config.runtime.rows_per_device
+        moments, slots, entries = most / math.ceil(most[0] / self._config.runtime.row_tokens)
+        return profile.shape(moments, slots, 0, entries)
+
+    def _sizes(self, patients: Int[np.ndarray, " patients"], rng: np.random.Generator) -> Int[np.ndarray, "patients 3"]:
+        everyone = np.arange(len(patients))
+        return sizes_of(self._share(patients, rng, everyone, np.zeros_like(everyone)))
+
+    def _devices_of(self, patients: Int[np.ndarray, " patients"]) -> Int[np.ndarray, " patients"]:
+        return deal(self._moments[patients], self._devices)
+
+    def _share(
+        self,
+        patients: Int[np.ndarray, " patients"],
+        rng: np.random.Generator,
+        own: Int[np.ndarray, " own"],
+        device: Int[np.ndarray, " own"],
+    ) -> Share:
+        """Draws for all of a step's patients, and reads those at the places `own`."""
+        table = self._table
+        limit = self._config.views.max_tokens
+        draws = Draws.of(table.moments[patients], limit, rng, dated=table.clock.resolution_hours > 0)
+        return Share(
+            table.excerpt(patients[own]), draws.take(own), table.patient_hash[patients[own]], device, None, limit
+        )
+
     @override
-    def training_work(self, step: int, phase_step: int) -> Work:
+    def training_work(self, step: int, phase_step: int, run: Run = run_here) -> Work:
         epoch, place = divmod(phase_step, self.epoch_steps)
-        order = np.random.default_rng([self._config.seed, epoch]).permutation(self._training)
-        bounds = np.array([place, place + 1]) * self.patients // self.epoch_steps
         rng = np.random.default_rng([self._config.seed, step, _STEP_STREAM])
-        return self.work(order[slice(*bounds)], rng, self._hidden_codes(rng))
+        return self.work(self._steps_of(epoch)[place], rng, self._hidden_codes(rng), run)
 
     @override
     def validation_work(self) -> Iterator[Work]:
         rng = np.random.default_rng([0, 0, _VALIDATION_STREAM])
-        for window in event_windows(np.diff(self._events.first)[self._validation]):
+        for window in event_windows(self._table.events[self._validation]):
             yield self.work(self._validation[window], rng)
 
     @override
@@ -101,20 +175,32 @@ class TimelineFeed(Feed):
 
     @override
     def warn_about_left_out(self) -> None:
-        first = self._events.first
         limit = self._config.views.max_tokens
-        long = np.count_nonzero(self._events.moments_in(first[self._training], first[self._training + 1]) > limit)
+        long = np.count_nonzero(self._table.moments[self._training] > limit)
         if long:
             warn(
                 f"{long:,} training patients have more than views.max_tokens ({limit:,}) moments. Each epoch reads a "
                 "random stretch of that many, with all before it as one moment. Their vectors read every moment."
             )
 
+    @override
+    def unknown_codes(self) -> int:
+        return self._table.unknown_codes
+
+    @override
+    def row_shape(self) -> dict[str, int]:
+        return self.shape._asdict()
+
+    @override
+    def filled_share(self, batch: TimelineBatch) -> tuple[int, int]:
+        return int(batch.is_real.sum()), batch.is_real.size
+
     def work(
         self,
         patients: Int[np.ndarray, " patients"],
         rng: np.random.Generator,
         hidden: Bool[np.ndarray, " tokens"] | None = None,
+        run: Run = run_here,
     ) -> Work:
         """Packs some patients as one step.
 
@@ -122,70 +208,38 @@ class TimelineFeed(Feed):
             patients: Their numbers, [patients]. Each must have an event.
             rng: Draws the bounds between moments, and the queries.
             hidden: The codes to read as the unknown code, [tokens].
+            run: Calls the function that packs, perhaps in a worker process.
 
         Returns:
-            This host's rounds, with the totals of all hosts.
+            This host's rounds and totals. With several hosts it is only a share, which they complete together.
         """
-        stretches = self._stretches(patients, rng)
-        queries = self._queries(stretches, rng)
-        places = build_places(self._events, stretches, queries, hidden=hidden)
-        futures = future_ranges(self._events, places)
-        patient_hash = self._events.timeline.patient_hash[patients]
-        packer = Packer(places, patient_hash, np.arange(len(queries.stretch)), futures)
+        topology = self._topology
+        host, device = np.divmod(self._devices_of(patients), topology.devices)
+        own = np.flatnonzero(host == topology.host)
+        share = self._share(patients, rng, own, device[own])._replace(hidden=hidden)
+        packed = run(pack_share, share, self.shape, topology.devices, self._config.runtime.rows_per_device)
+        rounds = [Round(batch, self._row_numbers(number)) for _, number, batch in packed.rounds]
+        sizes = tuple(doublings for doublings, _, _ in packed.rounds)
+        return Work(rounds, packed.totals, packed.events, sizes, self._blank_round if topology.hosts > 1 else None)
 
-        shape = self.shape.doubled(int(self.shape.doublings_for(packer.sizes).max()))
-        rows = [members for _, members in packer.plan(np.arange(len(patients)), shape)]
-        rounds = [self._pack_round(packer, shape, rows, first) for first in range(0, len(rows), self._rows_at_once)]
-        totals = {"reconstruction": len(places.stop), "forecast": np.count_nonzero(futures[..., 0] != CENSORED)}
-        return Work(rounds, totals, tokens=len(places.event))
+    def _row_numbers(self, round_number: int) -> Int[np.ndarray, "devices rows"]:
+        """Numbers this host's rows of a round, in a way that does not depend on how devices are spread over hosts."""
+        topology = self._topology
+        rows = self._config.runtime.rows_per_device
+        first = (round_number * self._devices + topology.host * topology.devices) * rows
+        return first + np.arange(topology.devices * rows, dtype=np.int32).reshape(-1, rows)
 
-    def _stretches(self, patients: Int[np.ndarray, " patients"], rng: np.random.Generator) -> Stretches:
-        """Takes each patient's whole record, or a random `views.max_tokens` moments of a longer one."""
-        events = self._events
-        limit = self._config.views.max_tokens
-        first = events.first[patients]
-        excess = (events.moments_in(first, events.first[patients + 1]) - limit).clip(0)
-        first_moment = events.moment[first] + rng.integers(excess + 1)
-        stop = np.minimum(np.searchsorted(events.moment, first_moment + limit), events.first[patients + 1])
-        earliest = events.hours[np.searchsorted(events.moment, first_moment)]
-        return Stretches(patients, stop, rng.random(len(patients)), earliest)
-
-    def _queries(self, stretches: Stretches, rng: np.random.Generator) -> Queries:
-        """Draws times within the records, and keeps those that do not cut a moment in two."""
-        events = self._events
-        moments = events.moments_in(events.first[stretches.patient], stretches.stop).clip(
-            max=self._config.views.max_tokens
-        )
-        share = _QUERIES_PER_MOMENT if events.clock.resolution_hours else 0.0
-        stretch = np.repeat(np.arange(len(moments)), rng.binomial(moments - 1, share))
-        hours = rng.uniform(stretches.earliest[stretch], events.hours[stretches.stop[stretch] - 1])
-        stop = np.searchsorted(self._event_keys, time_keys(stretches.patient[stretch], hours), side="right")
-        stop = np.minimum(stop, stretches.stop[stretch] - 1)
-
-        def time_slot(at: Float[np.ndarray, " queries"]) -> Float[np.ndarray, " queries"]:
-            return np.floor(at / events.resolution + stretches.phase[stretch])
-
-        is_between = time_slot(events.hours[stop]) > time_slot(events.hours[stop - 1])
-        return Queries(stretch[is_between], stop[is_between], hours[is_between])
+    def _blank_round(self, doublings: int) -> Round:
+        row = blank_row(self.shape.doubled(doublings), len(future_names(self._table.clock)))
+        rows = stack([row] * self._config.runtime.rows_per_device)
+        return Round(stack([rows] * self._topology.devices), self._row_numbers(0))
 
     def _hidden_codes(self, rng: np.random.Generator) -> Bool[np.ndarray, " tokens"]:
         """Draws the codes that a step reads as the unknown code, which is how that code is trained.
 
         Rare codes are hidden most often, since the codes that a model has never seen are rare ones too.
         """
-        tokens = self._events.tokens
+        tokens = self._table.tokens
         hidden = rng.random(len(tokens.keys)) < _HIDING / (_HIDING + tokens.patients)
         hidden[len(tokens.vocabulary.codes) :] = False
         return hidden
-
-    def _pack_round(self, packer: Packer, shape: RowShape, rows: list[np.ndarray], first_row: int) -> Round:
-        """Packs this host's share of the rows from `first_row` on. Rows past the last are blank."""
-        rows_per_device = self._config.runtime.rows_per_device
-        rows_per_host = self._topology.devices * rows_per_device
-        first_of_host = first_row + self._topology.host * rows_per_host
-        numbers = first_of_host + np.arange(rows_per_host).reshape(-1, rows_per_device)
-        devices = []
-        for device_numbers in numbers:
-            members = [rows[number] if number < len(rows) else np.zeros(0, int) for number in device_numbers]
-            devices.append(stack([packer.pack(chosen, shape) for chosen in members]))
-        return Round(stack(devices), numbers.astype(np.int32))

@@ -7,18 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 from jaxtyping import Int
 
-from mpvaa_jax.batching.cuts import Cuts
+from mpvaa_jax.arrays import time_keys
 from mpvaa_jax.model.pooling import EVEN_MIX
 from mpvaa_jax.recipes.axes import Params
-from mpvaa_jax.recipes.timeline.batches import TimelineBatches
-from mpvaa_jax.recipes.timeline.events import Events
+from mpvaa_jax.recipes.timeline.batches import QueryRows
 from mpvaa_jax.recipes.timeline.network import TimelineNetwork
 from mpvaa_jax.recipes.timeline.outputs import slot_outputs
 from mpvaa_jax.recipes.timeline.readout import fit_learned, fit_sketch
 from mpvaa_jax.recipes.timeline.rows import RowShape, TimelineBatch
+from mpvaa_jax.recipes.timeline.table import EventTable
 from mpvaa_jax.recipes.timeline.tallies import Tallies, summarise
 
 _SKETCH_PATIENTS = 15_000
@@ -31,16 +30,16 @@ class ReadoutFitter:
 
     Args:
         network: The network.
-        events: The cohort's events.
+        table: The cohort's events.
         patients: The training patients, each of whom has an event, [patients].
         shape: The usual shape of a row for embedding.
     """
 
     def __init__(
-        self, network: TimelineNetwork, events: Events, patients: Int[np.ndarray, " patients"], shape: RowShape
+        self, network: TimelineNetwork, table: EventTable, patients: Int[np.ndarray, " patients"], shape: RowShape
     ) -> None:
         self._network = network
-        self._events = events
+        self._table = table
         self._patients = patients
         self._shape = shape
 
@@ -93,14 +92,14 @@ class ReadoutFitter:
 
     def _sample(self, most_patients: int) -> Iterator[TimelineBatch]:
         """Cuts some patients' records twice each: at the end, and at a random event."""
-        events = self._events
         rng = np.random.default_rng(self._network.config.seed)
-        patients = rng.permutation(self._patients)[:most_patients]
-        patients = patients[: np.searchsorted(np.cumsum(np.diff(events.first)[patients]), _MOST_EVENTS) + 1]
-        stop = events.first[patients + 1]
-        event = np.concatenate([stop - 1, rng.integers(events.first[patients], stop)])
+        drawn = self._table.first_few(rng.permutation(self._patients)[:most_patients], _MOST_EVENTS)
+        in_order, patient = np.unique(drawn, return_inverse=True)
+        events = self._table.excerpt(in_order)
+        last = events.first[patient + 1] - 1
+        event = np.concatenate([last, rng.integers(events.first[patient], last + 1)])
 
-        timeline = events.timeline
-        every_visit = np.full(len(event), len(timeline.cohort.visits))
-        cuts = Cuts(every_visit, timeline.stream.time[events.row[event]], events.patient[event])
-        return iter(TimelineBatches(timeline, cuts, pd.RangeIndex(len(cuts)), events, self._shape))
+        event_keys = time_keys(events.patient, events.hours)
+        stop = np.searchsorted(event_keys, event_keys[event], side="right")
+        rows = QueryRows(events, self._table.patient_hash[in_order], self._shape)
+        return (batch for _, batch in rows.pack(events.patient[event], stop, events.hours[event]))

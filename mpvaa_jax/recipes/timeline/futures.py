@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from mpvaa_jax.arrays import time_keys
-from mpvaa_jax.recipes.timeline.events import Events
+from mpvaa_jax.recipes.timeline.events import NO_TARGET, EventArrays
 from mpvaa_jax.recipes.timeline.moments import Places
 from mpvaa_jax.views.clock import Clock
 
@@ -44,16 +44,14 @@ def _horizon(places: Places, later: Int[np.ndarray, " places"], hours: float) ->
     return _ranges(later, stop, places.hours + hours <= record_end)
 
 
-def _next_visit(events: Events, places: Places, later: Int[np.ndarray, " places"]) -> Int[np.ndarray, "places 2"]:
+def _next_visit(events: EventArrays, places: Places, later: Int[np.ndarray, " places"]) -> Int[np.ndarray, "places 2"]:
     """Finds the moments from the start to the end of the first visit that starts after each place."""
-    cohort = events.timeline.cohort
-    starts = np.flatnonzero(events.starts_visit[places.event])
+    starts = np.flatnonzero(~np.isnan(events.visit_end[places.event]))
     if not len(starts):
         return np.full((len(later), 2), CENSORED)
     start_moment = places.event_moment[starts]
     start_stretch = places.stretch[start_moment]
-    visit = events.timeline.stream.visit[events.row[places.event[starts]]]
-    end_hours = events.hours_at(cohort.visit_patient[visit], cohort.known_visits["end"].to_numpy()[visit])
+    end_hours = events.visit_end[places.event[starts]]
     event_keys = time_keys(places.stretch[places.event_moment], events.hours[places.event])
     last_event = np.searchsorted(event_keys, time_keys(start_stretch, end_hours), side="right") - 1
     stop_moment = places.event_moment[last_event] + 1
@@ -61,12 +59,12 @@ def _next_visit(events: Events, places: Places, later: Int[np.ndarray, " places"
     following = np.searchsorted(start_moment, later)
     exists = following < len(starts)
     following = following.clip(max=len(starts) - 1)
-    is_target = ~(cohort.open | cohort.after_death)[visit[following]]
+    is_target = end_hours[following] != NO_TARGET
     is_seen = exists & (start_stretch[following] == places.stretch) & is_target
     return _ranges(start_moment[following], stop_moment[following], is_seen)
 
 
-def future_ranges(events: Events, places: Places) -> Int[np.ndarray, "places futures 2"]:
+def future_ranges(events: EventArrays, places: Places) -> Int[np.ndarray, "places futures 2"]:
     """Finds what each place is to forecast.
 
     Args:

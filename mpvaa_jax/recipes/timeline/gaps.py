@@ -1,25 +1,25 @@
 """Warns about what a trained timeline network cannot use of a cohort."""
 
-import numpy as np
+from collections.abc import Mapping
 
 from mpvaa_jax.errors import warn
-from mpvaa_jax.recipes.timeline.events import Events
-from mpvaa_jax.recipes.timeline.vocabulary import is_code
+from mpvaa_jax.recipes.timeline.vocabulary import Tokens, is_code
+from mpvaa_jax.views.clock import Clock
 from mpvaa_jax.views.events import view_of
 
 _NAMED_KEYS = 3
 
 
-def warn_about_gaps(events: Events) -> None:
+def warn_about_gaps(counts: Mapping[str, int], tokens: Tokens, clock: Clock, *, dated: bool) -> None:
     """Warns of unknown codes and events, of views that are empty here, and of dates that differ from training's.
 
     Args:
-        events: The cohort's events, with the network's tokens and clock.
+        counts: How many of the cohort's events have each key.
+        tokens: The network's tokens.
+        clock: The network's clock.
+        dated: Whether the cohort has dates.
     """
-    tokens = events.tokens
-    stream = events.timeline.stream
-    counts = np.bincount(stream.key, minlength=len(stream.keys))
-    wanted = {key: count for key, count in zip(stream.keys, counts, strict=True) if view_of(key) in tokens.wanted_views}
+    wanted = {key: count for key, count in sorted(counts.items()) if view_of(key) in tokens.wanted_views}
     unknown = {key: count for key, count in wanted.items() if key not in tokens.number}
 
     codes = {key: count for key, count in wanted.items() if is_code(key)}
@@ -33,8 +33,8 @@ def warn_about_gaps(events: Events) -> None:
     others = sorted((key for key in unknown if key not in codes), key=lambda key: -unknown[key])
     if others:
         warn(
-            f"{sum(unknown[key] for key in others):,} of {len(stream):,} events are left out, because the model does "
-            f"not know their {len(others):,} kinds, such as {', '.join(others[:_NAMED_KEYS])}."
+            f"{sum(unknown[key] for key in others):,} of {sum(counts.values()):,} events are left out, because the "
+            f"model does not know their {len(others):,} kinds, such as {', '.join(others[:_NAMED_KEYS])}."
         )
 
     filled_views = {view_of(key) for key in wanted if key not in unknown or key in codes}
@@ -44,7 +44,7 @@ def warn_about_gaps(events: Events) -> None:
             if view == "notes" and tokens.vocabulary.annotated:
                 message += " It read concepts from data.lexicon or data.annotations."
             warn(message)
-    if events.clock.resolution_hours and not events.timeline.cohort.dated:
+    if clock.resolution_hours and not dated:
         warn("The model trained on dates, but these visits have only an order. They are read as one moment apart.")
-    if events.timeline.cohort.dated and not events.clock.resolution_hours:
+    if dated and not clock.resolution_hours:
         warn("The model trained on visits that have only an order, so it does not see how much time passes here.")

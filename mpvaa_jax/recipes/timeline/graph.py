@@ -17,8 +17,11 @@ from scipy import sparse
 
 from mpvaa_jax.batching.graphs import incidence
 from mpvaa_jax.model.gcn import GCN
-from mpvaa_jax.recipes.timeline.events import NO_TOKEN, Events
+from mpvaa_jax.recipes.timeline.events import NO_TOKEN, EventArrays
+from mpvaa_jax.recipes.timeline.table import EventTable
+from mpvaa_jax.recipes.timeline.vocabulary import Tokens
 
+_MOST_EVENTS = 5_000_000
 _NEIGHBOURS = 8
 _FEATURES = 32
 _WIDTH_IN_TRAINING = 32
@@ -28,13 +31,12 @@ _PAIR_SHRINKAGE = 2.0
 """A pair that shares n moments keeps n / (n + 2) of its mutual information, so chance meetings count for little."""
 
 
-def _association(events: Events, patients: Int[np.ndarray, " patients"]) -> sparse.coo_array:
+def _association(events: EventArrays, tokens: Tokens) -> sparse.coo_array:
     """Measures how much more often than chance each code shares a moment with each token, [codes, tokens]."""
-    tokens = len(events.tokens.keys)
     token = events.key_tokens[events.key, 0]
-    is_used = np.isin(events.patient, patients) & (token != NO_TOKEN)
-    moment_tokens = incidence(events.moment[is_used], token[is_used], (int(events.moment[-1]) + 1, tokens))
-    together = (moment_tokens[:, : len(events.tokens.vocabulary.codes)].T @ moment_tokens).tocoo()
+    is_used = token != NO_TOKEN
+    moment_tokens = incidence(events.moment[is_used], token[is_used], (int(events.moment[-1]) + 1, len(tokens.keys)))
+    together = (moment_tokens[:, : len(tokens.vocabulary.codes)].T @ moment_tokens).tocoo()
     alone = moment_tokens.sum(axis=0)
     moments = np.count_nonzero(np.diff(moment_tokens.indptr))
     information = np.log(together.data * moments / (alone[together.row] * alone[together.col]))
@@ -101,13 +103,13 @@ def _train(
 
 
 def fit_graph(
-    events: Events, patients: Int[np.ndarray, " patients"], *, width: int, steps: int, seed: int
+    table: EventTable, patients: Int[np.ndarray, " patients"], *, width: int, steps: int, seed: int
 ) -> tuple[Float[np.ndarray, "codes width"], float | None]:
     """Trains the graph autoencoder.
 
     Args:
-        events: The cohort's events.
-        patients: The training patients, [patients].
+        table: The cohort's events.
+        patients: The training patients, [patients]. If they have over 5 million events, a sample of them is used.
         width: How many features a code's vector has.
         steps: How many steps of Adam to take.
         seed: The seed of the held-out links, the initial weights and the random pairs.
@@ -119,7 +121,8 @@ def fit_graph(
     from sklearn.metrics import roc_auc_score
 
     rng = np.random.default_rng(seed)
-    association = _association(events, patients)
+    sample = table.first_few(np.random.default_rng(seed).permutation(patients), _MOST_EVENTS)
+    association = _association(table.excerpt(np.sort(sample)), table.tokens)
     codes = association.shape[0]
     links = rng.permutation(_links(association))
     if not len(links):

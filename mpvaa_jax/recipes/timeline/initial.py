@@ -13,10 +13,10 @@ from mpvaa_jax.progress import reporter
 from mpvaa_jax.recipes.axes import Params, VocabularyAxes
 from mpvaa_jax.recipes.protocol import Donor
 from mpvaa_jax.recipes.timeline.decoder import PAST, SPEEDUP
-from mpvaa_jax.recipes.timeline.events import Events
 from mpvaa_jax.recipes.timeline.graph import fit_graph
 from mpvaa_jax.recipes.timeline.network import TimelineNetwork
 from mpvaa_jax.recipes.timeline.rows import RowShape, blank_row
+from mpvaa_jax.recipes.timeline.table import EventTable
 
 _PAST_SHARE = 0.7
 _FUTURE_SHARE = 0.4
@@ -25,10 +25,27 @@ _FITTED = ("readout", "sketch")
 """A run that starts from another fits these anew."""
 
 
-def _random_params(network: TimelineNetwork) -> Params:
+def _init(network: TimelineNetwork, transform: Callable[..., Any]) -> Params:
+    """Calls the network's `init` as `transform(init, *arguments)`, on the smallest row."""
     shape = RowShape(moments=1, slots=1, entries=1)
     mix = np.zeros(shape.moments + shape.slots, np.float32)
-    return jax.device_get(jax.jit(network.init)(jax.random.key(network.config.seed), blank_row(shape), mix)["params"])
+    return transform(network.init, jax.random.key(network.config.seed), blank_row(shape), mix)["params"]
+
+
+def network_shapes(network: TimelineNetwork) -> Params:
+    """Works out the shapes of the network's own parameters.
+
+    Args:
+        network: The network.
+
+    Returns:
+        What `initial_params` gives, with a `jax.ShapeDtypeStruct` for each array.
+    """
+    return _init(network, jax.eval_shape)
+
+
+def _random_params(network: TimelineNetwork) -> Params:
+    return jax.device_get(_init(network, lambda init, *arguments: jax.jit(init)(*arguments)))
 
 
 def _with_base_rates(params: Params, network: TimelineNetwork, patients: int) -> Params:
@@ -58,7 +75,7 @@ def _with_donor(params: Params, donor: Donor, axes: VocabularyAxes, network: Tim
 def initial_params(
     network: TimelineNetwork,
     axes: VocabularyAxes,
-    events: Events,
+    table: EventTable,
     patients: Int[np.ndarray, " patients"],
     donor: Donor | None,
     log: Callable[..., None],
@@ -68,7 +85,7 @@ def initial_params(
     Args:
         network: The network, which carries the run's settings.
         axes: The axes of its parameters that follow the vocabulary.
-        events: The cohort's events.
+        table: The cohort's events.
         patients: The training patients, [patients].
         donor: The model to start from, if there is one.
         log: Called as `log(phase_name, **values)` to add a line to metrics.jsonl.
@@ -86,7 +103,7 @@ def initial_params(
     if config.graph.scope != "none":
         reporter().say("Training the cohort-wide graph autoencoder.")
         params["graph"], auroc = fit_graph(
-            events, patients, width=config.model.hidden, steps=config.graph.steps, seed=config.seed
+            table, patients, width=config.model.hidden, steps=config.graph.steps, seed=config.seed
         )
         if auroc is not None:
             log("graph", edge_auroc=auroc)

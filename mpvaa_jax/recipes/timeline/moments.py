@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.arrays import offsets, pair_keys, spans, split_pair_keys, time_keys
 from mpvaa_jax.batching.histories import TokenFilter
-from mpvaa_jax.recipes.timeline.events import NO_NUMBER, NO_TOKEN, Events
+from mpvaa_jax.recipes.timeline.events import NO_NUMBER, NO_TOKEN, EventArrays
 
 
 class Stretches(NamedTuple):
@@ -110,7 +110,7 @@ class Places:
 
 
 def _entries(
-    events: Events,
+    events: EventArrays,
     place: Int[np.ndarray, " held"],
     event: Int[np.ndarray, " held"],
     places: int,
@@ -144,7 +144,7 @@ def _entries(
 
 
 def build_places(
-    events: Events,
+    events: EventArrays,
     stretches: Stretches,
     queries: Queries,
     *,
@@ -157,7 +157,7 @@ def build_places(
         events: The cohort's events.
         stretches: The stretches.
         queries: The times that are asked about. None may know more events than its stretch has.
-        keep: Given each event's stretch and its place in the stream, says which to keep. By default all are kept.
+        keep: Given each event's stretch and its place in `events`, says which to keep. By default all are kept.
         hidden: The codes to read as the unknown code, [tokens].
 
     Returns:
@@ -166,7 +166,7 @@ def build_places(
     stretch_count = len(stretches.patient)
     event_stretch, event = spans(events.first[stretches.patient], stretches.stop)
     if keep is not None:
-        is_kept = keep(event_stretch, events.row[event])
+        is_kept = keep(event_stretch, event)
         event_stretch = event_stretch[is_kept]
         event = event[is_kept]
     event_hours = events.hours[event]

@@ -182,7 +182,8 @@ class TimelineNetwork(nn.Module):
         tokens = self.tokens
         table = self.inputs
         if self.config.graph.scope != "none":
-            table = table.at[: len(self.graph)].add(self.config.graph.scale * self.graph)
+            others = len(table) - len(self.graph)
+            table = table + self.config.graph.scale * jnp.pad(self.graph, [(0, others), (0, 0)])
         vectors = table[batch.token] * (1 + jnp.log(batch.count.clip(1)))[:, None]
 
         measures = len(tokens.events.quantiles)

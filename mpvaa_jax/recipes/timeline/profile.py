@@ -9,9 +9,9 @@ from jaxtyping import Bool, Int
 from mpvaa_jax.arrays import round_up
 from mpvaa_jax.config import Config
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.recipes.timeline.events import Events
 from mpvaa_jax.recipes.timeline.moments import Queries, Stretches, build_places
 from mpvaa_jax.recipes.timeline.rows import RowShape
+from mpvaa_jax.recipes.timeline.table import event_table
 from mpvaa_jax.recipes.timeline.vocabulary import Tokens
 from mpvaa_jax.views.clock import Clock, measure_clock
 from mpvaa_jax.views.timeline import Timeline
@@ -54,18 +54,19 @@ class Profile:
         if not all(0 <= number < 2**31 for number in (*sizes, *hours)) or self.mean_moments < 1:
             raise ValueError("sizes and hours must be from 0 to 2**31, and a patient has at least one moment")
 
-    def shape(self, moments: float, slots: float, filled_places: float) -> RowShape:
+    def shape(self, moments: float, slots: float, filled_places: float, entries: float = 0) -> RowShape:
         """Makes a shape that holds any training patient.
 
         Args:
             moments: The fewest moments that it should hold.
             slots: The fewest slots.
             filled_places: How many of its places will hold events.
+            entries: The fewest entries, whatever those places usually have.
 
         Returns:
             The shape.
         """
-        entries = max(_ENTRY_ROOM * filled_places * self.mean_entries, _ENTRY_ROOM * self.most_entries)
+        entries = max(entries, _ENTRY_ROOM * filled_places * self.mean_entries, _ENTRY_ROOM * self.most_entries)
         return RowShape(
             round_up(max(moments, self.most_moments), SHAPE_STEP), round_up(slots, 8), round_up(entries, _ENTRY_STEP)
         )
@@ -79,23 +80,6 @@ class Profile:
         moments = max(_FEWEST_MOMENTS, self.most_moments)
         slots = moments * float(np.clip(self.mean_visits / self.mean_moments, *_SLOT_SHARES))
         return self.shape(moments, slots, moments + slots)
-
-
-def trainable_patients(
-    events: Events, wanted: Bool[np.ndarray, " patients"], min_visits: int
-) -> Int[np.ndarray, " _kept"]:
-    """Picks the patients who have an event, and enough visits.
-
-    Args:
-        events: The cohort's events.
-        wanted: The patients to choose from, [patients].
-        min_visits: `train.min_visits`. At 1, a patient needs no visit.
-
-    Returns:
-        Their numbers, rising.
-    """
-    visits = np.bincount(events.timeline.cohort.visit_patient, minlength=len(wanted))
-    return np.flatnonzero(wanted & (np.diff(events.first) > 0) & (visits.clip(1) >= min_visits))
 
 
 def event_windows(event_counts: Int[np.ndarray, " stretches"]) -> list[Int[np.ndarray, " _window"]]:
@@ -118,7 +102,7 @@ def _clock(config: Config, timeline: Timeline, training: Bool[np.ndarray, " pati
         raise InputError(
             "timeline.resolution_hours and timeline.horizon_hours need dates, and these visits have only an order."
         )
-    clock = measure_clock(timeline.stream, training, dated=timeline.cohort.dated)
+    clock = measure_clock(timeline, training)
     clock = dataclasses.replace(
         clock,
         resolution_hours=settings.resolution_hours or clock.resolution_hours,
@@ -142,16 +126,17 @@ def measure_profile(config: Config, timeline: Timeline, training: Bool[np.ndarra
         InputError: No training patient has `train.min_visits` visits, or a setting needs dates that the cohort lacks.
     """
     clock = _clock(config, timeline, training)
-    events = Events(timeline, Tokens(timeline.vocabulary, config.model.views), clock)
-    patients = trainable_patients(events, training, config.train.min_visits)
+    table = event_table(timeline, Tokens(timeline.vocabulary, config.model.views), clock)
+    patients = table.trainable(training, config.train.min_visits)
     if not len(patients):
         raise InputError(f"No training patient has {config.train.min_visits} or more visits. Lower train.min_visits.")
 
     no_queries = Queries(np.zeros(0, int), np.zeros(0, int), np.zeros(0))
     moment_counts = []
     entry_counts = []
-    for window in event_windows(np.diff(events.first)[patients]):
-        places = build_places(events, Stretches.plain(patients[window], events.first[patients[window] + 1]), no_queries)
+    for window in event_windows(table.events[patients]):
+        events = table.excerpt(patients[window])
+        places = build_places(events, Stretches.plain(np.arange(len(window)), events.first[1:]), no_queries)
         moment_counts.append(np.diff(places.first_moment))
         entry_counts.append(np.diff(places.entries.first[places.first_moment]))
     moments = np.concatenate(moment_counts)
@@ -160,7 +145,7 @@ def measure_profile(config: Config, timeline: Timeline, training: Bool[np.ndarra
     return Profile(
         clock=clock,
         mean_moments=float(kept_moments.mean()),
-        mean_visits=float(np.isin(timeline.cohort.visit_patient, patients).sum() / len(patients)),
+        mean_visits=float(table.visits[patients].mean()),
         mean_entries=float(entries.sum() / moments.sum()),
         most_moments=int(kept_moments.max()),
         most_entries=int((entries * kept_moments / moments).max()),

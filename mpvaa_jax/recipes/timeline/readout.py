@@ -8,6 +8,7 @@ column about the same spread, so that standardising the columns does not blow up
 from collections.abc import Iterable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -49,6 +50,32 @@ def learned_width(config: Config) -> int:
     if not config.timeline.summaries_scale:
         return config.model.width
     return max(1, int(_LEARNED_SHARE * config.model.width))
+
+
+def readout_shapes(tokens: Tokens, futures: tuple[str, ...], config: Config) -> Params:
+    """Works out the shapes of what `fit_learned` and `fit_sketch` give.
+
+    Args:
+        tokens: The network's tokens.
+        futures: The names of its futures.
+        config: The settings of the run.
+
+    Returns:
+        The parameters `readout` and `sketch`, with a `jax.ShapeDtypeStruct` for each array.
+    """
+
+    def array(*shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, np.float32)
+
+    learned = learned_width(config)
+    sketched = config.model.width - learned
+    readout = {"state": array(config.model.hidden, learned)}
+    readout |= dict.fromkeys(("state_offset", "forecast_offset"), array(learned))
+    readout |= {f"forecast_{name}_weights": array(tokens.columns, learned) for name in futures}
+    sketch = {"rotation": array(config.model.width, config.model.width)}
+    if sketched:
+        sketch |= dict.fromkeys(("ever", "latest"), array(tokens.columns, sketched)) | {"offset": array(sketched)}
+    return {"readout": readout, "sketch": sketch}
 
 
 def _principal_directions(rows: Any, width: int, seed: int) -> Float[np.ndarray, "columns width"]:

@@ -1,7 +1,7 @@
 """The timeline network behind the recipe protocol, which documents each method."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -15,6 +15,7 @@ from mpvaa_jax.batching.batches import Batches
 from mpvaa_jax.batching.cuts import Cuts
 from mpvaa_jax.batching.histories import TokenFilter
 from mpvaa_jax.config import Config, View
+from mpvaa_jax.model.platforms import target_platform
 from mpvaa_jax.model.pooling import EVEN_MIX
 from mpvaa_jax.recipes.axes import Params, VocabularyAxes
 from mpvaa_jax.recipes.optimizer import build_optimizer
@@ -27,13 +28,14 @@ from mpvaa_jax.recipes.timeline.feed import TimelineFeed
 from mpvaa_jax.recipes.timeline.fitting import ReadoutFitter
 from mpvaa_jax.recipes.timeline.futures import future_names
 from mpvaa_jax.recipes.timeline.gaps import warn_about_gaps
-from mpvaa_jax.recipes.timeline.initial import initial_params
+from mpvaa_jax.recipes.timeline.initial import initial_params, network_shapes
 from mpvaa_jax.recipes.timeline.naming import describe_network
 from mpvaa_jax.recipes.timeline.network import TimelineNetwork
 from mpvaa_jax.recipes.timeline.outputs import row_losses, slot_outputs
-from mpvaa_jax.recipes.timeline.profile import Profile, measure_profile, trainable_patients
-from mpvaa_jax.recipes.timeline.readout import vector_parts
+from mpvaa_jax.recipes.timeline.profile import Profile, measure_profile
+from mpvaa_jax.recipes.timeline.readout import readout_shapes, vector_parts
 from mpvaa_jax.recipes.timeline.rows import RowShape, TimelineBatch, blank_row
+from mpvaa_jax.recipes.timeline.table import event_table
 from mpvaa_jax.recipes.timeline.vocabulary import Tokens, with_events
 from mpvaa_jax.views.timeline import Timeline
 from mpvaa_jax.views.vocabulary import Vocabulary
@@ -123,14 +125,18 @@ class TimelineRecipe(Recipe):
 
     @override
     def warn_about_gaps(self, timeline: Timeline) -> None:
-        warn_about_gaps(self._events(timeline))
+        self.warn_about_keys(timeline.stream.key_counts(), dated=timeline.cohort.dated)
+
+    @override
+    def warn_about_keys(self, counts: Mapping[str, int], *, dated: bool) -> None:
+        warn_about_gaps(counts, self._tokens, self._profile.clock, dated=dated)
 
     @override
     def feed(self, timeline: Timeline, parts: Shaped[np.ndarray, " patients"], topology: Topology) -> TimelineFeed:
-        events = self._events(timeline)
-        patients = trainable_patients(events, parts == "train", self._config.train.min_visits)
-        fitter = ReadoutFitter(self.network, events, patients, self.layout)
-        return TimelineFeed(events, parts, self._profile, self._config, topology, fitter.readout)
+        table = event_table(timeline, self._tokens, self._profile.clock)
+        patients = table.trainable(parts == "train", self._config.train.min_visits)
+        fitter = ReadoutFitter(self.network, table, patients, self.layout)
+        return TimelineFeed(table, parts, self._profile, self._config, topology, fitter.readout)
 
     @override
     def phases(self, epoch_steps: int) -> list[Phase]:
@@ -149,13 +155,26 @@ class TimelineRecipe(Recipe):
         return [phase]
 
     @override
+    def param_shapes(self) -> Params:
+        return network_shapes(self.network) | readout_shapes(self._tokens, self.network.heads[1:], self._config)
+
+    @override
+    def attention_notice(self) -> str:
+        if target_platform() == "cpu":
+            return ""
+        return (
+            f"Attention is computed in bands of {self._config.timeline.window} moments by XLA, and not by splash or "
+            "cuDNN, since its scores have a learned bias for the time between moments."
+        )
+
+    @override
     def initial_params(
         self, timeline: Timeline, training: Bool[np.ndarray, " patients"], donor: Donor | None, log: Callable[..., None]
     ) -> Params:
-        events = self._events(timeline)
-        patients = trainable_patients(events, training, self._config.train.min_visits)
-        params = initial_params(self.network, self.vocabulary_axes, events, patients, donor, log)
-        fitter = ReadoutFitter(self.network, events, patients, self.layout)
+        table = event_table(timeline, self._tokens, self._profile.clock)
+        patients = table.trainable(training, self._config.train.min_visits)
+        params = initial_params(self.network, self.vocabulary_axes, table, patients, donor, log)
+        fitter = ReadoutFitter(self.network, table, patients, self.layout)
         return params | fitter.sketch() | fitter.readout(params)
 
     @override

@@ -2,18 +2,19 @@
 
 import dataclasses
 import functools
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Int
 
-from mpvaa_jax.arrays import offsets
 from mpvaa_jax.batching.graphs import binary, incidence
 from mpvaa_jax.config import VIEWS, Config, View
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.codes.keys import KINDS
 from mpvaa_jax.views.events import KNOTS, EventVocabulary, ancestors_of, fit_quantiles, view_of, view_order
+from mpvaa_jax.views.histogram import Histogram, rows_by_key
 from mpvaa_jax.views.stream import Stream
 from mpvaa_jax.views.timeline import Timeline
 from mpvaa_jax.views.vocabulary import Vocabulary
@@ -35,7 +36,7 @@ def is_code(key: str) -> bool:
     return kind in KINDS and not key.endswith("*")
 
 
-def _patient_counts(stream: Stream, training: Bool[np.ndarray, " patients"], *, ancestors: bool) -> pd.Series:
+def _patient_counts(stream: Stream, training: Bool[np.ndarray, " patients"], *, ancestors: bool) -> dict[str, int]:
     """Counts the training patients who have each key or ancestor, if any does."""
     pairs = [(number, key) for number, key in enumerate(stream.keys)]
     if ancestors:
@@ -46,17 +47,23 @@ def _patient_counts(stream: Stream, training: Bool[np.ndarray, " patients"], *, 
     is_training = training[stream.patient]
     patient_keys = incidence(stream.patient[is_training], stream.key[is_training], (stream.patients, len(stream.keys)))
     counts = pd.Series(binary(patient_keys @ key_tokens).sum(axis=0).astype(int), tokens)
-    return counts[counts > 0]
+    return counts[counts > 0].to_dict()
 
 
-def _quantiles(stream: Stream, training: Bool[np.ndarray, " patients"], tokens: pd.Index) -> dict[str, list[float]]:
-    """Describes the training values of each of these tokens that has any."""
-    has_number = training[stream.patient] & ~np.isnan(stream.value)
-    key = stream.key[has_number]
-    by_key = stream.value[has_number][np.argsort(key, kind="stable")]
-    first = offsets(np.bincount(key, minlength=len(stream.keys)))
-    measured = [number for number in np.flatnonzero(np.diff(first)) if stream.keys[number] in tokens]
-    return {stream.keys[number]: fit_quantiles(by_key[first[number] : first[number + 1]]) for number in measured}
+def _tally(
+    timeline: Timeline, training: Bool[np.ndarray, " patients"], *, ancestors: bool
+) -> tuple[pd.Series, dict[str, Histogram]]:
+    """Gives the training patients' count of each key or ancestor, sorted by key, and the numbers of each key."""
+    counts = Counter[str]()
+    numbers: dict[str, Histogram] = defaultdict(Histogram)
+    for patients, shard in timeline.shards("Counting events"):
+        stream = shard.stream
+        counts.update(_patient_counts(stream, training[patients], ancestors=ancestors))
+        has_number = training[patients][stream.patient] & ~np.isnan(stream.value)
+        values = stream.value[has_number]
+        for key, rows in rows_by_key(stream.key[has_number]):
+            numbers[stream.keys[key]].add(values[rows])
+    return pd.Series(dict(sorted(counts.items())), dtype=int), numbers
 
 
 def _targets(counts: pd.Series, config: Config) -> list[str]:
@@ -83,7 +90,7 @@ def with_events(config: Config, timeline: Timeline, training: Bool[np.ndarray, "
         InputError: The training patients have no event in any of `model.views`.
     """
     vocabulary = timeline.vocabulary
-    counts = _patient_counts(timeline.stream, training, ancestors=config.timeline.ancestors)
+    counts, numbers = _tally(timeline, training, ancestors=config.timeline.ancestors)
     are_codes = np.array([is_code(key) for key in counts.index], bool)
     code_counts = counts[are_codes & (counts >= config.views.min_count)]
     new_codes = code_counts[~code_counts.index.isin(vocabulary.codes)]
@@ -100,7 +107,8 @@ def with_events(config: Config, timeline: Timeline, training: Bool[np.ndarray, "
         )
     donor = vocabulary.events or EventVocabulary({}, {}, [], [])
     in_use = {*donor.views, *map(view_of, candidates.index)}
-    quantiles = _quantiles(timeline.stream, training, event_counts.index) if config.timeline.values else {}
+    measures = [key for key in event_counts.index if key in numbers and config.timeline.values]
+    quantiles = {key: fit_quantiles(numbers[key]) for key in measures}
     events = EventVocabulary(
         patients=donor.patients | {key: int(count) for key, count in event_counts.items()},
         quantiles=quantiles | donor.quantiles,

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.base import Records
 from mpvaa_jax.records.builder import Builder
 from mpvaa_jax.records.codes.keys import code_keys
@@ -13,6 +12,7 @@ from mpvaa_jax.records.spellings import genders, one_of
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.chunks import Chunk
 from mpvaa_jax.records.tables.dates import YEAR, timestamps
+from mpvaa_jax.records.tables.findings import Findings
 from mpvaa_jax.records.tables.folder import Folder
 from mpvaa_jax.records.tables.table import Table
 from mpvaa_jax.records.timing import Events
@@ -42,7 +42,7 @@ def read_mimic3(folder: Folder) -> Records:
         The records.
 
     Raises:
-        InputError: A table or a column is missing, a value cannot be read, or the codes have lost their zeros.
+        InputError: A table or a column is missing, or a value cannot be read.
     """
     patients = folder.require("patients").frame(_mimic3_patients, ["subject_id", "gender", "dob"], ["dod"])
     visits = _read_admissions(folder.require("admissions"), patients)
@@ -67,7 +67,7 @@ def read_mimic4(folder: Folder) -> Records:
         The records.
 
     Raises:
-        InputError: A table or a column is missing, a value cannot be read, or the codes have lost their zeros.
+        InputError: A table or a column is missing, or a value cannot be read.
     """
     hosp = "hosp/" if folder.find("hosp/admissions", "hosp/patients") else ""
     patient_columns = ["subject_id", "gender", "anchor_age", "anchor_year"]
@@ -174,17 +174,19 @@ def _add_icd_codes(builder: Builder, folder: Folder, subfolder: str, columns: li
             code = chunk.codes(code_column)
             builder.add_codes(events, kind, system, code)
             used.update(code.categories)
-        _check_leading_zeros(f"{plural}_icd", used, listed)
+        _check_leading_zeros(f"{plural}_icd", used, listed, folder.reading.findings)
 
 
-def _check_leading_zeros(table: str, used: set[str], listed: set[str]) -> None:
+def _check_leading_zeros(table: str, used: set[str], listed: set[str], findings: Findings) -> None:
     """Refuses a table in which no code starts with a zero, if the dictionary shows that some should."""
     stripped = sorted(code for code in used - listed if f"0{code}" in listed or f"00{code}" in listed)
-    if stripped and not any(code.startswith("0") for code in used):
-        raise InputError(
+    message = ""
+    if stripped:
+        message = (
             f"The {table} table has lost its codes' leading zeros ({stripped[0]} is in the dictionary only "
             "with them), probably in a spreadsheet. Export the column as text."
         )
+    findings.refuse_unless(f"a leading zero in {table}", any(code.startswith("0") for code in used), message)
 
 
 def _add_drugs(builder: Builder, table: Table | None, time_column: str) -> None:

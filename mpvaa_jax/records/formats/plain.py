@@ -29,6 +29,7 @@ _ONLY_VISITS = "There is no codes table, no labs table and no notes table. The v
 _INDEX_COLUMNS = ("unnamed:", "__index_level_")
 """How pandas names a row number that it has saved."""
 _NEAR_NAME = 0.5
+_ONLY_AN_ORDER = "starts that are plain numbers"
 _KINDS = {name: name for name in KINDS}
 
 
@@ -42,7 +43,7 @@ def read_folder(folder: Folder) -> Records:
         The records.
 
     Raises:
-        InputError: A table or a column is missing, a value cannot be read, or the cohort is empty.
+        InputError: A table or a column is missing, or a value cannot be read.
     """
     visits = folder.require("visits")
     events = [folder.find(name) for name in ("codes", "labs", "notes")]
@@ -64,7 +65,7 @@ def read_tables(visits: Table, codes: Table | None, labs: Table | None, notes: T
         The records.
 
     Raises:
-        InputError: There are only visits, a column is missing, a value cannot be read, or the cohort is empty.
+        InputError: There are only visits, a column is missing, or a value cannot be read.
     """
     if codes is None and labs is None and notes is None:
         raise InputError(_ONLY_VISITS)
@@ -80,12 +81,13 @@ def read_tables(visits: Table, codes: Table | None, labs: Table | None, notes: T
 
 def _start_builder(table: Table) -> Builder:
     """Reads the visits. The first chunk that has rows settles whether times are dates or only an order."""
+    findings = table.reading.findings
     only_an_order: bool | None = None
 
     def convert(chunk: Chunk) -> dict[str, object]:
         nonlocal only_an_order
         if only_an_order is None and len(chunk):
-            only_an_order = chunk.holds_numbers("start")
+            only_an_order = findings.anywhere(_ONLY_AN_ORDER, chunk.holds_numbers("start"))
         end = _when(chunk, "end" if "end" in chunk else "start", dated=not only_an_order)
         return {
             "patient_id": chunk.required_ids("patient_id"),
@@ -104,8 +106,11 @@ def _start_builder(table: Table) -> Builder:
 
     visits = table.frame(convert, _VISIT_COLUMNS, _OPTIONAL_VISIT_COLUMNS)
     _name_unused_columns(table, _VISIT_COLUMNS + _OPTIONAL_VISIT_COLUMNS)
-    if only_an_order and visits.start.dropna().between(*_SPREADSHEET_DAYS).all():
-        warn("The visits' start is read as an order. If it holds a spreadsheet's dates, set data.date_format=excel.")
+    only_an_order = findings.anywhere(_ONLY_AN_ORDER, bool(only_an_order))
+    if only_an_order:
+        like_days = visits.start.dropna().between(*_SPREADSHEET_DAYS)
+        findings.signs["starts like a spreadsheet's"] += int(like_days.sum())
+        findings.signs["other starts"] += int((~like_days).sum())
     return Builder(table.reading, table.name, visits, dated=not only_an_order)
 
 

@@ -22,8 +22,9 @@ _ABBREVIATION_TYPES = ("AA", "UA")
 _CONCEPT_TYPES = ("MMI", "MM")
 _POSITION = r"(\d+)[/:](\d+)"
 """A start and a length. Older versions part them with a colon."""
-_NEGATION_FLAG = r'"-\w*-([01])(?=,|\]?$)'
-"""The end of a trigger: its text's closing quote, its part of speech, and 1 if it is negated."""
+_NEGATION_FLAG = r'"-(?!tx-|ti-|ab-)\w*-([01])(?=,|\]?$)'
+"""The end of a trigger: its text's closing quote, its part of speech, and 1 if it is negated.
+The place of a trigger, such as tx-1, is spelled alike."""
 _PLACEHOLDER_IDS = ("USER", "00000000")
 _Annotation = tuple[str, int, int, str]
 """A note's id, the start and the end in characters, and a concept."""

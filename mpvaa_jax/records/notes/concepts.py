@@ -6,13 +6,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from mpvaa_jax.errors import InputError, warn
+from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.base import Records, no_spans
 from mpvaa_jax.records.notes.annotations import read_annotations
 from mpvaa_jax.records.notes.lexicons import read_lexicon
 from mpvaa_jax.records.notes.words import Matcher, Words, blocks, word_starts
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.reading import Reading
+
+_UNKNOWN_NOTE = "unknown note, or no concept or position"
+_OUTSIDE_NOTE = "position outside its note"
 
 
 def add_concepts(records: Records, reading: Reading) -> Records:
@@ -28,14 +31,11 @@ def add_concepts(records: Records, reading: Reading) -> Records:
         The records with their `spans` and `links`, or unchanged if neither option is set.
 
     Raises:
-        InputError: A file cannot be read, or marks no concept in any note.
+        InputError: A file cannot be read.
     """
     options = reading.options
     if not (options.lexicon or options.annotations):
         return records
-    has_notes = len(records.notes) or len(records.other_notes)
-    if not has_notes:
-        warn("data.lexicon or data.annotations is set, but the cohort has no notes.")
     if options.lexicon:
         terms, links = read_lexicon(Path(options.lexicon), records.codes.code.cat.categories, reading)
         records = dataclasses.replace(records, links=links)
@@ -45,10 +45,10 @@ def add_concepts(records: Records, reading: Reading) -> Records:
     if options.annotations:
         annotations = read_annotations(Path(options.annotations), reading)
         records = with_character_spans(records, annotations, "annotations", reading)
-    if has_notes and records.spans.empty and records.other_spans.empty:
-        raise InputError(
-            f"{options.annotations or options.lexicon} marks no concept in any note. Check its terms or note ids."
-        )
+    if len(records.notes) or len(records.other_notes):
+        source = options.annotations or options.lexicon
+        message = f"{source} marks no concept in any note. Check its terms or note ids."
+        reading.findings.refuse_unless("a concept", len(records.spans) + len(records.other_spans) > 0, message)
     return dataclasses.replace(records, rows=dict(reading.rows), dropped=dict(sorted(reading.dropped.items())))
 
 
@@ -75,13 +75,13 @@ def with_character_spans(records: Records, annotations: pd.DataFrame, table: str
     is_whole = annotations.notna().all(axis=1)
     note = _annotated_notes(records.notes, annotations).where(is_whole)
     other_note = _annotated_notes(records.other_notes, annotations).where(is_whole & note.isna())
-    reading.dropped[f"{table}: unknown note, or no concept or position"] += int((note.isna() & other_note.isna()).sum())
+    reading.dropped[f"{table}: {_UNKNOWN_NOTE}"] += int((note.isna() & other_note.isna()).sum())
 
     def spans_of(notes: pd.DataFrame, row: pd.Series) -> pd.DataFrame:
         frames = []
         for number, note_annotations in annotations[row.notna()].groupby(row.dropna().astype(int)):
             spans = _word_spans(number, notes.text.iloc[number], note_annotations)
-            reading.dropped[f"{table}: position outside its note"] += len(note_annotations) - len(spans)
+            reading.dropped[f"{table}: {_OUTSIDE_NOTE}"] += len(note_annotations) - len(spans)
             frames.append(spans)
         return _spans_table(frames)
 

@@ -82,7 +82,10 @@ def read_lexicon(path: Path, keys: pd.Index, reading: Reading) -> tuple[pd.DataF
     links = _links(rows, keys)
     terms = _useful_terms(rows, reading)
     # Of the concepts that share a term the first wins, so those that name one of the cohort's codes go first.
-    terms = terms.assign(unlinked=~terms.concept.isin(links.concept))
+    rivals = set(terms.concept[terms.term.str.lower().duplicated(keep=False)]) & set(rows.concept[rows.code.notna()])
+    linked = set(links.concept)
+    linked |= {concept for concept in rivals if reading.findings.anywhere(f"a code of {concept}", concept in linked)}
+    terms = terms.assign(unlinked=~terms.concept.isin(linked))
     terms = terms.sort_values(["unlinked", "concept", "term"], ignore_index=True)
     return terms[["term", "concept"]], links
 

@@ -180,14 +180,14 @@ class Chunk(Rows):
             return np.full(len(self), np.nan)
         if pa.types.is_timestamp(column.type) and column.type.tz:
             if column.type.tz != "UTC":
-                self._reading.zones.add("offset")
+                self._reading.findings.see("zones", ["offset"])
             utc = dates.seconds(column.to_numpy(zero_copy_only=False))
             return dates.wall_clock(utc, self._options.timezone)
         may_be_iso_text = text.is_text(column) and not self._options.date_format
         if pa.types.is_temporal(column.type) or may_be_iso_text:
             times = dates.cast_local_times(column)
             if times is not None:
-                self._reading.zones.add("local")
+                self._reading.findings.see("zones", ["local"])
                 return times
         return self._parsed(name, functools.partial(self._parse_dates, name), _NO_DATE)
 
@@ -213,7 +213,7 @@ class Chunk(Rows):
     def _parse_dates(self, name: str, values: pd.Series) -> Float[np.ndarray, " values"]:
         """Parses a column's distinct values, and records which kinds of time they hold."""
         times, zones = dates.parse_dates(values, self._options, functools.partial(self._date_order, name))
-        self._reading.zones |= zones
+        self._reading.findings.see("zones", zones)
         return times
 
     def _decimal_mark(self, name: str, example: str) -> str:

@@ -1,6 +1,6 @@
 """The options and the running counts that the tables of one data set share."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +9,7 @@ import pandas as pd
 
 from mpvaa_jax.config import DataConfig
 from mpvaa_jax.errors import InputError
+from mpvaa_jax.records.tables.findings import Findings
 
 _MOST_VALUES_SHOWN = 5
 _LONGEST_SHOWN_VALUE = 40
@@ -23,21 +24,18 @@ class Reading:
         dropped: How many rows were left out, under keys such as "labs: blank row".
         rows: How many rows of each table were read, with those that were then left out.
         date_orders: The orders of day and month, `dmy` or `mdy`, that the files read so far prove to be in use.
-        zones: The kinds of time seen so far: `local` for one with no zone, and `offset` for one in a zone other
-            than UTC.
         opened: The files that have been read.
         sought: The names of the tables that the reader has looked for.
-        odd_values: For each message of `note_odd`, how many rows had each value.
+        findings: What the warnings are worded from in the end.
     """
 
     options: DataConfig = field(default_factory=DataConfig)
     dropped: Counter[str] = field(default_factory=Counter)
     rows: Counter[str] = field(default_factory=Counter)
     date_orders: set[str] = field(default_factory=set)
-    zones: set[str] = field(default_factory=set)
     opened: set[Path] = field(default_factory=set)
     sought: set[str] = field(default_factory=set)
-    odd_values: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    findings: Findings = field(default_factory=Findings)
 
     def note_odd(self, message: str, values: pd.Categorical | pd.Series) -> None:
         """Counts values that were not understood, for one warning at the end of the reading.
@@ -48,7 +46,7 @@ class Reading:
         """
         if len(values):
             counts = pd.Series(values).value_counts()
-            self.odd_values[message].update(counts[counts > 0].to_dict())
+            self.findings.odd_values.setdefault(message, Counter()).update(counts[counts > 0].to_dict())
 
     def rules(self, setting: str, example: str) -> dict[str, str]:
         """Parses a setting whose items have the form `written=meant`.

@@ -40,7 +40,7 @@ class Table:
     def __init__(
         self, name: str, parts: Sequence[Path | pd.DataFrame], reading: Reading, root: Path | None = None
     ) -> None:
-        self._root = root
+        self.root = root
         self._clocks: dict[str, bool] = {}
         self.name = name
         self.parts = parts
@@ -84,7 +84,7 @@ class Table:
         Raises:
             InputError: The header cannot be read.
         """
-        return self._open(self.parts[0], expected).columns
+        return self.open(self.parts[0], expected).columns
 
     def headers(self, expected: Sequence[str]) -> list[list[str]]:
         """Reads the header of every part.
@@ -98,7 +98,7 @@ class Table:
         Raises:
             InputError: A header cannot be read.
         """
-        return [self._open(source, expected).columns for source in self.parts]
+        return [self.open(source, expected).columns for source in self.parts]
 
     def pick(self, *alternatives: Sequence[str]) -> list[str]:
         """Finds out which of their several names some columns go by here.
@@ -135,15 +135,23 @@ class Table:
         Raises:
             InputError: A required column is absent, or a file is damaged.
         """
-        wanted = [*required, *optional]
+        for chunk in self._stored_chunks(required, [*required, *optional]):
+            self.reading.rows[self.name] += len(chunk)
+            yield chunk.drop(chunk.blank(), "blank row")
+
+    def _stored_chunks(self, required: Sequence[str], wanted: Sequence[str]) -> Iterator[Chunk]:
         for source in self.parts:
-            part = self._open(source, wanted)
-            _check_columns(part, required, wanted)
-            names = [name for name in dict.fromkeys(wanted) if name in part.columns]
+            part, names = self._checked_part(source, required, wanted)
             for columns, rows in part.batches(names):
-                chunk = Chunk(part, columns, rows, functools.partial(self._shows_clock, wanted))
-                self.reading.rows[self.name] += len(chunk)
-                yield chunk.drop(chunk.blank(), "blank row")
+                yield Chunk(part, columns, rows, functools.partial(self._shows_clock, wanted))
+
+    def _checked_part(
+        self, source: Path | pd.DataFrame, required: Sequence[str], wanted: Sequence[str]
+    ) -> tuple[Part, list[str]]:
+        """Opens a part, and lists the wanted columns that it has."""
+        part = self.open(source, wanted)
+        _check_columns(part, required, wanted)
+        return part, [name for name in dict.fromkeys(wanted) if name in part.columns]
 
     def frame(
         self,
@@ -167,11 +175,23 @@ class Table:
         frames = [pd.DataFrame(convert(chunk)) for chunk in self.chunks(required, optional)]
         return pd.concat([_without_categories(frame) for frame in frames], ignore_index=True)
 
-    def _open(self, source: Path | pd.DataFrame, expected: Sequence[str]) -> Part:
+    def open(self, source: Path | pd.DataFrame, expected: Sequence[str]) -> Part:
+        """Opens one part.
+
+        Args:
+            source: One of `parts`.
+            expected: Column names that help to find its header under title rows.
+
+        Returns:
+            The part.
+
+        Raises:
+            InputError: Its header cannot be read.
+        """
         constants = {}
         if isinstance(source, Path):
             self.reading.opened.add(source)
-            constants = partition_columns(source.relative_to(self._root)) if self._root else {}
+            constants = partition_columns(source.relative_to(self.root)) if self.root else {}
         return Part(self.name, source, expected, self.reading, constants)
 
     def _shows_clock(self, wanted: Sequence[str], name: str) -> bool:
@@ -185,7 +205,7 @@ class Table:
     def _times(self, wanted: Sequence[str], name: str) -> Iterator[np.ndarray]:
         """Streams one column as times, and counts no row."""
         for source in self.parts:
-            part = self._open(source, wanted)
+            part = self.open(source, wanted)
             if name in part.columns:
                 # The other columns may settle the order of day and month.
                 for columns, rows in part.batches([other for other in dict.fromkeys(wanted) if other in part.columns]):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from mpvaa_jax.errors import InputError
+from mpvaa_jax.records.base import NO_RULE
 from mpvaa_jax.records.codes.keys import KINDS
 
 
@@ -87,7 +88,6 @@ _MEASURE = re.compile(r"(?:MIMIC_IV_OMR/)?(?P<measure>WEIGHT|HEIGHT) \((?P<unit>
 _MEASURE_ROLES = {"WEIGHT": "weight_kg", "HEIGHT": "height_cm"}
 _NOT_GIVEN = re.compile(r"^not\b|^hold\b|not done$", re.IGNORECASE)
 _SAYS_DEATH = re.compile(r"(?<![A-Z])(?:DEATH|DEAD|DIED|DECEASED|EXPIRED?|MORTALITY|DOD)(?![A-Z])")
-NO_RULE = "no rule for prefix"
 _LONGEST_SHOWN_PREFIX = 40
 
 

@@ -7,12 +7,11 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from mpvaa_jax.errors import warn
 from mpvaa_jax.records.base import Records
 from mpvaa_jax.records.builder import Builder
 from mpvaa_jax.records.codes.keys import KINDS, code_keys
 from mpvaa_jax.records.dropped import count_dropped
-from mpvaa_jax.records.formats.meds.meanings import NO_RULE, interpreter
+from mpvaa_jax.records.formats.meds.meanings import interpreter
 from mpvaa_jax.records.formats.meds.stream import RowMeanings, interpreted_chunks, meanings_table
 from mpvaa_jax.records.formats.meds.survey import survey_events
 from mpvaa_jax.records.formats.meds.visits import find_visits
@@ -21,7 +20,6 @@ from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.chunks import Chunk, When
 from mpvaa_jax.records.tables.dates import is_midnight
 from mpvaa_jax.records.tables.folder import Folder
-from mpvaa_jax.records.tables.reading import commonest
 from mpvaa_jax.records.tables.table import Table
 from mpvaa_jax.records.timing import Events
 
@@ -54,7 +52,7 @@ def read_folder(folder: Folder) -> Records:
         The records.
 
     Raises:
-        InputError: A table or a column is missing, a value cannot be read, or the cohort is empty.
+        InputError: A table or a column is missing, or a value cannot be read.
     """
     table = folder.require("data")
     (visit_column,) = table.pick(["hadm_id", "visit_id", "visit_occurrence_id"])
@@ -70,7 +68,7 @@ def read_folder(folder: Folder) -> Records:
         is_day = is_day | (meanings.family.isin(survey.dated_families) & is_midnight(time))
         events = Events(
             chunk.table,
-            chunk.ids(visit_column if len(survey.extents) else _NO_COLUMN),
+            chunk.ids(visit_column if survey.has_visit_ids else _NO_COLUMN),
             chunk.ids("subject_id"),
             When(time, is_day),
             is_billing=meanings.is_billing,
@@ -80,19 +78,7 @@ def read_folder(folder: Folder) -> Records:
         _add_events(builder, chunk, meanings, events)
     _add_names(builder, folder.find("metadata/codes"))
     split = folder.find("metadata/subject_splits")
-    records = builder.finish("meds", parts=read_split(split, any_name=True) if split else None)
-    _warn_of_prefixes(records, table.name)
-    return records
-
-
-def _warn_of_prefixes(records: Records, table: str) -> None:
-    start = f"{table}: {NO_RULE} "
-    counts = {key.removeprefix(start): count for key, count in records.timeline_only.items() if key.startswith(start)}
-    if 2 * sum(counts.values()) > records.rows[table]:
-        warn(
-            f"Most events are read as neither codes, labs nor notes, as their prefixes have no rule: "
-            f"{commonest(counts)}. Give rules, as in data.meds_prefixes=RX//=medication."
-        )
+    return builder.finish("meds", parts=read_split(split, any_name=True) if split else None)
 
 
 def _add_events(builder: Builder, chunk: Chunk, meanings: RowMeanings, events: Events) -> None:

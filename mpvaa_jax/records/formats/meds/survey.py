@@ -32,6 +32,8 @@ class Survey:
     """For each chunk, patient_id, day and first_seen of the days that have a code, a lab result or a note."""
     dated_families: set[str]
     """The families of events that have no time but midnight, and so have only dates."""
+    has_visit_ids: bool
+    """Whether any event of the data set has one."""
 
     def with_role(self, role: str) -> pd.DataFrame:
         """Selects milestones.
@@ -81,9 +83,13 @@ def survey_events(table: Table, visit_column: str) -> Survey:
         # Each chunk has its own categories, so what is kept of it becomes plain text.
         extents.append(extent.astype(dict.fromkeys([*_IDS, "family"], "string")))
         days.append(_clinical_days(events))
-    dated_families = set() if table.reading.options.midnight == "exact" else families - clocked
+    findings = table.reading.findings
+    dated_families = {family for family in families if not findings.anywhere(f"a clock in {family}", family in clocked)}
+    if table.reading.options.midnight == "exact":
+        dated_families = set()
     joined = _join_extents(pd.concat(extents), dated_families)
-    return Survey(pd.concat(milestones, ignore_index=True), joined, days, dated_families)
+    has_visit_ids = findings.anywhere("visit ids", len(joined) > 0)
+    return Survey(pd.concat(milestones, ignore_index=True), joined, days, dated_families, has_visit_ids)
 
 
 def _milestones(chunk: Chunk, events: pd.DataFrame) -> pd.DataFrame:

@@ -27,17 +27,19 @@ def find_visits(survey: Survey, reading: Reading) -> pd.DataFrame:
     # meds_etl writes the place that a patient leaves for as it writes the visit's type, whose code is the shorter.
     admissions = admissions.assign(length=admissions.code.str.len()).sort_values(["time", "length", "code"])
     discharges = survey.with_role("discharge").dropna(subset="time")
-    if len(survey.extents):
+    if survey.has_visit_ids:
         visits = _from_ids(survey.extents, admissions, discharges)
-    elif len(admissions):
+    elif reading.findings.anywhere("admissions", len(admissions) > 0):
         visits = _from_admissions(admissions, discharges)
     else:
         visits = _from_days(survey.days)
-    if not len(survey.extents):
+    if not survey.has_visit_ids:
         starts = np.datetime_as_string(dates.timestamps(visits.start.to_numpy()), "s")
         visits["visit_id"] = visits.patient_id + "@" + pd.Series(starts, visits.index, dtype="string")
     discharged = visits.discharged.dropna().to_numpy(float)
-    visits["end_is_day"] = visits.discharged.notna() & dates.is_midnight(discharged).all()
+    clock = "a clock in discharges " + ("with visit ids" if survey.has_visit_ids else "without visit ids")
+    has_clock = reading.findings.anywhere(clock, not dates.is_midnight(discharged).all())
+    visits["end_is_day"] = visits.discharged.notna() & (not has_clock)
     return _with_patient_details(_with_types(visits, reading), survey)
 
 

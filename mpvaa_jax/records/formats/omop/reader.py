@@ -50,7 +50,7 @@ def read_folder(folder: Folder) -> Records:
         The records.
 
     Raises:
-        InputError: A table or a column is missing, a value cannot be read, or the cohort is empty.
+        InputError: A table or a column is missing, or a value cannot be read.
     """
     builder = _start_builder(folder)
     for code_table in _CODE_TABLES:

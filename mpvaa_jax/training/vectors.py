@@ -1,0 +1,54 @@
+"""Embeds a cohort on every device of every host, and gathers the vectors through a folder that the hosts share."""
+
+import contextlib
+import secrets
+from collections.abc import Iterator
+
+import jax
+from etils import epath
+
+from mpvaa_jax.embedding.model import Model
+from mpvaa_jax.embedding.pieces import WrittenPieces, write_pieces
+from mpvaa_jax.errors import InputError
+from mpvaa_jax.records import Cohort
+from mpvaa_jax.records.tables.table import TableLike
+from mpvaa_jax.training import hardware
+
+
+@contextlib.contextmanager
+def embedded_together(
+    model: Model, cohort: Cohort, beside: epath.Path, at: TableLike = "patients", view: str | None = None
+) -> Iterator[WrittenPieces | None]:
+    """Has each host embed its share of a cohort, and write the vectors as it goes. Every host calls it.
+
+    Args:
+        model: The model.
+        cohort: The records.
+        beside: A folder that all hosts share. A scratch folder lies in it for as long as the context is open.
+        at: Where the histories end, as for `Model.embed`.
+        view: The view whose pooled vector to give, as for `Model.embed`.
+
+    Yields:
+        The vectors on host 0, and None on the others.
+
+    Raises:
+        InputError: `at` or `view` is refused, another host failed, or the hosts do not share the folder.
+    """
+    host = jax.process_index()
+    name = hardware.from_every_host(secrets.randbits(31))[0]
+    scratch = beside / f".mpvaa-vectors-{name:08x}"
+    try:
+        with hardware.failing_together("A host could not embed its patients"):
+            count, pieces = model.pieces(cohort, at, view=view, host=host, hosts=jax.process_count())
+            scratch.mkdir(parents=True, exist_ok=True)
+            write_pieces(pieces, scratch, host)
+        with hardware.failing_together("Host 0 could not store the vectors"):
+            written = WrittenPieces(scratch) if host == 0 else None
+            if written is not None and len(written.ids) != count:
+                raise InputError(
+                    f"Host 0 finds {len(written.ids):,} of {count:,} vectors. All hosts must share {beside}."
+                )
+            yield written
+    finally:
+        with contextlib.suppress(OSError):  # Hosts that share the folder all remove it at once.
+            scratch.rmtree(missing_ok=True)
