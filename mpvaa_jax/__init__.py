@@ -10,30 +10,34 @@ if TYPE_CHECKING:
     from mpvaa_jax.analysis.attribution import Explanation, explain
     from mpvaa_jax.analysis.neighbours import similar
     from mpvaa_jax.analysis.scores import next_diagnoses, reconstruction_score
-    from mpvaa_jax.api import evaluate, prepare, read, restore, train
+    from mpvaa_jax.analysis.subtypes.finding import Subtypes, cluster
+    from mpvaa_jax.api import evaluate, fit, prepare, read, restore, restore_predictor, train
     from mpvaa_jax.config import Config, load_config
     from mpvaa_jax.embedding.export import export
     from mpvaa_jax.embedding.model import Model
     from mpvaa_jax.embedding.tables import load_embeddings
     from mpvaa_jax.errors import DataWarning, InputError, TrainingError
     from mpvaa_jax.estimator import PatientEmbedder
+    from mpvaa_jax.prediction.predictor import Predictor
     from mpvaa_jax.records.cohort import Cohort
 
 __all__ = [
-    "Cohort", "Config", "DataWarning", "Explanation", "InputError", "Model", "PatientEmbedder", "TrainingError",
-    "evaluate", "explain", "export", "load_config", "load_embeddings", "next_diagnoses", "prepare", "read",
-    "reconstruction_score", "restore", "similar", "train",
+    "Cohort", "Config", "DataWarning", "Explanation", "InputError", "Model", "PatientEmbedder", "Predictor",
+    "Subtypes", "TrainingError", "cluster", "evaluate", "explain", "export", "fit", "load_config", "load_embeddings",
+    "next_diagnoses", "prepare", "read", "reconstruction_score", "restore", "restore_predictor", "similar", "train",
 ]  # fmt: skip
 _MODULES = {
     "analysis.attribution": ("Explanation", "explain"),
     "analysis.neighbours": ("similar",),
     "analysis.scores": ("next_diagnoses", "reconstruction_score"),
-    "api": ("evaluate", "prepare", "read", "restore", "train"),
+    "analysis.subtypes.finding": ("Subtypes", "cluster"),
+    "api": ("evaluate", "fit", "prepare", "read", "restore", "restore_predictor", "train"),
     "config": ("Config", "load_config"),
     "embedding.export": ("export",),
     "embedding.model": ("Model",),
     "embedding.tables": ("load_embeddings",),
     "errors": ("DataWarning", "InputError", "TrainingError"),
+    "prediction.predictor": ("Predictor",),
     "records.cohort": ("Cohort",),
     "estimator": ("PatientEmbedder",),
 }

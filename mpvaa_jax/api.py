@@ -1,9 +1,9 @@
-"""read, train, restore, evaluate: the steps in order. Each imports what it needs, so `read` needs no JAX."""
+"""read, train, restore, evaluate, fit: the steps in order. Each imports what it needs, so `read` needs no JAX."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from mpvaa_jax.config import Config, load_config
+from mpvaa_jax.config import Config, EvalConfig, load_config
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import PathLike
 from mpvaa_jax.records import Cohort
@@ -12,6 +12,7 @@ from mpvaa_jax.records.tables.table import TableLike
 
 if TYPE_CHECKING:
     from mpvaa_jax.embedding import Model
+    from mpvaa_jax.prediction.predictor import Predictor
 
 
 def read(path: PathLike, **options: Any) -> Cohort:
@@ -114,7 +115,7 @@ def restore(path: PathLike) -> "Model":
 
 
 def evaluate(
-    model: "Model",
+    model: "Model | Predictor",
     cohort: Cohort,
     *,
     tasks: Sequence[str] | None = None,
@@ -127,7 +128,8 @@ def evaluate(
     """Scores a model's vectors beside the floors, on test patients, and writes metrics.json and a report.
 
     Args:
-        model: A model that has a run folder, whose split says who the test patients are.
+        model: A model that has a run folder, whose split says who the test patients are. Or a predictor, which is
+            scored as it is on every patient of `labels`, and takes no `tasks`, `compare` or `methods`.
         cohort: The records.
         tasks: The names of built-in tasks. By default, all that the records support are scored.
         labels: Your own labels, each a task: a file or a DataFrame, a list of them, or a mapping by name.
@@ -151,6 +153,75 @@ def evaluate(
         ['high', 'low', 'value']
     """
     from mpvaa_jax.evaluation.run import evaluate_model
+    from mpvaa_jax.prediction.predictor import Predictor
+    from mpvaa_jax.prediction.scoring import evaluate_predictor
 
+    if isinstance(model, Predictor):
+        if tasks or compare or methods:
+            raise InputError("A predictor is scored as it is, on labels. For tasks and comparisons, evaluate its run.")
+        return evaluate_predictor(model, cohort, labels, model.model.config.replace({"eval": options}), out)
     config = model.config.replace({"eval": options})
     return evaluate_model(model, cohort, config, out, tasks, labels, compare, methods or {})
+
+
+def fit(
+    model: "Model",
+    cohort: Cohort,
+    labels: TableLike,
+    out: PathLike | None = None,
+    *,
+    finetune: bool = False,
+    **options: Any,
+) -> "Predictor":
+    """Fits a predictor on training patients, calibrates it on validation patients, and scores it on test patients.
+
+    The split is the run's. The same call goes on after an interruption, and returns at once if `out` is finished.
+
+    Args:
+        model: A trained model, of which the predictor keeps a copy.
+        cohort: The records.
+        labels: A file or a DataFrame of labels of any kind, or "in_hospital_death" or "long_stay".
+        out: A new or empty folder for the predictor. Without one, nothing is saved.
+        finetune: Whether to train the network together with the head, on all of this host's devices.
+        **options: The `fit.*` settings, such as `epochs=3`, and the `eval.*` ones, such as `label_kind="regression"`.
+
+    Returns:
+        The predictor.
+
+    Raises:
+        InputError: The labels cannot be read or are too few, a setting is wrong, or `out` holds something else.
+        TrainingError: Fine-tuning diverged, or a checkpoint could not be read or saved.
+
+    Examples:
+        >>> cohort = mpvaa.read("data/records")
+        >>> labels = cohort.visits.assign(label=cohort.visits.age > 65)[["visit_id", "label"]]
+        >>> predictor = mpvaa.fit(mpvaa.restore("runs/first"), cohort, labels, out="predictors/old")
+        >>> predictor
+        Predictor(binary, frozen, ... training cases)
+        >>> list(predictor.predict(cohort).columns)
+        ['patient_id', 'predicted_boolean_value', 'predicted_boolean_probability', 'predicted_from_history']
+    """
+    from mpvaa_jax.prediction.fitting import fit_predictor
+
+    if not isinstance(cohort, Cohort):
+        raise InputError(f"Expected a Cohort, not {type(cohort).__name__}. Use mpvaa.read or Cohort.from_frames.")
+    changes = {f"eval.{key}" if hasattr(EvalConfig, key) else f"fit.{key}": value for key, value in options.items()}
+    return fit_predictor(model, cohort, labels, model.config.replace(changes), out, finetune=finetune)
+
+
+def restore_predictor(path: PathLike) -> "Predictor":
+    """Opens a predictor that `fit` saved. It needs nothing but that folder.
+
+    Args:
+        path: The folder.
+
+    Returns:
+        The predictor.
+
+    Raises:
+        InputError: The folder holds no finished predictor, is from a newer release, or is damaged.
+        OSError: The storage failed.
+    """
+    from mpvaa_jax.prediction.predictor import Predictor
+
+    return Predictor.restore(path)

@@ -180,3 +180,20 @@ def assert_same_cohort(store, cohort):
     assert whole.deaths == cohort.deaths
     for name in ("visits", "stays", "codes", "notes", "spans", "other_notes", "other_spans"):
         pd.testing.assert_frame_equal(getattr(whole, name), getattr(cohort, name), obj=name)
+
+
+def labels_of(frames, kind):
+    """A label of each kind for every visit, which follows from its patient's family of codes."""
+    rng = np.random.default_rng(0)
+    visits, codes = frames["visits"], frames["codes"].query("kind == 'diagnosis' and code != '4280'")
+    family = visits.visit_id.map(codes.groupby("visit_id").code.first().str[0].astype(int) - 5).to_numpy()
+    seen = np.where(rng.random(len(family)) < 0.85, family, rng.integers(FAMILIES, size=len(family)))
+    event, end = rng.exponential(30 / 3.0**family), rng.exponential(30, len(family))
+    columns = {
+        "binary": {"label": seen < 2},
+        "multiclass": {"label": np.array(["=home", "ward", "<b>ICU", "$hospice$"])[seen]},
+        "multilabel": {"label_odd": seen % 2, "label_high": seen // 2},
+        "regression": {"label": 1000 * (family + rng.normal(size=len(family)) / 2)},
+        "survival": {"duration": np.minimum(event, end), "event": event < end},
+    }
+    return visits[["patient_id", "end"]].rename(columns={"end": "time"}).assign(**columns[kind])

@@ -121,6 +121,9 @@ def test_eval_writes_every_task_and_floor_and_keeps_text_as_text(restored, frame
         "auroc",
         "auprc",
         "accuracy",
+        "brier",
+        "calibration_slope",
+        "observed_to_expected",
         "auroc@8",
         "standardised_auroc@8",
     }

@@ -49,7 +49,7 @@ def histories(timeline, cuts):
 
 def histories_at(cohort, times):
     timeline = timeline_of(cohort)
-    moments = read_moments(truncation.as_moments(times), cohort, labelled=False)
+    moments = read_moments(truncation.as_moments(times), cohort)
     return histories(timeline, every_cut_at_moments(timeline, moments))
 
 

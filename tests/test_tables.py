@@ -8,7 +8,7 @@ import pytest
 from helpers import OMOP, PLAIN, doubt_with, frames_of, plant, read_files, spelled, write_files, write_frames
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.records.moments import read_moments
+from mpvaa_jax.records.labels.table import read_labels
 from mpvaa_jax.records.tables.table import Table
 
 LABS = "visit_id,item,value\n1,urea,5\n"
@@ -50,12 +50,12 @@ def test_workbooks_are_read_under_their_titles_and_other_sheets_are_named(tmp_pa
 
     labels = pd.DataFrame({"patient_id": [7, "007"], "time": pd.Timestamp("2021-03-04 05:06"), "label": [True, False]})
     labels.to_excel(tmp_path / "labels.xlsx", index=False)
-    moments = read_moments(tmp_path / "labels.xlsx", cohort, labelled=True)
-    assert (moments.patient_id.tolist(), moments.label.tolist()) == (["7", "007"], [1, 0])
-    assert spelled(moments.time) == ["2021-03-04 05:06"] * 2
+    found = read_labels(tmp_path / "labels.xlsx", cohort)
+    assert (found.moments.patient_id.tolist(), found.truth.tolist()) == (["7", "007"], [[1], [0]])
+    assert spelled(found.moments.time) == ["2021-03-04 05:06"] * 2
     (tmp_path / "labels.xlsx").write_text("patient_id,time,label\n")
     with pytest.raises(mpvaa.InputError, match=r"labels\.xlsx is damaged"):
-        read_moments(tmp_path / "labels.xlsx", cohort, labelled=True)
+        read_labels(tmp_path / "labels.xlsx", cohort)
 
 
 @pytest.mark.parametrize(

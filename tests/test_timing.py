@@ -152,10 +152,10 @@ def test_a_label_at_the_start_of_a_visit_without_an_end_draws_a_warning(recwarn)
     visits = pd.DataFrame({"patient_id": 1, "visit_id": [1], "start": ADMISSION})
     cohort = mpvaa.Cohort.from_frames(visits, pd.DataFrame({"visit_id": [1], "kind": "diagnosis", "code": "x"}))
     labels = pd.DataFrame({"patient_id": 1, "time": ["2021-03-01 09:59:59", ADMISSION], "label": 1})
-    assert len(read_moments(labels[:1], cohort, labelled=True)) == 1
+    assert len(read_moments(labels[:1], cohort)) == 1
     assert not [warning for warning in recwarn if warning.category is mpvaa.DataWarning]
-    with pytest.warns(mpvaa.DataWarning, match="1 of 2 labels are at the very start.*a second earlier"):
-        read_moments(labels, cohort, labelled=True)
+    with pytest.warns(mpvaa.DataWarning, match="1 of 2 times are at the very start.*a second earlier"):
+        read_moments(labels, cohort)
 
 
 @pytest.mark.parametrize("seed", range(3))

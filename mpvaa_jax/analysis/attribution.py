@@ -1,11 +1,10 @@
-"""Which codes, visits and views drive a score. Each of the three tables adds up to it.
+"""Which events, codes, visits and views drive a score. Each of the four tables adds up to it.
 
 Every score is linear in the patient vector: its dot product with a direction, plus a baseline. The contribution of a
 code or of another event is its Shapley value, which `shapley.py` estimates. The views need no estimate: the recipe's
 `Explainer` splits the vector itself among them.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,28 +12,28 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from mpvaa_jax.analysis.histories import one_history
+from mpvaa_jax.analysis.linear import Vector, predictor_score, weights_and_intercept
 from mpvaa_jax.analysis.shapley import shapley_values
 from mpvaa_jax.embedding import Batches, Model
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import PathLike
+from mpvaa_jax.prediction.predictor import Predictor
 from mpvaa_jax.recipes.explaining import Explainer, Items
 from mpvaa_jax.records import Cohort
-
-Vector = Float[np.ndarray, " width"]
+from mpvaa_jax.records.tables import dates
+from mpvaa_jax.views.naming import event_name
 
 _SHORTEST_LENGTH = 1e-12
 """Stands in for the length of a zero vector, to divide by."""
-_LINEARITY_CHECKS = 16
-"""At how many random vectors a probe must agree with the weights that were read off it."""
-_LINEARITY_TOLERANCE = 1e-4
 _OUTSIDE_VISITS = "outside visits"
 
 
 @dataclass(frozen=True, eq=False)
 class Explanation:
-    """A patient's score, split three ways: among the codes, among the visits, and among the views.
+    """A patient's score, split four ways: among the single events, the codes, the visits and the views.
 
-    Get one from `explain`. In each of the three tables, the contributions and `baseline` add up to `score`. They
+    Get one from `explain`. In each of the four tables, the contributions and `baseline` add up to `score`. They
     describe the model, and are not causes.
 
     Attributes:
@@ -52,6 +51,9 @@ class Explanation:
             the same for the codes, and `the rest` is what remains. Under `paper` and `sketch` it is the change in
             the view's term of the vector, `encoded codes` is what the views' encoders make of the codes alone, and
             any other terms of the vector follow.
+        events: The rows of `codes` divided into single events, such as one result of one lab. It has their columns,
+            with the `time` at which each became known and its `value` or NaN, and the largest contribution first.
+        prediction: What a predictor says of the patient, as a sentence. It is empty for any other score.
 
     Examples:
         >>> model = mpvaa.restore("runs/first")
@@ -75,9 +77,11 @@ class Explanation:
     views: pd.Series
     _model: Model = field(repr=False)
     _batches: Batches = field(repr=False)
+    events: pd.DataFrame = field(default_factory=pd.DataFrame)
+    prediction: str = ""
 
     def to_html(self, path: PathLike) -> None:
-        """Writes one offline page with the tables, the timeline, the attention and any graphs of the patient's own.
+        """Writes one offline page with the strongest events on a timeline, the tables, the attention and any graphs.
 
         The page holds patient data: ids, dates and codes, and under the timeline network values and terms of notes.
 
@@ -97,6 +101,8 @@ class Explanation:
             codes=self.codes,
             visits=self.visits,
             views=self.views,
+            events=self.events,
+            prediction=self.prediction,
         )
 
 
@@ -109,14 +115,16 @@ def explain(
     probe: Any = None,
     orders: int = 16,
     seed: int = 0,
+    at: Any = "patients",
+    output: str | None = None,
 ) -> Explanation:
     """Says which codes and other events, which visits and which views drive a patient's score.
 
-    The score is a linear `probe`'s, or the cosine similarity to the `other` patient. With neither it is the length of
-    the patient's vector. The history is the one that `Model.embed` reads for the patient.
+    The score is a predictor's or a linear `probe`'s, or the cosine similarity to the `other` patient. With neither it
+    is the length of the patient's vector. The history is the one that `Model.embed` reads for the patient.
 
     The contribution of a code or of another event is its Shapley value, estimated by adding them one at a time in
-    random orders and embedding each partial history. That takes up to 192 embeddings for each order. The views'
+    random orders and embedding each partial history. That takes up to 512 embeddings for each order. The views'
     contributions are exact.
 
     Args:
@@ -125,18 +133,22 @@ def explain(
         patient: The patient's id.
         other: The id of a patient to be compared with. That patient's vector is held fixed. If either vector
             is zero, so is the similarity.
-        probe: Weights, [width], or a fitted estimator or pipeline that gives one score that is linear in the vector.
-            Its `decision_function` is used if it has one, so a logistic regression's score is in log-odds. Otherwise
-            its `predict` is used.
+        probe: A `Predictor`, whose calibrated score is explained with its own model. Or weights, [width], or a fitted
+            estimator or pipeline that gives one score that is linear in the vector. Its `decision_function` is used if
+            it has one, so a logistic regression's score is in log-odds. Otherwise its `predict` is used.
         orders: How many random orders to average over. More give a steadier estimate, and take longer.
         seed: The seed of those orders.
+        at: Where the history ends: "patients" for all of it, a time, or a table as for `Model.embed` that has one
+            row for the patient. It applies to `other` too.
+        output: Which of a predictor's classes to explain. By default it is the likeliest.
 
     Returns:
-        The score, and the contributions of the codes, of the visits and of the views.
+        The score, and the contributions of the events, of the codes, of the visits and of the views.
 
     Raises:
         InputError: Both `other` and `probe` are given, `orders` is below 1, a patient is not in the cohort, the
-            model can read nothing of `patient`, or the probe has the wrong shape or is not linear.
+            model can read nothing of `patient` by `at`, the probe has the wrong shape or is not linear, or it has no
+            such `output`.
 
     Examples:
         Explain why two patients are alike:
@@ -158,34 +170,44 @@ def explain(
     """
     if (other is not None and probe is not None) or orders < 1:
         raise InputError("Give `other` or `probe`, not both, and at least one order.")
-    history = model.batches(cohort.select([str(patient)]))
+    if isinstance(probe, Predictor):
+        model = probe.model
+    if output is not None and not (isinstance(probe, Predictor) and probe.head.kind.class_names):
+        raise InputError("Only a predictor of several classes has a class to choose.")
+    history = one_history(model, cohort, str(patient), at)
     explainer = model.recipe.explainer(history)
     items = explainer.items()
     if not items.keys:
-        raise InputError(f"The model knows none of patient {patient}'s events, so there is nothing to explain.")
+        raise InputError(f"The model knows none of patient {patient}'s events by then, so there is nothing to explain.")
     terms = _view_terms(model, explainer)
     vector = np.sum(list(terms.values()), axis=0)
 
     baseline = 0.0
-    if probe is not None:
+    prediction = ""
+    if isinstance(probe, Predictor):
+        direction, baseline, score_name, prediction = predictor_score(probe, vector, output)
+        subject = f"The {score_name} of {probe.description.label} for patient {patient}"
+    elif probe is not None:
         subject = f"The probe's score for patient {patient}"
-        direction, baseline = _weights_and_intercept(probe, model.width)
+        direction, baseline = weights_and_intercept(probe, model.width)
     elif other is not None:
         subject = f"The similarity of patient {patient} to patient {other}"
-        (other_vector,) = model.embed(cohort.select([str(other)])).to_numpy(float)
+        (other_vector,) = model.vectors(one_history(model, cohort, str(other), at)).astype(float)
         direction = other_vector / _length(other_vector) / _length(vector)
     else:
         subject = f"The length of patient {patient}'s vector"
         direction = vector / _length(vector)
 
+    contributions = shapley_values(model, history, items, direction, orders, seed)
     codes = pd.DataFrame(
         {
             "visit_id": _visit_ids(history.timeline.cohort)[items.visit],
             "code": items.keys,
             "name": items.names,
-            "contribution": shapley_values(model, history, items, direction, orders, seed),
+            "contribution": np.bincount(items.row_item, contributions),
         }
     )
+    events = _event_table(codes, items, history.timeline.cohort).assign(contribution=contributions)
     views = pd.Series({name: term @ direction for name, term in terms.items()}, name="contribution")
     return Explanation(
         subject=subject,
@@ -196,39 +218,21 @@ def explain(
         views=views.rename_axis("view"),
         _model=model,
         _batches=history,
+        events=events.sort_values("contribution", ascending=False, kind="stable"),
+        prediction=prediction,
     )
 
 
-def _weights_and_intercept(probe: Any, width: int) -> tuple[Vector, float]:
-    """Reads a weight vector, or a fitted linear estimator or pipeline."""
-    predict = getattr(probe, "predict", None)
-    score = getattr(probe, "decision_function", predict)
-    if score is not None:
-        return _measure_estimator(score, getattr(probe, "feature_names_in_", None), width)
-    if np.shape(probe) != (width,):
-        raise InputError(
-            f"A probe is a fitted linear model or {width} weights, not an array of shape {np.shape(probe)}."
-        )
-    return np.asarray(probe, float), 0.0
-
-
-def _measure_estimator(score: Callable[[Any], Any], feature_names: Any, width: int) -> tuple[Vector, float]:
-    """Finds the intercept at the origin and the weights along the axes, which works for a whole pipeline too."""
-    random_points = np.random.default_rng(0).normal(size=(_LINEARITY_CHECKS, width))
-    points: Any = np.vstack([np.zeros(width), np.eye(width), random_points])
-    if feature_names is not None:
-        points = pd.DataFrame(points, columns=feature_names)
-    scores = np.asarray(score(points), float).squeeze()
-    intercept = scores[0]
-    weights = scores[1 : width + 1] - intercept
-    random_scores = scores[width + 1 :]
-
-    tolerance = _LINEARITY_TOLERANCE * (1 + np.abs(weights).sum())
-    if scores.ndim != 1 or not np.allclose(random_points @ weights + intercept, random_scores, atol=tolerance):
-        raise InputError(
-            "The probe must give one score that is linear in the vector, as a binary logistic regression does."
-        )
-    return weights, float(intercept)
+def _event_table(codes: pd.DataFrame, items: Items, cohort: Cohort) -> pd.DataFrame:
+    """Describes each row that the network reads."""
+    events = codes.iloc[items.row_item].reset_index(drop=True)
+    # The name of an item with numbers sums all of them up.
+    names = [
+        name if np.isnan(value) else f"{event_name(key, cohort.names)}: {value:g}"
+        for key, name, value in zip(events.code, events["name"], items.row_value, strict=True)
+    ]
+    time = dates.timestamps(items.row_time) if cohort.dated else items.row_time
+    return events.assign(time=time, name=names, value=items.row_value)[["time", "visit_id", "code", "name", "value"]]
 
 
 def _length(vector: Vector) -> float:

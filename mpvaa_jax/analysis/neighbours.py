@@ -1,10 +1,15 @@
 """A patient's nearest patients, and a code's nearest codes."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from mpvaa_jax.embedding import Model
+from mpvaa_jax.analysis.histories import at_for, is_time, is_whole
+from mpvaa_jax.batching.cuts import patients_of
+from mpvaa_jax.embedding import Batches, Model
+from mpvaa_jax.embedding.tables import vector_table
 from mpvaa_jax.errors import InputError, unknown, warn
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.codes.keys import KINDS, split_keys
@@ -23,6 +28,7 @@ def similar(
     *,
     code: str | None = None,
     top: int = 10,
+    at: Any = "patients",
 ) -> pd.DataFrame:
     """Finds the patients that are most like a patient, or the codes that are most like a code.
 
@@ -36,6 +42,9 @@ def similar(
         code: The code whose neighbours are wanted. It is a whole key, such as "diagnosis/ICD9/4280", or a bare code
             that fits only one key, such as "428.0" or "ICD9:428.0".
         top: The most neighbours to list.
+        at: Where the histories end. A time cuts every patient's there, and passes over those of whom nothing is known
+            yet. With "visits", or a table as for `Model.embed`, the patient's last row is compared with the others'
+            rows, and the neighbours are indexed as their vectors are.
 
     Returns:
         The neighbours, the nearest first and without the patient or the code itself. The column `similarity` runs
@@ -61,15 +70,19 @@ def similar(
     if top < 1:
         raise InputError(f"top must be at least 1, not {top}.")
     if code is not None and patient is None:
+        if not is_whole(at):
+            raise InputError("A code's vector has no time, so a search for a code takes no `at`.")
         row = _find_code(model, code)
-        return _nearest(model.embed_codes(), row, top)
+        vectors = model.embed_codes()
+        rows, similarity = _nearest(vectors, row, top)
+        return pd.DataFrame({"similarity": similarity}, vectors.index[rows])
     if cohort is None or patient is None or code is not None:
         raise InputError("Give a cohort and a patient, or else a code.")
-    return _similar_patients(model, cohort, str(patient), top)
+    return _similar_patients(model, cohort, str(patient), top, at)
 
 
-def _nearest(vectors: pd.DataFrame, row: int, top: int) -> pd.DataFrame:
-    """Lists the `top` other rows with the highest cosine similarity to this one."""
+def _nearest(vectors: pd.DataFrame, row: int, top: int) -> tuple[np.ndarray, np.ndarray]:
+    """Finds the `top` other rows with the highest cosine similarity to this one, and gives that too."""
     directions = vectors.to_numpy(float)
     lengths = np.linalg.norm(directions, axis=1, keepdims=True)
     if not directions[row].any():
@@ -78,45 +91,52 @@ def _nearest(vectors: pd.DataFrame, row: int, top: int) -> pd.DataFrame:
     similarity = directions @ directions[row]
     nearest_first = np.argsort(-similarity, kind="stable")
     neighbours = nearest_first[nearest_first != row][:top]
-    return pd.DataFrame({"similarity": similarity[neighbours]}, vectors.index[neighbours])
+    return neighbours, similarity[neighbours]
 
 
-def _similar_patients(model: Model, cohort: Cohort, patient: str, top: int) -> pd.DataFrame:
-    vectors = model.embed(cohort)
-    if patient not in vectors.index:
+def _similar_patients(model: Model, cohort: Cohort, patient: str, top: int, at: Any) -> pd.DataFrame:
+    batches = model.batches(cohort, at_for(cohort.patient_ids, at))
+    vectors = vector_table(model.vectors(batches), batches.ids)
+    is_own = batches.ids.get_level_values("patient_id") == patient
+    if not is_own.any():
         which = " with a code" if model.recipe.needs_codes else ""
-        raise InputError(f"The cohort has no patient {patient!r}{which}.")
-    neighbours = _nearest(vectors, vectors.index.get_loc(patient), top)
-    return neighbours.assign(shared=_shared_codes(model, cohort, patient, neighbours.index))
+        raise InputError(f"The cohort has no patient {patient!r}{which}{'' if is_whole(at) else ' at that time'}.")
+    own = np.flatnonzero(is_own)[np.lexsort((batches.cuts.visit[is_own], batches.cuts.time[is_own]))[-1]]
+    is_candidate = ~is_own if is_whole(at) else ~is_own & vectors.to_numpy().any(axis=1)
+    rows = np.append(own, np.flatnonzero(is_candidate))
+    if is_time(at):
+        vectors = vectors.droplevel("time")
+    places, similarity = _nearest(vectors.iloc[rows], 0, top)
+    shared = _shared_codes(model, batches, np.append(own, rows[places]))
+    return pd.DataFrame({"similarity": similarity, "shared": shared}, vectors.index[rows[places]])
 
 
-def _every_code(model: Model, cohort: Cohort) -> tuple[pd.Series, Int[np.ndarray, " codes"]]:
-    """Lists the key and the patient of each code in a visit, and of each outside visits if the model reads those."""
-    codes = cohort.codes.code
-    code_patient = cohort.visit_patient[cohort.codes.visit.to_numpy()]
+def _every_code(model: Model, cohort: Cohort) -> pd.DataFrame:
+    """Lists the key, patient, visit and time of each code in a visit, and of any others that the model reads."""
+    codes = cohort.codes.rename(columns={"code": "key"})
+    codes = codes.assign(patient=cohort.visit_patient[codes.visit.to_numpy()])
     code_keys = [key for key in cohort.events.key.cat.categories if key.partition("/")[0] in KINDS]
     if model.recipe.needs_codes or not code_keys:
-        return codes, code_patient
-    others = cohort.events[cohort.events.key.isin(code_keys)]
-    return pd.concat([codes, others.key], ignore_index=True), np.append(code_patient, others.patient)
+        return codes
+    return pd.concat([codes, cohort.events[cohort.events.key.isin(code_keys)][codes.columns]], ignore_index=True)
 
 
-def _shared_codes(model: Model, cohort: Cohort, patient: str, neighbours: pd.Index) -> list[list[str]]:
-    """Lists, for each neighbour, the keys and names of the patient's codes that it has too, the rarest first."""
-    codes, code_patient = _every_code(model, cohort)
+def _shared_codes(model: Model, batches: Batches, rows: Int[np.ndarray, " rows"]) -> list[list[str]]:
+    """Lists, for each history but the first, the keys and names of the first's codes that it has too, rarest first."""
+    cohort = batches.timeline.cohort
+    codes = _every_code(model, cohort)
+    cuts = batches.cuts[rows]
 
-    def codes_of(patient_id: str) -> pd.Series:
-        return codes[code_patient == cohort.patient_ids.get_loc(patient_id)]
+    def codes_of(patient: int, visit: int, time: float) -> pd.Series:
+        is_known = (codes.time < time) | ((codes.time == time) & (codes.visit <= visit))
+        return codes.key[(codes.patient == patient) & is_known]
 
-    patient_codes = codes_of(patient).drop_duplicates().astype(str)
-    cohort_counts = codes.value_counts()[patient_codes].to_numpy()
-    rarest_first = patient_codes.iloc[np.argsort(cohort_counts, kind="stable")]
-
-    shared = []
-    for neighbour in neighbours:
-        keys = rarest_first[rarest_first.isin(codes_of(neighbour))]
-        shared.append([f"{key} {cohort.names.get(key, '')}".strip() for key in keys])
-    return shared
+    own, *others = map(codes_of, patients_of(cohort, cuts), cuts.visit, cuts.time)
+    own = own.drop_duplicates().astype(str)
+    cohort_counts = codes.key[codes.time <= batches.cuts.time.max()].value_counts()[own].to_numpy()
+    rarest_first = own.iloc[np.argsort(cohort_counts, kind="stable")]
+    shared = [rarest_first[rarest_first.isin(keys)] for keys in others]
+    return [[f"{key} {cohort.names.get(key, '')}".strip() for key in keys] for keys in shared]
 
 
 def _find_code(model: Model, code: str) -> int:

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from mpvaa_jax import pages
+from mpvaa_jax.analysis.lanes import colours_of, draw_lanes, lanes_of
 from mpvaa_jax.batching.histories import Histories
 from mpvaa_jax.config import VIEWS, View
 from mpvaa_jax.embedding import Batches, Model
@@ -19,29 +20,18 @@ from mpvaa_jax.recipes.explaining import AttentionMap
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.tables import dates
 
-_RAISING_COLOUR = "#0b62a4"
-_LOWERING_COLOUR = "#b3261e"
-_VISIT_BAR_COLOUR = "#d8dde2"
-_ZERO_LINE_COLOUR = "#59636e"
 _VISIT_BORDER_COLOUR = "#d9730d"
 _UNSEEN_COLOUR = "#cfcfcf"
 
-_TIMELINE_INCHES = (11, 3)
 _PANELS_INCHES = (11, 3.7)
-_JITTER = 0.3
-"""How far a code's dot may stray from the middle of its visit's bar, so that dots do not hide each other."""
-_MOST_VISIT_LABELS = 12
 _MOST_VISIT_BORDERS = 40
 """More lines than this would hide the attention that they divide, so then none is drawn."""
 _MOST_NODES = 14
 _CIRCLE_LIMITS = (-1.15, 1.15)
 """The extent of a graph's panel: the unit circle, and room for the nodes on it."""
+_LISTED_EVENTS = 8
 _LISTED_CODES = 25
 """How many codes the page shows before the rest are folded away."""
-
-
-def _colours(contributions: pd.Series) -> np.ndarray:
-    return np.where(contributions >= 0, _RAISING_COLOUR, _LOWERING_COLOUR)
 
 
 def _view_panels(views: tuple[View, ...]) -> tuple[Figure, list[Axes]]:
@@ -57,25 +47,6 @@ def _visit_table(cohort: Cohort, contributions: pd.Series) -> pd.DataFrame:
     starts = np.datetime_as_string(dates.timestamps(cohort.visits.start.to_numpy()), "D") if cohort.dated else ids
     start_of = dict(zip(ids, starts, strict=True))
     return contributions.to_frame("contribution").assign(when=[start_of.get(id, id) for id in contributions.index])
-
-
-def _draw_timeline(codes: pd.DataFrame, visits: pd.DataFrame, item: str) -> Figure:
-    """Draws the contributions in order of time: a bar for each visit, and a dot for each of its items."""
-    figure = Figure(_TIMELINE_INCHES, layout="constrained")
-    panel = figure.subplots()
-    panel.bar(range(len(visits)), visits.contribution, color=_VISIT_BAR_COLOUR, label="visit")
-
-    visit_places = visits.index.get_indexer(codes.visit_id)
-    jitter = np.random.default_rng(0).uniform(-_JITTER, _JITTER, len(codes))
-    colours = _colours(codes.contribution)
-    panel.scatter(visit_places + jitter, codes.contribution, s=9, c=colours, zorder=2, label=item)
-
-    panel.axhline(0, color=_ZERO_LINE_COLOUR, linewidth=0.6)
-    label_every = len(visits) // _MOST_VISIT_LABELS + 1
-    panel.set_xticks(range(0, len(visits), label_every), visits.when[::label_every])
-    panel.set(ylabel="contribution", xlabel="visits, in order")
-    panel.legend()
-    return figure
 
 
 def _strongest_codes(codes: pd.DataFrame) -> pd.DataFrame:
@@ -121,7 +92,7 @@ def _draw_graphs(nodes: pd.DataFrame, history: Histories, views: tuple[View, ...
         shades = dice[:, VIEWS.index(view)]
         lines = LineCollection(segments, array=shades, cmap="viridis_r", clim=(0, 1), linewidths=0.9)
         panel.add_collection(lines)
-        panel.scatter(points[:, 0], points[:, 1], s=230, c=_colours(nodes.contribution), zorder=2)
+        panel.scatter(points[:, 0], points[:, 1], s=230, c=colours_of(nodes.contribution), zorder=2)
         for number, (x, y) in enumerate(points, 1):
             panel.text(x, y, str(number), color="white", ha="center", va="center", fontsize=8)
         panel.set(title=view, aspect="equal", xlim=_CIRCLE_LIMITS, ylim=_CIRCLE_LIMITS)
@@ -173,6 +144,8 @@ def write_page(
     codes: pd.DataFrame,
     visits: pd.Series,
     views: pd.Series,
+    events: pd.DataFrame,
+    prediction: str,
 ) -> None:
     """Draws an explanation, and writes it as one HTML file. The keyword arguments are an `Explanation`'s fields.
 
@@ -186,6 +159,8 @@ def write_page(
         codes: Each item's contribution, indexed by its place in the history.
         visits: Each visit's contribution.
         views: Each view's contribution.
+        events: Each single event's contribution.
+        prediction: What a predictor says, or nothing.
     """
     cohort = batches.timeline.cohort
     explainer = model.recipe.explainer(batches)
@@ -194,8 +169,9 @@ def write_page(
     attention = explainer.attention(model.params)
     visit_table = _visit_table(cohort, visits)
     nodes = _strongest_codes(codes)
+    (cut,) = batches.cuts.time
     with pages.style():
-        timeline_image = _inline(_draw_timeline(codes, visit_table, wording.item))
+        timeline_image = _inline(draw_lanes(lanes_of(events, cohort), cohort, cut))
         graphs_image = "" if graphs is None else _inline(_draw_graphs(nodes, graphs, model.config.model.views))
         attention_image = _inline(_draw_attention(attention, wording.place))
     page = pages.render(
@@ -206,6 +182,10 @@ def write_page(
         codes=codes,
         visits=visit_table,
         views=views,
+        prediction=prediction,
+        cut=dates.timestamps(batches.cuts.time).astype("datetime64[s]")[0].item() if cohort.dated else None,
+        strongest=events.loc[events.contribution.abs().nlargest(_LISTED_EVENTS).index],
+        event_count=len(events),
         nodes=nodes,
         timeline_image=timeline_image,
         graphs_image=graphs_image,

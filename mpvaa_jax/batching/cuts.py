@@ -264,7 +264,7 @@ def every_cut_at(timeline: Timeline, at: TableLike) -> tuple[Cuts, pd.Index]:
     if isinstance(at, str) and at == "visits":
         visit = np.arange(len(cohort.visits))
         return _known(cohort, _at_visit_ends(timeline, visit), "visit_id", cohort.visits.visit_id.array)
-    return known_cuts_at(timeline, read_moments(at, cohort, labelled=False))
+    return known_cuts_at(timeline, read_moments(at, cohort))
 
 
 def known_cuts_at(timeline: Timeline, moments: pd.DataFrame) -> tuple[Cuts, pd.Index]:
@@ -390,6 +390,6 @@ def _requested_cuts(cohort: Cohort, at: TableLike) -> tuple[Cuts, list[str]]:
         if at == "visits":
             return at_visits(cohort), ["patient_id", "visit_id"]
     check_word(at)
-    moments = read_moments(at, cohort, labelled=False)
+    moments = read_moments(at, cohort)
     moment_column = "visit_id" if "visit_id" in moments else "time"
     return at_moments(cohort, moments), ["patient_id", moment_column]

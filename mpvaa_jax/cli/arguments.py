@@ -19,20 +19,35 @@ def parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=sentence)
 
     _train_flags(add("train", "train a model, or resume the run in --out"))
-    _eval_flags(add("eval", "score a run's vectors beside the floors, into RUN/eval/"))
+    _eval_flags(add("eval", "score a run's vectors beside the floors, or a predictor as it is"))
+    _fit_flags(add("fit", "save a calibrated predictor of your labels, or resume the one in --out"))
+    _predict_flags(add("predict", "write a predictor's predictions, one row for each that is asked for"))
     _embed_flags(add("embed", "write vectors for a cohort"))
     _inspect_flags(add("inspect", "show what would be read from a folder"))
     _prepare_flags(add("prepare", "write records that may not fit in memory as a store, for --data"))
     _plan_flags(add("plan", "say what a run would cost on some devices, without having them"))
     _synth_flags(add("synth", "write a synthetic cohort as MIMIC-III tables"))
     _similar_flags(add("similar", "list a patient's nearest patients, or a code's nearest codes"))
-    _explain_flags(add("explain", "show which codes, visits and views drive a patient's vector"))
+    _explain_flags(add("explain", "show which events, visits and views drive a prediction or a vector"))
+    _cluster_flags(add("cluster", "find subtypes of patients, and say how stable they are"))
     _export_flags(add("export", "write a folder that is safe to share: the model, and nothing about patients"))
     return root
 
 
 def _add_run(command: argparse.ArgumentParser) -> None:
     command.add_argument("run", metavar="RUN", help="a run folder")
+
+
+def _add_run_or_predictor(command: argparse.ArgumentParser) -> None:
+    command.add_argument("run", metavar="RUN|PREDICTOR", help="a run folder, or what `mpvaa fit` wrote")
+
+
+def _add_label_kind(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--label-kind",
+        metavar="KIND",
+        help="binary, multiclass, multilabel, regression or survival (default: detected)",
+    )
 
 
 def _add_data_of_run(command: argparse.ArgumentParser) -> None:
@@ -65,7 +80,7 @@ def _add_hosts(command: argparse.ArgumentParser) -> None:
 
 
 def _eval_flags(command: argparse.ArgumentParser) -> None:
-    _add_run(command)
+    _add_run_or_predictor(command)
     _add_data_of_run(command)
     command.add_argument(
         "--tasks", nargs="*", action="extend", metavar="NAME", help="default: all that the data supports"
@@ -77,7 +92,42 @@ def _eval_flags(command: argparse.ArgumentParser) -> None:
     )
     command.add_argument("--seeds", type=int, help="train each method at this many seeds, and average")
     command.add_argument("--out", metavar="DIR", help="where the results go (default: RUN/eval)")
+    _add_label_kind(command)
+    command.add_argument(
+        "--fitted-patients",
+        metavar="refuse|skip|score",
+        help="what to do with patients that a predictor was fitted on (default: refuse)",
+    )
     _add_settings(command, "a config whose data.* and eval.* options to use")
+
+
+def _fit_flags(command: argparse.ArgumentParser) -> None:
+    _add_run(command)
+    _add_data_of_run(command)
+    command.add_argument("--labels", metavar="FILE", required=True, help="a file, in_hospital_death or long_stay")
+    command.add_argument("--out", metavar="PREDICTOR", required=True, help="a new folder, or an unfinished predictor")
+    command.add_argument("--finetune", action="store_true", help="train the network together with the head")
+    _add_label_kind(command)
+    _add_settings(command, "a config whose data.*, eval.* and fit.* options to use")
+
+
+def _predict_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("run", metavar="PREDICTOR", help="what `mpvaa fit` wrote")
+    command.add_argument("--data", metavar="DIR", required=True, help="the records")
+    command.add_argument("--out", metavar="FILE", required=True, help=".parquet or .csv")
+    command.add_argument("--at", default="patients", metavar="patients|visits|FILE", help="where histories end")
+    _add_settings(command)
+
+
+def _cluster_flags(command: argparse.ArgumentParser) -> None:
+    _add_run(command)
+    _add_data_of_run(command)
+    command.add_argument("--out", metavar="DIR", required=True, help="where the tables and the page go")
+    command.add_argument("--k", type=int, metavar="N", help="how many clusters (default: chosen from 2 to 10)")
+    command.add_argument("--labels", nargs="+", action="extend", metavar="FILE", help="outcomes to show by cluster")
+    command.add_argument("--at", default="patients", metavar="patients|FILE", help="where each patient's history ends")
+    command.add_argument("--seed", type=int, default=0)
+    _add_settings(command)
 
 
 def _embed_flags(command: argparse.ArgumentParser) -> None:
@@ -128,15 +178,18 @@ def _similar_flags(command: argparse.ArgumentParser) -> None:
     subject.add_argument("--patient", metavar="ID")
     subject.add_argument("--code", help="such as 428.0, or diagnosis/ICD9/4280")
     _add_data_of_run(command)
+    command.add_argument("--at", default="patients", metavar="TIME|visits|FILE", help="where histories end")
     command.add_argument("--top", type=int, default=10)
     command.add_argument("--json", action="store_true", help="print JSON")
     _add_settings(command)
 
 
 def _explain_flags(command: argparse.ArgumentParser) -> None:
-    _add_run(command)
+    _add_run_or_predictor(command)
     command.add_argument("--patient", metavar="ID", required=True)
     command.add_argument("--other", metavar="ID", help="explain the similarity to this patient")
+    command.add_argument("--at", default="patients", metavar="TIME|FILE", help="where the history ends")
+    command.add_argument("--class", dest="output", metavar="NAME", help="a predictor's class (default: the likeliest)")
     _add_data_of_run(command)
     command.add_argument("--out", metavar="FILE", help="write an HTML page too")
     command.add_argument("--top", type=int, default=10)

@@ -62,7 +62,7 @@ def train(args: argparse.Namespace) -> None:
 
 
 def eval(args: argparse.Namespace) -> None:
-    """Scores a run's vectors beside the floors, writes the report, and prints a table for each task.
+    """Scores a run's vectors beside the floors, or a predictor as it is. It writes a report, and prints tables.
 
     Args:
         args: The parsed arguments.
@@ -73,17 +73,73 @@ def eval(args: argparse.Namespace) -> None:
     from mpvaa_jax.evaluation.outputs import output_folder, output_names
     from mpvaa_jax.runs.folder import RunFolder
 
-    run = RunFolder.open(args.run)
+    is_predictor = settings.is_predictor(args)
+    run = RunFolder(args.run) if is_predictor else RunFolder.open(args.run)
     folder = RunFolder(args.out).path if args.out else run.path / "eval"
     output_folder(folder).check(output_names({}))
     run.log()  # A damaged log is refused before the records are read.
     config, cohort = settings.config_and_cohort(args, "eval")
     options = dataclasses.asdict(config.eval)
-    model = mpvaa.restore(args.run)
+    model = mpvaa.restore_predictor(args.run) if is_predictor else mpvaa.restore(args.run)
     metrics = mpvaa.evaluate(
         model, cohort, tasks=args.tasks, labels=args.labels, compare=args.compare, out=args.out, **options
     )
-    results.print_evaluation(metrics, args.out or str(folder), synthetic=cohort.synthetic)
+    show = results.print_predictor_scores if is_predictor else results.print_evaluation
+    show(metrics, args.out or str(folder), synthetic=cohort.synthetic)
+
+
+def fit(args: argparse.Namespace) -> None:
+    """Fits and saves a predictor, or goes on with the one in `--out`.
+
+    Args:
+        args: The parsed arguments.
+
+    Raises:
+        InputError: The run, the records, the labels, a setting or the output folder is refused.
+        TrainingError: Fine-tuning diverged, or a checkpoint could not be read or saved.
+        Interrupted: A signal asked fine-tuning to stop. Its last step is saved.
+    """
+    config, cohort = settings.config_and_cohort(args, "eval", "fit")
+    options = dataclasses.asdict(config.eval) | dataclasses.asdict(config.fit)
+    predictor = mpvaa.fit(mpvaa.restore(args.run), cohort, args.labels, args.out, finetune=args.finetune, **options)
+    results.print_fitted(predictor, args.out)
+
+
+def predict(args: argparse.Namespace) -> None:
+    """Writes a predictor's predictions to a file.
+
+    Args:
+        args: The parsed arguments.
+
+    Raises:
+        InputError: The predictor, the records, `--at` or the output file is refused.
+    """
+    from mpvaa_jax.prediction.predictor import FROM_HISTORY
+    from mpvaa_jax.prediction.tables import check_predictions_path, is_prediction_table, write_predictions
+
+    check_predictions_path(args.out)
+    check_output_file(args.out, [*settings.input_paths(args), args.at], is_prediction_table)
+    predictor = mpvaa.restore_predictor(args.run)
+    _, cohort = settings.config_and_cohort(args)
+    predictions = predictor.predict(cohort, args.at)
+    write_predictions(predictions, args.out)
+    print(f"Wrote {len(predictions):,} predictions to {args.out}")
+    print(f"{(~predictions[FROM_HISTORY]).sum():,} of them had no history, and are the base rate.")
+
+
+def cluster(args: argparse.Namespace) -> None:
+    """Finds subtypes, writes their tables and their page, and prints what sets each apart.
+
+    Args:
+        args: The parsed arguments.
+
+    Raises:
+        InputError: The run, the records, the labels, `--k`, `--at` or the output folder is refused.
+    """
+    _, cohort = settings.config_and_cohort(args)
+    model = mpvaa.restore(args.run)
+    subtypes = mpvaa.cluster(model, cohort, k=args.k, labels=args.labels, at=args.at, out=args.out, seed=args.seed)
+    results.print_subtypes(subtypes, args.out)
 
 
 def embed(args: argparse.Namespace) -> None:
@@ -199,7 +255,7 @@ def similar(args: argparse.Namespace) -> None:
     cohort = None
     if not args.code:
         _, cohort = settings.config_and_cohort(args)
-    neighbours = mpvaa.similar(mpvaa.restore(args.run), cohort, args.patient, code=args.code, top=args.top)
+    neighbours = mpvaa.similar(mpvaa.restore(args.run), cohort, args.patient, code=args.code, top=args.top, at=args.at)
     if args.json:
         print(neighbours.reset_index().to_json(orient="records", indent=1))
     else:
@@ -207,7 +263,7 @@ def similar(args: argparse.Namespace) -> None:
 
 
 def explain(args: argparse.Namespace) -> None:
-    """Prints which codes, visits and views drive a patient's vector, and writes a page if `--out` asks for one.
+    """Prints which events, visits and views drive a prediction or a vector, and writes a page if `--out` asks.
 
     Args:
         args: The parsed arguments.
@@ -220,9 +276,13 @@ def explain(args: argparse.Namespace) -> None:
     if args.out:
         from mpvaa_jax.pages import is_own_page
 
-        check_output_file(args.out, settings.input_paths(args), is_own_page)
+        check_output_file(args.out, [*settings.input_paths(args), args.at], is_own_page)
     _, cohort = settings.config_and_cohort(args)
-    explanation = mpvaa.explain(mpvaa.restore(args.run), cohort, args.patient, other=args.other)
+    predictor = mpvaa.restore_predictor(args.run) if settings.is_predictor(args) else None
+    model = predictor.model if predictor else mpvaa.restore(args.run)
+    explanation = mpvaa.explain(
+        model, cohort, args.patient, other=args.other, probe=predictor, at=args.at, output=args.output
+    )
     results.print_explanation(explanation, args.top)
     if args.out:
         explanation.to_html(args.out)

@@ -8,12 +8,14 @@ from mpvaa_jax.cli.console import print_table, printable
 
 if TYPE_CHECKING:  # They import JAX, which `inspect` does without.
     from mpvaa_jax.analysis.attribution import Explanation
+    from mpvaa_jax.analysis.subtypes.finding import Subtypes
     from mpvaa_jax.embedding.model import Model
+    from mpvaa_jax.prediction.predictor import Predictor
 
 _MOST_LIST_ITEMS = 5
 """How many items of a list a table's cell shows."""
-
-_FURTHER_METRICS = ("auprc", "auroc@32", "ndcg@5", "ndcg@25")
+_SYNTHETIC = "These results are on synthetic records, and say nothing about real patients."
+_FURTHER_METRICS = ("auprc", "auroc@32", "brier", "mae", "ndcg@5", "ndcg@25")
 """Printed beside a task's primary metric, where it has them. metrics.json has the rest."""
 
 
@@ -40,7 +42,7 @@ def print_evaluation(metrics: dict[str, Any], folder: str, *, synthetic: bool) -
         synthetic: Whether the records are synthetic.
     """
     if synthetic:
-        print("These results are on synthetic records, and say nothing about real patients.")
+        print(_SYNTHETIC)
     for task, methods in metrics["tasks"].items():
         title = _task_title(task, metrics["cases"][task]["test"], metrics["verdicts"][task])
         printed = (metrics["verdicts"][task]["metric"], *_FURTHER_METRICS)
@@ -65,6 +67,62 @@ def _task_title(task: str, test_cases: int, verdict: dict[str, Any]) -> str:
 
 def _with_interval(score: dict[str, float]) -> str:
     return "{value:.3f} ({low:.3f}-{high:.3f})".format(**score)
+
+
+def print_fitted(predictor: "Predictor", folder: str) -> None:
+    """Says where a predictor is, how it did on test patients, and which command comes next.
+
+    Args:
+        predictor: The predictor.
+        folder: Its folder, as the user wrote it.
+    """
+    description = predictor.description
+    print(f"{folder} holds {predictor!r}.")
+    if description.synthetic:
+        print(_SYNTHETIC)
+    if description.finetuning:
+        print(f"Fine-tuning kept step {description.kept_step:,} of {description.finetuning[-1]['step']:,.0f}.")
+    rows = [(name, _with_interval(score)) for name, score in description.test.items()]
+    print_table(f"On {description.cases['test']:,} test cases", ["metric", "value"], rows)
+    if not rows:
+        print(f"Its {description.cases['test']:,} test cases are too few to score it.")
+    print(f"\nNext: mpvaa predict {folder} --data DIR --at FILE --out predictions.parquet")
+
+
+def print_predictor_scores(metrics: dict[str, Any], folder: str, *, synthetic: bool) -> None:
+    """Prints how a predictor did on each table of labels, how much its model knew, and where the files are.
+
+    Args:
+        metrics: What `mpvaa.evaluate` returned for the predictor.
+        folder: Where it wrote its files.
+        synthetic: Whether the records are synthetic.
+    """
+    if synthetic:
+        print(_SYNTHETIC)
+    for task, methods in metrics["tasks"].items():
+        cases = metrics["cases"][task]
+        rows = [(name, *(_with_interval(scores[name]) for scores in methods.values())) for name in methods["mpvaa"]]
+        title = f"{task} ({cases['test']:,} cases, {cases['without_history']:,} of them with no history)"
+        print_table(title, ["metric", "the predictor", "its base rate"], rows)
+        coverage = metrics["coverage"][task]
+        rows = [(kind, *counts.values()) for kind, counts in coverage["kinds"].items()]
+        title = f"The model knew {coverage['known_share']:.1%} of the events in those histories"
+        print_table(title, ["kind", "events", "known", "distinct", "known"], rows)
+    print(f"\nResults: {folder}/metrics.json\nReport:  {folder}/report.html")
+
+
+def print_subtypes(subtypes: "Subtypes", folder: str) -> None:
+    """Prints whether there are stable clusters, what sets each apart, and where the files are.
+
+    Args:
+        subtypes: What `mpvaa.cluster` returned.
+        folder: Where it wrote its files.
+    """
+    print(subtypes.verdict)
+    print_frame("Clusters" if subtypes.stable else "The division that was tried", subtypes.clusters)
+    if len(subtypes.outcomes):
+        print_frame("Outcomes", subtypes.outcomes.set_index("label"))
+    print(f"\nTable: {folder}/assignments.csv\nPage:  {folder}/clusters.html")
 
 
 def print_description(description: dict[str, Any]) -> None:
@@ -122,7 +180,12 @@ def print_explanation(explanation: "Explanation", top: int) -> None:
         f"{explanation.subject}: {explanation.score:.3f}, "
         f"which is {explanation.baseline:.3f} plus the contributions in any one table"
     )
+    if explanation.prediction:
+        print(printable(explanation.prediction))
     print(printable(summary))
+    events = explanation.events
+    strongest = events.loc[events.contribution.abs().nlargest(top).index, ["time", "name", "contribution"]]
+    print_frame(f"The strongest {len(strongest)} of {len(events)} events", strongest.set_index("time"))
     print_frame("Views", explanation.views.to_frame())
     print_frame("Visits", explanation.visits.to_frame())
     top_codes = explanation.codes.head(top).set_index("visit_id")

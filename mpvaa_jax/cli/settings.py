@@ -25,6 +25,8 @@ _KEYS_OF_FLAGS = {
     "host_index": "runtime.host_index",
     "outcome": "eval.outcome_codes",
     "seeds": "eval.seeds",
+    "label_kind": "eval.label_kind",
+    "fitted_patients": "eval.fitted_patients",
 }
 """The flags that are short for a setting."""
 _LAUNCH_KEYS = ("runtime.distributed", "runtime.coordinator", "runtime.hosts", "runtime.host_index")
@@ -204,16 +206,38 @@ def _for_other_records(stored: Config) -> Config:
     return stored.replace(defaults)
 
 
+def is_predictor(args: argparse.Namespace) -> bool:
+    """Says whether a command was given a predictor in place of a run.
+
+    Args:
+        args: The parsed arguments.
+
+    Returns:
+        Whether that folder holds one, finished or not.
+    """
+    from mpvaa_jax.prediction.folder import PredictorFolder
+
+    return PredictorFolder(args.run).is_started
+
+
 def _run_config_and_records(args: argparse.Namespace, *sections: str) -> tuple["RunFolder", Config, str]:
-    """Opens the run of a command, and works out the command's config and its folder of records."""
+    """Opens the run of a command or its predictor's model, and works out the config and the folder of records."""
+    from mpvaa_jax.evaluation.digests import digest
+    from mpvaa_jax.prediction.folder import PredictorFolder
     from mpvaa_jax.runs.folder import RunFolder
 
-    run = RunFolder.open(args.run)
+    if args.command == "predict" or (args.command in ("eval", "explain") and is_predictor(args)):
+        folder = PredictorFolder(args.run)
+        own_records = folder.description().records
+        run = RunFolder.open(folder.model_path)
+    elif is_predictor(args):
+        raise InputError(f"{args.run} is a predictor, and `mpvaa {args.command}` takes a run. Its model is in model/.")
+    else:
+        run = RunFolder.open(args.run)
+        own_records = digest(run.source.get("path"))
     base = run.config
-    if args.data:
-        given_path = str(Path(args.data).expanduser().resolve())
-        if given_path != run.source.get("path"):
-            base = _for_other_records(base)
+    if args.data and digest(str(Path(args.data).expanduser().resolve())) != own_records:
+        base = _for_other_records(base)
     config = for_reading(args, base, *sections)
     records = args.data or training_records(run)
     return run, config, records
@@ -234,7 +258,7 @@ def input_paths(args: argparse.Namespace) -> list[str]:
     run, config, records = _run_config_and_records(args)
     optional = [args.config, config.data.lexicon, config.data.annotations, config.split.file, run.source.get("path")]
     optional += config.views.grouping.split(os.pathsep)
-    return [str(run.path), records, *filter(None, optional)]
+    return [str(run.path), args.run, records, *filter(None, optional)]
 
 
 def config_and_cohort(args: argparse.Namespace, *sections: str) -> tuple[Config, Cohort]:

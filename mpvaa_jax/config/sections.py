@@ -27,6 +27,7 @@ VIEWS: tuple[View, ...] = ("dem", "lab", "notes")
 Pooling = Literal["mixed", "mean", "max", "concat", "last", "slots"]
 Kernel = Literal["auto", "blocked", "dense", "fused"]
 RecipeName = Literal["history", "timeline"]
+LabelKind = Literal["auto", "binary", "multiclass", "multilabel", "regression", "survival"]
 _MOST_EPOCHS_FOR_MIN_STEPS = 12
 
 
@@ -349,3 +350,31 @@ class EvalConfig:
     """How many events the histories of a task's cases may hold in all. Beyond that, each patient gives fewer cases."""
     store_rows: Positive[int] = 4_000_000
     """How many rows of a store are loaded. Of a larger one, a random sample of the patients is evaluated."""
+    label_kind: LabelKind = "auto"
+    """What kind of label a file holds, where its columns and values would be taken for another."""
+    horizons: tuple[Positive[float], ...] = ()
+    """The durations by which a time-to-event label's risk is given. By default they are the quartiles of the events."""
+    hour: Positive[float] = 24.0
+    """The hour of a stay at which `in_hospital_death` and `long_stay` are asked."""
+    long_stay_days: Positive[float] = 7.0
+    """A stay is long if it lasts more days than this."""
+    fitted_patients: Literal["refuse", "skip", "score"] = "refuse"
+    """What the evaluation of a predictor does with patients that it, or its model, was fitted on."""
+
+
+@dataclass(frozen=True)
+class FitConfig:
+    """How a predictor's network is fine-tuned. docs/predictors.md explains these."""
+
+    epochs: Positive[int] = 10
+    """The most passes over the labelled training cases."""
+    patience: Positive[int] = 4
+    """Fine-tuning stops after this many checks in a row without a lower validation loss."""
+    check_every: Positive[int] = 50
+    """How many steps lie between checks, or fewer if an epoch is shorter. Each check saves a checkpoint."""
+    batch_size: Positive[int] = 64
+    """How many cases a step has, over all devices."""
+    learning_rate: Positive[float] = 0.0003
+    """The learning rate of the network and the head."""
+    average: BelowOne = 0.98
+    """The decay of a moving average of the weights, which is what is checked and kept. 0 keeps none."""

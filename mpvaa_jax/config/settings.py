@@ -14,6 +14,7 @@ from mpvaa_jax.config.limits import check_limits
 from mpvaa_jax.config.sections import (
     DataConfig,
     EvalConfig,
+    FitConfig,
     GraphConfig,
     ModelConfig,
     RecipeName,
@@ -65,6 +66,8 @@ class Config:
     """Which network it is: `history` gives one vector for one whole history, and `timeline` one at every moment."""
     timeline: TimelineConfig = TimelineConfig()
     """What only the timeline network has."""
+    fit: FitConfig = FitConfig()
+    """How a predictor's network is fine-tuned."""
 
     def __post_init__(self) -> None:
         values = self.flat()

@@ -12,7 +12,7 @@ from mpvaa_jax.arrays import offsets, spans
 from mpvaa_jax.batching.cuts import Cuts, check_known, check_word, every_cut_at, known_cuts_at
 from mpvaa_jax.progress import reporter
 from mpvaa_jax.recipes.protocol import Recipe
-from mpvaa_jax.records.moments import count_instant_visits, patients_of_moments, read_moment_table, warn_of_instants
+from mpvaa_jax.records.moments import MomentTable, count_instant_visits, patients_of_moments, warn_of_instants
 from mpvaa_jax.records.tables.table import TableLike
 from mpvaa_jax.views.timeline import Timeline, encode
 
@@ -71,7 +71,7 @@ class ShardRequests:
             self.count = int(self._first[-1])
             is_known = np.ones(self.count, bool)
         else:
-            moments = read_moment_table(at, cohort, labelled=False)
+            moments = MomentTable(at, cohort, "times").read()
             patient = patients_of_moments(moments, cohort)
             is_known = patient >= 0
             self._moments = moments.assign(patient=patient)[is_known].reset_index(drop=True)

@@ -1,19 +1,15 @@
 """A folder that is safe to share: the model, its card and its serialised function, and nothing about patients."""
 
 import dataclasses
-import os
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
-from etils import epath
 
 from mpvaa_jax.config import Config, DataConfig, EvalConfig, RuntimeConfig
 from mpvaa_jax.embedding.model import Model
+from mpvaa_jax.embedding.saving import check_new_folder, new_folder
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.files import PathLike, check_writable, files_under, in_bucket, write_atomically
+from mpvaa_jax.files import PathLike
 from mpvaa_jax.runs.folder import RunFolder, library_versions
 from mpvaa_jax.views.events import EventVocabulary
 from mpvaa_jax.views.vocabulary import Vocabulary
@@ -131,38 +127,18 @@ def export(model: Model, out: PathLike, *, min_patients: int = 1) -> Model:
         >>> min(shared.vocabulary.patients[1:]) >= 10
         True
     """
-    target = RunFolder(out).path
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InputError(f"{out} already exists and is not empty. Export to a new folder.")
-    check_writable(target.parent)
+    target = check_new_folder(out)
     if min_patients < 1:
         raise InputError(f"min_patients must be at least 1, not {min_patients}.")
     vocabulary = _without_rare(model.vocabulary, min_patients)
     params = model.recipe.vocabulary_axes.carry_over(model.params, model.vocabulary, vocabulary)
     shared = Model(_without_paths(model.config), vocabulary, model.profile, params, model.step)
-    if in_bucket(target):
-        with tempfile.TemporaryDirectory() as scratch:
-            _write(RunFolder(scratch), model, shared, min_patients)
-            _upload(Path(scratch), target)
-            return dataclasses.replace(Model.restore(scratch), path=str(target))
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-        _write(RunFolder(Path(scratch, "model")), model, shared, min_patients)
-        os.replace(Path(scratch, "model"), target)
-    return Model.restore(target)
-
-
-def _write(run: RunFolder, model: Model, shared: Model, fewest: int) -> None:
-    run.write_model(shared.config, shared.vocabulary, shared.profile)
-    run.best.replace(shared.step, {"params": shared.params, "loss": np.inf})
-    (run.path / "README.md").write_text(_card(model, shared, fewest))
-    (run.path / FUNCTION_FILE).write_bytes(_serialised(shared))
-
-
-def _upload(folder: Path, target: epath.Path) -> None:
-    """Copies an export to a bucket, which cannot rename a folder. run.json goes last, so a part never opens."""
-    for file in sorted(files_under(folder), key=lambda file: file.name == "run.json"):
-        write_atomically(target / file.relative_to(folder), file.read_bytes())
+    with new_folder(target, last="run.json") as folder:
+        shared.write_into(RunFolder(folder))
+        (folder / "README.md").write_text(_card(model, shared, min_patients))
+        (folder / FUNCTION_FILE).write_bytes(_serialised(shared))
+        restored = Model.restore(folder)
+    return dataclasses.replace(restored, path=str(target))
 
 
 def _serialised(model: Model) -> bytes:

@@ -20,6 +20,7 @@ from mpvaa_jax.config import Config, RuntimeConfig
 from mpvaa_jax.embedding.asking import Request, ShardRequests
 from mpvaa_jax.embedding.devices import devices_for, on_any_device, on_local_devices
 from mpvaa_jax.embedding.pieces import Piece, block_rows, join_in_memory
+from mpvaa_jax.embedding.saving import check_new_folder, new_folder
 from mpvaa_jax.embedding.tables import vector_table
 from mpvaa_jax.errors import InputError, unknown
 from mpvaa_jax.files import PathLike
@@ -134,6 +135,52 @@ class Model:
             The new model. This one is unchanged, and so is the run folder.
         """
         return dataclasses.replace(self, params=params)
+
+    def save(self, out: PathLike) -> "Model":
+        """Writes the model, with whatever parameters it now has, as a folder that `restore` opens.
+
+        The folder keeps its run's split, so `evaluate` and `fit` know whom it trained on. To share one, use `export`.
+
+        Args:
+            out: A new or empty folder, which may be in a bucket.
+
+        Returns:
+            The model, with that folder as its `path`.
+
+        Raises:
+            InputError: The folder is not empty or cannot be written, or a parameter is not finite.
+
+        Examples:
+            >>> model = mpvaa.restore("runs/first")
+            >>> halved = model.with_params(model.params | {"inputs": model.params["inputs"] / 2}).save("runs/halved")
+            >>> np.array_equal(mpvaa.restore("runs/halved").params["inputs"], halved.params["inputs"])
+            True
+        """
+        target = check_new_folder(out)
+        origin = RunFolder(self.path) if self.path else None
+        with new_folder(target, last="run.json") as folder:
+            run = RunFolder(folder)
+            self.write_into(run)
+            if origin and origin.source:
+                parts = pd.Series(origin.parts, name="part").rename_axis("patient_id")
+                run.write_patients(parts, origin.source | {"saved": True})
+        return dataclasses.replace(self, path=str(target))
+
+    def write_into(self, run: RunFolder) -> None:
+        """Writes what `restore` needs, and nothing about patients. Most callers want `save`.
+
+        Args:
+            run: A folder that holds no other model.
+
+        Raises:
+            InputError: A parameter is not finite, or they do not go with the vocabulary.
+        """
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(self.params)):
+            raise InputError("Some of the model's parameters are not finite, so it is not saved.")
+        if not self.recipe.vocabulary_axes.fit(self.params, self.vocabulary):
+            raise InputError("The model's parameters were made for another vocabulary, so it is not saved.")
+        run.best.replace(self.step, {"params": self.params, "loss": np.inf})
+        run.write_model(self.config, self.vocabulary, self.profile)
 
     def encode(self, params: Params, batch: AnyBatch, *, key: PRNGKeyArray | None = None) -> Encoding:
         """Computes what `apply` does, with the pieces that the vectors are made of. It is pure.
@@ -394,14 +441,26 @@ class Model:
             raise unknown("view", view, self.config.model.views)
         if isinstance(cohort, Cohort) and cohort.shard_count > 1 and not self.recipe.needs_codes:
             asked = ShardRequests(self.recipe, encode(cohort, self.vocabulary, self.config.views), at)
-            return asked.count, self._pieces(asked.of_shards(range(host, cohort.shard_count, hosts)), view, key)
+            return asked.count, self.pieces_of(asked.of_shards(range(host, cohort.shard_count, hosts)), view, key)
         batches = self.batches(cohort, at)
         count = len(batches.ids)
         whole = Request(batches.timeline, batches.cuts, batches.ids, np.arange(count))
         share = whole.take(slice(host * count // hosts, (host + 1) * count // hosts))
-        return count, self._pieces([share], view, key)
+        return count, self.pieces_of([share], view, key)
 
-    def _pieces(self, requests: Iterable[Request], view: str | None, key: PRNGKeyArray | None) -> Iterator[Piece]:
+    def pieces_of(
+        self, requests: Iterable[Request], view: str | None = None, key: PRNGKeyArray | None = None
+    ) -> Iterator[Piece]:
+        """Does the work of `pieces`, for histories that are already cut.
+
+        Args:
+            requests: The histories, a shard at a time.
+            view: The view whose pooled vector to give, as for `embed`.
+            key: A PRNG key, as for `embed`.
+
+        Yields:
+            The pieces.
+        """
         rows = block_rows(self.width)
         for request in requests:
             for first in range(0, len(request.places), rows):

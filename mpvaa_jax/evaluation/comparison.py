@@ -19,7 +19,7 @@ from mpvaa_jax.files import write_atomically
 from mpvaa_jax.progress import reporter
 from mpvaa_jax.records import Cohort
 
-_SCORING_VERSION = 6
+_SCORING_VERSION = 7
 """Raise it when a probe, a metric or a baseline changes, so that kept scores are computed again."""
 _KEPT_DECIMALS = 7
 

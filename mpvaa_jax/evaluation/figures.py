@@ -1,6 +1,6 @@
 """The report's figures that do not depend on a kind of label, and what all its figures share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from matplotlib.ticker import NullLocator
 
 from mpvaa_jax.evaluation.floors import FLOORS
 from mpvaa_jax.evaluation.metrics import Interval
+from mpvaa_jax.pages import shortened
 
 COLOURS = {
     "mpvaa": "#0b62a4",
@@ -28,23 +29,27 @@ _DARK_GREY = "#333333"
 _PANEL_WIDTH = 3.3
 _LOSS_CURVES = (("loss", "training", COLOURS["mpvaa"]), ("validation_loss", "validation", COLOURS["counts"]))
 """Each curve's key in the log, its label and its colour."""
+_PHASES = {"graph": "Graph autoencoder loss", "model": "Model loss"}
 
 Metrics = dict[str, dict[str, Interval]]
 """One task's intervals, by method and metric."""
 
 
-def panels(count: int, height: float = 3.1, *, sharey: bool = False) -> tuple[Figure, list[Axes]]:
+def panels(
+    count: int, height: float = 3.1, *, width: float = _PANEL_WIDTH, sharey: bool = False
+) -> tuple[Figure, list[Axes]]:
     """Starts a figure with one row of panels.
 
     Args:
         count: How many panels.
         height: The figure's height, in inches.
+        width: Each panel's width, in inches.
         sharey: Whether the panels share their vertical axis.
 
     Returns:
         The figure, and its panels from left to right.
     """
-    figure = Figure((_PANEL_WIDTH * count, height), layout="constrained")
+    figure = Figure((width * count, height), layout="constrained")
     grid = figure.subplots(1, count, squeeze=False, sharey=sharey)
     return figure, list(grid.flat)
 
@@ -62,31 +67,54 @@ def intervals(metrics: Metrics, methods: Sequence[str], names: Sequence[str]) ->
     """
     figure, axes = panels(len(names), height=0.9 + 0.23 * len(methods), sharey=True)
     for axis, name in zip(axes, names, strict=True):
-        axis.axvline(metrics["mpvaa"][name]["value"], color=COLOURS["mpvaa"], linewidth=0.6, linestyle=":")
-        for place, method in enumerate(methods):
-            interval = metrics[method][name]
-            colour = COLOURS.get(method, _DARK_GREY)
-            marker = "s" if method in FLOORS else "o"
-            axis.plot([interval["low"], interval["high"]], [place, place], color=colour)
-            axis.plot(interval["value"], place, marker, color=colour, markersize=4)
-        axis.set(xlabel=name if name == "accuracy" else name.upper())
-    axes[0].set_yticks(range(len(methods)), methods)
-    axes[0].invert_yaxis()
+        draw_intervals(axis, metrics, methods, name)
     return figure
 
 
-def _draw_losses(axis: Axes, log: list[dict[str, Any]], phase: str, title: str) -> None:
-    records = [record for record in log if record["phase"] == phase]
+def draw_intervals(axis: Axes, metrics: Metrics, methods: Sequence[str], name: str) -> None:
+    """Draws one panel of `intervals`.
+
+    Args:
+        axis: The panel.
+        metrics: One task's intervals, which include those of "mpvaa".
+        methods: The methods to show, from top to bottom.
+        name: The metric to show.
+    """
+    axis.axvline(metrics["mpvaa"][name]["value"], color=COLOURS["mpvaa"], linewidth=0.6, linestyle=":")
+    for place, method in enumerate(methods):
+        interval = metrics[method][name]
+        colour = COLOURS.get(method, _DARK_GREY)
+        marker = "s" if method in FLOORS else "o"
+        axis.plot([interval["low"], interval["high"]], [place, place], color=colour)
+        axis.plot(interval["value"], place, marker, color=colour, markersize=4)
+    axis.set(xlabel=name.upper() if name.startswith(("au", "ndcg")) else name, ylim=(len(methods) - 0.5, -0.5))
+    axis.set_yticks(range(len(methods)), methods)
+
+
+def draw_calibration(axis: Axes, curves: Mapping[str, Any]) -> None:
+    """Draws what was observed against what was predicted, with any legend beside the panel.
+
+    Args:
+        axis: The panel.
+        curves: What `Kind.calibration_curves` gave.
+    """
+    for name, (predicted, observed) in curves.items():
+        axis.plot(predicted, observed, "o-", markersize=3, label=name)
+    (first, *_), _ = next(iter(curves.values()))
+    axis.axline((first, first), slope=1, color=PALE_GREY, linestyle=":")
+    axis.set(title="Calibration", xlabel="predicted", ylabel="observed")
+    if len(curves) > 1:
+        axis.legend(list(axis.lines[:-1]), map(shortened, curves), loc="center left", bbox_to_anchor=(1, 0.5))
+
+
+def _draw_losses(axis: Axes, records: list[dict[str, Any]], title: str) -> None:
     for key, label, colour in _LOSS_CURVES:
         points = [(record["step"], record[key]) for record in records if key in record]
         if points:
             steps, losses = np.transpose(points)
             axis.plot(steps, losses, "o-", markersize=2, label=label, color=colour)
     axis.set(title=title, xlabel="step")
-    if axis.lines:
-        axis.legend()
-    else:
-        axis.text(0.5, 0.5, "not logged", ha="center", transform=axis.transAxes)
+    axis.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2)
 
 
 def _draw_map(figure: Figure, axis: Axes, patients: pd.DataFrame, colour_by: str) -> None:
@@ -105,7 +133,7 @@ def _draw_map(figure: Figure, axis: Axes, patients: pd.DataFrame, colour_by: str
 
 
 def training(log: list[dict[str, Any]], patients: pd.DataFrame) -> Figure:
-    """Draws the loss curves of both phases, and the map of patients by age and by number of visits.
+    """Draws the loss of each phase that logged a curve, and the map of patients by age and by number of visits.
 
     Args:
         log: The records of the run's training log.
@@ -114,9 +142,11 @@ def training(log: list[dict[str, Any]], patients: pd.DataFrame) -> Figure:
     Returns:
         The figure.
     """
-    figure, (graph_loss, model_loss, by_age, by_visits) = panels(4)
-    _draw_losses(graph_loss, log, "graph", "Graph autoencoder loss")
-    _draw_losses(model_loss, log, "model", "Model loss")
+    by_title = {title: [record for record in log if record["phase"] == phase] for phase, title in _PHASES.items()}
+    curves = {title: records for title, records in by_title.items() if len({row["step"] for row in records}) > 1}
+    figure, (*losses, by_age, by_visits) = panels(len(curves) + 2)
+    for axis, (title, records) in zip(losses, curves.items(), strict=True):
+        _draw_losses(axis, records, title)
     _draw_map(figure, by_age, patients, "age")
     _draw_map(figure, by_visits, patients, "visits")
     return figure

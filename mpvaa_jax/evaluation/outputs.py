@@ -10,6 +10,7 @@ from mpvaa_jax.baselines import BASELINES
 from mpvaa_jax.evaluation.labels.ranking import NDCG_METRICS
 from mpvaa_jax.evaluation.methods import ABLATIONS
 from mpvaa_jax.evaluation.tasks import TASKS
+from mpvaa_jax.evaluation.tasks.stays import STAY_TASKS
 from mpvaa_jax.files import OutputFolder
 from mpvaa_jax.pages import is_own_page
 
@@ -80,7 +81,7 @@ def output_names(methods: Mapping[str, Iterable[str]]) -> list[str]:
     names += [f"tables/{table}.csv" for table in _TABLES]
     for figure in figures:
         names += [f"figures/{figure}.{suffix}" for suffix in FIGURE_FORMATS]
-    names += [f"predictions/{task}.parquet" for task in methods if task not in TASKS]
+    names += [f"predictions/{task}.parquet" for task in methods if task not in TASKS or task in STAY_TASKS]
     return names
 
 

@@ -70,7 +70,7 @@ def evaluate_model(
     check_writable(folder / "scores")
     compared = select_methods(compare, user_methods)
     cohort = in_memory(cohort, config, name_label_tables(labels).values())
-    study = Study(cohort, _split_as_trained(run, cohort, config), config, needs_codes=model.recipe.needs_codes)
+    study = Study(cohort, split_as_trained(run, cohort, config), config, needs_codes=model.recipe.needs_codes)
     tasks, skipped_tasks = select_tasks(study, task_names, labels)
 
     comparison = Comparison(study, tasks, folder / "scores")
@@ -108,10 +108,10 @@ def _results_folder(model: Model, run: RunFolder, config: Config, out: PathLike 
     """Picks `out`, else `RUN/eval`. A model with other parameters than the run's own gets a folder of its own."""
     digest = weights_digest(model.params)
     is_stored_model = _is_stored_model(run, digest)
-    if not is_stored_model and config.eval.seeds > 1:
+    if (not is_stored_model or run.source.get("saved")) and config.eval.seeds > 1:
         raise InputError(
             "eval.seeds would average this model with runs trained from scratch, but its parameters are not the "
-            "ones that its run stored. Evaluate it with one seed."
+            "ones that its training gave. Evaluate it with one seed."
         )
     if out:
         return RunFolder(out).path
@@ -122,12 +122,22 @@ def _results_folder(model: Model, run: RunFolder, config: Config, out: PathLike 
     return folder
 
 
-def _split_as_trained(run: RunFolder, cohort: Cohort, config: Config) -> Shaped[np.ndarray, " patients"]:
-    """Splits the cohort. The stored split comes first, so whoever the model trained on is never a test case."""
-    if run.source:
+def split_as_trained(run: RunFolder | None, cohort: Cohort, config: Config) -> Shaped[np.ndarray, " patients"]:
+    """Splits a cohort. The stored split comes first, so whoever the model trained on is never a test case.
+
+    Args:
+        run: The model's run folder, if it has one.
+        cohort: The records.
+        config: The model's config.
+
+    Returns:
+        Each patient's part, [patients].
+    """
+    if run and run.source:
         stored_parts = run.parts
     else:
-        warn(f"{run.path} does not say who the model trained on. If they are in this cohort, the results are too good.")
+        where = run.path if run else "A model without a run folder"
+        warn(f"{where} does not say who the model trained on. If they are in this cohort, the results are too good.")
         stored_parts = {}
     parts = split_patients(cohort, dataclasses.replace(config.split, file=""), stored_parts)
     return parts.to_numpy()

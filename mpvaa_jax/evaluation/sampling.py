@@ -8,7 +8,7 @@ from mpvaa_jax.arrays import hash_ids
 from mpvaa_jax.config import Config
 from mpvaa_jax.errors import warn
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.moments import patients_of_moments, read_moment_table
+from mpvaa_jax.records.moments import MomentTable, patients_of_moments
 from mpvaa_jax.records.store.cohort import StoredCohort
 from mpvaa_jax.records.tables.table import TableLike
 
@@ -34,7 +34,7 @@ def in_memory(cohort: Cohort, config: Config, label_tables: Iterable[TableLike])
         return cohort.whole()
     is_labelled = np.zeros(len(cohort), bool)
     for table in label_tables:
-        patient = patients_of_moments(read_moment_table(table, cohort, labelled=True), cohort)
+        patient = patients_of_moments(MomentTable(table, cohort, "labels").read(), cohort)
         is_labelled[patient[patient >= 0]] = True
     order = np.lexsort((hash_ids(cohort.patient_ids, f"sample {config.split.seed}"), ~is_labelled))
     drawn = order[: max(1, int(np.searchsorted(np.cumsum(rows[order]), config.eval.store_rows, side="right")))]

@@ -15,6 +15,7 @@ from mpvaa_jax.evaluation.labels.base import Unsupported
 from mpvaa_jax.evaluation.methods import ABLATIONS, PAPER_ABLATIONS
 from mpvaa_jax.evaluation.tasks import TASKS
 from mpvaa_jax.evaluation.tasks.label_file import label_task
+from mpvaa_jax.evaluation.tasks.stays import STAY_TASKS
 from mpvaa_jax.evaluation.tasks.task import Task
 from mpvaa_jax.records.tables.table import TableLike
 
@@ -49,8 +50,15 @@ def select_methods(compare: Sequence[str] | str, user_names: Iterable[str]) -> l
     return names
 
 
-def _default_name(source: TableLike) -> str:
-    """Names a table of labels after its file."""
+def default_name(source: TableLike) -> str:
+    """Names a table of labels after its file.
+
+    Args:
+        source: The file, or a DataFrame.
+
+    Returns:
+        The file's name without its ending, or "labels".
+    """
     if isinstance(source, pd.DataFrame):
         return "labels"
     return Path(str(source).removesuffix(".gz")).stem
@@ -75,14 +83,14 @@ def name_label_tables(labels: Any) -> dict[str, TableLike]:
         sources = list(labels.values())
     else:
         sources = list(labels) if isinstance(labels, list | tuple) else [labels]
-        names = [_default_name(source) for source in sources]
+        names = [default_name(source) for source in sources]
 
     tables = {}
     for name, source in zip(names, sources, strict=True):
         if names.count(name) > 1 or "/" in name:
             raise InputError(f"Labels are named after their file, and {name!r} is repeated or is no file name.")
-        # A file called readmission.csv must not replace the built-in task.
-        task_name = f"{name}_labels" if name in TASKS else name
+        # A file called readmission.csv leaves the built-in task its name. One called long_stay.csv keeps its own.
+        task_name = f"{name}_labels" if name in TASKS and name not in STAY_TASKS else name
         tables[task_name] = source
     return tables
 
@@ -103,6 +111,8 @@ def select_tasks(study: Study, names: Sequence[str] | str | None, labels: Any) -
         InputError: A task's name is unknown, or a table of labels has a bad name or cannot be read.
     """
     label_tables = name_label_tables(labels)
+    for name in label_tables.keys() & set(_as_list(names or [])) & set(STAY_TASKS):
+        raise InputError(f"{name} names both a built-in task and your labels. Rename the file, or drop the task.")
     makers = dict(TASKS)
     for name, source in label_tables.items():
         makers[name] = functools.partial(label_task, name=name, source=source)

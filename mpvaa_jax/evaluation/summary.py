@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from mpvaa_jax.evaluation.floors import FLOORS
-from mpvaa_jax.evaluation.labels.base import Score
+from mpvaa_jax.evaluation.labels.base import Labels, Score
 from mpvaa_jax.evaluation.metrics import DECIMALS, Interval, interval
 from mpvaa_jax.evaluation.scoring import Scorer
 from mpvaa_jax.evaluation.tasks.task import Task
@@ -50,17 +50,17 @@ def _intervals(replicates: _NamedReplicates) -> dict[str, Interval]:
     return {metric: interval(values) for metric, values in replicates.items()}
 
 
-def _best_floor(replicates: dict[str, _NamedReplicates], metric: str) -> str:
+def _best_floor(replicates: dict[str, _NamedReplicates], metric: str, labels: Labels) -> str:
     """Picks the best floor on the test cases themselves, which can only count against a method."""
     values = {method: replicates[method][metric][0] for method in replicates if method in FLOORS}
-    return max(values, key=lambda floor: values[floor])
+    return max(values, key=lambda floor: labels.merit(metric, values[floor]))
 
 
-def _against_best_floor(replicates: dict[str, _NamedReplicates]) -> dict[str, dict[str, Any]]:
+def _against_best_floor(replicates: dict[str, _NamedReplicates], labels: Labels) -> dict[str, dict[str, Any]]:
     """Subtracts the best floor in each metric from every method that is not a floor."""
     differences: dict[str, dict[str, Any]] = {method: {} for method in replicates if method not in FLOORS}
     for metric in replicates["mpvaa"]:
-        floor = _best_floor(replicates, metric)
+        floor = _best_floor(replicates, metric, labels)
         for method in differences:
             difference = replicates[method][metric] - replicates[floor][metric]
             differences[method][metric] = {**interval(difference), "floor": floor}
@@ -104,7 +104,7 @@ def _summarise_task(scorer: Scorer, scores: dict[str, list[Score]]) -> dict[str,
     """Gives one task's entry in each of the sections."""
     primary = scorer.task.labels.primary_metric
     replicates = {method: _mean_over_seeds(seeds, "metrics") for method, seeds in scores.items()}
-    differences = _against_best_floor(replicates)
+    differences = _against_best_floor(replicates, scorer.task.labels)
     run_difference = differences["mpvaa"][primary]
     return {
         "tasks": {method: _intervals(by_metric) for method, by_metric in replicates.items()},

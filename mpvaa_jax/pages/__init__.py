@@ -53,6 +53,24 @@ def picture(figure: Figure, format: str) -> bytes:
     return buffer.getvalue()
 
 
+def shortened(name: str, most: int = 32) -> str:
+    """Fits a name from the data on one line of a figure.
+
+    Args:
+        name: The name.
+        most: The most characters to keep.
+
+    Returns:
+        The name, or its start and an ellipsis.
+
+    Examples:
+        >>> shortened("congestive heart failure", 12)
+        'congestive…'
+    """
+    line = " ".join(name.split())
+    return line if len(line) <= most else line[: most - 1].rstrip() + "…"
+
+
 def data_address(png: bytes) -> str:
     """Makes an address that holds a picture itself, so that a page needs no other file.
 

@@ -26,6 +26,8 @@ class Items(NamedTuple):
         names: What each item is, in words.
         rows: Every row that the network reads, numbered as for the `keep` of `Recipe.batches`, [rows].
         row_item: The item that each of those rows belongs to, [rows].
+        row_time: When each became known, on the cohort's clock, [rows].
+        row_value: The number that each comes with, or NaN, [rows].
     """
 
     visit: Int[np.ndarray, " items"]
@@ -33,6 +35,8 @@ class Items(NamedTuple):
     names: list[str]
     rows: Int[np.ndarray, " rows"]
     row_item: Int[np.ndarray, " rows"]
+    row_time: Float[np.ndarray, " rows"]
+    row_value: Float[np.ndarray, " rows"]
 
 
 class AttentionMap(NamedTuple):

@@ -1,5 +1,7 @@
 """Reads a table of moments in patients' histories: the times to embed at, or labels."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 import pandas as pd
 from jaxtyping import Int
@@ -15,74 +17,99 @@ from mpvaa_jax.records.tables.table import Table, TableLike
 # The names that each column may have. The first that a table has is used.
 _PATIENT_COLUMNS = ["patient_id", "subject_id"]
 _MOMENT_COLUMNS = ["time", "prediction_time", "visit_id", "hadm_id"]
-_LABEL_COLUMNS = ["label", "boolean_value"]
+
+Convert = Callable[[Chunk], dict[str, object]]
+"""Makes some columns from a chunk of a table."""
 
 
-def read_moments(source: TableLike, cohort: Cohort, *, labelled: bool) -> pd.DataFrame:
-    """Reads moments, each given as a patient and a time, or as a visit.
+class MomentTable:
+    """A table whose rows are moments, each given as a patient and a time, or as a visit.
 
     Args:
         source: A DataFrame, or the path of a table.
         cohort: The records that the moments are in. Ids and dates are read with the same options as theirs.
-        labelled: Whether each moment has a label of 0 or 1.
+        name: What messages call the table.
+        others: Names that its other columns may have, which help to find its header.
+        timeless: Whether rows may name only a patient.
 
-    Returns:
-        The columns label (if asked for, and NaN where missing), patient_id, and either time or visit_id.
-        With visit_id, patient_id may be missing.
+    Attributes:
+        table: The table.
+        header: The names of all its columns.
+        key_names: What the table calls those of patient_id, time and visit_id that it has.
 
     Raises:
-        InputError: A column, an id or a time is missing, or a value cannot be read.
+        InputError: The header cannot be read, or has no column for the moments.
     """
-    moments = read_moment_table(source, cohort, labelled=labelled)
-    warn_of_instants(count_instant_visits(moments, cohort), len(moments), "labels" if labelled else "times")
-    return moments
+
+    def __init__(
+        self, source: TableLike, cohort: Cohort, name: str, others: Sequence[str] = (), *, timeless: bool = False
+    ) -> None:
+        options = Config.from_stored({"data": cohort.origin.get("options", {})}).data
+        self._dated = cohort.dated
+        self.table = Table.of(source, name, Reading(options))
+        self.header = self.table.columns([*_PATIENT_COLUMNS, *_MOMENT_COLUMNS, *others])
+        patient_column, moment_column, _ = self.table.pick(_PATIENT_COLUMNS, _MOMENT_COLUMNS, [*others, ""])
+        if moment_column not in self.header and not timeless:
+            raise InputError(f"The {name} table needs a column visit_id, or patient_id with time.")
+        self.key_names = {}
+        if patient_column in self.header or not moment_column.endswith("_id"):
+            self.key_names["patient_id"] = patient_column
+        if moment_column in self.header:
+            self.key_names["visit_id" if moment_column.endswith("_id") else "time"] = moment_column
+
+    def read(self, columns: Sequence[str] = (), convert: Convert = lambda chunk: {}) -> pd.DataFrame:
+        """Reads the rows, without looking at the cohort's tables.
+
+        Args:
+            columns: Other columns that the table must have.
+            convert: Reads those.
+
+        Returns:
+            What `convert` gives, patient_id, and either time or visit_id. With visit_id, patient_id may be missing.
+
+        Raises:
+            InputError: A column, an id or a time is missing, or a value cannot be read.
+        """
+        required = [*self.key_names.values(), *columns]
+        return self.table.frame(lambda chunk: convert(chunk) | self._keys(chunk), required)
+
+    def _keys(self, chunk: Chunk) -> dict[str, object]:
+        names = self.key_names
+        if "visit_id" in names:
+            patient = chunk.ids(names.get("patient_id", "patient_id"))
+            return {"patient_id": patient, "visit_id": chunk.required_ids(names["visit_id"])}
+        keys: dict[str, object] = {"patient_id": chunk.required_ids(names["patient_id"])}
+        if "time" in names:
+            time = chunk.times(names["time"]) if self._dated else chunk.numbers(names["time"])
+            if pd.isna(time).any():
+                chunk.fail(names["time"], pd.isna(time), "is missing, and every row needs a time.")
+            keys["time"] = time
+        return keys
 
 
-def read_moment_table(source: TableLike, cohort: Cohort, *, labelled: bool) -> pd.DataFrame:
-    """Does what `read_moments` does, without looking at the cohort's tables.
+def read_moments(source: TableLike, cohort: Cohort) -> pd.DataFrame:
+    """Reads the times to embed at, and warns of any that rarely mean what they seem to.
 
     Args:
         source: A DataFrame, or the path of a table.
         cohort: The records that the moments are in.
-        labelled: Whether each moment has a label of 0 or 1.
 
     Returns:
-        The moments.
+        What `MomentTable.read` gives.
 
     Raises:
         InputError: A column, an id or a time is missing, or a value cannot be read.
     """
-    options = Config.from_stored({"data": cohort.origin.get("options", {})}).data
-    table = Table.of(source, "labels" if labelled else "times", Reading(options))
-    patient_column, moment_column, label_column = table.pick(_PATIENT_COLUMNS, _MOMENT_COLUMNS, _LABEL_COLUMNS)
-    if moment_column not in table.columns([*_PATIENT_COLUMNS, *_MOMENT_COLUMNS, *_LABEL_COLUMNS]):
-        raise InputError(f"The {table.name} table needs a column visit_id, or patient_id with time.")
-    by_visit = moment_column.endswith("_id")
-
-    def convert(chunk: Chunk) -> dict[str, object]:
-        columns: dict[str, object] = {}
-        if labelled:
-            columns["label"] = chunk.flags(label_column)
-        if by_visit:
-            return columns | {"patient_id": chunk.ids(patient_column), "visit_id": chunk.required_ids(moment_column)}
-        time = chunk.times(moment_column) if cohort.dated else chunk.numbers(moment_column)
-        if pd.isna(time).any():
-            chunk.fail(moment_column, pd.isna(time), "is missing, and every row needs a time.")
-        return columns | {"patient_id": chunk.required_ids(patient_column), "time": time}
-
-    required = [moment_column]
-    if not by_visit:
-        required.append(patient_column)
-    if labelled:
-        required.append(label_column)
-    return table.frame(convert, required, [patient_column])
+    moments = MomentTable(source, cohort, "times").read()
+    warn_of_instants(count_instant_visits(moments, cohort), len(moments), "times")
+    return moments
 
 
 def patients_of_moments(moments: pd.DataFrame, cohort: Cohort) -> Int[np.ndarray, " moments"]:
     """Says whose some moments are, without loading all of a store.
 
     Args:
-        moments: What `read_moment_table` gave.
+        moments: What `MomentTable.read` gave.
         cohort: The records.
 
     Returns:
@@ -102,7 +129,7 @@ def count_instant_visits(moments: pd.DataFrame, cohort: Cohort) -> int:
     """Counts the times that fall on a coded visit which ends as it starts.
 
     Args:
-        moments: What `read_moment_table` gave.
+        moments: What `MomentTable.read` gave.
         cohort: The records.
 
     Returns:

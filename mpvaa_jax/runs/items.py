@@ -211,6 +211,14 @@ class Series:
             if other != step:
                 self._vacate(other)
 
+    def clear(self) -> None:
+        """Deletes the whole items, and the folder if nothing else is in it."""
+        self._sweep()
+        for step in self.steps():
+            self._vacate(step)
+        if self.folder.exists() and not self._entries():
+            self.folder.rmdir()
+
     def _save(self, step: int, item: Item) -> None:
         item = jax.tree.map(np.asarray, item)
         path = self.folder / str(step)

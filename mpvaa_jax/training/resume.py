@@ -11,7 +11,7 @@ from mpvaa_jax.runs.folder import RunFolder, model_params
 from mpvaa_jax.runs.items import Item
 
 # Reading options may change, since the fingerprint says whether the cohort did.
-_MAY_CHANGE = ("data.", "runtime.", "eval.", "train.epochs", "train.min_steps", "train.checkpoint_every")
+_MAY_CHANGE = ("data.", "runtime.", "eval.", "fit.", "train.epochs", "train.min_steps", "train.checkpoint_every")
 
 
 def under_stored_recipe(run: RunFolder, config: Config) -> Config:
@@ -115,7 +115,7 @@ def check_resumable(run: RunFolder, cohort: Cohort, config: Config) -> bool:
         for key, value in config.flat().items()
         if value != stored[key] and not key.startswith(_MAY_CHANGE)
     ]
-    if not run.source:
+    if not run.source or run.source.get("saved"):
         raise InputError(f"{run.path} holds a model only. To train on from it, set train.init_from and a new --out.")
     tables = ", ".join(_changed_tables(run, cohort))
     if tables and _was_read_by_other_rules(run, cohort):

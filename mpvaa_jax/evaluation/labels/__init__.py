@@ -1,4 +1,4 @@
-"""The kinds of label, one class in each file. To add a kind, subclass `base.Labels` in a new file.
+"""How a task's labels are scored, one class in each file. `probed.py` serves any of the `kinds` that a file may hold.
 
 Nothing outside this package asks which kind a task has.
 """

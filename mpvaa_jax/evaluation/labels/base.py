@@ -18,11 +18,13 @@ Rows = Int[np.ndarray, " rows"]
 Score = dict[str, Any]
 """How one method did on one task. It is kept as JSON, so whoever reads it later finds lists in place of arrays.
 
-- `metrics`: each metric's bootstrap replicates, by name. Higher must be better, in every metric.
+- `metrics`: each metric's bootstrap replicates, by name. `Labels.merit` says which way is better.
 - `groups`: the primary metric's replicates in each of `Trial.groups`.
 - `probe`: what validation chose, in words.
 - Anything else that the kind's own `figure` and `prediction_columns` need.
 """
+_ERRORS = ("brier", "log_loss", "mae", "rmse")
+_BEST_AT_ONE = ("calibration_slope", "observed_to_expected")
 
 
 class Draw(NamedTuple):
@@ -69,16 +71,16 @@ class Trial:
 
 
 class Labels(abc.ABC):
-    """The labels of all of a task's cases, with everything that depends on their kind.
+    """The labels of all of a task's cases, and how methods are scored on them.
 
     A kind sets `primary_metric` and writes the abstract methods. The rest have defaults.
     """
 
-    primary_metric: ClassVar[str]
-    """The metric that verdicts and groups are about."""
+    primary_metric: str
+    """The metric that verdicts and groups are about. Higher must be better in it."""
     supports_boosting: ClassVar[bool] = False
     """Whether the floors `counts-gbm` and `summaries-gbm` apply."""
-    metrics_note: ClassVar[str] = ""
+    metrics_note: str = ""
     """A sentence for the report, under the table of metrics."""
     figure_width: ClassVar[int | None] = 900
     """How many pixels wide the report shows `figure`. None lets it fill the page."""
@@ -125,6 +127,20 @@ class Labels(abc.ABC):
         Returns:
             A score with the same metrics as `score_vectors` gives.
         """
+
+    def merit(self, metric: str, value: float) -> float:
+        """Orders the values of a metric, so that the best floor can be picked.
+
+        Args:
+            metric: The metric's name.
+            value: One method's value.
+
+        Returns:
+            A number that is higher for a better value.
+        """
+        if metric.startswith(_BEST_AT_ONE):
+            return -abs(value - 1)
+        return -value if metric.startswith(_ERRORS) else value
 
     def check_enough(self, rows: Rows, part: str, fewest: int) -> None:
         """Checks that one part of the split has enough cases.

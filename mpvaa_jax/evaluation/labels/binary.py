@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from scipy.special import expit
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import precision_recall_curve, roc_curve
 from threadpoolctl import ThreadpoolController
@@ -17,11 +16,12 @@ from typing_extensions import override
 from mpvaa_jax.baselines.study import Vectors
 from mpvaa_jax.config import Config
 from mpvaa_jax.evaluation import figures
+from mpvaa_jax.evaluation.calibration import probability_metrics
+from mpvaa_jax.evaluation.kinds.base import Examples
+from mpvaa_jax.evaluation.kinds.binary import Binary
 from mpvaa_jax.evaluation.labels.base import Draw, Draws, Labels, Rows, Score, Trial, Unsupported
 from mpvaa_jax.evaluation.metrics import Replicates, auroc_over_draws, best_threshold, mean, ranking_quality
-from mpvaa_jax.evaluation.probes.boosting import boosted_probe
 from mpvaa_jax.evaluation.probes.few_shot import few_shot_weights
-from mpvaa_jax.evaluation.probes.logistic import logistic_probe
 from mpvaa_jax.evaluation.probes.search import Probe
 
 _CURVE_GRID = np.linspace(0, 1, 101)
@@ -45,7 +45,7 @@ def _few_shot_metrics(by_size: dict[int, _FewShot]) -> dict[str, np.ndarray]:
 
 @dataclass(frozen=True, eq=False)
 class BinaryLabels(Labels):
-    """One yes or no for each case. The probe is logistic regression, and the metrics are AUROC, AUPRC and accuracy.
+    """One yes or no for each case. The probe is logistic regression, and it is also scored with few labels.
 
     Attributes:
         truth: Which cases are positive, [cases].
@@ -58,6 +58,7 @@ class BinaryLabels(Labels):
     primary_metric = "auroc"
     supports_boosting = True
     metrics_note = (
+        f"{Binary.metrics_note} "
         "auroc@N is with N training cases of each class, and N more of each to choose the probe, averaged over draws. "
         "standardised_auroc@N is the same, with every column standardised."
     )
@@ -109,7 +110,6 @@ class BinaryLabels(Labels):
             probe = self._fit(vectors, Draw(trial.train, trial.validation), boosted=boosted)
         log_odds = probe.predict(test_vectors)
         score = self._score(probe.predict(vectors[trial.validation]), log_odds, trial, probe.choice)
-        score["probability"] = expit(log_odds.astype(float))
         score["curves"]["calibration"] = _calibration_curve(test_truth, score["probability"])
 
         score_draws = self._boost_draws if boosted else self._regress_draws
@@ -120,14 +120,9 @@ class BinaryLabels(Labels):
 
     def _fit(self, vectors: Vectors, cases: Draw, *, boosted: bool) -> Probe:
         """Fits probes on the training cases, and picks the one with the best AUROC on the validation cases."""
-        validation_vectors = vectors[cases.validation]
-
-        def judge(probe: Probe) -> float:
-            auroc, _ = ranking_quality(self.truth[cases.validation], probe.predict(validation_vectors))
-            return auroc[0]
-
-        fit_probe = boosted_probe if boosted else logistic_probe
-        return fit_probe(vectors[cases.train], self.truth[cases.train], judge)
+        train, validation = (Examples(vectors[rows], self.truth[rows, None].astype(float)) for rows in cases)
+        probe = Binary().fit(train, validation, boosted=boosted)
+        return Probe(lambda others: probe.predict(others)[:, 0], probe.choice)
 
     def _regress_draws(self, vectors: Vectors, draws: list[Draw], trial: Trial) -> _FewShot:
         weights = [
@@ -182,8 +177,11 @@ class BinaryLabels(Labels):
         group_aurocs = {}
         for group, members in trial.groups.items():
             group_aurocs[group], _ = ranking_quality(truth[members], test_scores[members], trial.weights[members])
+        probability = self._calibrated(validation_scores, test_scores, trial)
+        calibration = probability_metrics(truth, probability, trial.weights)
         return {
-            "metrics": {"auroc": auroc, "auprc": auprc, "accuracy": accuracy},
+            "metrics": {"auroc": auroc, "auprc": auprc, "accuracy": accuracy} | calibration,
+            "probability": probability,
             "called": called_positive.astype(int),
             "groups": group_aurocs,
             "probe": choice,
@@ -192,6 +190,13 @@ class BinaryLabels(Labels):
                 "precision_recall": _precision_recall_curve(truth, test_scores),
             },
         }
+
+    def _calibrated(
+        self, validation_scores: Float[np.ndarray, " validation"], test_scores: Float[np.ndarray, " test"], trial: Trial
+    ) -> Float[np.ndarray, " test"]:
+        """Turns the test scores into probabilities, as a predictor would."""
+        truth = self.truth[trial.validation, None].astype(float)
+        return Binary().calibrate(validation_scores[:, None], truth).expected(test_scores[:, None])[:, 0]
 
     @override
     def case_counts(self, test: Rows) -> dict[str, int]:
@@ -213,7 +218,7 @@ class BinaryLabels(Labels):
     @override
     def figure(self, metrics: figures.Metrics, scores: dict[str, list[Score]]) -> Figure:
         """It has the ROC, precision-recall, calibration and few-shot curves of the run and the floors."""
-        figure, (roc, precision, calibration, few_shot) = figures.panels(4)
+        figure, (roc, precision, calibration, few_shot) = figures.panels(4, height=3.4)
         for method, colour in figures.COLOURS.items():
             first_seed = scores[method][0]
             curves = first_seed["curves"]
@@ -223,7 +228,7 @@ class BinaryLabels(Labels):
                 calibration.plot(*curves["calibration"], "o-", color=colour, markersize=3)
         calibration.axline((0, 0), slope=1, color=figures.PALE_GREY, linestyle=":")
         roc.set(title="ROC", xlabel="false positive rate", ylabel="true positive rate")
-        roc.legend(loc="lower right", fontsize="small")
+        figure.legend(loc="outside upper center", ncols=len(figures.COLOURS))
         precision.set(title="Precision and recall", xlabel="recall", ylabel="precision", ylim=(0, 1.02))
         calibration.set(title="Calibration", xlabel="predicted", ylabel="observed")
         _draw_few_shot(few_shot, metrics)

@@ -3,11 +3,12 @@
 import functools
 import itertools
 from collections.abc import Iterator
+from typing import Any, Literal
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int, Shaped
 from scipy import sparse
-from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
 from mpvaa_jax.baselines.study import Vectors
 from mpvaa_jax.evaluation.probes.search import Judge, Probe, best_of
@@ -45,31 +46,40 @@ def _splittable_columns(vectors: Vectors, leaf_cases: int) -> Int[np.ndarray, " 
     return commonest_first[: np.clip(splittable, 1, MOST_COLUMNS)]
 
 
-def _log_odds(
-    model: HistGradientBoostingClassifier, columns: Int[np.ndarray, " columns"], trees: int, vectors: Vectors
-) -> Float[np.ndarray, " cases"]:
+def _scores(model: Any, columns: Int[np.ndarray, " columns"], trees: int, vectors: Vectors) -> np.ndarray:
     """Predicts with the model's first trees."""
-    stages = model.staged_decision_function(_dense_columns(vectors, columns))
-    return next(itertools.islice(stages, trees - 1, None))
+    staged = model.staged_decision_function if model.loss == "log_loss" else model.staged_predict
+    scores = next(itertools.islice(staged(_dense_columns(vectors, columns)), trees - 1, None))
+    return np.log(scores) if model.loss == "poisson" else scores
 
 
-def boosted_probe(vectors: Vectors, labels: Bool[np.ndarray, " cases"], judge: Judge) -> Probe:
+def boosted_probe(
+    vectors: Vectors,
+    labels: Shaped[np.ndarray, " cases"],
+    judge: Judge,
+    loss: Literal["log_loss", "squared_error", "poisson"] = "log_loss",
+    weights: Float[np.ndarray, " cases"] | None = None,
+) -> Probe:
     """Fits gradient-boosted trees. Validation cases choose the size of the trees and how many there are.
 
     Args:
         vectors: The vectors of training cases, [cases, width]. Dense ones may have NaN for what is missing.
-        labels: Which of them are positive, [cases].
+        labels: Their classes, amounts or rates, [cases].
         judge: Measures a probe on validation cases.
+        loss: "log_loss" for classes, "squared_error" for amounts, and "poisson" for rates.
+        weights: How much each case counts, [cases]. By default all count alike.
 
     Returns:
-        A probe that predicts log odds.
+        A probe that predicts what `logistic_probe` does for classes, an amount, or the log of a rate.
     """
+    model_class = HistGradientBoostingClassifier if loss == "log_loss" else HistGradientBoostingRegressor
     leaf_cases = int(np.clip(len(labels) // 16, 2, _FULL_LEAF))
     columns = _splittable_columns(vectors, leaf_cases)
     dense = _dense_columns(vectors, columns)
 
-    def new_model(leaves: int) -> HistGradientBoostingClassifier:
-        return HistGradientBoostingClassifier(
+    def new_model(leaves: int) -> Any:
+        return model_class(
+            loss=loss,
             learning_rate=0.06,
             max_leaf_nodes=leaves,
             min_samples_leaf=leaf_cases,
@@ -82,19 +92,19 @@ def boosted_probe(vectors: Vectors, labels: Bool[np.ndarray, " cases"], judge: J
             random_state=0,
         )
 
-    def probe_of(model: HistGradientBoostingClassifier, trees: int) -> Probe:
+    def probe_of(model: Any, trees: int) -> Probe:
         return Probe(
-            functools.partial(_log_odds, model, columns, trees), f"{trees} trees of {model.max_leaf_nodes} leaves"
+            functools.partial(_scores, model, columns, trees), f"{trees} trees of {model.max_leaf_nodes} leaves"
         )
 
     def grow(leaves: int) -> Iterator[Probe]:
         model = new_model(leaves)
         if len(labels) <= _FEW_CASES:
-            model.set_params(**_FEW_CASES_SETTINGS).fit(dense, labels)
+            model.set_params(**_FEW_CASES_SETTINGS).fit(dense, labels, weights)
             yield from (probe_of(model, trees) for trees in _FEW_CASES_TREE_COUNTS)
         else:
             for trees in _TREE_COUNTS:
-                yield probe_of(model.set_params(max_iter=trees).fit(dense, labels), trees)
+                yield probe_of(model.set_params(max_iter=trees).fit(dense, labels, weights), trees)
 
     # Cases too few to fill the larger trees would grow the same ones again.
     smallest, *larger = _LEAF_COUNTS

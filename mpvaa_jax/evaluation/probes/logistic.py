@@ -1,10 +1,10 @@
-"""Logistic regression, the probe for labels that are true or false."""
+"""Logistic regression, the probe for labels that are true or false, or one of several classes."""
 
 import warnings
 from collections.abc import Iterator
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Shaped
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
@@ -23,7 +23,7 @@ def _penalised(model: LogisticRegression, penalty: float) -> LogisticRegression:
     return model.set_params(C=1 / penalty)
 
 
-def _logistic_path(vectors: Vectors, labels: Bool[np.ndarray, " cases"], scaling: Scaling) -> Iterator[Probe]:
+def _logistic_path(vectors: Vectors, labels: Shaped[np.ndarray, " cases"], scaling: Scaling) -> Iterator[Probe]:
     """Fits under each penalty in turn, starting from the weights of the one before."""
     scaled = scaling(vectors)
     model = LogisticRegression(warm_start=True, max_iter=200)
@@ -31,21 +31,24 @@ def _logistic_path(vectors: Vectors, labels: Bool[np.ndarray, " cases"], scaling
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)
             _penalised(model, penalty).fit(scaled, labels)
-        weights = model.coef_[0].astype(np.float32)
-        bias = float(model.intercept_[0])
+        weights = model.coef_.T.astype(np.float32)
+        bias = model.intercept_.astype(np.float32)
+        if len(bias) == 1:
+            weights = weights[:, 0]
+            bias = float(bias[0])
         yield scaling.linear(weights, bias, f"logistic {penalty:g}")
 
 
-def logistic_probe(vectors: Vectors, labels: Bool[np.ndarray, " cases"], judge: Judge) -> Probe:
+def logistic_probe(vectors: Vectors, labels: Shaped[np.ndarray, " cases"], judge: Judge) -> Probe:
     """Fits logistic regression, with the scaling and the penalty that validation cases prefer.
 
     Args:
         vectors: The vectors of training cases, [cases, width].
-        labels: Which of them are positive, [cases].
+        labels: Which of them are positive, or each one's class, [cases].
         judge: Measures a probe on validation cases.
 
     Returns:
-        A probe that predicts log odds.
+        A probe that predicts log odds, or the logit of each class that occurs if more than two do.
     """
     paths = (_logistic_path(vectors, labels, scaling) for scaling in scalings(vectors))
     return best_of(paths, judge)

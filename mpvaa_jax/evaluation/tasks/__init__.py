@@ -1,9 +1,10 @@
 """The questions that vectors are scored on. To add one, write a function from a Study to a Task and list it here."""
 
+import functools
 from collections.abc import Callable
 
 from mpvaa_jax.baselines.study import Study
-from mpvaa_jax.evaluation.tasks import diagnoses, heart_failure, readmission
+from mpvaa_jax.evaluation.tasks import diagnoses, heart_failure, readmission, stays
 from mpvaa_jax.evaluation.tasks.task import Task
 
 __all__: list[str] = []
@@ -15,5 +16,6 @@ TASKS: dict[str, Callable[[Study], Task]] = {
     "next_diagnoses": diagnoses.next_diagnoses,
     "new_diagnoses": diagnoses.new_diagnoses,
     "readmission": readmission.readmission,
+    **{name: functools.partial(stays.stay_task, name=name) for name in stays.STAY_TASKS},
 }
 """The built-in tasks. Each function raises `Unsupported` for a cohort that cannot support its task."""

@@ -4,39 +4,77 @@ import numpy as np
 
 from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.batching.cuts import at_moments, every_cut_at_moments, has_code, patients_of
+from mpvaa_jax.errors import warn
+from mpvaa_jax.evaluation.kinds import kind_of
+from mpvaa_jax.evaluation.labels.base import Labels
 from mpvaa_jax.evaluation.labels.binary import BinaryLabels
+from mpvaa_jax.evaluation.labels.probed import ProbedLabels
 from mpvaa_jax.evaluation.tasks.task import Cases, Task
-from mpvaa_jax.records.moments import read_moments
+from mpvaa_jax.records.labels.table import LabelTable, read_labels
+from mpvaa_jax.records.moments import count_instant_visits, warn_of_instants
 from mpvaa_jax.records.tables.table import TableLike
 
 
 def label_task(study: Study, name: str, source: TableLike) -> Task:
-    """Makes a case of each row that has a label and a known patient, and a code by then if the run needs codes.
+    """Makes a task of a user's labels, and warns if some labelled rows are no cases.
 
     Args:
         study: The cohort and its split.
         name: What metrics.json calls the task.
-        source: A file or a DataFrame, with `label` and either `visit_id`, or `patient_id` and `time`.
+        source: A file or a DataFrame, as `read_labels` takes it.
 
     Returns:
-        The task. Its `history` floor is the number of visits so far.
+        The task.
 
     Raises:
         InputError: The table cannot be read, or lists a visit under another patient.
         Unsupported: There are too few cases.
     """
-    moments = read_moments(source, study.cohort, labelled=True)
+    table = read_labels(source, study.cohort, study.config.eval.label_kind)
+    warn_of_instants(count_instant_visits(table.moments, study.cohort), len(table.moments), "labels")
+    flow = {"rows read": len(table.moments), "with a label": int(table.has_label.sum())}
+    task = table_task(study, name, f"Your own {table.kind} label.", table, flow)
+    if len(task.cuts) < flow["with a label"]:
+        warn(
+            f"Only {len(task.cuts):,} of the {flow['with a label']:,} labels of {name} are cases, so the others are "
+            "in neither its metrics nor its predictions. The report says why. `mpvaa predict` gives every row."
+        )
+    return task
+
+
+def table_task(study: Study, name: str, question: str, table: LabelTable, flow: dict[str, int]) -> Task:
+    """Makes a case of each row that has a label and a known patient, and a code by then if the run needs codes.
+
+    Args:
+        study: The cohort and its split.
+        name: What metrics.json calls the task.
+        question: What is asked, in words for the report.
+        table: The labels.
+        flow: How many rows there were at each step so far.
+
+    Returns:
+        The task. Its `history` floor is the number of visits so far.
+
+    Raises:
+        InputError: The table lists a visit under another patient.
+        Unsupported: There are too few cases.
+    """
+    moments = table.moments
     cuts = at_moments(study.cohort, moments) if study.needs_codes else every_cut_at_moments(study.timeline, moments)
-    label = moments.label.to_numpy()
-    has_label = ~np.isnan(label)
-    cases = Cases(study, cuts, {"rows read": len(cuts), "with a label": int(has_label.sum())})
+    cases = Cases(study, cuts, flow)
     if study.needs_codes:
-        is_usable = has_label & has_code(study.cohort, cuts)
+        is_usable = table.has_label & has_code(study.cohort, cuts)
         cases.keep("of a known patient or visit, with a code known by then", is_usable)
     else:
-        is_usable = has_label & (patients_of(study.cohort, cuts) >= 0)
+        is_usable = table.has_label & (patients_of(study.cohort, cuts) >= 0)
         cases.keep("of a known patient or visit", is_usable)
-    label = label[is_usable][cases.keep_living()]
-    label = label[cases.thin()]
-    labels = BinaryLabels(truth=label == 1, history=cases.visits_so_far)
-    return cases.task(name, "Your own label.", labels)
+    truth = table.truth[is_usable][cases.keep_living()]
+    truth = truth[cases.thin()]
+
+    labels: Labels
+    if table.kind == "binary":
+        labels = BinaryLabels(truth=truth[:, 0] == 1, history=cases.visits_so_far)
+    else:
+        kind = kind_of(table, truth[cases.part == "train"], study.config.eval)
+        labels = ProbedLabels(kind, truth, history=np.log1p(cases.visits_so_far))
+    return cases.task(name, question, labels)

@@ -7,6 +7,7 @@ from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.batching.cuts import first_visits_after
 from mpvaa_jax.evaluation.labels.base import Unsupported
 from mpvaa_jax.evaluation.labels.binary import BinaryLabels
+from mpvaa_jax.evaluation.tasks.spells import inpatient_visits, stays_by_spell
 from mpvaa_jax.evaluation.tasks.task import Cases, Task
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.tables.dates import DAY
@@ -16,12 +17,8 @@ READMISSION_DAYS = 30
 
 def _goes_on(cohort: Cohort, is_inpatient: Bool[np.ndarray, " visits"]) -> Bool[np.ndarray, " visits"]:
     """Marks the stays at whose end the patient is still in hospital: a transfer begins, or another stay goes on."""
-    stays = cohort.visits[["start", "end"]].assign(patient=cohort.visit_patient)[is_inpatient & ~cohort.after_death]
-    by_patient = stays.groupby("patient")
-    latest_end = by_patient.end.cummax()
-    # Stays that touch or overlap make one spell in hospital, whose discharge is that of the last to end.
-    begins_spell = ~(stays.start <= latest_end.groupby(stays.patient).shift())
-    last_of_spell = stays[::-1].groupby(begins_spell.cumsum()).end.idxmax()
+    stays = stays_by_spell(cohort)
+    last_of_spell = stays[::-1].groupby("spell").end.idxmax()
     goes_on = is_inpatient.copy()
     goes_on[last_of_spell.to_numpy(int)] = False
     return goes_on
@@ -49,8 +46,7 @@ def readmission(study: Study) -> Task:
     cohort = study.cohort
     if not cohort.dated:
         raise Unsupported("it needs dates, and the visits' `start` only gives their order")
-    no_visit_has_type = bool(cohort.visits.type.isna().all())
-    is_inpatient = (cohort.visits.type == "inpatient").fillna(no_visit_has_type).to_numpy(bool)
+    is_inpatient = inpatient_visits(cohort)
     cases = Cases.at_discharges(study)
     cases.keep("that are inpatient stays", is_inpatient[cases.cuts.visit])
     cases.keep("that did not end in death", ~cohort.visits.died.to_numpy()[cases.cuts.visit])
@@ -62,7 +58,7 @@ def readmission(study: Study) -> Task:
         "record counts as no readmission, so the rate is understated near the end of the data. A stay that began "
         "before the discharge, or at it, is a transfer, and the question is asked when the last such stay ends."
     )
-    if no_visit_has_type:
+    if cohort.visits.type.isna().all():
         question += " No visit has a type, so all count as inpatient."
     truth = _is_readmitted(cohort, is_inpatient)[cases.cuts.visit]
     labels = BinaryLabels(truth=truth, history=cases.visits_so_far)

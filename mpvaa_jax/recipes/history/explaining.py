@@ -53,6 +53,8 @@ class HistoryExplainer(Explainer):
             names=[vocabulary.names[code] if code else "codes that the model does not know" for code in codes],
             rows=rows,
             row_item=np.arange(len(rows)),
+            row_time=timeline.tokens.time[rows],
+            row_value=np.full(len(rows), np.nan),
         )
 
     @override

@@ -78,7 +78,7 @@ class TimelineExplainer(Explainer):
         keys = [stream.keys[number] for number in key_numbers]
         values = pd.Series(stream.value[rows]).groupby(row_item)
         names = [name_events(key, numbers.to_numpy(), timeline) for key, (_, numbers) in zip(keys, values, strict=True)]
-        return Items(visit_from_one - 1, keys, names, rows, row_item)
+        return Items(visit_from_one - 1, keys, names, rows, row_item, stream.time[rows], stream.value[rows])
 
     @override
     def view_terms(self, parts_of: PartsOf) -> dict[str, Float[np.ndarray, " width"]]:

@@ -8,19 +8,8 @@ from jaxtyping import Float
 from mpvaa_jax.recipes.timeline.vocabulary import is_code
 from mpvaa_jax.views.clock import Clock
 from mpvaa_jax.views.events import EventVocabulary
-from mpvaa_jax.views.stream import VISIT_START
+from mpvaa_jax.views.naming import event_name
 from mpvaa_jax.views.timeline import Timeline
-
-_FIXED_NAMES = {
-    VISIT_START: "start of the visit",
-    "visit//end": "end of the visit",
-    "visit//days": "length of stay in days",
-    "patient//age": "age",
-    "patient//weight_kg": "weight in kg",
-    "patient//height_cm": "height in cm",
-    "patient//F": "female",
-    "patient//M": "male",
-}
 
 
 def _code_name(key: str, timeline: Timeline) -> str:
@@ -29,21 +18,6 @@ def _code_name(key: str, timeline: Timeline) -> str:
     if key not in vocabulary.codes:
         return f"{name} (a code that the model does not know)".strip()
     return vocabulary.names[vocabulary.codes.index(key)] or name
-
-
-def _event_name(key: str, names: dict[str, str]) -> str:
-    kind, _, code = key.split("/", 2)
-    if key in _FIXED_NAMES:
-        return _FIXED_NAMES[key]
-    if kind == "visit":
-        return f"type of visit: {code}"
-    if kind == "note":
-        return f"in a note: {code.removeprefix('concept:')}"
-    if kind == "lab":
-        item, _, words = code.partition("=text:")
-        name = names.get(f"lab/{item}", item)
-        return f"{name}: {words}" if words else name
-    return names.get(key, code)
 
 
 def name_events(key: str, values: Float[np.ndarray, " events"], timeline: Timeline) -> str:
@@ -59,7 +33,7 @@ def name_events(key: str, values: Float[np.ndarray, " events"], timeline: Timeli
     """
     if is_code(key):
         return _code_name(key, timeline)
-    name = _event_name(key, timeline.cohort.names)
+    name = event_name(key, timeline.cohort.names)
     numbers = values[~np.isnan(values)]
     if len(numbers) > 1:
         return f"{name}: {len(numbers):,} values from {numbers.min():g} to {numbers.max():g}"

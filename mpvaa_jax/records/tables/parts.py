@@ -24,6 +24,8 @@ _PARQUET_BATCH_ROWS = 1 << 18
 _TEXT_BATCHES_JOINED = 3
 _UNQUOTED_TABLES = ("concept",)
 """Athena, which serves OMOP's vocabularies, writes tabs and never quotes."""
+_LISTS_OF = {"labels": ("label", "categorical_value")}
+"""The columns of each table that may hold lists."""
 
 
 class Part:
@@ -109,6 +111,10 @@ class Part:
         stored = [name for name in names if name in self._headers] or list(self._headers)[:1]
         first_row = 1
         for columns in self._read({name: self._headers[name] for name in stored}):
+            columns = {
+                name: _joined(values) if name in _LISTS_OF.get(self.table_name, ()) else values
+                for name, values in columns.items()
+            }
             self._check_values(columns)
             row_count = len(columns[stored[0]])
             for name in set(names) - set(stored):
@@ -142,6 +148,14 @@ class Part:
             yield {name: _from_pandas(self._source.iloc[:, place]) for name, place in places.items()}
         else:
             yield from _parquet_batches(self._source, headers)
+
+
+def _joined(values: pa.Array) -> pa.Array:
+    """Writes lists of plain values as text with a bar after each member, and leaves any other column as it is."""
+    if not hasattr(values.type, "value_type") or pa.types.is_nested(values.type.value_type):
+        return values
+    members = pc.binary_join(values.cast(pa.list_(pa.string())), "|")
+    return pc.binary_join_element_wise(members, "", "|")
 
 
 def _damaged(path: Path, error: Exception) -> InputError:
@@ -197,10 +211,17 @@ def _plain_array(values: pa.Array | pa.ChunkedArray) -> pa.Array:
     return values
 
 
+def _lists_from_pandas(column: pd.Series) -> pa.Array:
+    try:
+        return pa.array(column, from_pandas=True)
+    except pa.ArrowException:  # Lists are mixed with other values, so the column is refused for its type.
+        return pa.nulls(len(column), pa.list_(pa.list_(pa.string())))
+
+
 def _from_pandas(column: pd.Series) -> pa.Array:
     if column.dtype == object:
         if any(issubclass(kind, list | tuple | set | dict | np.ndarray) for kind in set(map(type, column))):
-            return pa.nulls(len(column), pa.list_(pa.string()))  # It is refused for its type.
+            return _lists_from_pandas(column)
         # Inference would give every timestamp the first one's zone, and rejects numbers mixed with text.
         column = column.astype("string")
     return _plain_array(pa.array(column, from_pandas=True))

@@ -1,0 +1,94 @@
+"""Writes subtypes as CSV tables, a JSON summary, and one offline page with a map."""
+
+import json
+from typing import Any
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
+
+from mpvaa_jax import pages
+from mpvaa_jax.embedding.tables import spreadsheet_csv
+from mpvaa_jax.files import OutputFolder, PathLike
+from mpvaa_jax.runs.folder import RunFolder
+
+_INDEXED_TABLES = ("assignments", "clusters")
+_OTHER_TABLES = ("traits", "outcomes")
+_SUMMARY_FILE = "clusters.json"
+_PAGE_FILE = "clusters.html"
+_BADGE = {"boxstyle": "circle", "facecolor": "white", "linewidth": 1.5}
+
+
+def check_outputs(out: PathLike) -> OutputFolder:
+    """Checks that the files can be written without harm.
+
+    Args:
+        out: The folder, which need not exist yet.
+
+    Returns:
+        A folder that replaces only what the program wrote.
+
+    Raises:
+        InputError: A file of someone else's has one of the names, or the folder cannot be written.
+    """
+    output = OutputFolder(RunFolder(out).path, lambda folder: [])
+    output.check([_SUMMARY_FILE, _PAGE_FILE, *(f"{name}.csv" for name in (*_INDEXED_TABLES, *_OTHER_TABLES))])
+    return output
+
+
+def _colour(cluster: int) -> str:
+    return matplotlib.colors.to_hex(matplotlib.colormaps["tab10"]((cluster - 1) % 10))
+
+
+def _draw_map(places: Float[np.ndarray, "patients 4"], cluster: Int[np.ndarray, " patients"]) -> Figure:
+    """Draws patients on the first four components, with each cluster's number at its centre."""
+    figure = Figure((11, 4.6), layout="constrained")
+    colours = [_colour(number) for number in cluster]
+    area = float(np.clip(20_000 / len(cluster), 5, 24))
+    for panel, first in zip(figure.subplots(1, 2), (0, 2), strict=True):
+        x, y = places[:, first : first + 2].T
+        panel.scatter(x, y, area, colours, alpha=0.6, linewidths=0)
+        for number in np.unique(cluster):
+            centre = (x[cluster == number].mean(), y[cluster == number].mean())
+            panel.annotate(str(number), centre, ha="center", va="center", bbox=_BADGE | {"edgecolor": _colour(number)})
+        panel.set(xlabel=f"component {first + 1}", ylabel=f"component {first + 2}")
+        panel.xaxis.set_major_locator(NullLocator())
+        panel.yaxis.set_major_locator(NullLocator())
+    return figure
+
+
+def write_outputs(
+    output: OutputFolder,
+    subtypes: dict[str, Any],
+    places: Float[np.ndarray, "patients 4"],
+    cluster: Int[np.ndarray, " patients"],
+    *,
+    synthetic: bool,
+) -> None:
+    """Writes all the files.
+
+    Args:
+        output: What `check_outputs` gave.
+        subtypes: The fields of a `Subtypes`.
+        places: The first four components of the patients to draw, [patients, 4].
+        cluster: Their clusters, [patients].
+        synthetic: Whether the records are synthetic.
+
+    Raises:
+        InputError: A file would replace one that is not the program's own.
+    """
+    for name in (*_INDEXED_TABLES, *_OTHER_TABLES):
+        table: pd.DataFrame = subtypes[name]
+        output.write(f"{name}.csv", spreadsheet_csv(table.reset_index(drop=name in _OTHER_TABLES)))
+    summary = {"stable": subtypes["stable"], "verdict": subtypes["verdict"], "k": len(subtypes["clusters"])}
+    summary |= {name: subtypes[name].reset_index().to_dict("records") for name in ("clusters", "candidates")}
+    output.write(_SUMMARY_FILE, json.dumps(summary, indent=1, allow_nan=False) + "\n")
+    with pages.style():
+        image = pages.data_address(pages.picture(_draw_map(places, cluster), "png"))
+    page = pages.render(
+        "clusters.html", **subtypes, image=image, drawn=len(cluster), colour=_colour, synthetic=synthetic
+    )
+    output.write(_PAGE_FILE, page)

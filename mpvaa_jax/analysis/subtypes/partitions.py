@@ -1,0 +1,138 @@
+"""Divides vectors by k-means, and measures whether a division is more than an arbitrary cut through one cloud.
+
+k-means cuts even a featureless cloud in the same place every time, so stability alone proves little. A division must
+also be better separated than that of a Gaussian cloud of the same shape, and than that of shuffled records.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+from sklearn.cluster import KMeans
+from sklearn.decomposition import PCA
+from sklearn.metrics import silhouette_score
+
+Points = Float[np.ndarray, "patients components"]
+
+STABLE_OVERLAP = 0.75
+"""A cluster is stable if resampling finds it again with this mean Jaccard overlap (Hennig 2007)."""
+LEAST_LEAD = 0.02
+"""By how much a division's silhouette must pass those of chance."""
+_COMPONENTS = 16
+_RESAMPLES = 20
+_GAUSSIAN_CLOUDS = 3
+_STARTS = 5
+_MOST_FOR_SILHOUETTE = 2000
+
+
+class Division(NamedTuple):
+    """One way to divide the patients.
+
+    Attributes:
+        centres: Each cluster's centre, the largest cluster first, [clusters, components].
+        stability: Each cluster's mean overlap with its best match in resampled patients, [clusters].
+        silhouette: How well the clusters are separated, from -1 to 1.
+        chance_silhouette: The highest silhouette of as many clusters in data that has no subtypes.
+    """
+
+    centres: Float[np.ndarray, "clusters components"]
+    stability: Float[np.ndarray, " clusters"]
+    silhouette: float
+    chance_silhouette: float
+
+    @property
+    def lead(self) -> float:
+        """How much better the clusters are separated than chance."""
+        return self.silhouette - self.chance_silhouette
+
+    @property
+    def is_stable(self) -> bool:
+        """Whether the clusters are stable on average, and better separated than chance."""
+        return bool(self.stability.mean() >= STABLE_OVERLAP and self.lead >= LEAST_LEAD)
+
+
+def leading_components(vectors: Float[np.ndarray, "patients width"]) -> Points:
+    """Places patients on the leading principal components of their vectors' directions.
+
+    Args:
+        vectors: The vectors, none of which is zero, [patients, width].
+
+    Returns:
+        Up to 16 components, [patients, components].
+    """
+    directions = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+    return PCA(min(_COMPONENTS, *vectors.shape), random_state=0).fit_transform(directions.astype(float))
+
+
+def nearest_centre(points: Points, centres: Float[np.ndarray, "clusters components"]) -> Int[np.ndarray, " patients"]:
+    """Assigns patients to clusters.
+
+    Args:
+        points: Their places, [patients, components].
+        centres: The clusters' centres, [clusters, components].
+
+    Returns:
+        Each one's cluster, [patients].
+    """
+    return (np.square(centres).sum(axis=1) - 2 * points @ centres.T).argmin(axis=1)
+
+
+def _centres(points: Points, clusters: int, seed: int) -> Float[np.ndarray, "clusters components"]:
+    fitted = KMeans(clusters, n_init=_STARTS, random_state=seed).fit(points)
+    return fitted.cluster_centers_[np.argsort(-np.bincount(fitted.labels_, minlength=clusters), kind="stable")]
+
+
+def _silhouette(points: Points, centres: Float[np.ndarray, "clusters components"]) -> float:
+    sample = points[:_MOST_FOR_SILHOUETTE]
+    cluster = nearest_centre(sample, centres)
+    return float(silhouette_score(sample, cluster)) if 1 < len(set(cluster)) < len(sample) else 0.0
+
+
+def best_overlaps(
+    first: Int[np.ndarray, " patients"], second: Int[np.ndarray, " patients"], clusters: int
+) -> Float[np.ndarray, " clusters"]:
+    """Finds how well each cluster of one division comes back in another.
+
+    Args:
+        first: Each patient's cluster in the one, [patients].
+        second: Each patient's cluster in the other, [patients].
+        clusters: How many clusters both have.
+
+    Returns:
+        For each cluster of the first, its highest Jaccard overlap with one of the second, [clusters].
+
+    Examples:
+        >>> best_overlaps(np.array([0, 0, 1, 1]), np.array([1, 1, 1, 0]), 2).round(2)
+        array([0.67, 0.5 ])
+    """
+    both = np.zeros((clusters, clusters))
+    np.add.at(both, (first, second), 1)
+    either = both.sum(axis=1, keepdims=True) + both.sum(axis=0) - both
+    return (both / either.clip(1)).max(axis=1)
+
+
+def divide(points: Points, shuffled: Points, counts: Sequence[int], seed: int) -> list[Division]:
+    """Divides patients into each of several numbers of clusters.
+
+    Args:
+        points: Their places, in a random order, [patients, components].
+        shuffled: The places that their shuffled records have, [patients, components].
+        counts: The numbers of clusters to try.
+        seed: The seed of k-means and of the resampling.
+
+    Returns:
+        A division for each number.
+    """
+    rng = np.random.default_rng(seed)
+    gaussians = [rng.normal(scale=points.std(axis=0), size=points.shape) for _ in range(_GAUSSIAN_CLOUDS)]
+    resamples = rng.integers(len(points), size=(_RESAMPLES, len(points)))
+    divisions = []
+    for clusters in counts:
+        centres = _centres(points, clusters, seed)
+        cluster = nearest_centre(points, centres)
+        again = [_centres(points[drawn], clusters, seed + 1 + number) for number, drawn in enumerate(resamples)]
+        overlaps = [best_overlaps(cluster, nearest_centre(points, others), clusters) for others in again]
+        by_chance = [_silhouette(cloud, _centres(cloud, clusters, seed)) for cloud in (shuffled, *gaussians)]
+        divisions.append(Division(centres, np.mean(overlaps, axis=0), _silhouette(points, centres), max(by_chance)))
+    return divisions

@@ -1,0 +1,140 @@
+"""What sets each cluster apart, and how its patients fared."""
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Int
+
+from mpvaa_jax.arrays import spans
+from mpvaa_jax.batching.cuts import patients_of
+from mpvaa_jax.config import EvalConfig
+from mpvaa_jax.embedding import Batches
+from mpvaa_jax.errors import warn
+from mpvaa_jax.evaluation.kinds import kind_of
+from mpvaa_jax.records.codes.keys import KINDS
+from mpvaa_jax.records.labels.table import LabelTable
+from mpvaa_jax.views.naming import event_name
+from mpvaa_jax.views.stream import VISIT_START
+
+_GROUPS = dict.fromkeys(KINDS, "codes") | {"lab": "labs", "event": "labs", "note": "notes"}
+"""Every other kind of event is under "demographics"."""
+_FEWEST_PATIENTS = 5
+_MOST_OF_A_GROUP = 8
+_LEAST_EFFECT = 0.2
+_LEAST_Z = 3.0
+_OUTCOME_RESAMPLES = 200
+OUTCOME_COLUMNS = ["label", "outcome", "cluster", "cases", "value", "low", "high"]
+
+
+def _patient_values(batches: Batches, cluster: Int[np.ndarray, " histories"]) -> pd.DataFrame:
+    """Gives a row for each key of each history, with its `cluster` and the mean `value` of its numbers."""
+    stream = batches.timeline.stream
+    patient = patients_of(batches.timeline.cohort, batches.cuts)
+    history, rows = spans(stream.first[patient], stream.stops(patient, batches.cuts.time, batches.cuts.visit))
+    events = pd.DataFrame({"history": history, "key": stream.key[rows], "value": stream.value[rows].astype(float)})
+    values = events.groupby(["history", "key"]).value.agg(["mean", "size"]).reset_index()
+    is_start = np.array([key == VISIT_START for key in stream.keys])[values.key]
+    return values.assign(cluster=cluster[values.history], value=values["mean"].mask(is_start, values["size"]))
+
+
+def _against_the_rest(counts: pd.DataFrame, sums: pd.DataFrame, squares: pd.DataFrame) -> pd.DataFrame:
+    """Compares each cluster's mean with that of all the others. Each table has a row a key and a column a cluster."""
+    count, total, square = (table.to_numpy(float) for table in (counts, sums, squares))
+    other_count, other_total, other_square = (x.sum(axis=1, keepdims=True) - x for x in (count, total, square))
+    with np.errstate(invalid="ignore", divide="ignore"):
+        inside = total / count
+        outside = other_total / other_count
+        variance = (square / count - inside**2 + other_square / other_count - outside**2) / 2
+        # A difference with no spread on either side counts as ten standard deviations.
+        effect = (inside - outside) / np.sqrt(np.maximum(variance, (inside - outside) ** 2 / 100))
+        z = effect / np.sqrt(1 / count + 1 / other_count)
+    is_clear = (np.abs(effect) >= _LEAST_EFFECT) & (np.abs(z) >= _LEAST_Z)
+    key, cluster = np.nonzero(is_clear & (np.minimum(count, other_count) >= _FEWEST_PATIENTS))
+    columns = {"in_cluster": inside, "in_others": outside, "effect": effect}
+    found = {name: values[key, cluster] for name, values in columns.items()}
+    return pd.DataFrame({"cluster": counts.columns[cluster], "key": counts.index[key]} | found)
+
+
+def find_traits(batches: Batches, cluster: Int[np.ndarray, " histories"]) -> pd.DataFrame:
+    """Compares each cluster with the other patients, in who has each kind of event, and in its mean number.
+
+    Args:
+        batches: One history for each patient.
+        cluster: Each history's cluster, [histories].
+
+    Returns:
+        What `Subtypes.traits` holds.
+    """
+    values = _patient_values(batches, cluster)
+    sizes = pd.Series(cluster).value_counts().sort_index()
+
+    def by_cluster(column: pd.Series) -> pd.DataFrame:
+        sums = column.groupby([values.key, values.cluster]).sum().unstack(fill_value=0)
+        return sums.reindex(columns=sizes.index, fill_value=0)
+
+    having = by_cluster(pd.Series(1, values.index))
+    having = having[having.sum(axis=1) >= _FEWEST_PATIENTS]
+    shares = _against_the_rest(having * 0 + sizes, having, having)
+    means = _against_the_rest(by_cluster(values.value.notna()), by_cluster(values.value), by_cluster(values.value**2))
+    traits = pd.concat([shares.assign(measure="share"), means.assign(measure="mean")], ignore_index=True)
+
+    timeline = batches.timeline
+    keys = [timeline.stream.keys[key] for key in traits.key]
+    names = ["number of visits" if key == VISIT_START else event_name(key, timeline.cohort.names) for key in keys]
+    groups = [_GROUPS.get(key.partition("/")[0], "demographics") for key in keys]
+    traits = traits.assign(key=keys, name=names, group=groups, size=traits.effect.abs())
+    # Of what is merely more or less often recorded, what a cluster has says more than what it lacks.
+    traits["size"] /= np.where((traits.measure == "share") & (traits.effect < 0), 2, 1)
+    traits = traits.sort_values(["cluster", "size"], ascending=[True, False], kind="stable")
+    traits = traits.groupby(["cluster", "group"]).head(_MOST_OF_A_GROUP).reset_index(drop=True)
+    return traits[["cluster", "group", "key", "name", "measure", "in_cluster", "in_others", "effect"]]
+
+
+def headline(traits: pd.DataFrame) -> str:
+    """Describes a cluster in a few words.
+
+    Args:
+        traits: Its rows of `Subtypes.traits`.
+
+    Returns:
+        Its three strongest traits.
+    """
+    words = {("share", True): "", ("share", False): "seldom ", ("mean", True): "high ", ("mean", False): "low "}
+    return "; ".join(words[row.measure, row.effect > 0] + row.name for row in traits.head(3).itertuples())
+
+
+def outcomes_by_cluster(
+    name: str,
+    table: LabelTable,
+    cluster: Int[np.ndarray, " rows"],
+    patient: Int[np.ndarray, " rows"],
+    config: EvalConfig,
+) -> pd.DataFrame:
+    """Averages a table of labels in each cluster, with intervals from resampling its patients.
+
+    Args:
+        name: What the labels are called.
+        table: The labels.
+        cluster: The cluster of each row's patient, or -1 if they have none, [rows].
+        patient: A number for each row's patient, [rows].
+        config: The `eval.*` settings.
+
+    Returns:
+        Their rows of `Subtypes.outcomes`.
+    """
+    is_used = table.has_label & (cluster >= 0)
+    if not is_used.all():
+        warn(f"{(~is_used).sum():,} of the {len(is_used):,} rows of {name} have no label, or no patient in a cluster.")
+    kind = kind_of(table, table.truth[is_used], config)
+    rng = np.random.default_rng(0)
+    rows = []
+    for number in np.unique(cluster[is_used]):
+        members = np.flatnonzero(is_used & (cluster == number))
+        truth = table.truth[members]
+        own_patient, patients = pd.factorize(patient[members])
+        draws = rng.multinomial(len(patients), np.full(len(patients), 1 / len(patients)), _OUTCOME_RESAMPLES)
+        averages = [kind.average(np.repeat(truth, draw[own_patient], axis=0)) for draw in draws]
+        estimates = np.vstack([kind.average(truth), np.percentile(averages, [2.5, 97.5], axis=0)])
+        for column in kind.observable:
+            outcome = kind.prediction_names[column].replace("boolean_", "").replace("float_value", "mean")
+            rows.append((name, outcome, number, len(members), *estimates[:, column]))
+    return pd.DataFrame(rows, columns=OUTCOME_COLUMNS).sort_values("outcome", kind="stable")

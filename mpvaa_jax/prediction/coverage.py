@@ -1,0 +1,102 @@
+"""How much of some records a model knows."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mpvaa_jax.arrays import spans
+from mpvaa_jax.batching.cuts import patients_of
+from mpvaa_jax.embedding.asking import Request
+from mpvaa_jax.records.codes.keys import KINDS
+from mpvaa_jax.views.naming import event_name
+from mpvaa_jax.views.vocabulary import Vocabulary
+
+_COUNTED_KINDS = (*KINDS, "lab", "event")
+"""Words of notes are left out, since only those in the vocabulary are ever read."""
+_LISTED = 10
+_SHIFTED_SHARE = 0.2
+_FEWEST_VALUES = 10
+
+
+def _known_keys(vocabulary: Vocabulary) -> set[str]:
+    if vocabulary.events is not None:
+        return {*vocabulary.codes, *vocabulary.events.patients}
+    results = vocabulary.features["lab"]
+    labs = {name if "=text:" in name else name.rpartition("=")[0] for name in results}
+    return {*vocabulary.codes, *(f"lab//{item}" for item in labs)}
+
+
+class Coverage:
+    """Counts the events in some histories, and those whose kind or size is new to a model.
+
+    Args:
+        vocabulary: The model's vocabulary.
+    """
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._known = _known_keys(vocabulary)
+        self._quantiles = vocabulary.events.quantiles if vocabulary.events else {}
+        self._events = Counter[str]()
+        self._values = Counter[str]()
+        self._outside = Counter[str]()
+        self._names: dict[str, str] = {}
+
+    def add(self, request: Request) -> None:
+        """Counts each event once that is in any of some histories.
+
+        Args:
+            request: The histories.
+        """
+        timeline, cuts, _, _ = request
+        stream = timeline.stream
+        patient = patients_of(timeline.cohort, cuts)
+        stop = stream.first[:-1].copy()
+        np.maximum.at(stop, patient, stream.stops(patient, cuts.time, cuts.visit))
+        _, rows = spans(stream.first[:-1], stop)
+        key = stream.key[rows]
+        value = stream.value[rows]
+        ranges = [self._quantiles.get(name, [np.nan]) for name in stream.keys]
+        lowest, highest = np.array([(quantiles[0], quantiles[-1]) for quantiles in ranges]).reshape(-1, 2)[key].T
+        is_outside = (value < lowest) | (value > highest)
+        for counter, counted in (
+            (self._events, key),
+            (self._values, key[~np.isnan(value)]),
+            (self._outside, key[is_outside]),
+        ):
+            counter.update(
+                dict(zip(stream.keys, np.bincount(counted, minlength=len(stream.keys)).tolist(), strict=True))
+            )
+        self._names |= timeline.cohort.names
+
+    def summary(self) -> dict[str, Any]:
+        """Sums up the counts.
+
+        Returns:
+            `known_share` of all the events; `kinds`, with the `events` and `distinct` keys of each kind and how many
+            of both are known; the commonest `unknown` keys; and those that are `shifted`, because over a fifth of
+            their numbers lie beyond nearly all of those in training.
+        """
+        table = pd.DataFrame({"key": list(self._events), "events": list(self._events.values())}).astype({"key": str})
+        table = table.assign(kind=[key.partition("/")[0] for key in table.key], known=table.key.isin(self._known))
+        table = table[table.kind.isin(_COUNTED_KINDS) & (table.events > 0)].sort_values("events", ascending=False)
+        kinds = {}
+        for kind, rows in table.groupby("kind"):
+            kinds[kind] = {
+                "events": int(rows.events.sum()),
+                "known_events": int(rows.events[rows.known].sum()),
+                "distinct": len(rows),
+                "known_distinct": int(rows.known.sum()),
+            }
+        unknown = table[~table.known].head(_LISTED)
+        shares = {key: self._outside[key] / count for key, count in self._values.items() if count >= _FEWEST_VALUES}
+        return {
+            "known_share": float(table.events[table.known].sum() / max(1, table.events.sum())),
+            "kinds": kinds,
+            "unknown": [self._named(key) | {"events": self._events[key]} for key in unknown.key],
+            "shifted": [self._named(key) | {"share": share} for key, share in shares.items() if share > _SHIFTED_SHARE],
+        }
+
+    def _named(self, key: str) -> dict[str, Any]:
+        return {"key": key, "name": event_name(key, self._names)}

@@ -1,0 +1,61 @@
+"""The linear map from a patient vector to calibrated scores."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from mpvaa_jax.evaluation.kinds.base import Examples, Kind
+from mpvaa_jax.evaluation.probes.search import Probe
+
+
+class Head(NamedTuple):
+    """A kind of label, and the weights that predict it.
+
+    Attributes:
+        kind: What the scores mean.
+        weights: Each entry's weight in each score, [width, outputs].
+        bias: The scores of the vector zero, [outputs].
+    """
+
+    kind: Kind
+    weights: Float[np.ndarray, "width outputs"]
+    bias: Float[np.ndarray, " outputs"]
+
+    @classmethod
+    def of_probe(cls, kind: Kind, probe: Probe, width: int) -> "Head":
+        """Reads the weights off a linear probe.
+
+        Args:
+            kind: The kind that fitted it.
+            probe: The probe.
+            width: The width of its vectors.
+
+        Returns:
+            The head, which is not yet calibrated.
+        """
+        (bias,) = probe.predict(np.zeros((1, width)))
+        return cls(kind, probe.predict(np.eye(width)) - bias, bias)
+
+    def scores(self, vectors: Float[np.ndarray, "cases width"]) -> Float[np.ndarray, "cases outputs"]:
+        """Applies the weights.
+
+        Args:
+            vectors: Patient vectors, [cases, width].
+
+        Returns:
+            Their scores, [cases, outputs].
+        """
+        return vectors @ self.weights + self.bias
+
+    def calibrated(self, validation: Examples) -> "Head":
+        """Calibrates the scores. The calibration is linear, and so becomes part of the weights.
+
+        Args:
+            validation: Cases that the weights were not fitted on.
+
+        Returns:
+            The new head.
+        """
+        kind, slope, offset = self.kind.calibrate(self.scores(validation.vectors), validation.truth)
+        return Head(kind, self.weights * slope, self.bias * slope + offset)

@@ -1,0 +1,150 @@
+"""A fitted predictor, and the ways to get predictions from it."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, UInt64
+
+from mpvaa_jax.arrays import hash_ids
+from mpvaa_jax.embedding import Model
+from mpvaa_jax.embedding.asking import Request
+from mpvaa_jax.embedding.saving import check_new_folder, new_folder
+from mpvaa_jax.errors import warn
+from mpvaa_jax.files import PathLike
+from mpvaa_jax.prediction.asking import read_asked, requests
+from mpvaa_jax.prediction.folder import PREDICTOR_FILE, Description, PredictorFolder
+from mpvaa_jax.prediction.head import Head
+from mpvaa_jax.records import Cohort
+from mpvaa_jax.records.tables.table import TableLike
+
+FROM_HISTORY = "predicted_from_history"
+"""The column that is false where a row got the base rate."""
+
+
+def hash_fitted(patient_ids: Iterable[str]) -> UInt64[np.ndarray, " patients"]:
+    """Hashes ids as a predictor stores them.
+
+    Args:
+        patient_ids: The ids.
+
+    Returns:
+        Their hashes, [patients].
+    """
+    return hash_ids(patient_ids, "fitted")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Predictor:
+    """A model with a calibrated head for one label. Get one from `mpvaa.fit` or `mpvaa.restore_predictor`.
+
+    Attributes:
+        model: Its own model, which is fine-tuned if the predictor is.
+        head: Its `kind` of label, and the `weights` and `bias` that turn a patient vector into calibrated scores.
+        fitted: A hash of the id of each patient that it or its model learned from, or was chosen on, [patients].
+        description: What predictor.json says, such as the `base_rate` and the metrics on `test` patients.
+        path: The folder that it came from, if there is one.
+    """
+
+    model: Model
+    head: Head
+    fitted: UInt64[np.ndarray, " patients"]
+    description: Description
+    path: str | None = None
+
+    @classmethod
+    def restore(cls, path: PathLike) -> "Predictor":
+        """Opens a predictor's folder.
+
+        Args:
+            path: The folder.
+
+        Returns:
+            The predictor.
+
+        Raises:
+            InputError: The folder holds no finished predictor, is from a newer release, or is damaged.
+            OSError: The storage failed.
+        """
+        folder = PredictorFolder(path)
+        return cls(*folder.read(), str(folder.path))
+
+    def __repr__(self) -> str:
+        network = "fine-tuned" if self.description.finetuning else "frozen"
+        return f"Predictor({self.head.kind.name}, {network}, {self.description.cases['train']:,} training cases)"
+
+    def save(self, out: PathLike) -> "Predictor":
+        """Writes the predictor, with its model, as a folder that `restore_predictor` opens.
+
+        Args:
+            out: A new or empty folder, which may be in a bucket.
+
+        Returns:
+            The predictor, with that folder as its `path`.
+
+        Raises:
+            InputError: The folder is not empty or cannot be written.
+        """
+        target = check_new_folder(out)
+        with new_folder(target, last=PREDICTOR_FILE) as folder:
+            PredictorFolder(folder).write(self.model, self.head, self.fitted, self.description)
+        return dataclasses.replace(self, path=str(target))
+
+    def was_fitted_on(self, patient_ids: Iterable[str]) -> Bool[np.ndarray, " patients"]:
+        """Says whom the predictor or its model learned from, or was chosen on. It goes by the id alone.
+
+        Args:
+            patient_ids: The ids.
+
+        Returns:
+            The answers, [patients].
+        """
+        return np.isin(hash_fitted(patient_ids), self.fitted)
+
+    def expected(
+        self, histories: Iterable[Request], rows: int
+    ) -> tuple[Float[np.ndarray, "rows predictions"], Bool[np.ndarray, " rows"]]:
+        """Does the work of `predict`, for histories that are already cut.
+
+        Args:
+            histories: The histories, whose `places` say which rows they are.
+            rows: How many rows there are, with those that have no history.
+
+        Returns:
+            The predictions, [rows, predictions], and which of them come from a history, [rows].
+        """
+        expected = np.tile(np.array(self.description.base_rate), (rows, 1))
+        has_history = np.zeros(rows, bool)
+        for places, _, vectors in self.model.pieces_of(histories):
+            is_read = vectors.any(axis=1)
+            expected[places[is_read]] = self.head.kind.expected(self.head.scores(vectors[is_read]))
+            has_history[places[is_read]] = True
+        if not has_history.all():
+            warn(
+                f"{(~has_history).sum():,} of {rows:,} rows have no history, and get the base rate: the records lack "
+                "the id, or the model can read nothing by that time."
+            )
+        return expected, has_history
+
+    def predict(self, cohort: Cohort, at: TableLike = "patients") -> pd.DataFrame:
+        """Predicts the label. It streams a store, and uses all local devices.
+
+        Args:
+            cohort: The records.
+            at: Where the histories end: "patients", "visits", or a table of `patient_id` with `time` or `visit_id`,
+                as a DataFrame or a file. A label file will do.
+
+        Returns:
+            One row for each row that is asked for, in that order. The key columns come first, under the names that
+            the table gave them, and then those that start with `predicted_`. A row with no history gets the base
+            rate, and false in `predicted_from_history`.
+
+        Raises:
+            InputError: `at` cannot be read, or none of its ids is in the cohort.
+        """
+        moments, keys = read_asked(cohort, at)
+        expected, has_history = self.expected(requests(self.model, cohort, moments), len(moments))
+        predictions = pd.DataFrame(self.head.kind.columns(expected) | {FROM_HISTORY: has_history})
+        return pd.concat([keys, predictions], axis=1)

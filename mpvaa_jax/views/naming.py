@@ -1,0 +1,44 @@
+"""Puts the keys of events into words. `Stream` describes the keys."""
+
+from collections.abc import Mapping
+
+from mpvaa_jax.views.stream import VISIT_START
+
+_FIXED_NAMES = {
+    VISIT_START: "start of the visit",
+    "visit//end": "end of the visit",
+    "visit//days": "length of stay in days",
+    "patient//age": "age",
+    "patient//weight_kg": "weight in kg",
+    "patient//height_cm": "height in cm",
+    "patient//F": "female",
+    "patient//M": "male",
+}
+
+
+def event_name(key: str, names: Mapping[str, str]) -> str:
+    """Names a kind of event.
+
+    Args:
+        key: Its key.
+        names: A cohort's names.
+
+    Returns:
+        The name, or the bare code if it has none.
+
+    Examples:
+        >>> event_name("lab//50983", {"lab/50983": "Sodium"}), event_name("patient//F", {})
+        ('Sodium', 'female')
+    """
+    kind, _, code = key.split("/", 2)
+    if key in _FIXED_NAMES:
+        return _FIXED_NAMES[key]
+    if kind == "visit":
+        return f"type of visit: {code}"
+    if kind == "note":
+        return f"in a note: {code.removeprefix('concept:')}"
+    if kind == "lab":
+        item, _, words = code.partition("=text:")
+        name = names.get(f"lab/{item}", item)
+        return f"{name}: {words}" if words else name
+    return names.get(key) or code
