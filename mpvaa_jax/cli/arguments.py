@@ -170,6 +170,7 @@ def _synth_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("folder", metavar="DIR")
     command.add_argument("--patients", type=int, default=1000, help="default: 1000; the paper has 7499")
     command.add_argument("--seed", type=int, default=0)
+    command.add_argument("--subtypes", type=int, metavar="N", help="give each patient exactly one of N conditions")
 
 
 def _similar_flags(command: argparse.ArgumentParser) -> None:

@@ -237,7 +237,7 @@ def synth(args: argparse.Namespace) -> None:
     Raises:
         InputError: A number is out of range, or a user's file would be overwritten.
     """
-    write_synthetic(Path(args.folder), args.patients, args.seed)
+    write_synthetic(Path(args.folder), args.patients, args.seed, args.subtypes)
     print(f"Wrote {args.patients:,} synthetic patients to {args.folder}, as MIMIC-III tables")
 
 

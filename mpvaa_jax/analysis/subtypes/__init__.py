@@ -1,6 +1,7 @@
 """Subtypes of patients. `finding.py` is the place to start.
 
-`partitions.py` divides the vectors and measures each division, against the records of `shuffling.py` among others.
+`places.py` takes the amount of each record out of its vector, with the help of the records of `shuffling.py`.
+`partitions.py` divides the patients and measures each division against chance.
 `traits.py` says what sets each cluster apart, and `page.py` writes the files.
 """
 

@@ -10,7 +10,8 @@ from sklearn.exceptions import ConvergenceWarning
 
 from mpvaa_jax.analysis.histories import at_for
 from mpvaa_jax.analysis.subtypes.page import check_outputs, write_outputs
-from mpvaa_jax.analysis.subtypes.partitions import STABLE_OVERLAP, Division, divide, leading_components, nearest_centre
+from mpvaa_jax.analysis.subtypes.partitions import STABLE_OVERLAP, Division, divide, nearest_centre
+from mpvaa_jax.analysis.subtypes.places import Points, amount_of_record, place
 from mpvaa_jax.analysis.subtypes.shuffling import shuffled_records
 from mpvaa_jax.analysis.subtypes.traits import OUTCOME_COLUMNS, find_traits, headline, outcomes_by_cluster
 from mpvaa_jax.embedding import Batches, Model
@@ -26,6 +27,7 @@ from mpvaa_jax.views.timeline import encode
 _MOST_CLUSTERS = 10
 """The most that are tried if the user gives no number."""
 _PATIENTS_A_CLUSTER = 10
+_SHUFFLES = 4
 _MOST_FITTED = 5000
 """The clusters are found in a sample of this many patients, and every patient then goes to the nearest."""
 
@@ -88,9 +90,27 @@ def _counts_to_try(k: int | None, vectors: np.ndarray) -> list[int]:
     return [k] if k else list(range(2, min(most, _MOST_CLUSTERS) + 1))
 
 
+def _places(model: Model, batches: Batches, vectors: np.ndarray, seed: int) -> tuple[Points, Points]:
+    """Places the patients, and places a shuffle of their records in the same way, to stand for chance."""
+
+    def shuffled_vectors(number: int) -> np.ndarray:
+        records = shuffled_records(batches.timeline.cohort, np.random.default_rng([seed, number]))
+        return model.vectors(model.batches_at(encode(records, model.vocabulary, model.config.views), batches.cuts))
+
+    mean = np.zeros_like(vectors)
+    for number in range(_SHUFFLES):
+        mean += shuffled_vectors(number) / _SHUFFLES
+    amount = amount_of_record(mean)
+    return place(vectors, amount), place(shuffled_vectors(_SHUFFLES), amount)
+
+
 def _chosen(divisions: list[Division]) -> Division:
     """Picks the stable division that is best separated beyond chance, or if none is stable, the best of the others."""
-    return max(divisions, key=lambda division: (division.is_stable, division.lead))
+    stable = [division for division in divisions if division.is_stable]
+    if not stable:
+        return max(divisions, key=lambda division: division.lead)
+    # Cutting a true cluster in two hardly changes the lead, but its halves are not stable.
+    return max(stable, key=lambda division: division.lead * division.stability.min())
 
 
 def _verdict(division: Division, *, is_only: bool) -> str:
@@ -128,6 +148,8 @@ def cluster(
 ) -> Subtypes:
     """Finds subtypes of patients by k-means on their vectors, and says whether they are stable. It loads a store.
 
+    What the mere amount of a record explains is first taken out of the vectors, as docs/subtypes.md describes.
+
     Args:
         model: A trained model.
         cohort: The records.
@@ -158,14 +180,12 @@ def cluster(
     sample = np.random.default_rng(seed).permutation(len(vectors))[:_MOST_FITTED]
     counts = _counts_to_try(k, vectors[sample])
 
-    reporter().say("Embedding shuffled records, to see how clustered they look by chance.")
-    shuffled = encode(shuffled_records(cohort, seed), model.vocabulary, model.config.views)
-    shuffled_vectors = model.vectors(model.batches_at(shuffled, batches.cuts[sample]))
-    points = leading_components(vectors)
+    reporter().say(f"Embedding {_SHUFFLES + 1} shuffles of the records, to see what their amount and chance explain.")
+    points, by_chance = _places(model, batches, vectors, seed)
     reporter().say(f"Clustering {len(sample):,} patients, and resampling them.")
     # A resample may have fewer distinct patients than there are clusters, which its overlaps then show.
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        divisions = divide(points[sample], leading_components(shuffled_vectors), counts, seed)
+        divisions = divide(points[sample], by_chance[sample], counts, seed)
     division = _chosen(divisions)
 
     assigned = pd.Series(nearest_centre(points, division.centres) + 1, batches.ids, name="cluster")

@@ -10,16 +10,14 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 from sklearn.cluster import KMeans
-from sklearn.decomposition import PCA
 from sklearn.metrics import silhouette_score
 
-Points = Float[np.ndarray, "patients components"]
+from mpvaa_jax.analysis.subtypes.places import Points
 
 STABLE_OVERLAP = 0.75
 """A cluster is stable if resampling finds it again with this mean Jaccard overlap (Hennig 2007)."""
-LEAST_LEAD = 0.02
+LEAST_LEAD = 0.03
 """By how much a division's silhouette must pass those of chance."""
-_COMPONENTS = 16
 _RESAMPLES = 20
 _GAUSSIAN_CLOUDS = 3
 _STARTS = 5
@@ -50,19 +48,6 @@ class Division(NamedTuple):
     def is_stable(self) -> bool:
         """Whether the clusters are stable on average, and better separated than chance."""
         return bool(self.stability.mean() >= STABLE_OVERLAP and self.lead >= LEAST_LEAD)
-
-
-def leading_components(vectors: Float[np.ndarray, "patients width"]) -> Points:
-    """Places patients on the leading principal components of their vectors' directions.
-
-    Args:
-        vectors: The vectors, none of which is zero, [patients, width].
-
-    Returns:
-        Up to 16 components, [patients, components].
-    """
-    directions = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
-    return PCA(min(_COMPONENTS, *vectors.shape), random_state=0).fit_transform(directions.astype(float))
 
 
 def nearest_centre(points: Points, centres: Float[np.ndarray, "clusters components"]) -> Int[np.ndarray, " patients"]:
@@ -116,7 +101,7 @@ def divide(points: Points, shuffled: Points, counts: Sequence[int], seed: int) -
     """Divides patients into each of several numbers of clusters.
 
     Args:
-        points: Their places, in a random order, [patients, components].
+        points: Their places, at length 1 and in a random order, [patients, components].
         shuffled: The places that their shuffled records have, [patients, components].
         counts: The numbers of clusters to try.
         seed: The seed of k-means and of the resampling.
@@ -125,7 +110,8 @@ def divide(points: Points, shuffled: Points, counts: Sequence[int], seed: int) -
         A division for each number.
     """
     rng = np.random.default_rng(seed)
-    gaussians = [rng.normal(scale=points.std(axis=0), size=points.shape) for _ in range(_GAUSSIAN_CLOUDS)]
+    gaussians = rng.normal(scale=points.std(axis=0), size=(_GAUSSIAN_CLOUDS, *points.shape))
+    gaussians /= np.linalg.norm(gaussians, axis=2, keepdims=True)
     resamples = rng.integers(len(points), size=(_RESAMPLES, len(points)))
     divisions = []
     for clusters in counts:

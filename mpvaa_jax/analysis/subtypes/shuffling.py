@@ -1,4 +1,4 @@
-"""Records in which nothing goes with anything else, to show how clustered vectors look when there are no subtypes."""
+"""Records in which nothing goes with anything else, to show what vectors look like when there are no subtypes."""
 
 import dataclasses
 
@@ -21,19 +21,18 @@ def _kinds(keys: pd.Series) -> np.ndarray:
     return kind[keys.array.codes]
 
 
-def shuffled_records(cohort: Cohort, seed: int) -> Cohort:
+def shuffled_records(cohort: Cohort, rng: np.random.Generator) -> Cohort:
     """Deals every code, lab result, note and other event to a random place of its kind.
 
     Each patient keeps their demographics, their visits, and the number and the times of their events.
 
     Args:
         cohort: The records, in memory.
-        seed: The seed of the deal.
+        rng: The source of randomness.
 
     Returns:
         The shuffled records.
     """
-    rng = np.random.default_rng(seed)
     return dataclasses.replace(
         cohort,
         codes=_dealt(cohort.codes, ["code"], _kinds(cohort.codes.code), rng),

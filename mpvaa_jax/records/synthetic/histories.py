@@ -80,12 +80,13 @@ def to_timestamps(seconds: Float[np.ndarray, " times"] | pd.Series) -> np.ndarra
     return timestamps(np.round(np.asarray(seconds))).astype("datetime64[s]")
 
 
-def draw_histories(patients: int, rng: np.random.Generator) -> tuple[Visits, pd.DataFrame]:
+def draw_histories(patients: int, rng: np.random.Generator, subtypes: int | None = None) -> tuple[Visits, pd.DataFrame]:
     """Draws patients and their visits.
 
     Args:
         patients: How many patients to draw.
         rng: The source of randomness.
+        subtypes: If given, patient number n has only condition n modulo this, at every visit.
 
     Returns:
         The visits, and the PATIENTS table.
@@ -96,6 +97,9 @@ def draw_histories(patients: int, rng: np.random.Generator) -> tuple[Visits, pd.
     first_visit = offsets(visit_counts)[:-1]
     first_age = np.clip(rng.normal(63, 16, patients), 18, 88)
     active, looming = _draw_conditions(visit_counts, first_age, rng)
+    if subtypes:
+        active = np.eye(len(CONDITIONS), dtype=bool)[patient % subtypes]
+        looming = active
 
     stay = rng.lognormal(1.7, 0.6, len(patient)) * DAY
     # The more conditions a patient has, the sooner they return.

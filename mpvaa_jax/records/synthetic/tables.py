@@ -46,16 +46,19 @@ _STRAY_SYMPTOM_CHANCE = 0.05
 """That it reports the symptom of any other."""
 
 
-def check_size(patients: int, seed: int) -> None:
+def check_size(patients: int, seed: int, subtypes: int | None = None) -> None:
     """Checks that a synthetic cohort can be drawn.
 
     Args:
         patients: The number of patients.
         seed: The seed.
+        subtypes: How many subtypes to plant, if any.
 
     Raises:
-        InputError: The number is not from 1 to `MOST_PATIENTS`, or the seed is negative.
+        InputError: A number is out of range, or the seed is negative.
     """
+    if subtypes is not None and not 1 <= subtypes <= len(CONDITIONS):
+        raise InputError(f"A synthetic cohort can have from 1 to {len(CONDITIONS)} subtypes, not {subtypes}.")
     if not 1 <= patients <= MOST_PATIENTS or seed < 0:
         raise InputError(
             f"A synthetic cohort needs from 1 to {MOST_PATIENTS:,} patients and a seed of 0 or more, "
@@ -63,26 +66,28 @@ def check_size(patients: int, seed: int) -> None:
         )
 
 
-def synthetic_tables(patients: int, seed: int) -> dict[str, pd.DataFrame]:
+def synthetic_tables(patients: int, seed: int, subtypes: int | None = None) -> dict[str, pd.DataFrame]:
     """Draws a synthetic cohort.
 
     Args:
         patients: The number of patients.
         seed: The seed. The same arguments give the same tables.
+        subtypes: If given, the patients take turns at having exactly one of this many conditions. Otherwise each has
+            any number of the 12, independently.
 
     Returns:
         The tables, under MIMIC-III's names.
 
     Raises:
-        InputError: The number is not from 1 to `MOST_PATIENTS`, or the seed is negative.
+        InputError: A number is out of range, or the seed is negative.
 
     Examples:
         >>> synthetic_tables(3, seed=0)["PATIENTS"].SUBJECT_ID.tolist()
         [10000, 10001, 10002]
     """
-    check_size(patients, seed)
+    check_size(patients, seed, subtypes)
     rng = np.random.default_rng(seed)
-    visits, people = draw_histories(patients, rng)
+    visits, people = draw_histories(patients, rng, subtypes)
     tables = {"PATIENTS": people, "ADMISSIONS": _admissions(visits)}
 
     severity = rng.lognormal(-0.06, 0.45, len(visits))  # It scales a visit's number of codes.

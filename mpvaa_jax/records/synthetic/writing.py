@@ -13,24 +13,25 @@ from mpvaa_jax.records.synthetic.tables import check_size, synthetic_tables
 _MARKER_TEXT = "Synthetic records, of no real person: {patients} patients, seed {seed}.\n"
 
 
-def write_synthetic(folder: Path, patients: int, seed: int) -> None:
+def write_synthetic(folder: Path, patients: int, seed: int, subtypes: int | None = None) -> None:
     """Draws a synthetic cohort and writes it, with a file that marks it as synthetic.
 
     Args:
         folder: A new or empty folder, or one with an earlier synthetic cohort that nobody has edited.
         patients: The number of patients.
         seed: The seed.
+        subtypes: How many subtypes to plant, if any, as for `synthetic_tables`.
 
     Raises:
-        InputError: The number or the seed is out of range, or the folder holds other files or cannot be written.
+        InputError: A number or the seed is out of range, or the folder holds other files or cannot be written.
     """
-    check_size(patients, seed)
+    check_size(patients, seed, subtypes)
     is_marked = (folder / SYNTHETIC_MARKER).exists()
     if not is_marked and _is_occupied(folder):
         raise InputError(f"{folder} is not empty, and holds no synthetic cohort to replace. Choose a new folder.")
     output = OutputFolder(epath.Path(folder), _written_without_a_ledger)
     output.check(_file_names())
-    tables = synthetic_tables(patients, seed)
+    tables = synthetic_tables(patients, seed, subtypes)
     output.write(SYNTHETIC_MARKER, _MARKER_TEXT.format(patients=patients, seed=seed))
     for name, table in tables.items():
         output.write(f"{name}.csv", table.to_csv(index=False))

@@ -1,0 +1,47 @@
+"""Places patients by what their records hold, and not by how much they hold.
+
+The leading components of patient vectors follow the number of visits and events, and k-means would divide by that.
+A shuffled record has the same amount and other contents, so its vector shows which part to take out.
+"""
+
+import numpy as np
+from jaxtyping import Float
+from sklearn.decomposition import PCA
+
+Points = Float[np.ndarray, "patients components"]
+
+_COMPONENTS = 16
+_AMOUNT_COMPONENTS = 3
+
+
+def _leading(vectors: Float[np.ndarray, "patients width"], most: int) -> Points:
+    with np.errstate(invalid="ignore"):  # Vectors that are all alike have no variance to share out.
+        return PCA(min(most, *vectors.shape), random_state=0).fit_transform(vectors.astype(float))
+
+
+def amount_of_record(shuffled: Float[np.ndarray, "patients width"]) -> Float[np.ndarray, "patients amounts"]:
+    """Describes each patient by what shuffling leaves: chiefly how many visits and events they have.
+
+    Args:
+        shuffled: The mean vector of several shuffles of each patient's record, [patients, width].
+
+    Returns:
+        A constant, and the leading principal components of those vectors, [patients, amounts].
+    """
+    return np.column_stack([np.ones(len(shuffled)), _leading(shuffled, _AMOUNT_COMPONENTS)])
+
+
+def place(vectors: Float[np.ndarray, "patients width"], amount: Float[np.ndarray, "patients amounts"]) -> Points:
+    """Finds the direction in which each patient differs from others with as much record.
+
+    Args:
+        vectors: The patients' vectors, [patients, width].
+        amount: What `amount_of_record` gave, [patients, amounts].
+
+    Returns:
+        Up to 16 principal components of what `amount` does not explain, at length 1, [patients, components].
+    """
+    weights, *_ = np.linalg.lstsq(amount, vectors)
+    points = _leading(vectors - amount @ weights, _COMPONENTS)
+    lengths = np.linalg.norm(points, axis=1, keepdims=True)
+    return points / np.maximum(lengths, np.finfo(float).tiny)
