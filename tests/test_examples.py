@@ -5,6 +5,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import tarfile
 import types
 import zipfile
 from pathlib import Path
@@ -15,6 +16,8 @@ import optax
 import pandas as pd
 import pytest
 from helpers import ROOT, TINY, python
+from scipy.special import expit
+from sklearn.metrics import roc_auc_score
 
 import mpvaa_jax as mpvaa
 
@@ -83,9 +86,17 @@ def test_diabetes130(data, tmp_path):
     assert (tmp_path / "labs.csv").read_text() == "mine"
 
 
-PAGES = [
-    page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] if "```python" in page.read_text()
-]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
+MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [page for page in MANUAL if "```python" in page.read_text() and page != TUTORIAL]
+
+
+def run_snippets(page):
+    """Runs a page's Python, with the small config in place of the one that it names."""
+    names = {}
+    for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(snippet.replace('"default"', repr(str(TINY))), names)
+    return names
 
 
 def check_readme(model, vectors, **others):
@@ -122,20 +133,39 @@ CHECKS = {"README.md": check_readme, "evaluation.md": check_evaluation, "python.
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_snippets_of_a_page_give_what_it_says(page, model, folder, tmp_path, monkeypatch):
-    """On small records, and with the small config in place of the one that a snippet names."""
     shutil.copytree(folder, tmp_path / "data" / "records")
     shutil.copytree(model.path, tmp_path / "runs" / "first")
     monkeypatch.chdir(tmp_path)
-    names = {}
-    for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(snippet.replace('"default"', repr(str(TINY))), names)
-    CHECKS[page.name](**names)
+    CHECKS[page.name](**run_snippets(page))
+
+
+def test_the_tutorial_goes_from_the_publishers_files_to_subtypes(data, tmp_path, monkeypatch):
+    source = tmp_path / "physionet-2012"
+    with tarfile.open(data / "physionet-2012" / "set-a.tar.gz") as archive:
+        records = [member for member in archive if member.name.endswith(".txt")]
+        archive.extractall(source, sorted(records, key=lambda member: member.name)[:600], filter="data")
+    outcomes = (data / "physionet-2012" / "Outcomes-a.txt").read_text().splitlines(keepends=True)
+    (source / "Outcomes-a.txt").write_text("".join(outcomes[:601]))
+    (tmp_path / "examples").symlink_to(EXAMPLES)
+    monkeypatch.chdir(tmp_path)
+    (commands,) = re.findall(r"```sh\n(.*?)```", TUTORIAL.read_text(), re.DOTALL)
+    for program, *arguments in map(str.split, commands.splitlines()):
+        python(*(["-m", "mpvaa_jax"] if program == "mpvaa" else []), *arguments)
+
+    page = types.SimpleNamespace(**run_snippets(TUTORIAL))
+    chance = page.predictions.predicted_boolean_probability
+    assert len(page.vectors) == len(page.subtypes.assignments) == 600
+    assert roc_auc_score(page.unseen.label, chance) == pytest.approx(page.predictor.description.test["auroc"]["value"])
+    assert expit(page.found.baseline + page.found.events.contribution.sum()) == pytest.approx(chance.max(), abs=1e-3)
+    assert page.found.prediction in Path("riskiest.html").read_text()
+    assert (page.subtypes.outcomes.value * page.subtypes.outcomes.cases).sum() == pytest.approx(page.labels.label.sum())
+    assert page.subtypes.verdict in Path("subtypes/clusters.html").read_text()
 
 
 def test_the_docs_name_every_config_key_and_link_only_to_what_exists():
     text = (ROOT / "docs" / "configuration.md").read_text()
     assert [key for key in mpvaa.Config().flat() if f"`{key}`" not in text] == []
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in MANUAL:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), (page.name, target)
 
