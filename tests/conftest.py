@@ -30,7 +30,17 @@ from helpers import TINY, TINY_SKETCH, frames_of, write_frames  # noqa: E402
 
 import mpvaa_jax as mpvaa  # noqa: E402
 
-SLOW_FILES = ("baselines", "cache", "devices", "evaluation", "examples", "prediction", "preemption", "store", "training")
+SLOW_FILES = (
+    "baselines",
+    "cache",
+    "devices",
+    "evaluation",
+    "examples",
+    "prediction",
+    "preemption",
+    "store",
+    "training",
+)
 SLOW_FIXTURES = {"model", "sketch", "either", "data"}
 
 

@@ -47,7 +47,12 @@ KINDS = {
     "amounts": ({"label": [0.5, -2]}, "regression", (), [[0.5], [-2]]),
     "bars": ({"label": ["b|a", "b", None]}, "multilabel", ("a", "b"), [[1, 1], [0, 1], [0, 0]]),
     "lists": ({"label": [["b", "a"], ["b"], []]}, "multilabel", ("a", "b"), [[1, 1], [0, 1], [0, 0]]),
-    "columns": ({"label_x": [1, 0, None], "label_y": [1, 1, None]}, "multilabel", ("x", "y"), [[1, 1], [0, 1], [NAN] * 2]),
+    "columns": (
+        {"label_x": [1, 0, None], "label_y": [1, 1, None]},
+        "multilabel",
+        ("x", "y"),
+        [[1, 1], [0, 1], [NAN] * 2],
+    ),
     "durations": ({"duration": [3.5, 0, None], "event": [1, 0, None]}, "survival", (), [[3.5, 1], [0, 0], [NAN] * 2]),
 }
 

@@ -169,7 +169,7 @@ def test_fit_overwrites_nothing_and_leaves_nothing_after_a_mistake(predictor, mo
     labels = labels_of(frames, "binary")
     with pytest.raises(mpvaa.InputError, match="not empty"):
         mpvaa.fit(model, cohort, labels, plant(tmp_path / "mine", "notes.txt"))
-    with pytest.raises(mpvaa.InputError, match="too few.*0 positive"):
+    with pytest.raises(mpvaa.InputError, match=r"too few.*0 positive"):
         mpvaa.fit(model, cohort, labels.assign(label=0), tmp_path / "none")
     assert not (tmp_path / "none").exists()
 

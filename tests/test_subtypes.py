@@ -117,7 +117,12 @@ def test_histories_can_end_early_and_those_without_one_are_counted(model, cohort
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"k": 1}, "from 2"), ({"k": 31}, "too few for 31"), ({"at": "visits"}, "one row for each"), ({"seed": -1}, "seed")],
+    [
+        ({"k": 1}, "from 2"),
+        ({"k": 31}, "too few for 31"),
+        ({"at": "visits"}, "one row for each"),
+        ({"seed": -1}, "seed"),
+    ],
 )
 def test_mistakes_are_named(model, cohort, options, message):
     with pytest.raises(mpvaa.InputError, match=message):
