@@ -264,7 +264,7 @@ def test_an_export_to_a_bucket_arrives_there(model, tmp_path, monkeypatch):
         "mpvaa_jax.runs.folder.epath",
         types.SimpleNamespace(Path=lambda path: path_of(str(path).replace("made-up:/", str(bucket)))),
     )
-    monkeypatch.setattr("mpvaa_jax.embedding.export.in_bucket", is_bucket)
+    monkeypatch.setattr("mpvaa_jax.embedding.saving.in_bucket", is_bucket)
     monkeypatch.setattr(os, "replace", functools.partial(refuse_folders, os.replace, bucket))
     monkeypatch.chdir(tmp_path)
     mpvaa.export(model, "made-up://models/first")
