@@ -19,7 +19,7 @@ POINTS = {
     "saving": (ocp.StandardCheckpointHandler, "finalize"),
     "pruning": (Series, "_remove"),
     "after the best": (Journal, "checkpoint"),
-    "embedding": (Model, "vectors"),
+    "embedding": (Model, "pieces"),
 }
 
 if __name__ == "__main__":
