@@ -402,10 +402,10 @@ def count_readmission_cases(admissions_file, parts):
 
 
 def count_next_visit_cases(admissions_file, parts):
-    """Counts the admissions that another follows, unless that one began by their discharge."""
+    """Counts the admissions that another follows, unless that one began before their discharge."""
     stays = pd.read_csv(admissions_file, dtype=str).sort_values("admittime")
     following = pd.to_datetime(stays.groupby("subject_id").admittime.shift(-1))
-    had_begun = following <= pd.to_datetime(stays.dischtime)
+    had_begun = following < pd.to_datetime(stays.dischtime)
     return dict(stays.subject_id[following.notna() & ~had_begun].map(parts).value_counts())
 
 

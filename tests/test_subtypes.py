@@ -69,7 +69,8 @@ def test_records_of_noise_have_no_stable_clusters(model, frames):
 @pytest.mark.parametrize("seed", range(3))
 def test_one_long_cloud_is_cut_in_the_same_place_each_time_and_is_still_no_subtype(seed):
     clouds = np.random.default_rng(seed).normal(size=(2, 400, 4)) * [4, 1, 1, 1]
-    (division,) = divide(*clouds / np.linalg.norm(clouds, axis=2, keepdims=True), [2], seed)
+    points, *shuffles = clouds / np.linalg.norm(clouds, axis=2, keepdims=True)
+    (division,) = divide(points, shuffles, [2], seed)
     assert division.stability.min() > 0.9
     assert not division.is_stable
 

@@ -27,7 +27,7 @@ from mpvaa_jax.views.timeline import encode
 _MOST_CLUSTERS = 10
 """The most that are tried if the user gives no number."""
 _PATIENTS_A_CLUSTER = 10
-_SHUFFLES = 4
+_SHUFFLES = 5
 _MOST_FITTED = 5000
 """The clusters are found in a sample of this many patients, and every patient then goes to the nearest."""
 
@@ -90,18 +90,23 @@ def _counts_to_try(k: int | None, vectors: np.ndarray) -> list[int]:
     return [k] if k else list(range(2, min(most, _MOST_CLUSTERS) + 1))
 
 
-def _places(model: Model, batches: Batches, vectors: np.ndarray, seed: int) -> tuple[Points, Points]:
-    """Places the patients, and places a shuffle of their records in the same way, to stand for chance."""
-
-    def shuffled_vectors(number: int) -> np.ndarray:
-        records = shuffled_records(batches.timeline.cohort, np.random.default_rng([seed, number]))
-        return model.vectors(model.batches_at(encode(records, model.vocabulary, model.config.views), batches.cuts))
-
-    mean = np.zeros_like(vectors)
+def _places(
+    model: Model, batches: Batches, vectors: np.ndarray, sample: np.ndarray, seed: int
+) -> tuple[Points, list[Points]]:
+    """Places the patients, and places each shuffle of the sample's records in the same way, to stand for chance."""
+    total = np.zeros_like(vectors)
+    sampled = []
     for number in range(_SHUFFLES):
-        mean += shuffled_vectors(number) / _SHUFFLES
-    amount = amount_of_record(mean)
-    return place(vectors, amount), place(shuffled_vectors(_SHUFFLES), amount)
+        records = shuffled_records(batches.timeline.cohort, np.random.default_rng([seed, number]))
+        timeline = encode(records, model.vocabulary, model.config.views)
+        shuffled = model.vectors(model.batches_at(timeline, batches.cuts))
+        total += shuffled
+        sampled.append(shuffled[sample])
+    by_chance = []
+    for shuffled in sampled:
+        mean_of_others = (total[sample] - shuffled) / (_SHUFFLES - 1)
+        by_chance.append(place(shuffled, amount_of_record(mean_of_others)))
+    return place(vectors, amount_of_record(total / _SHUFFLES)), by_chance
 
 
 def _chosen(divisions: list[Division]) -> Division:
@@ -180,12 +185,12 @@ def cluster(
     sample = np.random.default_rng(seed).permutation(len(vectors))[:_MOST_FITTED]
     counts = _counts_to_try(k, vectors[sample])
 
-    reporter().say(f"Embedding {_SHUFFLES + 1} shuffles of the records, to see what their amount and chance explain.")
-    points, by_chance = _places(model, batches, vectors, seed)
+    reporter().say(f"Embedding {_SHUFFLES} shuffles of the records, to see what their amount and chance explain.")
+    points, by_chance = _places(model, batches, vectors, sample, seed)
     reporter().say(f"Clustering {len(sample):,} patients, and resampling them.")
     # A resample may have fewer distinct patients than there are clusters, which its overlaps then show.
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        divisions = divide(points[sample], by_chance[sample], counts, seed)
+        divisions = divide(points[sample], by_chance, counts, seed)
     division = _chosen(divisions)
 
     assigned = pd.Series(nearest_centre(points, division.centres) + 1, batches.ids, name="cluster")

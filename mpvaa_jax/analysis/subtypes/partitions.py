@@ -97,12 +97,12 @@ def best_overlaps(
     return (both / either.clip(1)).max(axis=1)
 
 
-def divide(points: Points, shuffled: Points, counts: Sequence[int], seed: int) -> list[Division]:
+def divide(points: Points, shuffles: Sequence[Points], counts: Sequence[int], seed: int) -> list[Division]:
     """Divides patients into each of several numbers of clusters.
 
     Args:
         points: Their places, at length 1 and in a random order, [patients, components].
-        shuffled: The places that their shuffled records have, [patients, components].
+        shuffles: The places that they have in each of several shuffles of their records, each [patients, components].
         counts: The numbers of clusters to try.
         seed: The seed of k-means and of the resampling.
 
@@ -119,6 +119,6 @@ def divide(points: Points, shuffled: Points, counts: Sequence[int], seed: int) -
         cluster = nearest_centre(points, centres)
         again = [_centres(points[drawn], clusters, seed + 1 + number) for number, drawn in enumerate(resamples)]
         overlaps = [best_overlaps(cluster, nearest_centre(points, others), clusters) for others in again]
-        by_chance = [_silhouette(cloud, _centres(cloud, clusters, seed)) for cloud in (shuffled, *gaussians)]
+        by_chance = [_silhouette(cloud, _centres(cloud, clusters, seed)) for cloud in (*shuffles, *gaussians)]
         divisions.append(Division(centres, np.mean(overlaps, axis=0), _silhouette(points, centres), max(by_chance)))
     return divisions
