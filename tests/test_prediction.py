@@ -237,16 +237,16 @@ def test_a_changed_model_is_saved_with_its_split(model, cohort, tmp_path):
     assert not (tmp_path / "broken").exists()
 
 
-def heavy(frames):
-    """A label that the small model's frozen vector hardly holds."""
-    visits = frames["visits"]
-    return visits[["visit_id"]].assign(label=visits.weight_kg.between(60, 90))
+def first_member(frames):
+    """Whether a visit has the first code of any family, which the small model's frozen vector hardly holds."""
+    codes, visits = frames["codes"], frames["visits"]
+    return visits[["visit_id"]].assign(label=visits.visit_id.isin(codes.visit_id[codes.code.str.fullmatch(".001")]))
 
 
 def test_fine_tuning_learns_resumes_exactly_and_keeps_its_best_step(model, cohort, frames, tmp_path, monkeypatch):
     options = QUICK | {"epochs": 4, "learning_rate": 0.02, "average": 0.5}
-    whole = mpvaa.fit(model, cohort, heavy(frames), finetune=True, **options)
-    frozen = mpvaa.fit(model, cohort, heavy(frames))
+    whole = mpvaa.fit(model, cohort, first_member(frames), finetune=True, **options)
+    frozen = mpvaa.fit(model, cohort, first_member(frames))
     assert whole.description.test["auroc"]["value"] > frozen.description.test["auroc"]["value"] + 0.05
     best = min(whole.description.finetuning, key=lambda check: check["validation_loss"])
     assert whole.description.kept_step == best["step"] > 0
@@ -261,10 +261,10 @@ def test_fine_tuning_learns_resumes_exactly_and_keeps_its_best_step(model, cohor
 
     monkeypatch.setattr(Stepper, "step", step_and_signal)
     with pytest.raises(Interrupted, match="step 23, which is saved"):
-        mpvaa.fit(model, cohort, heavy(frames), tmp_path / "p", finetune=True, **options)
+        mpvaa.fit(model, cohort, first_member(frames), tmp_path / "p", finetune=True, **options)
     with pytest.raises(mpvaa.InputError, match="not finished"):
         mpvaa.restore_predictor(tmp_path / "p")
-    mpvaa.fit(model, cohort, heavy(frames), tmp_path / "p", finetune=True, **options)
+    mpvaa.fit(model, cohort, first_member(frames), tmp_path / "p", finetune=True, **options)
     resumed = mpvaa.restore_predictor(tmp_path / "p")
     assert taken == list(range(len(taken)))
     assert resumed.description == whole.description
@@ -273,7 +273,7 @@ def test_fine_tuning_learns_resumes_exactly_and_keeps_its_best_step(model, cohor
 
 
 def test_fine_tuning_stops_early_on_labels_that_cannot_be_learned(sketch, cohort, frames):
-    labels = heavy(frames).assign(label=lambda table: np.random.default_rng(0).permutation(table.label))
+    labels = first_member(frames).assign(label=lambda table: np.random.default_rng(0).permutation(table.label))
     found = mpvaa.fit(sketch, cohort, labels, finetune=True, **QUICK | {"epochs": 50, "patience": 2}).description
     assert found.finetuning[-1]["step"] == found.kept_step + 2 * QUICK["check_every"]
 
