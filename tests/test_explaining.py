@@ -65,7 +65,7 @@ def test_every_kind_of_predictor_is_explained_on_a_page(model, cohort, folder, f
     assert cli(*command, "--class", "nothing") == 2
 
 
-@pytest.mark.parametrize(("at", "message"), [("1999-01-01", "by then"), ("visits", "one row"), ("soon", "soon")])
+@pytest.mark.parametrize(("at", "message"), [("1999-01-01", "by that time"), ("visits", "one row"), ("soon", "soon")])
 def test_a_time_that_gives_no_single_history_is_refused(model, cohort, at, message):
     with pytest.raises(mpvaa.InputError, match=message):
         mpvaa.explain(model, cohort, PATIENT, at=at)

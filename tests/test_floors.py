@@ -109,7 +109,12 @@ def test_the_unfitted_floors_of_heart_failure(any_number_of_cases):
     scorer = Scorer(study, TASKS["heart_failure"](study))
 
     auroc = roc_auc_score(truth, share_so_far)
-    assert values_of(scorer.unfitted("history")) == pytest.approx(
+    history, frequency = (values_of(scorer.unfitted(floor)) for floor in ("history", "frequency"))
+    # Half of the validation cases are positive, so a constant is calibrated to 0.5.
+    assert (frequency["brier"], frequency["observed_to_expected"]) == pytest.approx((0.25, truth.mean() / 0.5))
+    for name in ("brier", "calibration_slope", "observed_to_expected"):
+        del history[name], frequency[name]
+    assert history == pytest.approx(
         {
             "auroc": auroc,
             "auprc": average_precision_score(truth, share_so_far),
@@ -120,7 +125,7 @@ def test_the_unfitted_floors_of_heart_failure(any_number_of_cases):
         }
     )
     # A constant cannot tell the validation cases apart, and the tie goes to calling every case positive.
-    assert values_of(scorer.unfitted("frequency")) == pytest.approx(
+    assert frequency == pytest.approx(
         {"auroc": 0.5, "auprc": truth.mean(), "accuracy": truth.mean(), "auroc@1": 0.5, "standardised_auroc@1": 0.5}
     )
 
@@ -230,8 +235,8 @@ def test_every_method_is_fitted_and_chosen_on_the_same_draws(monkeypatch):
         seen.extend([vectors[:, 0].tolist(), validation_vectors[:, 0].tolist()])
         return np.eye(2)
 
-    monkeypatch.setattr("mpvaa_jax.evaluation.labels.binary.logistic_probe", note_the_cases)
-    monkeypatch.setattr("mpvaa_jax.evaluation.labels.binary.boosted_probe", note_the_cases)
+    monkeypatch.setattr("mpvaa_jax.evaluation.kinds.binary.logistic_probe", note_the_cases)
+    monkeypatch.setattr("mpvaa_jax.evaluation.kinds.binary.boosted_probe", note_the_cases)
     monkeypatch.setattr("mpvaa_jax.evaluation.labels.binary.few_shot_weights", note_the_few_cases)
     scorer = every_fifth_is_positive(shots=[3, 21], draws=2)
     first, second = scorer.trial.draws[3]
@@ -241,7 +246,7 @@ def test_every_method_is_fitted_and_chosen_on_the_same_draws(monkeypatch):
         numbered = np.column_stack([np.arange(200), np.random.default_rng(seed).random(200)])
         score = scorer.vectors(numbered, boosted=boosted)
         assert seen == expected
-        assert list(score["metrics"]) == ["auroc", "auprc", "accuracy", "auroc@3", "standardised_auroc@3"]
+        assert [name for name in score["metrics"] if "@" in name] == ["auroc@3", "standardised_auroc@3"]
 
 
 def test_the_standardised_auroc_ignores_the_scale_of_columns():
