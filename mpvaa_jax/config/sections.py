@@ -374,7 +374,7 @@ class FitConfig:
     """How many steps lie between checks, or fewer if an epoch is shorter. Each check saves a checkpoint."""
     batch_size: Positive[int] = 64
     """How many cases a step has, over all devices."""
-    learning_rate: Positive[float] = 0.0003
+    learning_rate: Positive[float] = 0.001
     """The learning rate of the network and the head."""
     average: BelowOne = 0.98
     """The decay of a moving average of the weights, which is what is checked and kept. 0 keeps none."""

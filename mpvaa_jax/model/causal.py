@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from mpvaa_jax.model.accumulating import cumulative_max
 from mpvaa_jax.model.blocked import MASKED_SCORE
 from mpvaa_jax.model.inputs import AnyArray
 from mpvaa_jax.model.platforms import target_platform
@@ -213,7 +214,7 @@ def _running_max(x: Float[Array, "moments width"], earlier: Int[Array, "moments 
         return _running(lambda own, before: jnp.where(own >= before, own, before), x, earlier)
     fixed = jax.lax.stop_gradient(x)
     is_record = fixed >= _running(jnp.maximum, fixed, earlier)
-    holder = jax.lax.cummax(jnp.where(is_record, np.arange(len(x))[:, None], 0))
+    holder = cumulative_max(jnp.where(is_record, np.arange(len(x))[:, None], 0))
     return jnp.take_along_axis(x, holder, axis=0, mode="promise_in_bounds")
 
 

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from mpvaa_jax.model.accumulating import cumulative_max, cumulative_sum
 from mpvaa_jax.model.inputs import AnyArray
 from mpvaa_jax.recipes.timeline.rows import TimelineBatch
 from mpvaa_jax.recipes.timeline.vocabulary import Tokens
@@ -119,7 +119,7 @@ class Tallies(NamedTuple):
 
         own = jnp.zeros((len(batch.first), tokens.columns), jnp.int32)
         own = own.at[batch.place[:, None], column].add(count, mode="drop")
-        running = jnp.cumsum(own[: len(batch.moment_patient)], axis=0)
+        running = cumulative_sum(own[: len(batch.moment_patient)])
         return cls(own, jnp.pad(running, ((1, 0), (0, 0))))
 
     def between(self, first: Int[AnyArray, " places"], stop: Int[AnyArray, " places"]) -> Columns:
@@ -155,7 +155,7 @@ def _last_knots(batch: TimelineBatch, tokens: Tokens) -> Float[Array, "places kn
     measure = jnp.where((measure >= 0) & (batch.last >= 0), measure, measures)
     # Entries are in the order of their places, so the latest entry is the one with the highest number.
     own = jnp.full((places, measures), -1).at[batch.place, measure].set(np.arange(len(measure)), mode="drop")
-    running = jax.lax.cummax(own[:moments])
+    running = cumulative_max(own[:moments])
     earlier = jnp.pad(running, ((1, 0), (0, 0)), constant_values=-1)[batch.stop]
     is_same_patient = (earlier >= 0) & (batch.place[earlier] >= batch.first[:, None])
     entry = jnp.maximum(own, jnp.where(is_same_patient, earlier, -1))
