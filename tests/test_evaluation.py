@@ -411,7 +411,7 @@ def count_next_visit_cases(admissions_file, parts):
 
 def test_a_run_on_the_mimic_demo_embeds_and_evaluates_every_open_data_set(data, tmp_path):
     run = tmp_path / "run"
-    quick = ["train.epochs=1", "graph.steps=0", "views.grouping=icd3", "views.min_count=3"]
+    quick = ["train.epochs=1", "graph.steps=0", "views.grouping=icd3", "views.min_count=3", "timeline.targets=128"]
     assert cli("train", "--data", data / "mimic-iii-demo", "--config", TINY, "--out", run, "--set", *quick) == 0
     model = mpvaa.restore(run)
     asked = ["heart_failure_paper", "next_diagnoses", "readmission"]

@@ -52,7 +52,7 @@ def test_gradients_and_fine_tuning_are_finite_on_real_records(data, tmp_path, mo
     records = data / "mimic-iii-demo"
     cohort = mpvaa.read(records)
     small = {"train": {"epochs": 1}, "graph": {"steps": 1}, "views": {"max_tokens": 256}}
-    narrow = {"model": {"width": 10, "layers": 1}} if config == "paper" else {}
+    narrow = {"model": {"width": 10, "layers": 1}} if config == "paper" else {"timeline": {"targets": 64}}
     model = mpvaa.train(cohort, config, tmp_path, runtime={"row_tokens": 1024}, **small, **narrow)
     gradient = jax.jit(jax.grad(lambda params, batch: (model.apply(params, batch) ** 2).sum()))
     for batch in model.batches(cohort):

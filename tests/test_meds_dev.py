@@ -35,7 +35,7 @@ def test_meds_dev_trains_fits_and_predicts_the_held_out_split(data, tmp_path):
     )
     commands = yaml.safe_load((MODEL / "model.yaml").read_text())["commands"]
     names = {"dataset_dir": dataset, "labels_dir": labels, "model_dir": MODEL, "demo": True, "split": "held_out"}
-    quickly = " --set train.epochs=1 train.min_steps=0 graph.steps=1"
+    quickly = " --set train.epochs=1 train.min_steps=0 graph.steps=1 timeline.targets=64 timeline.resolution_hours=24"
     stages = [commands["unsupervised"]["train"] + quickly, *commands["supervised"].values()]
     for number, command in enumerate(stages):
         folder = tmp_path / f"stage {number}"
