@@ -39,9 +39,7 @@ def predictor_score(predictor: Predictor, vector: Vector, class_name: str | None
             raise unknown("class", str(class_name), kind.class_names)
         output = kind.class_names.index(str(class_name))
     usual = kind.in_words(np.array(predictor.description.base_rate), output)
-    sentence = (
-        f"It predicts {kind.in_words(expected, output)}. Over all the cases that it was fitted on, that is {usual}."
-    )
+    sentence = f"It predicts {kind.in_words(expected, output)}. The cases that it was fitted on average {usual}."
     name = f"{kind.score_name} of {kind.class_names[output]} as a class" if kind.class_names else kind.score_name
     contrast = kind.contrast(output)
     return weights @ contrast, float(bias @ contrast), name, sentence

@@ -33,6 +33,8 @@ def printable(text: object) -> str:
 
 
 def _format_cell(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
     if isinstance(value, int):
         return f"{value:,}"
     if isinstance(value, float):
