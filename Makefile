@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install demo check test lint reference
+.PHONY: install demo check test test-all lint reference
 
 install: .venv/installed
 
@@ -20,6 +20,9 @@ check: lint
 	$(PYTEST) -m 'not slow'
 
 test: install
+	$(PYTEST) -m 'not exhaustive'
+
+test-all: install
 	$(PYTEST)
 
 lint: install

@@ -42,6 +42,7 @@ SLOW_FILES = (
     "training",
 )
 SLOW_FIXTURES = {"model", "sketch", "either", "data"}
+EXHAUSTIVE = set(Path(__file__).with_name("exhaustive.txt").read_text().splitlines())
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -50,6 +51,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.stem.removeprefix("test_") in SLOW_FILES or SLOW_FIXTURES & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+        if item.nodeid in EXHAUSTIVE:
+            item.add_marker(pytest.mark.slow)
+            item.add_marker(pytest.mark.exhaustive)
 
 
 @pytest.fixture(scope="session")
