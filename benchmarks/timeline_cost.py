@@ -89,8 +89,10 @@ def sized_for(model: mpvaa.Model, cohort: mpvaa.Cohort) -> mpvaa.Model:
 def epoch_runner(model: mpvaa.Model, cohort: mpvaa.Cohort) -> Callable[[], None]:
     """A function that packs and runs the first epoch's steps. Its first call compiles every shape."""
     topology = Topology(jax.local_device_count())
-    feed = model.recipe.feed(model.timeline(cohort), np.full(len(cohort), "train"), topology)
-    phase = model.recipe.phases(feed.epoch_steps)[-1]
+    # A model's own recipe is set for embedding, and has not the rows that its config trains with.
+    recipe = type(model.recipe)(model.config, model.vocabulary, model.profile)
+    feed = recipe.feed(model.timeline(cohort), np.full(len(cohort), "train"), topology)
+    phase = recipe.phases(feed.epoch_steps)[-1]
     stepper = Stepper(phase, model.config.seed)
     state = replicate(first_state(phase, model.params))
     sums = stepper.empty_accumulator(state)
