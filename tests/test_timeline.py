@@ -11,6 +11,7 @@ from helpers import TINY, cli, contents, frames_of
 from steps import untrained_recipe
 
 import mpvaa_jax as mpvaa
+from mpvaa_jax.recipes.protocol import Topology
 from mpvaa_jax.runs.folder import RunFolder
 
 
@@ -172,3 +173,17 @@ def test_the_command_that_made_a_history_run_still_resumes_it(sketch, folder, tm
     assert cli("train", "--data", folder, "--config", TINY, "--out", run, "--set", "train.epochs=7") == 0
     assert RunFolder(run).config.recipe == "history"
     assert RunFolder(run).log()[-1]["epoch"] == 7
+
+
+@pytest.mark.parametrize("even_steps", [False, True])
+def test_rows_that_grow_to_hold_long_records_hold_their_queries_too(model, even_steps):
+    patient = np.repeat(np.arange(8), 250)
+    start = pd.Timestamp("2000-01-01") + pd.to_timedelta(30 * np.tile(np.arange(250), 8), unit="D")
+    visits = pd.DataFrame({"patient_id": patient, "visit_id": np.arange(len(patient)), "start": start})
+    codes = visits[["visit_id"]].assign(kind="diagnosis", system="ICD9", code="4280")
+    timeline = model.timeline(mpvaa.Cohort.from_frames(visits=visits, codes=codes))
+    config = model.config.replace({"runtime.row_tokens": 64, "timeline.even_steps": even_steps})
+    profile = model.recipe.measure(config, timeline, np.ones(8, bool))
+    feed = type(model.recipe)(config, model.vocabulary, profile).feed(timeline, np.full(8, "train"), Topology(1))
+    for step in range(5):
+        assert [rows.batch.moment_patient.shape[-1] for rows in feed.training_work(step, step).rounds] == [256] * 8

@@ -57,6 +57,11 @@ def deal(sizes: Int[np.ndarray, " patients"], devices: int) -> Int[np.ndarray, "
     return device
 
 
+def _slots_for(mean_queries: float) -> float:
+    """Leaves room for four standard deviations more, since one record that overflows doubles its step's rows."""
+    return mean_queries + 4 * math.sqrt(mean_queries)
+
+
 class TimelineFeed(Feed):
     """Makes the steps of training. Every host plans a step from the patients' sizes, and reads and packs only its own.
 
@@ -116,12 +121,13 @@ class TimelineFeed(Feed):
         step_patients = math.ceil(self.patients / self.epoch_steps)
         step_moments = _ROW_ROOM * step_patients * moments.mean() + moments.std() * step_patients**0.5
         rounds = math.ceil(step_moments / rows_at_once / self._config.runtime.row_tokens)
-        row_moments = step_moments / rows_at_once / rounds
+        row_moments = max(step_moments / rows_at_once / rounds, profile.most_moments)
 
         sample = self._table.first_few(self._training[: _SAMPLED_STEPS * step_patients], _SAMPLED_EVENTS)
         _, queries, _ = self._sizes(sample, np.random.default_rng(0)).sum(axis=0)
         query_share = queries / self._moments[sample].sum()
-        return profile.shape(row_moments, _ROW_ROOM * row_moments * query_share + 4, row_moments)
+        slots = max(_ROW_ROOM * row_moments * query_share + 4, _slots_for(profile.most_moments * query_share))
+        return profile.shape(row_moments, slots, row_moments)
 
     def _even_shape(self, profile: Profile) -> RowShape:
         """Sizes the rows by what the devices get in the first steps, which differ little from any others."""
@@ -133,6 +139,10 @@ class TimelineFeed(Feed):
             np.add.at(step_loads, self._devices_of(patients), self._sizes(patients, rng))
         most = loads.max(axis=(0, 1)) * _EVEN_ROOM / self._config.runtime.rows_per_device
         moments, slots, entries = most / math.ceil(most[0] / self._config.runtime.row_tokens)
+        if profile.most_moments > moments:  # The longest record then sets a row's length, and the rest must keep up.
+            growth = profile.most_moments / moments
+            slots = _slots_for(growth * slots)
+            entries *= growth
         return profile.shape(moments, slots, 0, entries)
 
     def _sizes(self, patients: Int[np.ndarray, " patients"], rng: np.random.Generator) -> Int[np.ndarray, "patients 3"]:
