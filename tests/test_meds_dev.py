@@ -47,7 +47,8 @@ def test_meds_dev_trains_fits_and_predicts_the_held_out_split(data, tmp_path):
     columns = ["subject_id", "prediction_time", "boolean_value"]
     pd.testing.assert_frame_equal(predicted[columns], asked[columns])
     assert predicted.predicted_boolean_probability.nunique() == len(asked) == 18
-    run_in(tmp_path / "scores", f"meds-evaluation-cli 'predictions_path=\"{folder}/predictions.parquet\"' output_dir=.")
+    source = f"'predictions_path=\"{folder}/predictions.parquet\"'"
+    run_in(tmp_path / "scores", f"meds-evaluation-cli {source} output_file=results.json")
     scores = json.loads((tmp_path / "scores" / "results.json").read_text())["samples_equally_weighted"]
     expected = roc_auc_score(asked.boolean_value, predicted.predicted_boolean_probability)
     assert scores["roc_auc_score"] == pytest.approx(expected)
