@@ -23,6 +23,7 @@ import pandas as pd
 from common import peak_gb, report, seconds
 
 import mpvaa_jax as mpvaa
+from mpvaa_jax.recipes.choice import recipe_class
 from mpvaa_jax.recipes.protocol import Topology
 from mpvaa_jax.training.prefetch import prefetch
 from mpvaa_jax.training.state import first_state, replicate
@@ -90,7 +91,7 @@ def epoch_runner(model: mpvaa.Model, cohort: mpvaa.Cohort) -> Callable[[], None]
     """A function that packs and runs the first epoch's steps. Its first call compiles every shape."""
     topology = Topology(jax.local_device_count())
     # A model's own recipe is set for embedding, and has not the rows that its config trains with.
-    recipe = type(model.recipe)(model.config, model.vocabulary, model.profile)
+    recipe = recipe_class(model.config)(model.config, model.vocabulary, model.profile)
     feed = recipe.feed(model.timeline(cohort), np.full(len(cohort), "train"), topology)
     phase = recipe.phases(feed.epoch_steps)[-1]
     stepper = Stepper(phase, model.config.seed)

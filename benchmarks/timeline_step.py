@@ -15,6 +15,7 @@ from common import report, seconds, synthetic
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax.config import parse_settings
+from mpvaa_jax.recipes.choice import recipe_class
 from mpvaa_jax.recipes.protocol import Phase, Topology, Work
 from mpvaa_jax.training.state import first_state, replicate
 from mpvaa_jax.training.step import Stepper
@@ -78,7 +79,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = mpvaa.train(cohort, config, folder)
 
-    recipe = type(model.recipe)(config, model.vocabulary, model.profile)
+    recipe = recipe_class(config)(config, model.vocabulary, model.profile)
     feed = recipe.feed(model.timeline(cohort), np.full(len(cohort), "train"), Topology(1))
     phase = recipe.phases(feed.epoch_steps)[-1]
     works = [feed.training_work(step, step) for step in range(args.steps)]

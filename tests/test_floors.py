@@ -246,7 +246,8 @@ def test_every_method_is_fitted_and_chosen_on_the_same_draws(monkeypatch):
         numbered = np.column_stack([np.arange(200), np.random.default_rng(seed).random(200)])
         score = scorer.vectors(numbered, boosted=boosted)
         assert seen == expected
-        assert [name for name in score["metrics"] if "@" in name] == ["auroc@3", "standardised_auroc@3"]
+        calibration = ["brier", "calibration_slope", "observed_to_expected"]
+        assert list(score["metrics"]) == ["auroc", "auprc", "accuracy", *calibration, "auroc@3", "standardised_auroc@3"]
 
 
 def test_the_standardised_auroc_ignores_the_scale_of_columns():

@@ -11,6 +11,7 @@ from helpers import TINY, cli, contents, frames_of
 from steps import untrained_recipe
 
 import mpvaa_jax as mpvaa
+from mpvaa_jax.recipes.choice import recipe_class
 from mpvaa_jax.recipes.protocol import Topology
 from mpvaa_jax.runs.folder import RunFolder
 
@@ -184,6 +185,6 @@ def test_rows_that_grow_to_hold_long_records_hold_their_queries_too(model, even_
     timeline = model.timeline(mpvaa.Cohort.from_frames(visits=visits, codes=codes))
     config = model.config.replace({"runtime.row_tokens": 64, "timeline.even_steps": even_steps})
     profile = model.recipe.measure(config, timeline, np.ones(8, bool))
-    feed = type(model.recipe)(config, model.vocabulary, profile).feed(timeline, np.full(8, "train"), Topology(1))
+    feed = recipe_class(config)(config, model.vocabulary, profile).feed(timeline, np.full(8, "train"), Topology(1))
     for step in range(5):
         assert [rows.batch.moment_patient.shape[-1] for rows in feed.training_work(step, step).rounds] == [256] * 8
