@@ -108,7 +108,8 @@ def test_two_hosts_stop_together_survive_a_kill_and_hand_over_to_other_devices(f
 
     assert on_two_hosts(arguments("whole")) == [0, 0]
     assert on_two_hosts(arguments("broken"), ("stepping", 1, "SIGTERM")) == [143, 143]
-    assert on_two_hosts(arguments("broken"), ("stepping", 4, "SIGKILL"))[1] == -9
+    # It dies before its part in step 6. Any later, and the first host might or might not have saved that step.
+    assert on_two_hosts(arguments("broken"), ("stepping", 3, "SIGKILL"))[1] == -9
     shutil.copytree(tmp_path / "broken", tmp_path / "moved")
     assert on_two_hosts(arguments("broken")) == [0, 0]
     jax.tree.map(np.testing.assert_array_equal, outcome(tmp_path / "broken"), outcome(tmp_path / "whole"))
