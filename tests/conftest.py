@@ -1,11 +1,12 @@
+import gc
 import os
 import shutil
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-import jaxtyping
 import pytest
+import shapes
 
 # Set before JAX starts, and inherited by the processes that tests launch. Most of the suite's time
 # is compilation, so it is unoptimised and shared through a cache.
@@ -23,8 +24,10 @@ if version("jaxlib").startswith("0.10."):
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-# Named shapes are checked at every call. The hook must be in place before the package is imported.
-jaxtyping.install_import_hook("mpvaa_jax", "shapes.check_arrays")
+# Tracing makes millions of short-lived objects, and the usual threshold has the collector run all the time.
+gc.set_threshold(50_000)
+
+shapes.install()
 
 from helpers import TINY, TINY_SKETCH, frames_of, write_frames  # noqa: E402
 
