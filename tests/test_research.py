@@ -17,6 +17,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import mpvaa_jax as mpvaa
+from mpvaa_jax.analysis.histories import one_history
 from mpvaa_jax.runs.folder import RunFolder
 
 FAMILY_DIGIT = len("diagnosis/ICD9/")
@@ -105,6 +106,17 @@ def test_a_view_is_credited_with_its_own_records_alone(either, cohort, frames, v
     explanation = mpvaa.explain(either, mpvaa.Cohort.from_frames(**frames), patient, orders=1)
     assert explanation.views[view] == 0
     assert explanation.views.sum() == pytest.approx(explanation.score, abs=1e-4)
+
+
+def test_rounding_is_not_credited_to_a_view_without_records(sketch, frames):
+    del frames["labs"]
+    history = one_history(sketch, mpvaa.Cohort.from_frames(**frames), "pt0003x", "patients")
+    parts = np.ones((1, len(sketch.recipe.part_names), sketch.width))
+    passes = iter([parts, parts + 1e-7])
+    terms = sketch.recipe.explainer(history).view_terms(lambda batches: next(passes))
+    assert not terms["lab"].any()
+    assert terms["dem"].all()
+    np.testing.assert_allclose(sum(terms.values()), parts[0].sum(axis=0), rtol=1e-12)
 
 
 def test_a_view_of_the_timeline_gets_what_the_score_would_lose_without_its_table(model, cohort, frames):

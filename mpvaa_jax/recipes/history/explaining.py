@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from typing_extensions import override
 
 from mpvaa_jax.batching.batches import Batches
 from mpvaa_jax.batching.histories import Histories, build_histories, select_tokens
-from mpvaa_jax.config import View
+from mpvaa_jax.config import VIEWS, View
 from mpvaa_jax.recipes.axes import Params
 from mpvaa_jax.recipes.explaining import ENCODED_CODES, AttentionMap, Explainer, Items, PartsOf, Wording
 from mpvaa_jax.recipes.protocol import Recipe
@@ -63,7 +63,8 @@ class HistoryExplainer(Explainer):
         view_count = len(self.views)
         (parts,) = parts_of(history)
         (bare_parts,) = parts_of(self.recipe.batches(history.timeline.without_features(), history.cuts, history.ids))
-        from_codes = bare_parts[:view_count]
+        # The two passes can round differently, which must not be credited to a view that has nothing to take away.
+        from_codes = np.where(self._has_features()[:, None], bare_parts[:view_count], parts[:view_count])
 
         terms: dict[str, np.ndarray] = dict(zip(self.views, parts[:view_count] - from_codes, strict=True))
         terms[ENCODED_CODES] = from_codes.sum(axis=0)
@@ -71,6 +72,12 @@ class HistoryExplainer(Explainer):
             if part.any():
                 terms[name] = part
         return terms
+
+    def _has_features(self) -> Bool[np.ndarray, " views"]:
+        """Says of each of `views` whether the history has any of its features."""
+        tables = build_histories(self.history.timeline, self.history.cuts, graphs=False)
+        numbers = [VIEWS.index(view) for view in self.views]
+        return np.isin(numbers, tables.columns["features.view"])
 
     @override
     def attention(self, params: Params) -> AttentionMap:
