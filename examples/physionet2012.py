@@ -70,6 +70,8 @@ def _read_records(source: Path) -> pd.DataFrame:
         time = rows.clock.map(lambda clock: ADMISSION + pd.Timedelta(f"{clock}:00")).astype("datetime64[s]")
     except ValueError as error:
         raise InputError(f"A record in {source} has a row that is not HH:MM, a name and a number: {error}") from error
+    # Midnight might stand for a whole day, and these times are exact.
+    time = time.mask(time == time.dt.normalize(), time + pd.Timedelta(seconds=1))
     return rows.assign(time=time)[["visit_id", "time", "item", "value"]]
 
 

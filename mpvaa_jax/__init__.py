@@ -11,9 +11,8 @@ if TYPE_CHECKING:
     from mpvaa_jax.analysis.neighbours import similar
     from mpvaa_jax.analysis.scores import next_diagnoses, reconstruction_score
     from mpvaa_jax.analysis.subtypes.finding import Subtypes, cluster
-    from mpvaa_jax.api import evaluate, fit, prepare, read, restore, restore_predictor, train
+    from mpvaa_jax.api import evaluate, export, fit, prepare, read, restore, restore_predictor, train
     from mpvaa_jax.config import Config, load_config
-    from mpvaa_jax.embedding.export import export
     from mpvaa_jax.embedding.model import Model
     from mpvaa_jax.embedding.tables import load_embeddings
     from mpvaa_jax.errors import DataWarning, InputError, TrainingError
@@ -31,9 +30,8 @@ _MODULES = {
     "analysis.neighbours": ("similar",),
     "analysis.scores": ("next_diagnoses", "reconstruction_score"),
     "analysis.subtypes.finding": ("Subtypes", "cluster"),
-    "api": ("evaluate", "fit", "prepare", "read", "restore", "restore_predictor", "train"),
+    "api": ("evaluate", "export", "fit", "prepare", "read", "restore", "restore_predictor", "train"),
     "config": ("Config", "load_config"),
-    "embedding.export": ("export",),
     "embedding.model": ("Model",),
     "embedding.tables": ("load_embeddings",),
     "errors": ("DataWarning", "InputError", "TrainingError"),

@@ -1,7 +1,7 @@
-"""read, train, restore, evaluate, fit: the steps in order. Each imports what it needs, so `read` needs no JAX."""
+"""read, train, restore, evaluate, fit and export. Each imports what it needs, so `read` needs no JAX."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from mpvaa_jax.config import Config, EvalConfig, load_config
 from mpvaa_jax.errors import InputError
@@ -13,6 +13,8 @@ from mpvaa_jax.records.tables.table import TableLike
 if TYPE_CHECKING:
     from mpvaa_jax.embedding import Model
     from mpvaa_jax.prediction.predictor import Predictor
+
+Shared = TypeVar("Shared", "Model", "Predictor")
 
 
 def read(path: PathLike, **options: Any) -> Cohort:
@@ -225,3 +227,33 @@ def restore_predictor(path: PathLike) -> "Predictor":
     from mpvaa_jax.prediction.predictor import Predictor
 
     return Predictor.restore(path)
+
+
+def export(model: Shared, out: PathLike, *, min_patients: int = 10) -> Shared:
+    """Writes a folder for sharing, with no patient's id, vector or rare code, and with a card that says what it holds.
+
+    Args:
+        model: A model or a predictor.
+        out: A new or empty folder, which may be in a bucket.
+        min_patients: Codes, terms and other events of fewer training patients than this are left out, with their
+            weights, and quantiles that so few patients decide are estimated. That changes the vectors, most of all
+            those of the patients who have them. With 1, the model is written as it is.
+
+    Returns:
+        The model or the predictor in the new folder.
+
+    Raises:
+        InputError: The folder is not empty or cannot be written, or `min_patients` leaves nothing to read.
+
+    Examples:
+        >>> shared = mpvaa.export(mpvaa.restore("runs/first"), "shared-model")
+        >>> min(shared.vocabulary.patients[1:]) >= 10
+        True
+    """
+    from mpvaa_jax.embedding.export import export_model
+    from mpvaa_jax.prediction.export import export_predictor
+    from mpvaa_jax.prediction.predictor import Predictor
+
+    if isinstance(model, Predictor):
+        return export_predictor(model, out, min_patients)
+    return export_model(model, out, min_patients)

@@ -47,11 +47,12 @@ def write_atomically(path: epath.Path, content: str | bytes) -> None:
 
 
 @contextlib.contextmanager
-def writing_atomically(path: epath.Path) -> Iterator[IO[bytes]]:
+def writing_atomically(path: epath.Path, scratch: epath.Path | None = None) -> Iterator[IO[bytes]]:
     """Does what `write_atomically` does, for content that comes bit by bit.
 
     Args:
         path: The file. Its folder is made if it is missing.
+        scratch: A folder on the same disk that holds the file until it is whole, in place of its own.
 
     Yields:
         An open file. A local one takes the place of `path` if the block ends without an error.
@@ -61,7 +62,7 @@ def writing_atomically(path: epath.Path) -> Iterator[IO[bytes]]:
         with path.open("wb") as file:
             yield file
         return
-    partial = path.parent / f".{path.name}.{os.getpid()}.partial"
+    partial = (scratch or path.parent) / f".{path.name}.{os.getpid()}.partial"
     try:
         with open(partial, "wb") as file:
             yield file

@@ -267,7 +267,7 @@ def test_an_export_to_a_bucket_arrives_there(model, tmp_path, monkeypatch):
     monkeypatch.setattr("mpvaa_jax.embedding.saving.in_bucket", is_bucket)
     monkeypatch.setattr(os, "replace", functools.partial(refuse_folders, os.replace, bucket))
     monkeypatch.chdir(tmp_path)
-    mpvaa.export(model, "made-up://models/first")
+    mpvaa.export(model, "made-up://models/first", min_patients=1)
     assert list(tmp_path.iterdir()) == [bucket]
     jax.tree.map(np.testing.assert_array_equal, mpvaa.restore(bucket / "models" / "first").params, model.params)
 

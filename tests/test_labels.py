@@ -131,7 +131,8 @@ def by_the_libraries(name, truth, expected):
             "calibration_slope": np.polyfit(guess, first, 1)[0],
         }
     if name == "survival":
-        cases = Surv.from_arrays(truth[:, 1] == 1, first)
+        # The library weighs an event as if the censoring at its own time came first, so events move just before it.
+        cases = Surv.from_arrays(truth[:, 1] == 1, first - 1e-6 * truth[:, 1])
         found = {"c_index": survival_metrics.concordance_index_censored(truth[:, 1] == 1, first, guess)[0]}
         aurocs, _ = survival_metrics.cumulative_dynamic_auc(cases, cases, guess, [5, 20])
         _, briers = survival_metrics.brier_score(cases, cases, 1 - expected[:, 1:], [5, 20])

@@ -141,11 +141,11 @@ def test_a_weight_in_an_unknown_unit_is_not_kilograms(tmp_path):
     assert (mimic.visits.weight_kg[0], mimic.dropped) == (70, {"omr: weight_kg in an unknown unit": 1})
 
 
-def test_the_units_of_a_lab_item_can_be_kept_apart(tmp_path):
+def test_every_lab_item_can_be_named_with_its_unit(tmp_path):
     labs = "visit_id,item,value,unit\n1,Glucose,90,mg/dL\n1,glucose,5,mmol/L\n1,urea,4,mmol/L\n1,urea,5,\n"
-    assert doubt_with(read_files(tmp_path, **PLAIN, labs=labs), "several units", ": 'glucose' (2).", "split_units")
+    assert doubt_with(read_files(tmp_path, **PLAIN, labs=labs), "several units", ": 'lab//glucose' (2).")
     apart = read_files(tmp_path, {"split_units": True})
-    assert (apart.labs.item.tolist()[:2], apart.doubts) == (["glucose [mg/dl]", "glucose [mmol/l]"], ())
+    assert (apart.labs.item.tolist()[1:], apart.doubts) == (["glucose [mmol/l]", "urea [mmol/l]", "urea"], ())
 
 
 def test_omop_visit_concepts(tmp_path):
@@ -177,13 +177,13 @@ DOUBTS = {
     ),
     "a visit before birth": (
         OMOP | {"visit_occurrence": OMOP["visit_occurrence"] + "1,2,9202,1900-01-01 08:00,1900-01-01 08:00\n"},
-        "1 visits are before their patient's birth",
+        "1 visits are left out, as they start before their patient's birth",
         {"missing_dates": "1900-01-01"},
         lambda cohort: cohort.dropped == {"visit_occurrence: no start": 1},
     ),
     "an endless stay": (
         PLAIN | {"visits": PLAIN["visits"] + "1,2,2021-04-01 10:00,2099-12-31 10:00,outpatient\n"},
-        "1 visits last over two years",
+        "1 visits end decades later",
         {"missing_dates": "2099-12-31"},
         lambda cohort: cohort.visits.end[1] == cohort.visits.start[1],
     ),
@@ -200,16 +200,10 @@ DOUBTS = {
         lambda cohort: cohort.visits.type[0] == "inpatient",
     ),
     "an unused column": (
-        PLAIN | {"visits": PLAIN["visits"].replace(",end,", ",End Date,")},
-        "end_date (nearest: end)",
-        {"columns": "visits.end_date=end"},
-        lambda cohort: spelled(cohort.codes.time) == [END],
-    ),
-    "another encoding": (
-        PLAIN | {"codes": "visit_id,kind,code,name\n1,diagnosis,x,Пневмония\n".encode("cp1251")},
-        "is not UTF-8",
-        {"encoding": "cp1251"},
-        lambda cohort: cohort.names == {"diagnosis//x": "Пневмония"},
+        PLAIN | {"visits": PLAIN["visits"].replace(",type", ",Type Name")},
+        "type_name (nearest: type)",
+        {"columns": "visits.type_name=type"},
+        lambda cohort: cohort.visits.type[0] == "inpatient",
     ),
 }
 

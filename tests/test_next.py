@@ -9,6 +9,7 @@ import mpvaa_jax as mpvaa
 from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.batching.cuts import Cuts, next_visits
 from mpvaa_jax.evaluation.floors import count_vectors
+from mpvaa_jax.evaluation.labels.base import Unsupported
 from mpvaa_jax.evaluation.tasks import TASKS
 from mpvaa_jax.evaluation.tasks.label_file import label_task
 from mpvaa_jax.evaluation.tasks.task import Task
@@ -122,7 +123,9 @@ def test_the_next_visit_and_readmission_agree_with_plain_loops(seed):
             other.start <= visit.end and (other.end, other.Index) > (visit.end, visit.Index) for other in stays
         )
         if visit.type == "inpatient" and visit.start <= death and not visit.died and not goes_on:
-            readmitted[visit.visit_id] = any(0 < other.start - visit.end <= 30 * 86_400 for other in stays)
+            comes_back = any(0 < other.start - visit.end <= 30 * 86_400 for other in stays)
+            if comes_back or death - visit.end > 30 * 86_400:
+                readmitted[visit.visit_id] = comes_back
     assert next_visits(cohort).tolist() == following
     assert answers(cohort, "readmission") == readmitted
     assert 5 < sum(readmitted.values()) < len(readmitted) - 5
@@ -131,9 +134,10 @@ def test_the_next_visit_and_readmission_agree_with_plain_loops(seed):
 def test_three_copies_of_mimic_iv_give_the_same_readmissions_or_say_why_not(data):
     tables = answers(mpvaa.read(data / "mimic-iv-demo"), "readmission")
     assert answers(mpvaa.read(data / "mimic-iv-demo-meds"), "readmission") == tables
-    assert (len(tables), sum(tables.values())) == (259, 52)
-    doubt = doubt_with(mpvaa.read(data / "mimic-iv-demo-omop"), "readmission counts only inpatient stays")
-    rules = doubt.partition("data.visit_type_rules=")[2].rstrip(".").split(",")
+    assert (len(tables), sum(tables.values())) == (254, 52)
+    with pytest.raises(Unsupported, match="readmissions cannot be counted") as refusal:
+        answers(mpvaa.read(data / "mimic-iv-demo-omop"), "readmission")
+    rules = str(refusal.value).partition("data.visit_type_rules=")[2].partition(". ")[0].split(",")
     settled = answers(mpvaa.read(data / "mimic-iv-demo-omop", visit_type_rules=rules), "readmission")
     # The OMOP copy lacks five of the 275 admissions.
     assert (len(settled), sum(settled.values())) == (253, 51)

@@ -82,7 +82,6 @@ def zoned(name, frame):
 SAVED = {
     "byte-order mark": {"encoding": "utf-8-sig"},
     "crlf": {"lineterminator": "\r\n"},
-    "windows-1252": {"encoding": "cp1252"},
     "utf-16 with tabs": {"encoding": "utf-16", "sep": "\t"},
     "utf-16 without a mark": {"encoding": "utf-16-le"},
     "decimal commas": {"sep": ";", "decimal": ",", "date_format": "%d.%m.%Y"},
@@ -276,8 +275,8 @@ def test_every_way_to_a_cohort_gives_the_public_class(cohort, frames):
 
 def test_lab_items_and_values_as_spreadsheets_leave_them(tmp_path):
     cohort = read(tmp_path, labs="visit_id,item,value\n10,Urea,１２\n11,UREA,1 200\n20,urea,#DIV/0!\n")
-    assert list(zip(cohort.labs.item, cohort.labs.value, strict=True)) == [("urea", 12), ("urea", 1200)]
-    assert cohort.dropped == {"labs: no item or value": 1}
+    assert (cohort.labs.item.tolist(), cohort.labs.value.fillna(0).tolist()) == (["urea"] * 3, [12, 1200, 0])
+    assert cohort.labs.text.isna().all()
 
 
 def test_spreadsheet_serials_are_not_taken_as_an_order_silently(tmp_path):

@@ -196,7 +196,7 @@ def test_the_tools_work_with_a_model_that_trained_on_labs_alone(model, frames, t
     assert_adds_up(explanation, np.linalg.norm(vectors.loc["pt0003x"]))
     assert explanation.views[["notes", "encoded codes"]].tolist() == [0, 0]
     explanation.to_html(tmp_path / "a.html")
-    assert mpvaa.export(labs_model, tmp_path / "shared", min_patients=5).vocabulary == labs_model.vocabulary
+    assert mpvaa.export(labs_model, tmp_path / "shared", min_patients=1).vocabulary == labs_model.vocabulary
     assert "views dem, lab." in (tmp_path / "shared" / "README.md").read_text()
 
 
@@ -266,7 +266,7 @@ def test_the_reconstruction_score_flags_a_record_that_mixes_families(either, fra
 
 
 def test_the_transformer_works_in_pipelines(model, cohort, family):
-    embedder = mpvaa.PatientEmbedder(cohort, model)
+    embedder = mpvaa.PatientEmbedder(cohort, model, fitted_patients="score")
     pipeline = make_pipeline(embedder, LogisticRegression())
     accuracies = cross_val_score(pipeline, list(family.index), family, cv=3, error_score="raise")
     assert accuracies.min() > 0.9
@@ -282,7 +282,7 @@ def test_the_transformer_works_in_pipelines(model, cohort, family):
 
 
 def test_the_transformer_refuses_a_row_that_gets_no_vector(either, cohort):
-    embedder = mpvaa.PatientEmbedder(cohort, either).fit(None)
+    embedder = mpvaa.PatientEmbedder(cohort, either, fitted_patients="score").fit(None)
     rows = pd.DataFrame({"patient_id": "pt0003x", "visit_id": ["pt0003x-0", "absent"]})
     np.testing.assert_allclose(embedder.transform(rows[:1]), either.embed(cohort, rows[:1]), atol=1e-5)
     with pytest.raises(mpvaa.InputError, match="1 of the rows"):
@@ -304,7 +304,7 @@ def test_an_export_holds_no_patient_path_or_note_and_runs_without_this_package(m
     stored = RunFolder(run)
     private_paths = {"split": {"file": "/secret/split.csv"}, "data": {"lexicon": "/secret/a.rrf"}}
     stored.write("config.json", stored.read("config.json") | private_paths)
-    assert cli("export", run, "--out", out) == 0
+    assert cli("export", run, "--out", out, "--min-patients", 1) == 0
     content = b"".join(path.read_bytes() + path.name.encode() for path in out.rglob("*") if path.is_file())
     content += repr(RunFolder(out).best.latest()).encode()
     for planted in ("pt00", "/secret", str(folder), str(tmp_path), str(ROOT), "site-packages", "arrived feeling"):

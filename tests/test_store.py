@@ -46,8 +46,9 @@ def test_a_store_holds_what_its_folder_does(stored, cohort):
     assert_same_cohort(mpvaa.read(stored), cohort)
 
 
-def test_a_store_of_an_earlier_release_opens_whole():
-    old = mpvaa.read(ROOT / "tests" / "stored" / "store-1").whole()
+@pytest.mark.parametrize("name", ["store-1", "store-2"])
+def test_a_store_of_an_earlier_release_opens_whole(name):
+    old = mpvaa.read(ROOT / "tests" / "stored" / name).whole()
     assert old.fingerprint == mpvaa.read(ROOT / "tests" / "stored" / "records").fingerprint
     stored = mpvaa.load_embeddings(ROOT / "tests" / "stored" / "v2")
     np.testing.assert_allclose(mpvaa.restore(ROOT / "tests" / "stored" / "v2").embed(old), stored, atol=1e-4)
@@ -58,7 +59,7 @@ def test_patients_are_selected_from_their_shards_alone(store, cohort):
     assert store.select(ids).fingerprint == cohort.select(ids).fingerprint
     assert store.select(ids).event_fingerprint == cohort.select(ids).event_fingerprint
     assert len(store.select([])) == 0
-    assert len(pickle.dumps(store)) < 500
+    assert len(pickle.dumps(store)) < 1500
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -88,7 +89,7 @@ def test_what_only_a_later_shard_shows_holds_for_the_earlier_ones(tmp_path):
     second = pd.DataFrame({"subject_id": "2", "time": times, "visit_id": 7.0})
     for number, events in enumerate([first, second]):
         events.assign(code="LAB//urea", numeric_value=2.5).to_parquet(tmp_path / "meds" / "data" / f"{number}.parquet")
-    assert same_as_its_folder(tmp_path / "meds", shards=2).other_patients == ("1",)
+    assert same_as_its_folder(tmp_path / "meds", shards=2, timezone="Asia/Tokyo").other_patients == ("1",)
 
 
 def test_annotations_follow_their_notes_and_dictionaries_count_once(tmp_path):

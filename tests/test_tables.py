@@ -96,7 +96,8 @@ def test_stray_quotes_lose_no_concept_and_no_row_silently(tmp_path):
     concept = 'concept_id\tconcept_name\tconcept_code\n4\t"oddamine\t1\n5\tHigh pressure\t2\n7\tPad 5" wide\t3\n'
     assert read_files(tmp_path / "omop", **OMOP, concept=concept).names == {"diagnosis/OMOP/5": "High pressure"}
     codes = 'visit_id,kind,code,name\n1,procedure,a,"odd\n1,procedure,b,plain\n1,procedure,c,pad 5" wide\n'
-    assert doubt_with(read_files(tmp_path / "plain", **PLAIN | {"codes": codes}), "name seems to hold whole rows")
+    with pytest.raises(mpvaa.InputError, match="name seems to hold whole rows"):
+        read_files(tmp_path / "plain", **PLAIN | {"codes": codes})
 
 
 def test_bounds_and_sas_missing_values_are_read(tmp_path):
@@ -104,7 +105,7 @@ def test_bounds_and_sas_missing_values_are_read(tmp_path):
     labs = "visit_id,item,value,low,high\n1,crp,0.4,.,<0.5\n1,crp,0.6,.,<0.5\n1,gfr,50,>=60,\n1,gfr,.,,\n"
     cohort = read_files(tmp_path, visits=visits, labs=labs)
     assert cohort.visits.age.fillna(-1).tolist() == [90, 90, -1, 0, 85]
-    assert (cohort.labs.level.tolist(), cohort.dropped) == ([1, 2, 0], {"labs: no item or value": 1})
+    assert (cohort.labs.level.tolist(), cohort.dropped) == ([1, 2, 0, -1], {})
 
 
 def test_values_as_other_programs_print_them(tmp_path):
@@ -157,9 +158,9 @@ def test_random_times_come_back_as_they_were_written(pattern):
     assert times_of(*pd.to_datetime(seconds, unit="s").dt.strftime(pattern)).tolist() == seconds.tolist()
 
 
-def test_a_late_byte_of_windows_1252_is_read_and_doubted(tmp_path):
+def test_a_late_byte_of_windows_1252_is_refused_until_the_encoding_is_named(tmp_path):
     notes = io.StringIO()
     pd.DataFrame({"visit_id": 1, "text": ["plain " * 100] * 600 + ["café"]}).to_csv(notes, index=False)
-    cohort = read_files(tmp_path, **PLAIN, notes=notes.getvalue().encode("cp1252"))
-    assert "café" in set(cohort.notes.text)
-    assert doubt_with(cohort, "notes.csv is not UTF-8")
+    with pytest.raises(mpvaa.InputError, match=r"notes.csv is not in UTF-8.*data.encoding"):
+        read_files(tmp_path, **PLAIN, notes=notes.getvalue().encode("cp1252"))
+    assert "café" in set(read_files(tmp_path, {"encoding": "cp1252"}).notes.text)

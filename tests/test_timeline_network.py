@@ -90,7 +90,7 @@ def two_stays():
         {"visit_id": [1, 1, 1, 2], "item": "urea", "value": [1, 3, 5, 7], "time": at_hours([0, 1, 3, 22])}
     )
     config = mpvaa.load_config(TINY, views={"min_term_patients": 1})
-    recipe, timeline = untrained_recipe(config, mpvaa.Cohort.from_frames(visits, labs=labs))
+    recipe, timeline = untrained_recipe(config, mpvaa.Cohort.from_frames(visits, labs=labs, midnight="exact"))
     return Events(timeline, recipe.network.tokens, Clock(2.0, (5.0,), next_visit=True))
 
 

@@ -61,23 +61,14 @@ def test_a_date_is_known_when_its_day_or_its_visit_ends(tmp_path, format, writte
     assert known(lab_in(format, tmp_path, written, visit), "77") == expected
 
 
-def test_a_true_midnight_stays_unless_the_setting_says_otherwise(tmp_path):
+def test_a_lone_midnight_is_a_day_unless_the_setting_says_otherwise(tmp_path):
     labs = "visit_id,time,item,value\n1,2021-03-03 00:00,clock,1\n1,2021-03-03,day,1\n1,2021-03-04 09:30,other,1\n"
     times = {}
     for midnight in ("auto", "exact", "unknown"):
         cohort = read_files(tmp_path, {"midnight": midnight}, **PLAIN, labs=labs)
         times[midnight] = [known(cohort, item)[-5:] for item in ("clock", "day")]
         assert any("timed at 00:00" in doubt for doubt in cohort.doubts) == (midnight == "auto")
-    assert times == {"auto": ["00:00", "23:59"], "exact": ["00:00", "00:00"], "unknown": ["23:59", "23:59"]}
-
-
-def test_a_clock_in_one_part_or_one_meds_family_speaks_for_it_alone(tmp_path):
-    header = "visit_id,time,item,value\n"
-    parts = {"labs__a": header + "1,2021-03-03 00:00,first,1\n", "labs__b": header + f"1,{MID_STAY},second,1\n"}
-    assert known(read_files(tmp_path / "plain", **PLAIN, **parts), "first") == "2021-03-03 00:00"
-    rows = [*MEDS_STAY, ("2021-03-03", "NDC/1", 1), (MID_STAY, "NDC/2", 1), ("2021-03-03", "RxNorm/3", 1)]
-    cohort = read_meds(tmp_path / "meds", rows)
-    assert (known(cohort, "ndc/1"), known(cohort, "rxnorm/3")) == ("2021-03-03 00:00", "2021-03-03 23:59")
+    assert times == {"auto": ["23:59", "23:59"], "exact": ["00:00", "00:00"], "unknown": ["23:59", "23:59"]}
 
 
 @pytest.mark.parametrize(
@@ -136,14 +127,16 @@ def test_a_mimic_result_is_known_when_it_is_stored(tmp_path):
     cohort = read_files(tmp_path, **MIMIC, labevents=labs)
     assert [known(cohort, item) for item in ("77", "88", "99")] == ["2021-03-11 15:00", MID_STAY, MID_STAY]
     assert known(read_files(tmp_path, {"trusted_times": "labevents"}), "77") == MID_STAY
+    labs += "1,1,66,2021-03-04 00:00,2021-03-04 00:40,9\n"
+    assert known(read_files(tmp_path, labevents=labs), "66") == "2021-03-04 00:40"
 
 
 def test_a_discharge_without_its_time_of_day(tmp_path):
     visits = "patient_id,visit_id,start,end\n1,1,2021-03-01 10:00,2021-03-09\n1,2,2021-04-01 10:00,2021-04-01 00:00\n"
     visits += "1,3,2021-05-01 10:00,2021-05-03 00:00\n1,4,2021-06-01 10:00,2021-06-03 09:00\n"
     cohort = read_files(tmp_path, **PLAIN | {"visits": visits})
-    assert [end[-5:] for end in spelled(cohort.visits.end)] == ["23:59", "23:59", "00:00", "09:00"]
-    assert doubt_with(cohort, "1 visits end at midnight", "data.midnight=unknown")
+    assert [end[-5:] for end in spelled(cohort.visits.end)] == ["23:59", "23:59", "23:59", "09:00"]
+    assert doubt_with(cohort, "3 visits have a time of day at their start", "data.midnight")
     settled = read_files(tmp_path, {"midnight": "unknown"})
     assert (spelled(settled.visits.end)[2], settled.doubts) == ("2021-05-03 23:59", ())
 
@@ -154,7 +147,7 @@ def test_a_label_at_the_start_of_a_visit_without_an_end_draws_a_warning(recwarn)
     labels = pd.DataFrame({"patient_id": 1, "time": ["2021-03-01 09:59:59", ADMISSION], "label": 1})
     assert len(read_moments(labels[:1], cohort)) == 1
     assert not [warning for warning in recwarn if warning.category is mpvaa.DataWarning]
-    with pytest.warns(mpvaa.DataWarning, match="1 of 2 times are at the very start.*a second earlier"):
+    with pytest.warns(mpvaa.DataWarning, match="1 of 2 times are at the very start.*give it its end"):
         read_moments(labels, cohort)
 
 
@@ -173,9 +166,10 @@ def test_no_event_is_known_before_its_own_time_and_no_bill_before_its_discharge(
     stream = timeline_of(mpvaa.Cohort.from_frames(visits, codes)).stream
 
     times = dict(zip(np.array(stream.keys)[stream.key], stream.time, strict=True))
-    for row in codes.assign(end=rows.end, is_day=is_day).itertuples():
+    ends = rows.end.mask((rows.end.dt.hour == 0) & (rows.start.dt.hour > 0), rows.end + pd.Timedelta("23:59:59"))
+    for row in codes.assign(end=ends, is_day=is_day).itertuples():
         expected = pd.Timestamp(row.time)
-        if row.is_day or (row.kind == "diagnosis" and expected.hour == 0):
+        if row.is_day or expected.hour == 0:
             last_moment = expected + pd.Timedelta("23:59:59.999")
             expected = row.end if expected <= row.end < last_moment else last_moment
         if row.kind == "diagnosis":

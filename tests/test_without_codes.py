@@ -66,7 +66,7 @@ def test_a_whole_evaluation_without_codes(coded, tmp_path, monkeypatch):
         cohort = dataclasses.replace(cohort, codes=cohort.codes[:0])
     # The summaries stand in for a model that embeds any history.
     stored = SimpleNamespace(path=tmp_path, log=list, source="made up", parts={}, model_item=lambda: None)
-    recipe = SimpleNamespace(needs_codes=False, forecasts=False)
+    recipe = SimpleNamespace(needs_codes=False, forecasts_next_visit=False)
     model = SimpleNamespace(path=tmp_path, params={}, step=0, width=1, recipe=recipe)
     monkeypatch.setattr(run.RunFolder, "open", lambda path: stored)
     monkeypatch.setattr(run, "write_report", lambda *arguments: None)

@@ -8,9 +8,10 @@ from jaxtyping import Bool, Int
 
 from mpvaa_jax.config import ViewsConfig
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.codes.keys import KINDS, split_keys
+from mpvaa_jax.records.codes.keys import KINDS
+from mpvaa_jax.records.tables import text
 from mpvaa_jax.views.timeline import encode
-from mpvaa_jax.views.vocabulary import fit_vocabulary
+from mpvaa_jax.views.vocabulary import empty_vocabulary, fit_vocabulary
 
 _COMMONEST_PER_KIND = 5
 _QUANTILES = {"median": 0.5, "p90": 0.9, "p99": 0.99, "most": 1}
@@ -25,20 +26,19 @@ def _quantiles(counts: Int[np.ndarray, " owners"]) -> dict[str, int]:
     return {name: int(value) for name, value in zip(_QUANTILES, values, strict=True)}
 
 
-def _visits_per_patient(cohort: Cohort) -> Int[np.ndarray, " patients"]:
-    return np.bincount(cohort.visit_patient[cohort.counted])
+def _events(cohort: Cohort, config: ViewsConfig) -> pd.DataFrame:
+    """Lists the events that the timeline network is given, with their patient, visit, key and kind."""
+    stream = encode(cohort, empty_vocabulary(), config).stream
+    kinds = [key.partition("/")[0] for key in stream.keys]
+    key, kind = (text.categorical(stream.key, names) for names in (stream.keys, kinds))
+    return pd.DataFrame({"patient": stream.patient, "visit": stream.visit, "key": key, "kind": kind})
 
 
-def _codes_per_patient(cohort: Cohort) -> Int[np.ndarray, " patients"]:
-    return np.bincount(cohort.visit_patient[cohort.codes.visit.to_numpy()])
-
-
-def _lengths(cohort: Cohort) -> dict[str, dict[str, int]]:
-    codes_per_visit = np.bincount(cohort.codes.visit.to_numpy())
+def _lengths(cohort: Cohort, codes: pd.DataFrame) -> dict[str, dict[str, int]]:
     return {
-        "visits_a_patient": _quantiles(_visits_per_patient(cohort)),
-        "codes_a_visit": _quantiles(codes_per_visit),
-        "codes_a_patient": _quantiles(_codes_per_patient(cohort)),
+        "visits_a_patient": _quantiles(cohort.visit_counts),
+        "codes_a_visit": _quantiles(np.bincount(codes.visit[codes.visit >= 0])),
+        "codes_a_patient": _quantiles(np.bincount(codes.patient)),
     }
 
 
@@ -56,15 +56,15 @@ def _share(mask: Bool[np.ndarray, " rows"]) -> float:
     return int(mask.sum()) / max(len(mask), 1)
 
 
-def _coverage(cohort: Cohort, config: ViewsConfig, keys: pd.Index) -> dict[str, float]:
-    """Says what share of the counted visits, and of the codes, has each thing that the views are made from."""
+def _coverage(cohort: Cohort, config: ViewsConfig, labs: pd.DataFrame, keys: pd.Index) -> dict[str, float]:
+    """Says what share of the patients, the visits and the codes has each thing that the views are made from."""
+    noted = np.append(cohort.visit_patient[cohort.notes.visit.to_numpy()], cohort.other_notes.patient)
     shares = {}
-    for name, table in (("labs", cohort.labs), ("notes", cohort.notes)):
-        has_rows = np.bincount(table.visit, minlength=len(cohort.visits)) > 0
-        shares[f"visits_with_{name}"] = _share(has_rows[cohort.counted])
+    for name, patients, visits in (("labs", labs.patient, labs.visit), ("notes", noted, cohort.notes.visit)):
+        shares[f"patients_with_{name}"] = _share(np.isin(np.arange(len(cohort)), patients))
+        shares[f"visits_with_{name}"] = _share(np.isin(np.arange(len(cohort.visits)), visits))
     for name in ("age", "gender", "weight_kg", "height_cm"):
-        has_value = cohort.visits[name].notna().to_numpy()
-        shares[f"visits_with_{name}"] = _share(has_value[cohort.counted])
+        shares[f"visits_with_{name}"] = _share(cohort.visits[name].notna().to_numpy())
     shares["codes_with_a_name"] = _share(keys.isin(list(cohort.names)))
     if len(cohort.notes) and len(cohort.codes):
         shares["codes_mentioned_in_their_notes"] = _mentioned_share(cohort, config)
@@ -88,16 +88,18 @@ def _notable(cohort: Cohort, config: ViewsConfig) -> dict[str, int]:
         "codes_known_after_discharge": _known_after_discharge(cohort, cohort.codes),
         "labs_known_after_discharge": _known_after_discharge(cohort, cohort.labs),
         "labs_of_visits_without_a_code": ~cohort.coded[cohort.labs.visit.to_numpy()],
-        "histories_longer_than_max_tokens": _codes_per_patient(cohort) > config.max_tokens,
+        "histories_longer_than_max_tokens": np.bincount(cohort.visit_patient[cohort.codes.visit.to_numpy()])
+        > config.max_tokens,
     }
     return {name: int(mask.sum()) for name, mask in masks.items()}
 
 
-def _commonest(cohort: Cohort, counts_by_kind: dict[str, pd.Series]) -> list[dict[str, Any]]:
+def _commonest(cohort: Cohort, codes: pd.DataFrame, counts_by_kind: dict[str, pd.Series]) -> list[dict[str, Any]]:
     rows = []
     for counts in counts_by_kind.values():
         for key, count in counts.head(_COMMONEST_PER_KIND).items():
-            rows.append({"code": key, "visits": int(count), "name": cohort.names.get(key, "")})
+            visits = codes.visit[(codes.key == key) & (codes.visit >= 0)].nunique()
+            rows.append({"code": key, "events": int(count), "visits": visits, "name": cohort.names.get(key, "")})
     return rows
 
 
@@ -109,11 +111,11 @@ def describe(cohort: Cohort, config: ViewsConfig) -> dict[str, Any]:
         config: Says how long a history may be, and how codes are looked for in notes.
 
     Returns:
-        What `mpvaa inspect --json` prints. Beside the cohort's sizes, in which the visits are `cohort.counted`, it has:
+        What `mpvaa inspect --json` prints. Its sizes count all that the timeline network is given. It also has:
 
         - `lengths`: quantiles of the visits of a patient, and of the codes of a visit and of a patient.
-        - `coverage`: the shares of visits that have labs, notes and demographics, and of codes that have a name or
-          a mention in their visit's notes.
+        - `coverage`: the shares of patients and visits that have labs, notes and demographics, and of codes that
+          have a name or a mention in their visit's notes.
         - `commonest`: the commonest codes of each kind.
         - `notable`: counts of records that are kept, but that a user may not expect.
         - `rows` and `dropped`: how many rows each table had, and how many were left out for each reason.
@@ -128,23 +130,27 @@ def describe(cohort: Cohort, config: ViewsConfig) -> dict[str, Any]:
         >>> summary["lengths"]["visits_a_patient"]["most"]
         4
     """
-    code_counts = cohort.codes.code.value_counts(sort=False).sort_values(ascending=False, kind="stable")
-    code_kinds = split_keys(list(code_counts.index)).kind.to_numpy(str)
-    counts_by_kind: dict[str, pd.Series] = {kind: code_counts[code_kinds == kind] for kind in KINDS}
+    events = _events(cohort, config)
+    codes = events[events.kind.isin(KINDS)]
+    labs = events[events.kind == "lab"]
+    code_counts = codes.key.value_counts(sort=False).sort_values(ascending=False, kind="stable")
+    code_counts = code_counts[code_counts > 0].rename(index=str)
+    counts_by_kind: dict[str, pd.Series] = {kind: code_counts.filter(regex=f"^{kind}/") for kind in KINDS}
     return {
         "format": cohort.format,
         "synthetic": cohort.synthetic,
         "dated": cohort.dated,
         "patients": len(cohort),
-        "returning_patients": int((_visits_per_patient(cohort) > 1).sum()),
-        "visits": int(cohort.counted.sum()),
+        "returning_patients": int((cohort.visit_counts > 1).sum()),
+        "visits": len(cohort.visits),
         "codes": {kind: int(counts.sum()) for kind, counts in counts_by_kind.items()},
         "distinct_codes": {kind: int((counts > 0).sum()) for kind, counts in counts_by_kind.items()},
-        "labs": len(cohort.labs),
-        "notes": len(cohort.notes),
-        "lengths": _lengths(cohort),
-        "coverage": _coverage(cohort, config, code_counts.index),
-        "commonest": _commonest(cohort, counts_by_kind),
+        "labs": len(labs),
+        "other_events": int((events.kind == "event").sum()),
+        "notes": len(cohort.notes) + len(cohort.other_notes),
+        "lengths": _lengths(cohort, codes),
+        "coverage": _coverage(cohort, config, labs, code_counts.index),
+        "commonest": _commonest(cohort, codes, counts_by_kind),
         "notable": _notable(cohort, config),
         "rows": cohort.rows,
         "dropped": cohort.dropped,

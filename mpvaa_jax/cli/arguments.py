@@ -30,7 +30,7 @@ def parser() -> argparse.ArgumentParser:
     _similar_flags(add("similar", "list a patient's nearest patients, or a code's nearest codes"))
     _explain_flags(add("explain", "show which events, visits and views drive a prediction or a vector"))
     _cluster_flags(add("cluster", "find subtypes of patients, and say how stable they are"))
-    _export_flags(add("export", "write a folder that is safe to share: the model, and nothing about patients"))
+    _export_flags(add("export", "write a run or a predictor for sharing, without ids and rare codes"))
     return root
 
 
@@ -112,6 +112,7 @@ def _fit_flags(command: argparse.ArgumentParser) -> None:
 
 
 def _predict_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--allow-unknown", action="store_true", help="go on if the model does not know most events")
     command.add_argument("run", metavar="PREDICTOR", help="what `mpvaa fit` wrote")
     command.add_argument("--data", metavar="DIR", required=True, help="the records")
     command.add_argument("--out", metavar="FILE", required=True, help=".parquet or .csv")
@@ -201,5 +202,5 @@ def _export_flags(command: argparse.ArgumentParser) -> None:
     _add_run(command)
     command.add_argument("--out", metavar="DIR", required=True)
     command.add_argument(
-        "--min-patients", type=int, default=1, help="leave out codes and terms of fewer training patients"
+        "--min-patients", type=int, default=10, help="leave out codes and terms of fewer training patients"
     )

@@ -6,6 +6,7 @@ import dataclasses
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from etils import epath
 
@@ -121,7 +122,7 @@ def predict(args: argparse.Namespace) -> None:
     check_output_file(args.out, [*settings.input_paths(args), args.at], is_prediction_table)
     predictor = mpvaa.restore_predictor(args.run)
     _, cohort = settings.config_and_cohort(args)
-    predictions = predictor.predict(cohort, args.at)
+    predictions = predictor.predict(cohort, args.at, allow_unknown=args.allow_unknown)
     write_predictions(predictions, args.out)
     print(f"Wrote {len(predictions):,} predictions to {args.out}")
     print(f"{(~predictions[FROM_HISTORY]).sum():,} of them had no history, and are the base rate.")
@@ -161,7 +162,7 @@ def embed(args: argparse.Namespace) -> None:
         model = mpvaa.restore(args.run)
     with embedded_together(model, cohort, epath.Path(args.out).parent, args.at, args.view) as written:
         if written is not None:
-            write_vectors(written.ids, written.blocks(), args.out)
+            write_vectors(written.ids, written.blocks(), args.out, written.folder)
             print(f"Wrote {len(written.ids):,} vectors of width {written.width} to {args.out}")
 
 
@@ -290,7 +291,7 @@ def explain(args: argparse.Namespace) -> None:
 
 
 def export(args: argparse.Namespace) -> None:
-    """Writes a folder with a run's model, and nothing about patients.
+    """Writes a folder for sharing, from a run or a predictor.
 
     Args:
         args: The parsed arguments.
@@ -298,5 +299,6 @@ def export(args: argparse.Namespace) -> None:
     Raises:
         InputError: The run or the output folder is refused.
     """
-    exported = mpvaa.export(mpvaa.restore(args.run), args.out, min_patients=args.min_patients)
+    restore: Any = mpvaa.restore_predictor if settings.is_predictor(args) else mpvaa.restore
+    exported = mpvaa.export(restore(args.run), args.out, min_patients=args.min_patients)
     print(f"Wrote {exported!r} to {args.out}. Read its README.md before you share it.")

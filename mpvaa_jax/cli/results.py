@@ -137,11 +137,12 @@ def print_description(description: dict[str, Any]) -> None:
     print(
         f"{data_format}: {description['patients']:,} patients, "
         f"{description['returning_patients']:,} of them with 2 or more visits, "
-        f"and {description['visits']:,} visits with a code"
+        f"and {description['visits']:,} visits"
     )
 
     codes = [(kind, pairs, description["distinct_codes"][kind]) for kind, pairs in description["codes"].items()]
-    print_table("Codes", ["kind", "(visit, code) pairs", "distinct"], codes)
+    others = [(_in_words(name), description[name], "") for name in ("labs", "other_events", "notes")]
+    print_table("Events", ["kind", "count", "distinct codes"], codes + others)
 
     lengths = [(_in_words(name), *quantiles.values()) for name, quantiles in description["lengths"].items()]
     print_table("Lengths", ["", "median", "90%", "99%", "most"], lengths)
@@ -150,7 +151,7 @@ def print_description(description: dict[str, Any]) -> None:
     print_table("Coverage", ["share of", "value"], coverage)
 
     commonest = [code.values() for code in description["commonest"]]
-    print_table("Commonest codes", ["code", "visits", "name"], commonest)
+    print_table("Commonest codes", ["code", "events", "visits", "name"], commonest)
 
     notable = [(_in_words(name), count) for name, count in description["notable"].items() if count]
     print_table("Kept, but worth knowing", ["what", "count"], notable)

@@ -46,13 +46,15 @@ class DataConfig:
     decimal: Literal["auto", ".", ","] = "auto"
     """The decimal mark of numbers."""
     encoding: str = ""
-    """The encoding of files that are not in Unicode, such as `cp1251`. Without it they are read as Windows-1252."""
+    """The encoding of the text files, such as `cp1252`. Without it, a file that is not in Unicode is refused."""
     columns: tuple[str, ...] = ()
     """Columns to read under another name, as in `visits.end_date=end`, or to ignore, as in `visits.ward=`."""
     missing_dates: Days = ()
     """Dates such as 1900-01-01 that only stand for a missing one."""
+    missing_values: tuple[str, ...] = ()
+    """Numbers that only stand for a missing result, as in `-999` or `ph=-1`. `ph=` says that the item has none."""
     midnight: Literal["auto", "exact", "unknown"] = "auto"
-    """Whether a time of 00:00 is that time or stands for a whole day. With `auto`, its spelling and its column tell."""
+    """Whether a time of 00:00 is that time or stands for a whole day. With `auto`, it is a day if in doubt."""
     trusted_times: tuple[str, ...] = ()
     """The tables whose rows are known at their own time, even if they come from billing or were entered later."""
     trust_deaths: bool = True
@@ -62,7 +64,7 @@ class DataConfig:
     units: tuple[str, ...] = ()
     """What other units of weight and height stand for, as in `pds=lb`. `none=kg` is for rows without a unit."""
     split_units: bool = False
-    """Whether a lab item counts as another item in each of its units."""
+    """Whether every item is named with its unit, and not only one that comes in several units."""
     drop_malformed_codes: bool = False
     """Whether to leave out ICD codes that do not have the form of one."""
     literal_ids: bool = False
@@ -87,6 +89,8 @@ class DataConfig:
     """The OMOP type concepts to leave out."""
     meds_prefixes: tuple[str, ...] = ()
     """Extra rules for what the prefixes of MEDS codes mean."""
+    meds_static: tuple[str, ...] = ()
+    """More prefixes of MEDS codes that have no time, and describe a patient from the first."""
     lexicon: str = ""
     """A file of the concepts to look for in notes."""
     annotations: str = ""

@@ -12,7 +12,7 @@ from mpvaa_jax.arrays import offsets, spans
 from mpvaa_jax.batching.cuts import Cuts, check_known, check_word, every_cut_at, known_cuts_at
 from mpvaa_jax.progress import reporter
 from mpvaa_jax.recipes.protocol import Recipe
-from mpvaa_jax.records.moments import MomentTable, count_instant_visits, patients_of_moments, warn_of_instants
+from mpvaa_jax.records.moments import MomentTable, check_times, patients_of_moments, warn_of_instants
 from mpvaa_jax.records.tables.table import TableLike
 from mpvaa_jax.views.timeline import Timeline, encode
 
@@ -105,7 +105,7 @@ class ShardRequests:
                 cuts, ids = every_cut_at(shard, self._at)
             else:
                 cuts, ids = known_cuts_at(shard, self._moments.iloc[places])
-                instants += count_instant_visits(self._moments.iloc[places], shard.cohort)
+                instants += check_times(self._moments.iloc[places], shard.cohort)
             yield Request(shard, cuts, ids, places)
         if keys:
             self._recipe.warn_about_keys(keys, dated=cohort.dated)

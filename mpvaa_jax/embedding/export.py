@@ -1,6 +1,7 @@
-"""A folder that is safe to share: the model, its card and its serialised function, and nothing about patients."""
+"""A folder for sharing: the model without what is rare, its card and its serialised function."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from mpvaa_jax.embedding.saving import check_new_folder, new_folder
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import PathLike
 from mpvaa_jax.runs.folder import RunFolder, library_versions
-from mpvaa_jax.views.events import EventVocabulary
+from mpvaa_jax.views.events import EventVocabulary, blur_quantiles
 from mpvaa_jax.views.vocabulary import Vocabulary
 
 PLATFORMS = ("cpu", "cuda", "tpu")
@@ -31,9 +32,8 @@ Vectors of width {width} for patients, from the Mixed Pooling Multi-View Attenti
 
 This folder holds no patient id, patient vector, data path or sentence of a note. It does hold weights that
 were learned from patients, and the vocabulary: codes and other kinds of event, their names, bins and quantiles of
-their numbers, and single words and terms from notes, with counts of patients. A quantile is a value that some patient
-had, and the outermost may be one patient's extreme. There is no formal privacy guarantee. Read `vocabulary.json`, and
-check your data use agreement, before you share it.
+their numbers, and single words and terms from notes, with counts of patients. {quantiles}
+There is no formal privacy guarantee. Read `vocabulary.json`, and check your data use agreement, before you share it.
 
 ## Use
 
@@ -42,6 +42,10 @@ for {platforms}. `jax.export.deserialize(bytearray(data)).call(arrays)` runs it 
 where `arrays` is `batch.arrays()` for a batch of this model's `batches(cohort)`. It takes only the usual shape
 of batch, and not the larger one that a very long history gets.
 """
+_EXACT_QUANTILES = "A quantile is a value that some patient\nhad, and the outermost may be one patient's extreme."
+_BLURRED_QUANTILES = (
+    "The quantiles of rare items, and the\nouter ones of the others, are estimates and no patient's values."
+)
 
 
 def _without_rare(vocabulary: Vocabulary, fewest: int) -> Vocabulary:
@@ -63,7 +67,8 @@ def _without_rare(vocabulary: Vocabulary, fewest: int) -> Vocabulary:
         if kept_codes or fewest == 1 or f"concept:{phrase}" in features["notes"]:
             dictionary[phrase] = kept_codes
     kept_keys = [vocabulary.codes[code] for code in kept]
-    events = vocabulary.events and _without_rare_events(vocabulary.events, kept_keys, fewest)
+    events = vocabulary.events and _without_rare_events(vocabulary.events, kept_keys, _measured(vocabulary), fewest)
+    in_use = {*(f"lab//{item}" for item in lab_items), *(events.patients if events else ())}
     return dataclasses.replace(
         vocabulary,
         codes=kept_keys,
@@ -73,17 +78,30 @@ def _without_rare(vocabulary: Vocabulary, fewest: int) -> Vocabulary:
         lab_edges={item: edges for item, edges in vocabulary.lab_edges.items() if item in lab_items},
         dictionary=dictionary,
         events=events,
+        units=vocabulary.units and {key: unit for key, unit in vocabulary.units.items() if key in in_use},
     )
 
 
-def _without_rare_events(events: EventVocabulary, codes: list[str], fewest: int) -> EventVocabulary:
+def _measured(vocabulary: Vocabulary) -> dict[str, int]:
+    """Counts the patients who have a number for each measure. Formats 1 and 2 say so only of the labs in visits."""
+    results = vocabulary.features["lab"]
+    of_labs = {f"lab//{name.rpartition('=')[0]}": count for name, count in results.items() if "=text:" not in name}
+    return vocabulary.events.patients | of_labs | vocabulary.events.measured if vocabulary.events else {}
+
+
+def _without_rare_events(
+    events: EventVocabulary, codes: list[str], measured: dict[str, int], fewest: int
+) -> EventVocabulary:
     patients = {key: count for key, count in events.patients.items() if count >= fewest}
     kept = {*codes, *patients}
     targets = [key for key in events.targets if key in kept]
     if not targets:
         raise InputError(f"No code or other event occurs in {fewest} training patients. Lower min_patients.")
-    quantiles = {key: values for key, values in events.quantiles.items() if key in kept}
-    return EventVocabulary(patients, quantiles, targets, events.views)
+    quantiles = {key: values for key, values in events.quantiles.items() if key in kept and measured[key] >= fewest}
+    if fewest > 1:
+        quantiles = {key: blur_quantiles(values, measured[key], fewest) for key, values in quantiles.items()}
+    counts = {key: count for key, count in events.measured.items() if key in quantiles}
+    return EventVocabulary(patients, quantiles, targets, events.views, counts)
 
 
 def _without_paths(config: Config) -> Config:
@@ -92,53 +110,64 @@ def _without_paths(config: Config) -> Config:
     return config.replace({"split.file": "", "train.init_from": "", "views.grouping": grouping})
 
 
-def _card(model: Model, shared: Model, fewest: int) -> str:
-    """Fills in the model card, for a model and the form of it that is shared."""
-    source = RunFolder(model.path).source if model.path else {}
+def _card(model: Model, fewest: int, *, synthetic: bool) -> str:
     return _CARD.format(
         width=model.width,
         version=library_versions()["mpvaa-jax"],
-        origin="synthetic records" if source.get("synthetic") else "health records that are not named here",
+        origin="synthetic records" if synthetic else "health records that are not named here",
         step=model.step,
-        network="".join(f"- **{heading}:** {text}\n" for heading, text in shared.recipe.describe().items()),
+        network="".join(f"- **{heading}:** {text}\n" for heading, text in model.recipe.describe().items()),
         fewest=fewest,
+        quantiles=_BLURRED_QUANTILES if fewest > 1 else _EXACT_QUANTILES,
         function=FUNCTION_FILE,
         platforms=", ".join(PLATFORMS),
     )
 
 
-def export(model: Model, out: PathLike, *, min_patients: int = 1) -> Model:
-    """Writes a folder for sharing: the model, its card and its serialised function, and nothing about patients.
+def export_model(model: Model, out: PathLike, min_patients: int) -> Model:
+    """Does the work of `mpvaa.export` for a model.
 
     Args:
         model: The model.
         out: A new or empty folder, which may be in a bucket.
-        min_patients: Codes, terms and other events of fewer training patients than this are left out, with their
-            weights and quantiles. That changes the vectors, most of all those of the patients who have them.
+        min_patients: As for `mpvaa.export`.
 
     Returns:
         The model in the new folder.
 
     Raises:
         InputError: The folder is not empty or cannot be written, or `min_patients` leaves nothing to read.
-
-    Examples:
-        >>> shared = mpvaa.export(mpvaa.restore("runs/first"), "shared-model", min_patients=10)
-        >>> min(shared.vocabulary.patients[1:]) >= 10
-        True
     """
     target = check_new_folder(out)
+    source = RunFolder(model.path).source if model.path else {}
+    with new_folder(target, last="run.json") as folder:
+        write_export(model, folder, min_patients, synthetic=bool(source.get("synthetic")))
+        restored = Model.restore(folder)
+    return dataclasses.replace(restored, path=str(target))
+
+
+def write_export(model: Model, folder: Path, min_patients: int, *, synthetic: bool) -> None:
+    """Writes the files of an export.
+
+    Args:
+        model: The model.
+        folder: A new local folder.
+        min_patients: As for `mpvaa.export`.
+        synthetic: Whether the model trained on synthetic records.
+
+    Raises:
+        InputError: `min_patients` is below 1, or leaves nothing to read.
+    """
     if min_patients < 1:
         raise InputError(f"min_patients must be at least 1, not {min_patients}.")
     vocabulary = _without_rare(model.vocabulary, min_patients)
     params = model.recipe.vocabulary_axes.carry_over(model.params, model.vocabulary, vocabulary)
+    if min_patients > 1:
+        params = model.recipe.recentred(params)
     shared = Model(_without_paths(model.config), vocabulary, model.profile, params, model.step)
-    with new_folder(target, last="run.json") as folder:
-        shared.write_into(RunFolder(folder))
-        (folder / "README.md").write_text(_card(model, shared, min_patients))
-        (folder / FUNCTION_FILE).write_bytes(_serialised(shared))
-        restored = Model.restore(folder)
-    return dataclasses.replace(restored, path=str(target))
+    shared.write_into(RunFolder(folder))
+    (folder / "README.md").write_text(_card(shared, min_patients, synthetic=synthetic))
+    (folder / FUNCTION_FILE).write_bytes(_serialised(shared))
 
 
 def _serialised(model: Model) -> bytes:

@@ -91,11 +91,13 @@ class WrittenPieces:
         folder: The scratch folder.
 
     Attributes:
+        folder: That folder.
         ids: A name for each history that was found, in the order of the result.
         width: How many entries a vector has.
     """
 
     def __init__(self, folder: epath.Path) -> None:
+        self.folder = folder
         id_files = sorted(file for file in folder.iterdir() if file.suffix == ".parquet")
         tables = [pd.read_parquet(io.BytesIO(file.read_bytes())) for file in id_files]
         self._files = [file.with_suffix(".float32") for file in id_files]

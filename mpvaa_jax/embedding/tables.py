@@ -183,18 +183,21 @@ def _tables(ids: pd.DataFrame, blocks: Iterable[Float[np.ndarray, "_rows width"]
         first += len(block)
 
 
-def write_vectors(ids: pd.Index, blocks: Iterable[Float[np.ndarray, "_rows width"]], path: PathLike) -> None:
+def write_vectors(
+    ids: pd.Index, blocks: Iterable[Float[np.ndarray, "_rows width"]], path: PathLike, scratch: epath.Path | None = None
+) -> None:
     """Writes vectors to a file a block at a time, in the format that its ending names. The file appears whole.
 
     Args:
         ids: A name for each vector. They become the leading columns, or in .npz the arrays beside `vectors`.
         blocks: The vectors in float32, in at least one block, in the order of `ids`.
         path: A file whose name ends in .parquet, .csv or .npz.
+        scratch: A folder beside it, to hold the file until it is whole.
 
     Raises:
         InputError: It has another ending.
     """
     check_table_path(path)
     write = {".csv": _write_csv, ".parquet": _write_parquet, ".npz": _write_npz}[Path(path).suffix.lower()]
-    with writing_atomically(epath.Path(path)) as file:
+    with writing_atomically(epath.Path(path), scratch) as file:
         write(file, ids.to_frame(index=False), blocks)

@@ -89,7 +89,9 @@ def outcome_weights(durations: Durations, events: Events, horizon: float) -> Flo
     Returns:
         The weights, which are 0 for a case that was censored by then, [cases].
     """
-    uncensored = kaplan_meier(durations, events, np.minimum(durations, horizon), of_censoring=True)
+    # At a tie events come first, so an event only had to escape the censoring before its time.
+    last_chance = np.minimum(np.nextafter(durations, -np.inf), horizon)
+    uncensored = kaplan_meier(durations, events, last_chance, of_censoring=True)
     is_known = (events | (durations > horizon)) & (uncensored > 0)
     return np.divide(1, uncensored, out=np.zeros(len(durations)), where=is_known)
 

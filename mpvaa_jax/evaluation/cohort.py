@@ -1,5 +1,6 @@
 """What the report says about the cohort itself: its flow, the paper's Tables 1 and 2, and a map of patients."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -36,8 +37,22 @@ def _describe_returning(cohort: Cohort, is_returning: Bool[np.ndarray, " patient
     }
 
 
+def _count_events(study: Study) -> dict[str, int]:
+    """Counts the codes and results of each kind that the run's network is given."""
+    cohort = study.cohort
+    if study.needs_codes:
+        keys = cohort.codes.code.value_counts().to_dict()
+        keys["lab/"] = int(cohort.coded[cohort.labs.visit.to_numpy()].sum())
+    else:
+        keys = study.timeline.stream.key_counts()
+    counts = Counter[str]()
+    for key, count in keys.items():
+        counts[key.partition("/")[0]] += count
+    return {kind: counts[kind] for kind in (*KINDS, "lab", "event") if counts[kind]}
+
+
 def describe_cohort(study: Study) -> dict[str, Any]:
-    """Counts what was read, left out and kept. Visits need a code to count, and so do patients if the run needs codes.
+    """Counts what was read, left out and kept. If the run needs codes, visits and patients need one to count.
 
     Args:
         study: The cohort and its split.
@@ -54,7 +69,8 @@ def describe_cohort(study: Study) -> dict[str, Any]:
         "synthetic": cohort.synthetic,
         "rows": cohort.rows,
         "dropped": cohort.dropped,
-        "visits": int(cohort.coded.sum()),
+        "visits": int(cohort.coded.sum()) if study.needs_codes else len(cohort.visits),
+        "events": _count_events(study),
         "patients": {part: int((kept_parts == part).sum()) for part in PARTS},
         "returning": _describe_returning(cohort, visit_counts > 1),
     }

@@ -174,6 +174,6 @@ def _score_methods(
 
 def _trained_on_next_visit(model: Model) -> list[str]:
     """Names the methods whose training sees the next visit's codes."""
-    if model.recipe.forecasts:
+    if model.recipe.forecasts_next_visit:
         return ["mpvaa", *USE_NEXT_VISIT]
     return list(USE_NEXT_VISIT)

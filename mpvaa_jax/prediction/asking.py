@@ -14,8 +14,9 @@ from mpvaa_jax.embedding.asking import Request
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.evaluation.predictions import subject_ids
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.moments import MomentTable, count_instant_visits, patients_of_moments, warn_of_instants
+from mpvaa_jax.records.moments import MomentTable, check_times, patients_of_moments, warn_of_instants
 from mpvaa_jax.records.tables import dates
+from mpvaa_jax.records.tables.chunks import Chunk
 from mpvaa_jax.records.tables.table import TableLike
 from mpvaa_jax.views.timeline import Timeline, encode
 
@@ -56,12 +57,20 @@ def read_asked(cohort: Cohort, at: TableLike) -> Asked:
 
     table = MomentTable(at, cohort, "times")
     labels = [_MEDS_LABEL] if _MEDS_LABEL in table.header else []
-    moments = table.read(labels, lambda chunk: {name: chunk.flags(name) for name in labels})
+    text_ids: set[str] = set()
+
+    def convert(chunk: Chunk) -> dict[str, object]:
+        text_ids.update(key for key, name in table.key_names.items() if chunk.stores_text(name))
+        return {name: chunk.flags(name) for name in labels}
+
+    moments = table.read(labels, convert)
     keys = moments[list(table.key_names)].copy()
     if "time" in keys and cohort.dated:
         keys["time"] = dates.timestamps(keys.time.to_numpy())
-    if table.key_names.get("patient_id") == "subject_id" and keys.patient_id.notna().all():
-        keys["patient_id"] = subject_ids(keys.patient_id)
+    for key in {"patient_id", "visit_id"}.intersection(keys):
+        # An id goes back as the number that it came as, and MEDS has only numbers.
+        if (key not in text_ids or table.key_names[key] == "subject_id") and keys[key].notna().all():
+            keys[key] = subject_ids(keys[key])
     if labels and moments[_MEDS_LABEL].notna().any():
         keys[_MEDS_LABEL] = moments[_MEDS_LABEL].astype("boolean" if moments[_MEDS_LABEL].hasnans else bool)
     return Asked(moments, keys.rename(columns=table.key_names))
@@ -136,7 +145,7 @@ def requests(model: Model, cohort: Cohort, moments: pd.DataFrame) -> Iterator[Re
             model.recipe.warn_about_gaps(timeline)
         else:
             keys.update(timeline.stream.key_counts())
-        instants += count_instant_visits(moments.iloc[rows], shard)
+        instants += check_times(moments.iloc[rows], shard)
         cuts, readable = readable_cuts(model, timeline, moments.iloc[rows])
         model.recipe.warn_about_long(timeline, cuts)
         yield Request(timeline, cuts, pd.Index(rows[readable]), rows[readable])

@@ -1,6 +1,7 @@
 """How much of some records a model knows."""
 
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import pandas as pd
 from mpvaa_jax.arrays import spans
 from mpvaa_jax.batching.cuts import patients_of
 from mpvaa_jax.embedding.asking import Request
+from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.records.codes.keys import KINDS
 from mpvaa_jax.views.naming import event_name
 from mpvaa_jax.views.vocabulary import Vocabulary
@@ -18,6 +20,7 @@ _COUNTED_KINDS = (*KINDS, "lab", "event")
 _LISTED = 10
 _SHIFTED_SHARE = 0.2
 _FEWEST_VALUES = 10
+_LEAST_KNOWN_SHARE = 0.5
 
 
 def _known_keys(vocabulary: Vocabulary) -> set[str]:
@@ -43,12 +46,20 @@ class Coverage:
         self._outside = Counter[str]()
         self._names: dict[str, str] = {}
 
-    def add(self, request: Request) -> None:
+    def counting(self, requests: Iterable[Request]) -> Iterator[Request]:
         """Counts each event once that is in any of some histories.
 
         Args:
-            request: The histories.
+            requests: The histories, a shard at a time.
+
+        Yields:
+            The same requests.
         """
+        for request in requests:
+            self._add(request)
+            yield request
+
+    def _add(self, request: Request) -> None:
         timeline, cuts, _, _ = request
         stream = timeline.stream
         patient = patients_of(timeline.cohort, cuts)
@@ -97,6 +108,26 @@ class Coverage:
             "unknown": [self._named(key) | {"events": self._events[key]} for key in unknown.key],
             "shifted": [self._named(key) | {"share": share} for key, share in shares.items() if share > _SHIFTED_SHARE],
         }
+
+    def check(self, *, allow_unknown: bool) -> None:
+        """Warns of the items whose numbers are unlike training's.
+
+        Args:
+            allow_unknown: Whether to go on although most of the events are unknown to the model.
+
+        Raises:
+            InputError: Most are, and that is not allowed.
+        """
+        summary = self.summary()
+        if summary["unknown"] and summary["known_share"] < _LEAST_KNOWN_SHARE and not allow_unknown:
+            raise InputError(
+                f"The model knows only {summary['known_share']:.0%} of the codes, labs and other clinical events in "
+                f"these histories, and not {summary['unknown'][0]['key'].partition('=text:')[0]}, so its predictions "
+                "would mislead. Check the coding systems and the units. To go on anyway, give --allow-unknown, or "
+                "allow_unknown=True in Python."
+            )
+        for shifted in summary["shifted"]:
+            warn(f"{shifted['share']:.0%} of the values of {shifted['name']} lie beyond training's. Check the unit.")
 
     def _named(self, key: str) -> dict[str, Any]:
         return {"key": key, "name": event_name(key, self._names)}

@@ -135,6 +135,16 @@ class PredictorFolder:
             description: The rest.
         """
         model.write_into(RunFolder(self.model_path))
+        self.write_head(head, fitted, description)
+
+    def write_head(self, head: Head, fitted: UInt64[np.ndarray, " patients"], description: Description) -> None:
+        """Does the rest of `write`, in a folder that has its model.
+
+        Args:
+            head: Its head.
+            fitted: A hash of the id of each patient that it was fitted on, [patients].
+            description: The rest.
+        """
         self._head.replace(0, {"weights": head.weights, "bias": head.bias, "fitted": fitted})
         stored = _Stored(head.kind.name, dataclasses.asdict(head.kind), description)
         content = {"format_version": FORMAT_VERSION, "versions": library_versions()} | dataclasses.asdict(stored)

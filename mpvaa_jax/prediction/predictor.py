@@ -15,6 +15,7 @@ from mpvaa_jax.embedding.saving import check_new_folder, new_folder
 from mpvaa_jax.errors import warn
 from mpvaa_jax.files import PathLike
 from mpvaa_jax.prediction.asking import read_asked, requests
+from mpvaa_jax.prediction.coverage import Coverage
 from mpvaa_jax.prediction.folder import PREDICTOR_FILE, Description, PredictorFolder
 from mpvaa_jax.prediction.head import Head
 from mpvaa_jax.records import Cohort
@@ -22,6 +23,8 @@ from mpvaa_jax.records.tables.table import TableLike
 
 FROM_HISTORY = "predicted_from_history"
 """The column that is false where a row got the base rate."""
+UNKNOWN_PATIENTS = np.uint64(0)
+"""What an export has in place of the hashes of its patients."""
 
 
 def hash_fitted(patient_ids: Iterable[str]) -> UInt64[np.ndarray, " patients"]:
@@ -128,13 +131,14 @@ class Predictor:
             )
         return expected, has_history
 
-    def predict(self, cohort: Cohort, at: TableLike = "patients") -> pd.DataFrame:
+    def predict(self, cohort: Cohort, at: TableLike = "patients", *, allow_unknown: bool = False) -> pd.DataFrame:
         """Predicts the label. It streams a store, and uses all local devices.
 
         Args:
             cohort: The records.
             at: Where the histories end: "patients", "visits", or a table of `patient_id` with `time` or `visit_id`,
                 as a DataFrame or a file. A label file will do.
+            allow_unknown: Whether to predict although the model does not know most of the histories' clinical events.
 
         Returns:
             One row for each row that is asked for, in that order. The key columns come first, under the names that
@@ -142,9 +146,12 @@ class Predictor:
             rate, and false in `predicted_from_history`.
 
         Raises:
-            InputError: `at` cannot be read, or none of its ids is in the cohort.
+            InputError: `at` cannot be read, none of its ids is in the cohort, or the model does not know most of
+                the events.
         """
         moments, keys = read_asked(cohort, at)
-        expected, has_history = self.expected(requests(self.model, cohort, moments), len(moments))
+        coverage = Coverage(self.model.vocabulary)
+        expected, has_history = self.expected(coverage.counting(requests(self.model, cohort, moments)), len(moments))
+        coverage.check(allow_unknown=allow_unknown)
         predictions = pd.DataFrame(self.head.kind.columns(expected) | {FROM_HISTORY: has_history})
         return pd.concat([keys, predictions], axis=1)

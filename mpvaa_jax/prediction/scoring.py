@@ -20,7 +20,7 @@ from mpvaa_jax.prediction.asking import requests
 from mpvaa_jax.prediction.cases import labels_from
 from mpvaa_jax.prediction.coverage import Coverage
 from mpvaa_jax.prediction.fitting import measure
-from mpvaa_jax.prediction.predictor import Predictor
+from mpvaa_jax.prediction.predictor import UNKNOWN_PATIENTS, Predictor
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.labels.table import LabelTable
 from mpvaa_jax.records.moments import patients_of_moments
@@ -42,6 +42,8 @@ def _rows_to_score(
             f"{(~is_kept).sum():,} of {len(patient):,} rows are not scored: they lack a label, or the records their id."
         )
 
+    if UNKNOWN_PATIENTS in predictor.fitted:
+        warn("This predictor does not say who it was fitted on. If they are in this cohort, the results are too good.")
     is_fitted = is_kept & predictor.was_fitted_on(cohort.patient_ids)[patient]
     if not is_fitted.any():
         return is_kept
@@ -72,12 +74,12 @@ def _score_labels(predictor: Predictor, cohort: Cohort, source: Any, config: Con
     is_living = np.ones(len(moments), bool)
 
     def histories() -> Iterator[Request]:
-        for request in requests(predictor.model, cohort, moments):
-            coverage.add(request)
+        for request in coverage.counting(requests(predictor.model, cohort, moments)):
             is_living[request.places] = ~is_after_death(request.timeline.cohort, request.cuts)
             yield request
 
     expected, has_history = predictor.expected(histories(), len(moments))
+    coverage.check(allow_unknown=True)
     if not is_living.all():
         flow["that are not after the patient's death"] = int(is_living.sum())
         warn(f"{(~is_living).sum():,} labels come after their patient's death, and are not scored.")
@@ -144,8 +146,6 @@ def evaluate_predictor(
     for name, source in tables.items():
         for section, content in _score_labels(predictor, cohort, source, config).items():
             results.setdefault(section, {})[name] = content
-        for shifted in results["coverage"][name]["shifted"]:
-            warn(f"{shifted['share']:.0%} of the values of {shifted['name']} lie beyond training's. Check the unit.")
     if output:
         output.write(METRICS_FILE, json.dumps(results, indent=1, allow_nan=False) + "\n")
         _write_report(output, predictor, results)

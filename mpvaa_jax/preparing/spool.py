@@ -105,7 +105,7 @@ def spool_table(table: ShardTable, folder: Path) -> list[Spool]:
                     continue
                 values = pa.table(columns)
                 row_bytes = values.nbytes / len(rows)
-                chunk = Chunk(part, columns, rows, bool)
+                chunk = Chunk(part, columns, rows)
                 copied = pa.table(
                     {
                         "part": np.full(len(rows), number, np.int32),

@@ -1,6 +1,5 @@
 """A data set's folder whose tables of patients give only the rows of one shard."""
 
-import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -74,16 +73,15 @@ class ShardTable(Table):
             yield from super()._stored_chunks(required, wanted)
             return
         self.wanted = list(dict.fromkeys([*self.wanted, *wanted]))
-        shows_clock = functools.partial(self._shows_clock, wanted)
         is_empty = True
         for number, columns, rows in self._folder.source(self.name):
             part, names = self._checked_part(self.parts[number], required, wanted)
-            yield Chunk(part, {name: columns[name] for name in names}, rows, shows_clock)
+            yield Chunk(part, {name: columns[name] for name in names}, rows)
             is_empty = False
         if is_empty:
             parts = [self._checked_part(source, required, wanted) for source in self.parts]
             part, names = parts[0]
-            yield Chunk(part, {name: pa.array([], pa.string()) for name in names}, np.arange(0), shows_clock)
+            yield Chunk(part, {name: pa.array([], pa.string()) for name in names}, np.arange(0))
 
 
 class ShardFolder(Folder):

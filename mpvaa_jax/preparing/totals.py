@@ -14,6 +14,7 @@ from mpvaa_jax.records.store import files
 from mpvaa_jax.records.store.joining import in_cohort_order, patient_sizes, renumbered
 from mpvaa_jax.records.tables.findings import Findings
 from mpvaa_jax.records.tables.folder import Folder
+from mpvaa_jax.records.tables.zones import ZONES
 
 
 def total_facts(store: Path, shards: int, nobody: Records, folder: Folder, doubts: Sequence[str]) -> files.Facts:
@@ -34,7 +35,7 @@ def total_facts(store: Path, shards: int, nobody: Records, folder: Folder, doubt
     """
     counts = {name: Counter(getattr(nobody, name)) for name in ("rows", "dropped", "timeline_only")}
     findings = Findings()
-    names: dict[str, str] = {}
+    units: dict[str, str] = {}
     warned = list(doubts)
     for number in range(shards):
         info = files.read_shard_info(files.shard_folder(store, number))
@@ -42,12 +43,14 @@ def total_facts(store: Path, shards: int, nobody: Records, folder: Folder, doubt
             total.update(getattr(info.facts, name))
             total.subtract(getattr(nobody, name))
         findings.add(info.findings)
-        names |= {key: min(name, names.get(key, name)) for key, name in info.facts.names.items()}
+        units |= info.facts.units
         warned += info.facts.doubts
     whole = dataclasses.replace(
         nobody,
         dated=info.facts.dated,
-        names=dict(sorted(names.items())),
+        names=findings.commonest_names(),
+        units=dict(sorted(units.items())),
+        zones=tuple(sorted(findings.seen.get(ZONES, ()))),
         rows=dict(counts["rows"]),
         dropped=dict(sorted((+counts["dropped"]).items())),
         timeline_only=dict(sorted(counts["timeline_only"].items())),

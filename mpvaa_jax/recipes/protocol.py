@@ -229,6 +229,8 @@ class Recipe(Protocol):
     """Whether it reads only visits that have a code. Otherwise it reads the whole stream, and embeds at any time."""
     forecasts: bool
     """Whether an `Encoding` has a forecast."""
+    forecasts_next_visit: bool = False
+    """Whether that is of the next visit."""
 
     def __init__(self, config: Config, vocabulary: Vocabulary, profile: AnyProfile) -> None: ...
 
@@ -464,6 +466,17 @@ class Recipe(Protocol):
             Their numbers. By default there are none.
         """
         return np.zeros(0, int)
+
+    def recentred(self, params: Params) -> Params:
+        """Keeps the mean vector where it was, after an export has left some of the vocabulary out.
+
+        Args:
+            params: The parameters that are left.
+
+        Returns:
+            The parameters to store. By default they are the same.
+        """
+        return params
 
     def describe(self) -> dict[str, str]:
         """Says what the network is and what it knows, for a model card.

@@ -70,7 +70,7 @@ class Records:
     codes: pd.DataFrame
     """visit, code (its key) and time. There is one row for each pair of a visit and a code, and they are sorted."""
     labs: pd.DataFrame
-    """visit, item, value, text (where the result is no plain number), level (against the row's range) and time."""
+    """visit, item, value, text (where the result is in words), level (against the row's range) and time."""
     notes: pd.DataFrame
     """visit, note_id, text and time."""
     spans: pd.DataFrame
@@ -87,6 +87,10 @@ class Records:
     """Whether the folder is marked as holding made-up patients."""
     names: dict[str, str] = field(default_factory=dict)
     """The names of codes by key, and of lab items under `lab/<item>`."""
+    units: dict[str, str] = field(default_factory=dict)
+    """The unit of each item that has one, by the key of its events, such as `lab//sodium`."""
+    zones: tuple[str, ...] = ()
+    """How the times gave their zones, as `zones.zones_of` names the ways."""
     parts: dict[str, str] = field(default_factory=dict)
     """The data set's own split, by patient id."""
     rows: dict[str, int] = field(default_factory=dict)

@@ -1,6 +1,8 @@
 """Turns a reader's visits and events into records, by the rules that every format shares."""
 
 import dataclasses
+import functools
+from collections import Counter
 
 import numpy as np
 import pandas as pd
@@ -9,23 +11,29 @@ from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.records.base import Records, no_spans
+from mpvaa_jax.records.births import earliest_by_age, earliest_by_birth
 from mpvaa_jax.records.codes.checks import is_malformed, split_code_lists
 from mpvaa_jax.records.codes.keys import code_keys
 from mpvaa_jax.records.deaths import settle_deaths
 from mpvaa_jax.records.doubts import count_signs
+from mpvaa_jax.records.dropped import count_dropped
 from mpvaa_jax.records.extras import Extras
 from mpvaa_jax.records.growing import GrowingTable
+from mpvaa_jax.records.item_units import ItemUnits, without_unit
 from mpvaa_jax.records.knowing import Knowledge, Known
 from mpvaa_jax.records.measures import Measures
+from mpvaa_jax.records.midnights import Midnights
 from mpvaa_jax.records.placing import Placer
-from mpvaa_jax.records.results import LabUnits, as_float32, bounded_results, lab_keys, levels, text_results
+from mpvaa_jax.records.results import Results, as_float32, bounded_results, levels, text_results
 from mpvaa_jax.records.sorting import Sorter
+from mpvaa_jax.records.stand_ins import find_stand_ins
 from mpvaa_jax.records.stays import make_stays
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.dates import HOUR
 from mpvaa_jax.records.tables.reading import Reading
+from mpvaa_jax.records.tables.zones import ZONES
 from mpvaa_jax.records.timing import Events, is_billing_code
-from mpvaa_jax.records.visits import tidy_visits, with_whole_last_days
+from mpvaa_jax.records.visits import tidy_visits, with_whole_last_days, without_stand_in_dates
 
 _KNOWN_COLUMNS = {"known_visit": np.int32, "known_time": float}
 _CODE_COLUMNS = {"visit": np.int32, "code": "category", "source": "category", "time": float} | _KNOWN_COLUMNS
@@ -38,6 +46,8 @@ _LAB_COLUMNS = {
     "time": float,
 }
 _NOTE_COLUMNS = {"visit": np.int32, "note_id": "category", "text": "string", "time": float} | _KNOWN_COLUMNS
+_LAB = "lab//"
+_TWO_NUMBERS = r"^(\d+(?:\.\d+)?) ?/ ?(\d+(?:\.\d+)?)$"
 _REPEAT = "repeat of a code within its visit"
 _MALFORMED = (
     "These codes do not have the form of their ICD version, and are kept as they are: {values}. "
@@ -51,9 +61,10 @@ class Builder:
     Args:
         reading: The reading that is under way.
         table: The name of the table of visits, for messages.
-        visits: patient_id, visit_id, start and end, and any of a cohort's other visit columns, `INFERRED_COLUMNS`,
-            `end_is_day`, and `written_type`, which is the type as the records spell it.
-        deaths: patient_id and time of each recorded death.
+        visits: patient_id, visit_id, start, end, start_is_day and end_is_day, and any of a cohort's other visit
+            columns, `INFERRED_COLUMNS`, and `written_type`, which is the type as the records spell it.
+        deaths: patient_id, time and is_day of each recorded death.
+        born: Each patient's birth by id, if the format has births.
         dated: Whether times are seconds since 1970, and not only an order.
 
     Attributes:
@@ -70,30 +81,35 @@ class Builder:
         table: str,
         visits: pd.DataFrame,
         deaths: pd.DataFrame | None = None,
+        born: pd.Series | None = None,
         *,
         dated: bool = True,
     ) -> None:
         self.reading = reading
         self.dated = dated
+        earliest = pd.Series([], dtype=float)
         if dated:
-            visits = with_whole_last_days(visits, reading)
+            earliest = earliest_by_age(visits) if born is None else earliest_by_birth(born)
+            visits = with_whole_last_days(without_stand_in_dates(visits, earliest, reading), reading)
         self.visits, left_out = tidy_visits(visits, table, reading)
-        self.visits["died"], self._deaths = settle_deaths(self.visits, deaths, reading, flagged="died" in visits)
+        says_how_it_ended = self.visits.visit_id.isin(visits.visit_id[visits.died.notna()] if "died" in visits else [])
+        self.visits["died"], self._deaths = settle_deaths(self.visits, deaths, reading, ~says_how_it_ended)
         written_type = visits.set_index("visit_id").get("written_type")
         self._written_type = self.visits.type if written_type is None else self.visits.visit_id.map(written_type)
         self._stays = make_stays(self.visits, visits, dated=dated)
-        placer = Placer(self.visits, left_out, reading.options.join_hours if dated else None)
+        placer = Placer(self.visits, left_out, reading.options.join_hours if dated else None, earliest)
         reach = reading.options.join_hours * HOUR if dated else 0.0
         knowledge = Knowledge(self.visits, self._stays, reach=reach, inferred="first_seen" in visits)
-        self._sorter = Sorter(reading, placer, knowledge, self.visits.end.to_numpy(), dated=dated)
+        self._sorter = Sorter(reading, placer, knowledge, self.visits.end.to_numpy())
         self._extras = Extras(self.visits)
         self.measures = Measures(reading, self.visits, self._sorter, self._extras)
-        self._lab_units = LabUnits(reading)
+        self._units = ItemUnits(reading)
+        self._midnights = Midnights()
         self._lab_count = 0
         self._codes = GrowingTable(_CODE_COLUMNS)
         self._labs = GrowingTable(_LAB_COLUMNS)
         self._notes = GrowingTable(_NOTE_COLUMNS)
-        self._names: dict[str, str] = {}
+        self._names: dict[str, Counter[str]] = {}
 
     def add_codes(
         self,
@@ -131,87 +147,124 @@ class Builder:
             reason = "no code, or a malformed one"
             key = text.choose(is_malformed(key), text.constant(None, len(key)), key)
         self.reading.note_odd(_MALFORMED, key[is_malformed(key)])
+        self.add_names(key, name, of_rows=True)
+        add = functools.partial(self._add_codes, reason=reason)
+        self._midnights.hand_over(add, events, key, {"key": key, "source": source})
+
+    def _add_codes(self, events: Events, key: pd.Categorical, source: pd.Categorical, reason: str) -> None:
         rows = self._sorter.sort(events, key.isna(), reason)
         placed = rows.placed
         known = _as_columns(rows.known_of(placed))
         self._codes.append(visit=rows.visit, code=key[placed], source=source[placed], time=rows.time, **known)
         outside = rows.outside
         self._extras.add_events(events.patient_id[outside], rows.known_of(outside), key[outside], None, source[outside])
-        self.add_names(key, name)
 
-    def add_names(self, keys: pd.Categorical | pd.Series, names: pd.Categorical | pd.Series) -> None:
-        """Names codes or lab items. Of several names the first in the alphabet stays, whatever the rows' order.
+    def add_names(
+        self, keys: pd.Categorical | pd.Series, names: pd.Categorical | pd.Series, *, of_rows: bool = False
+    ) -> None:
+        """Names codes or lab items. Of several names, the one that most rows have stays.
 
         Args:
             keys: Code keys, or `lab/<item>`, [rows].
             names: Their names, [rows].
+            of_rows: Whether these are patients' rows, and not those of a dictionary.
         """
-        pairs = pd.DataFrame({"key": keys, "name": names}).drop_duplicates().dropna()
-        for key, name in zip(pairs.key, pairs["name"], strict=True):
-            name = name.replace("\xa0", " ")
+        pairs = pd.DataFrame({"key": keys, "name": names}).groupby(["key", "name"], observed=True).size()
+        for (key, name), rows in pairs.items():
             if key.startswith("lab/"):
                 key = key.lower().replace("\xa0", " ")
-            self._names[key] = min(name, self._names.get(key, name))
+            self._names.setdefault(key, Counter())[name.replace("\xa0", " ")] += rows * of_rows
 
     def add_labs(
         self,
         events: Events,
         item: pd.Categorical,
-        value: Float[np.ndarray, " rows"],
-        words: pd.Categorical,
+        results: Results,
         low: Float[np.ndarray, " rows"] | None = None,
         high: Float[np.ndarray, " rows"] | None = None,
-        unit: pd.Categorical | None = None,
     ) -> None:
-        """Adds lab results.
+        """Adds lab results. A row without one is kept, since the order is an event.
 
         Args:
             events: Whose the rows are, and when they happened.
             item: What was measured, in any letter case, [rows].
-            value: The result, or NaN, [rows].
-            words: The result as text, which is used where `value` is NaN, [rows].
+            results: What was found.
             low: The lower end of the reference range, or NaN, [rows].
-            high: Its upper end, or NaN, [rows]. The range is used only if both arrays are given.
-            unit: The result's unit, if the table says, [rows].
+            high: Its upper end, or NaN, [rows].
         """
         item = text.relabel(item, lambda items: items.str.lower().str.replace("\xa0", " "))
-        if unit is not None and not unit.isna().all():
-            item = self._lab_units.items(item, unit)
-        numeric = ~np.isnan(value)
-        words = text_results(words, numeric)
+        low, high = (np.full(len(item), np.nan) if end is None else end for end in (low, high))
+        words = text_results(results.words, ~np.isnan(results.value))
+        key, value = self._numbers(events.table, _LAB, item, results, low, high)
         level = levels(value, low, high)
         bounds = np.flatnonzero(text.matches(words, "^[<>≤≥]"))
-        if len(bounds) and low is not None and high is not None:
-            value = value.copy()
+        if len(bounds):
             value[bounds], level[bounds] = bounded_results(words[bounds], low[bounds], high[bounds])
-        value = as_float32(value)
-        rows = self._sorter.sort(events, item.isna() | (~numeric & words.isna()), "no item or value")
+        columns = {"key": key, "value": value, "words": words, "level": level}
+        self._midnights.hand_over(self._add_labs, events, item, columns)
+
+    def _numbers(
+        self, table: str, prefix: str, item: pd.Categorical, results: Results, low: np.ndarray, high: np.ndarray
+    ) -> tuple[pd.Categorical, Float[np.ndarray, " rows"]]:
+        """Gives each result's key, with the unit of its number, and that number unless it is a stand-in."""
+        is_stand_in = find_stand_ins(item, results.value, low, high, self.reading)
+        count_dropped(self.reading, table, "a number that stands for none (the value only)", is_stand_in)
+        value = np.where(is_stand_in, np.nan, results.value)
+        needs_unit = ~np.isnan(value) | self.reading.options.split_units
+        unit = text.choose(needs_unit, results.unit, text.constant(None, len(item)))
+        return self._units.keys(text.relabel(item, lambda items: prefix + items), unit), as_float32(value)
+
+    def _add_labs(
+        self, events: Events, key: pd.Categorical, value: np.ndarray, words: pd.Categorical, level: np.ndarray
+    ) -> None:
+        rows = self._sorter.sort(events, key.isna(), "no item")
         kept = rows.placed
-        columns = {"item": item[kept], "value": value[kept], "text": words[kept], "level": level[kept]}
+        columns = {"item": key[kept], "value": value[kept], "text": words[kept], "level": level[kept]}
         self._labs.append(visit=rows.visit, time=rows.time, **columns)
         known = rows.known_of(kept)
         self._extras.revise("labs", _differs(known, rows.visit, rows.time), known, self._lab_count)
         self._lab_count += len(rows.visit)
         if rows.outside.any():
-            key = text.combine([item[rows.outside], words[rows.outside]], lab_keys)
+            key = text.combine([key[rows.outside], words[rows.outside]], _with_words)
             patient = events.patient_id[rows.outside]
             self._extras.add_events(patient, rows.known_of(rows.outside), key, value[rows.outside])
 
     def add_other_events(
-        self, events: Events, keys: list[pd.Categorical], values: list[Float[np.ndarray, " rows"]], reason: str
+        self, events: Events, prefix: str, code: pd.Categorical, results: Results, reason: pd.Categorical
     ) -> None:
         """Adds events that are neither codes, labs nor notes, which only the timeline network reads.
 
+        A result in words is a second event. One such as 120/80 is two numbers, whose keys end in //1 and //2.
+
         Args:
             events: Whose the rows are, and when they happened. Every row names its patient.
-            keys: The key of each row's event, and then of its second one, missing where it has none, each [rows].
-            values: Their numbers, or NaN, each [rows].
-            reason: What the rows are counted under in `Records.timeline_only`.
+            prefix: What their keys start with.
+            code: The rest of each key, [rows].
+            results: What was found.
+            reason: What each row is counted under in `Records.timeline_only`, [rows].
         """
-        rows = self._sorter.sort(events, keys[0].isna(), "no code", only=reason)
-        for key, value in zip(keys, values, strict=True):
-            kept = (rows.placed | rows.outside) & ~key.isna()
-            self._extras.add_events(events.patient_id[kept], rows.known_of(kept), key[kept], as_float32(value[kept]))
+        no_range = np.full(len(code), np.nan)
+        key, value = self._numbers(events.table, prefix, code, results, no_range, no_range)
+        columns = {"key": key, "value": value, "words": text_results(results.words, ~np.isnan(results.value))}
+        self._midnights.hand_over(self._add_other_events, events, code, columns | {"reason": reason})
+
+    def _add_other_events(
+        self, events: Events, key: pd.Categorical, value: np.ndarray, words: pd.Categorical, reason: pd.Categorical
+    ) -> None:
+        rows = self._sorter.sort(events, key.isna(), "no code", counts_outside=False)
+        for name in reason.unique():
+            self._sorter.count(events.table, name, (rows.placed | rows.outside) & np.asarray(reason == name))
+        pairs = text.labels(words).str.extract(_TWO_NUMBERS).astype(float)
+        first, second = (text.per_row(words, pairs[side], np.nan) for side in (0, 1))
+        is_pair = ~np.isnan(first)
+        for wanted, keys, numbers in (
+            (~is_pair, key, value),
+            (is_pair, text.relabel(key, lambda keys: keys + "//1"), first),
+            (is_pair, text.relabel(key, lambda keys: keys + "//2"), second),
+            (~is_pair & ~words.isna(), text.combine([key, words], _with_words), value),
+        ):
+            kept = wanted & (rows.placed | rows.outside)
+            self._extras.add_events(events.patient_id[kept], rows.known_of(kept), keys[kept], numbers[kept])
 
     def add_notes(self, events: Events, note_id: pd.Categorical, body: pa.Array) -> None:
         """Adds notes.
@@ -243,6 +296,7 @@ class Builder:
         Raises:
             InputError: A visit has more than `data.max_codes_per_visit`.
         """
+        self._midnights.release()
         self.measures.settle()
         pa.default_memory_pool().release_unused()
         code_rows = self._codes.pop_all()
@@ -253,6 +307,9 @@ class Builder:
         known = _known_columns(notes)
         self._extras.revise("notes", _differs(known, notes.visit.to_numpy(), notes.time.to_numpy()), known)
         extras = self._extras.finish()
+        units = self._settle_units(labs, extras["events"])
+        findings = self.reading.findings
+        findings.names = self._names_in_use(codes, labs, extras["events"], units)
         records = Records(
             visits=self.visits,
             codes=codes,
@@ -263,7 +320,9 @@ class Builder:
             sources=code_rows[["visit", "code", "source"]].dropna().drop_duplicates(ignore_index=True),
             dated=self.dated,
             format=format,
-            names=self._names_in_use(codes, labs, extras["events"]),
+            names=findings.commonest_names(),
+            units=units,
+            zones=tuple(sorted(findings.seen.get(ZONES, ()))),
             parts=parts or {},
             rows=dict(self.reading.rows),
             dropped=dict(sorted(self.reading.dropped.items())),
@@ -308,11 +367,37 @@ class Builder:
                 f"above data.max_codes_per_visit ({limit:,}). Check the visit ids, or raise the limit."
             )
 
-    def _names_in_use(self, codes: pd.DataFrame, labs: pd.DataFrame, events: pd.DataFrame) -> dict[str, str]:
-        used = set(codes.code.cat.categories)
-        used.update(f"lab/{item}" for item in labs.item.cat.categories)
-        used.update(key.replace("lab//", "lab/").partition("=text:")[0] for key in events.key.cat.categories)
-        return {key: name for key, name in sorted(self._names.items()) if key in used}
+    def _settle_units(self, labs: pd.DataFrame, events: pd.DataFrame) -> dict[str, str]:
+        """Gives the items of both tables their final names, and lists their units."""
+        final = self._units.settle()
+
+        def renamed(column: pd.Series, prefix: str) -> pd.Categorical:
+            names = [final.get(key, key).removeprefix(prefix) for key in column.cat.categories]
+            return text.concatenate([text.categorical(column.array.codes, names)])
+
+        labs["item"] = renamed(labs.item, _LAB)
+        if final:
+            events["key"] = renamed(events.key, "")
+        return {name: self._units.unit_of(key) for key, name in sorted(final.items())}
+
+    def _names_in_use(
+        self, codes: pd.DataFrame, labs: pd.DataFrame, events: pd.DataFrame, units: dict[str, str]
+    ) -> dict[str, Counter[str]]:
+        keys = {*codes.code.cat.categories, *(_LAB + item for item in labs.item.cat.categories)}
+        keys.update(key.partition("=text:")[0] for key in events.key.cat.categories)
+        names = {}
+        for key in keys:
+            item = without_unit(key, units)
+            counts = self._names.get(item.replace(_LAB, "lab/", 1))
+            if counts:
+                with_unit = {name + key.removeprefix(item): int(rows) for name, rows in counts.items()}
+                names[key.replace(_LAB, "lab/", 1)] = Counter(with_unit)
+        return names
+
+
+def _with_words(key: pd.Series, words: pd.Series) -> pd.Series:
+    """Makes keys such as `lab//urine=text:cloudy`, where there are words."""
+    return key + ("=text:" + words).fillna("")
 
 
 def _for_each_row(values: str | pd.Categorical | None, rows: int) -> pd.Categorical:

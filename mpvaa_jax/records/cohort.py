@@ -87,7 +87,7 @@ class Cohort(Records):
 
     def __repr__(self) -> str:
         kind = f"synthetic {self.format}" if self.synthetic else self.format
-        return f"Cohort({kind}: {len(self):,} patients, {self.counted.sum():,} visits, {len(self.codes):,} codes)"
+        return f"Cohort({kind}: {len(self):,} patients, {len(self.visits):,} visits, {len(self.codes):,} codes)"
 
     def __deepcopy__(self, memo: Any) -> "Cohort":
         """Nothing changes a cohort, so scikit-learn's `clone` can share it."""
@@ -115,13 +115,6 @@ class Cohort(Records):
     def coded(self) -> Bool[np.ndarray, " visits"]:
         """Which visits have at least one code, [visits]."""
         return np.bincount(self.codes.visit, minlength=len(self.visits)) > 0
-
-    @functools.cached_property
-    def counted(self) -> Bool[np.ndarray, " visits"]:
-        """Which visits a summary counts, [visits]: those with a code if every patient has one, and otherwise all."""
-        if len(np.unique(self.visit_patient[self.coded])) == len(self):
-            return self.coded
-        return np.ones(len(self.visits), bool)
 
     @functools.cached_property
     def known_visits(self) -> pd.DataFrame:

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from mpvaa_jax.records.tables.dates import DAY, is_midnight
+from mpvaa_jax.records.dropped import count_dropped
+from mpvaa_jax.records.tables.dates import DAY, LAST_MOMENT_OF_DAY, is_midnight
 from mpvaa_jax.records.tables.reading import Reading
-from mpvaa_jax.records.timing import LAST_MOMENT_OF_DAY
 
 _VISITS_AFTER_DEATH = (
     "{count} patients have a visit that starts after their death. It is no case, next visit or "
@@ -14,15 +14,15 @@ _VISITS_AFTER_DEATH = (
 
 
 def settle_deaths(
-    visits: pd.DataFrame, recorded: pd.DataFrame | None, reading: Reading, *, flagged: bool
+    visits: pd.DataFrame, recorded: pd.DataFrame | None, reading: Reading, by_date_alone: pd.Series
 ) -> tuple[pd.Series, dict[str, float]]:
     """Takes each patient's first death that no later visit contradicts, or else their last.
 
     Args:
         visits: The usable visits, with patient_id, start, end and died.
-        recorded: patient_id and time of each recorded death, if the format has them. Midnight stands for a whole day.
+        recorded: patient_id, time and is_day of each recorded death, if the format has them.
         reading: The reading that is under way.
-        flagged: Whether the format marks the visit that a patient died in. Otherwise the date decides.
+        by_date_alone: Which visits do not say how they ended, so that the date of death decides.
 
     Returns:
         Whether the patient died in each visit, and each dead patient's time of death by id.
@@ -33,9 +33,13 @@ def settle_deaths(
         return deaths.to_numpy() < last_start.reindex(deaths.index).to_numpy()
 
     by_date = pd.Series([], pd.Index([], dtype="string"), float)
+    whole_days = by_date
     if recorded is not None:
-        by_date = recorded.dropna().astype({"patient_id": "string"}).set_index("patient_id").time
-        by_date = by_date.mask(is_midnight(by_date.to_numpy()), by_date + LAST_MOMENT_OF_DAY)
+        count_dropped(reading, "deaths", "no date", recorded.time.isna())
+        recorded = recorded.dropna().astype({"patient_id": "string"}).set_index("patient_id")
+        is_day = recorded.is_day.to_numpy(bool) | is_midnight(recorded.time.to_numpy())
+        by_date = recorded.time + is_day * LAST_MOMENT_OF_DAY
+        whole_days = by_date[is_day]
         standing = by_date[~contradicted(by_date)].groupby("patient_id").min()
         by_date = standing.combine_first(by_date.groupby("patient_id").max())
     by_flag = visits[visits.died].set_index("patient_id").end
@@ -47,6 +51,7 @@ def settle_deaths(
         deaths = deaths[~contradicted(deaths)]
     death = deaths.groupby(level=0).min()
     death_at_visit = visits.patient_id.map(death).astype(float)
-    if flagged:
-        return visits.died & (visits.end >= death_at_visit), death.to_dict()
-    return death_at_visit // DAY <= visits.end // DAY, death.to_dict()
+    is_day = (visits.patient_id.map(whole_days.groupby(level=0).min()).astype(float) == death_at_visit).to_numpy()
+    day_of_death = (death_at_visit // DAY * DAY).mask(is_day, np.round(death_at_visit - LAST_MOMENT_OF_DAY))
+    died = (visits.died & (visits.end >= death_at_visit)) | (by_date_alone & (day_of_death <= visits.end))
+    return died, death.to_dict()

@@ -7,22 +7,21 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-import numpy as np
 import pandas as pd
 
 from mpvaa_jax.errors import DataWarning, InputError, unknown, warn
 from mpvaa_jax.records.base import NO_RULE, Records
-from mpvaa_jax.records.results import UNITS_OF
+from mpvaa_jax.records.item_units import without_unit
 from mpvaa_jax.records.sorting import Sorter
-from mpvaa_jax.records.tables.dates import DAY, YEAR, is_midnight
+from mpvaa_jax.records.stand_ins import check_stand_ins
+from mpvaa_jax.records.tables.dates import DAY, YEAR
 from mpvaa_jax.records.tables.findings import Findings
 from mpvaa_jax.records.tables.reading import Reading, commonest
+from mpvaa_jax.records.tables.zones import ZONES, are_mixed
+from mpvaa_jax.records.visit_types import visit_type_spellings
 
 _LONG_VISIT_DAYS = 2
 _LONG_SHARE = 0.1
-_MIDNIGHT_SHARE = 0.3
-"""Even a clock that is read only every six hours shows midnight less often than this."""
-_MIDNIGHT_END_SHARE = 0.1
 _BY_CHOICE = re.compile(r"^not a |blank row|filtered out|not in data\.|is not used|only\)$|^repeat|negated|suppressed")
 """The reasons for leaving rows out that are no loss."""
 _REMEDIES = {
@@ -35,6 +34,8 @@ _USUAL_REMEDY = "Check the files, and rename columns with data.columns."
 _NOT_EVENTS = ("lexicon", "annotations")
 _LONG_KINDS = "the types of long visits"
 _MIDNIGHTS_IN = "midnights in "
+_CLOCKS_IN = "clocks in "
+_MAY_BE_ADMISSIONS = "If they are admissions"
 _ENDLESS_VISITS = (
     "{count} visits last over two years. "
     "If a date such as 2099-12-31 stands for a missing one, list it in data.missing_dates."
@@ -60,9 +61,9 @@ def count_signs(records: Records, reading: Reading, written_type: pd.Series, sor
     signs["lost rows"] += sorter.lost
     signs["waiting rows"] += sorter.waiting
     signs.update({_MIDNIGHTS_IN + table: count for table, count in sorter.midnights.items()})
+    signs.update({_CLOCKS_IN + table: count for table, count in sorter.clocks.items()})
     if records.dated:
-        _count_long_visits(records.visits, written_type, findings)
-        _count_midnight_ends(records, findings)
+        _count_long_visits(records.visits, written_type, reading)
 
 
 def conclude(records: Records, reading: Reading) -> None:
@@ -73,7 +74,8 @@ def conclude(records: Records, reading: Reading) -> None:
         reading: The reading, with its findings.
 
     Raises:
-        InputError: Nothing could be read, a reader refused the data set, or `data.trusted_times` names no table.
+        InputError: Nothing could be read, a reader refused the data set, its zones or its stand-ins for missing
+            numbers are in doubt, or `data.trusted_times` names no table.
     """
     options = reading.options
     findings = reading.findings
@@ -84,23 +86,28 @@ def conclude(records: Records, reading: Reading) -> None:
     for table in options.trusted_times:
         if table not in records.rows:
             raise unknown("table in data.trusted_times:", table, records.rows)
+    if are_mixed(findings.seen.get(ZONES, ())) and not options.timezone:
+        raise InputError(
+            "Some times have a UTC offset and some have none. Say which zone those without are in, as in "
+            "data.timezone=America/New_York or data.timezone=UTC."
+        )
+    check_stand_ins(findings.signs)
 
     for message, count in (+findings.counted).items():
         warn(message.replace("{count}", f"{count:,}"))
     _open_visits(findings.signs)
-    _mixed_units(findings)
+    if not options.split_units:
+        _several_units(records)
     _lost_tables(records)
     for message, counts in findings.odd_values.items():
         if message != _LONG_KINDS:
             warn(message.replace("{values}", commonest(counts)))
-    if findings.seen.get("zones") == {"local", "offset"} and not options.timezone:
-        warn("Some times have a UTC offset and some have none, and those are read as UTC. Set data.timezone.")
     if findings.signs["starts like a spreadsheet's"] and not findings.signs["other starts"]:
         warn("The visits' start is read as an order. If it holds a spreadsheet's dates, set data.date_format=excel.")
     if (options.lexicon or options.annotations) and not findings.signs["notes"]:
         warn("data.lexicon or data.annotations is set, but the cohort has no notes.")
     _long_visits(findings)
-    if options.midnight == "auto":
+    if records.dated:
         _midnights(records, findings.signs)
     _prefixes_without_rule(records)
 
@@ -163,14 +170,11 @@ def _open_visits(signs: Counter[str]) -> None:
         )
 
 
-def _mixed_units(findings: Findings) -> None:
-    units = {name.removeprefix(UNITS_OF): seen for name, seen in findings.seen.items() if name.startswith(UNITS_OF)}
-    mixed = {item: len(seen) for item, seen in units.items() if len(seen) > 1}
-    if mixed:
-        warn(
-            f"These lab items come in several units, which are not converted: {commonest(mixed)}. "
-            "Set data.split_units=true to keep the units apart."
-        )
+def _several_units(records: Records) -> None:
+    counts = Counter(without_unit(key, records.units) for key in records.units)
+    several = {item: count for item, count in counts.items() if count > 1}
+    if several:
+        warn(f"These items come in several units, each of which is read as an item of its own: {commonest(several)}.")
 
 
 def _prefixes_without_rule(records: Records) -> None:
@@ -200,9 +204,14 @@ def _lost_tables(records: Records) -> None:
             )
 
 
-def _count_long_visits(visits: pd.DataFrame, written_type: pd.Series, findings: Findings) -> None:
+def _count_long_visits(visits: pd.DataFrame, written_type: pd.Series, reading: Reading) -> None:
+    """Counts the long visits whose type is not inpatient, unless it is a home or the user has ruled on it."""
+    findings = reading.findings
     length = visits.end - visits.start
-    is_long = (length >= _LONG_VISIT_DAYS * DAY) & visits.type.isin(["emergency", "outpatient"])
+    written = written_type.astype("string").str.lower()
+    is_unknown = written.notna() & ~written.isin(list(visit_type_spellings(reading)))
+    is_long = (length >= _LONG_VISIT_DAYS * DAY) & (visits.type.isin(["emergency", "outpatient"]) | is_unknown)
+    is_long &= ~written.isin(["outpatient", *reading.rules("visit_type_rules", "8870=inpatient")])
     findings.signs["inpatient stays"] += int((visits.type == "inpatient").sum())
     findings.odd_values.setdefault(_LONG_KINDS, Counter()).update(written_type[is_long].tolist())
     findings.counted[_ENDLESS_VISITS] += int((length > 2 * YEAR).sum())
@@ -214,39 +223,29 @@ def _long_visits(findings: Findings) -> None:
         commonest_first = sorted(kinds, key=lambda kind: (-kinds[kind], kind))
         rules = ",".join(f"{kind}=inpatient" for kind in commonest_first[:3])
         warn(
-            f"{kinds.total():,} emergency and outpatient visits last {_LONG_VISIT_DAYS} days or more, and readmission "
-            f"counts only inpatient stays. If they are admissions, set data.visit_type_rules={rules}."
+            f"{kinds.total():,} visits that are not inpatient stays last {_LONG_VISIT_DAYS} days or more, so "
+            f"readmissions cannot be counted. {_MAY_BE_ADMISSIONS}, set data.visit_type_rules={rules}. "
+            "If not, give their own types in that setting."
         )
 
 
-def _count_midnight_ends(records: Records, findings: Findings) -> None:
-    end = records.visits.end.to_numpy()
-    starts_by_clock = ~is_midnight(records.visits.start.to_numpy())
-    by_start = is_midnight(end) & starts_by_clock
-    by_events = np.zeros(len(end), bool)
-    for table in (records.codes, records.labs, records.notes):
-        visit = table.visit.to_numpy()
-        rows = np.flatnonzero(is_midnight(end)[visit])
-        after_end = table.time.to_numpy()[rows] - end[visit[rows]]
-        by_events[visit[rows[(after_end > 0) & (after_end < DAY)]]] = True
-    findings.signs["starts by the clock"] += int(starts_by_clock.sum())
-    findings.signs["midnight ends after such starts"] += int(by_start.sum())
-    findings.signs["midnight ends before events"] += int(by_events.sum())
-    findings.signs["midnight ends of either kind"] += int((by_start | by_events).sum())
+def doubt_about_stays(records: Records) -> str:
+    """Says whether many admissions may be hidden among the visits of other types.
+
+    Args:
+        records: What was read.
+
+    Returns:
+        The doubt of its reading that says so, or nothing.
+    """
+    return next((doubt for doubt in records.doubts if _MAY_BE_ADMISSIONS in doubt), "")
 
 
 def _midnights(records: Records, signs: Counter[str]) -> None:
-    are_common = signs["midnight ends after such starts"] > _MIDNIGHT_END_SHARE * signs["starts by the clock"]
-    suspect = signs["midnight ends of either kind" if are_common else "midnight ends before events"]
-    if suspect:
-        warn(
-            f"{suspect:,} visits end at midnight, though their starts or their events have a time of day. If "
-            "00:00 means that the time is unknown, their billing codes are known too early: set data.midnight=unknown."
-        )
-    for table, rows in records.rows.items():
+    for table in records.rows:
         count = signs[_MIDNIGHTS_IN + table]
-        if count > _MIDNIGHT_SHARE * rows:
+        if count and signs[_CLOCKS_IN + table]:
             warn(
-                f"{count:,} rows of {table} are timed at 00:00, among others that have a time of day. "
-                "Set data.midnight to unknown if that stands for a whole day, and otherwise to exact."
+                f"{count:,} rows of {table} are timed at 00:00, among others that have a time of day, and are known "
+                "when their day ends. Set data.midnight to unknown if that is right, and otherwise to exact."
             )

@@ -10,7 +10,8 @@ from mpvaa_jax.arrays import time_keys
 from mpvaa_jax.records.base import FROM_THE_FIRST
 from mpvaa_jax.records.placing import Placement
 from mpvaa_jax.records.stays import tie_ranks
-from mpvaa_jax.records.timing import LAST_MOMENT_OF_DAY, Events, Timing
+from mpvaa_jax.records.tables.dates import LAST_MOMENT_OF_DAY
+from mpvaa_jax.records.timing import Events, Timing
 
 
 class Known(NamedTuple):
@@ -113,8 +114,7 @@ class Knowledge:
         by_time = np.flatnonzero(~has_visit_id & ~waits & ~np.isnan(time) & (placement.patient >= 0))
         visit[by_time] = self._visit_at(placement.patient[by_time], time[by_time], placement.visit[by_time])
         visit[(time < self._start[visit]) | (waits & self._open[visit])] = -1
-        if events.may_be_static:
-            time[untimed & has_patient & ~has_visit_id] = FROM_THE_FIRST
+        time[events.is_static & has_patient] = FROM_THE_FIRST
         time[placement.barred] = np.nan
         return Known(visit.astype(np.int32), time)
 

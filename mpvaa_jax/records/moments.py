@@ -4,15 +4,19 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int
+from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.arrays import time_keys
 from mpvaa_jax.config import Config
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.records.cohort import Cohort
+from mpvaa_jax.records.other_times import check_no_other_times
 from mpvaa_jax.records.tables.chunks import Chunk
+from mpvaa_jax.records.tables.dates import DAY, is_midnight
 from mpvaa_jax.records.tables.reading import Reading
 from mpvaa_jax.records.tables.table import Table, TableLike
+from mpvaa_jax.records.tables.zones import WITH_OFFSET, ZONES, are_mixed
+from mpvaa_jax.records.visits import LAST_SECOND_OF_DAY
 
 # The names that each column may have. The first that a table has is used.
 _PATIENT_COLUMNS = ["patient_id", "subject_id"]
@@ -38,17 +42,22 @@ class MomentTable:
         key_names: What the table calls those of patient_id, time and visit_id that it has.
 
     Raises:
-        InputError: The header cannot be read, or has no column for the moments.
+        InputError: The header cannot be read, has no column for the moments, or has times under another name.
     """
 
     def __init__(
         self, source: TableLike, cohort: Cohort, name: str, others: Sequence[str] = (), *, timeless: bool = False
     ) -> None:
         options = Config.from_stored({"data": cohort.origin.get("options", {})}).data
-        self._dated = cohort.dated
+        self._cohort = cohort
         self.table = Table.of(source, name, Reading(options))
         self.header = self.table.columns([*_PATIENT_COLUMNS, *_MOMENT_COLUMNS, *others])
         patient_column, moment_column, _ = self.table.pick(_PATIENT_COLUMNS, _MOMENT_COLUMNS, [*others, ""])
+        if {"time", "prediction_time"} <= set(self.header):
+            raise InputError(f"The {name} table has both time and prediction_time. Keep the one to cut histories at.")
+        if moment_column.endswith("_id") or moment_column not in self.header:
+            known = [*_PATIENT_COLUMNS, *_MOMENT_COLUMNS, *others]
+            check_no_other_times(self.table, self.header, [column for column in self.header if column not in known])
         if moment_column not in self.header and not timeless:
             raise InputError(f"The {name} table needs a column visit_id, or patient_id with time.")
         self.key_names = {}
@@ -68,10 +77,22 @@ class MomentTable:
             What `convert` gives, patient_id, and either time or visit_id. With visit_id, patient_id may be missing.
 
         Raises:
-            InputError: A column, an id or a time is missing, or a value cannot be read.
+            InputError: A column, an id or a time is missing, a value cannot be read, or the times' zone is in doubt.
         """
         required = [*self.key_names.values(), *columns]
-        return self.table.frame(lambda chunk: convert(chunk) | self._keys(chunk), required)
+        rows = self.table.frame(lambda chunk: convert(chunk) | self._keys(chunk), required)
+        self._check_zones()
+        return rows
+
+    def _check_zones(self) -> None:
+        own = self.table.reading.findings.seen.get(ZONES, set())
+        of_records = set(self._cohort.zones)
+        only_own_have_one = bool(own & WITH_OFFSET and of_records and not of_records & WITH_OFFSET)
+        if (only_own_have_one or are_mixed(own | of_records)) and not self.table.reading.options.timezone:
+            raise InputError(
+                f"Of the times in the records and in the {self.table.name} table, some have a UTC offset and some have "
+                "none. Say which zone those without are in, as in data.timezone=America/New_York or data.timezone=UTC."
+            )
 
     def _keys(self, chunk: Chunk) -> dict[str, object]:
         names = self.key_names
@@ -80,7 +101,7 @@ class MomentTable:
             return {"patient_id": patient, "visit_id": chunk.required_ids(names["visit_id"])}
         keys: dict[str, object] = {"patient_id": chunk.required_ids(names["patient_id"])}
         if "time" in names:
-            time = chunk.times(names["time"]) if self._dated else chunk.numbers(names["time"])
+            time = chunk.when(names["time"]).time if self._cohort.dated else chunk.numbers(names["time"])
             if pd.isna(time).any():
                 chunk.fail(names["time"], pd.isna(time), "is missing, and every row needs a time.")
             keys["time"] = time
@@ -101,7 +122,7 @@ def read_moments(source: TableLike, cohort: Cohort) -> pd.DataFrame:
         InputError: A column, an id or a time is missing, or a value cannot be read.
     """
     moments = MomentTable(source, cohort, "times").read()
-    warn_of_instants(count_instant_visits(moments, cohort), len(moments), "times")
+    warn_of_instants(check_times(moments, cohort), len(moments), "times")
     return moments
 
 
@@ -125,34 +146,51 @@ def patients_of_moments(moments: pd.DataFrame, cohort: Cohort) -> Int[np.ndarray
     return patient[asked]
 
 
-def count_instant_visits(moments: pd.DataFrame, cohort: Cohort) -> int:
-    """Counts the times that fall on a coded visit which ends as it starts.
+def check_times(moments: pd.DataFrame, cohort: Cohort) -> int:
+    """Checks that the records can say what was known at some times.
 
     Args:
         moments: What `MomentTable.read` gave.
         cohort: The records.
 
     Returns:
-        How many do. Moments that are given as visits never do.
+        How many of the times fall on a coded visit which ends as it starts. Moments that are visits never do.
+
+    Raises:
+        InputError: Events have times of day and visits have none, and a time falls within a visit's last day.
     """
-    start = cohort.visits["start"].to_numpy()
-    is_instant = (start == cohort.visits["end"].to_numpy()) & cohort.coded & ~cohort.open
-    if "time" not in moments or not is_instant.any():
+    if "time" not in moments:
         return 0
-    asked = time_keys(cohort.patient_ids.get_indexer(moments.patient_id), moments.time.to_numpy(float))
-    return int(np.isin(asked, time_keys(cohort.visit_patient[is_instant], start[is_instant])).sum())
+    start = cohort.visits["start"].to_numpy()
+    end = cohort.visits["end"].to_numpy()
+    patient = cohort.patient_ids.get_indexer(moments.patient_id)
+    time = moments.time.to_numpy(float)
+
+    def at_end_of(visits: Bool[np.ndarray, " visits"], times: Float[np.ndarray, " moments"]) -> np.ndarray:
+        return np.isin(time_keys(patient, times), time_keys(cohort.visit_patient[visits], end[visits]))
+
+    has_only_dates = is_midnight(start).all() and cohort.origin.get("options", {}).get("midnight") != "exact"
+    if has_only_dates and "local" in cohort.zones:
+        within_day = (time % DAY > 0) & (time % DAY < LAST_SECOND_OF_DAY)
+        in_doubt = within_day & at_end_of(is_midnight(end) & ~cohort.open, time // DAY * DAY)
+        if in_doubt.any():
+            raise InputError(
+                f"{in_doubt.sum():,} times fall within the last day of a visit that has only dates, so nothing says "
+                "whether it had ended. Set data.midnight=unknown to end such visits when their day does."
+            )
+    return int(at_end_of((start == end) & cohort.coded & ~cohort.open, time).sum())
 
 
 def warn_of_instants(count: int, total: int, name: str) -> None:
     """Warns that such a visit is wholly known at its start, which is rarely what a label at that time means.
 
     Args:
-        count: What `count_instant_visits` gave. At 0 there is no warning.
+        count: What `check_times` gave. At 0 there is no warning.
         total: How many moments there are.
         name: What the message calls them.
     """
     if count:
         warn(
             f"{count:,} of {total:,} {name} are at the very start of a visit that has no later end, so their "
-            "vectors hold that visit's codes. To predict the visit, ask a second earlier, or give it its end."
+            "vectors hold that visit's codes. To predict how the visit goes, give it its end."
         )

@@ -36,9 +36,17 @@ class Placer:
         left_out: visit_id and barred_from of the visits that were left out, whose events get a reason of their own.
         join_hours: How far from a visit's start an event outside any visit may be, and still join it.
             With None, times are only an order, and an event must fall within a visit.
+        earliest: The earliest time that each patient can have, by id.
     """
 
-    def __init__(self, visits: pd.DataFrame, left_out: pd.DataFrame, join_hours: float | None) -> None:
+    def __init__(
+        self, visits: pd.DataFrame, left_out: pd.DataFrame, join_hours: float | None, earliest: pd.Series
+    ) -> None:
+        self._born_ids = pd.Index(earliest.index, dtype=object)
+        self._earliest = np.append(earliest.to_numpy(float), np.nan)
+        self._earliest_in_visit = np.append(
+            visits.patient_id.map(earliest).astype(float), [np.nan] * (len(left_out) + 1)
+        )
         self._visit_count = len(visits)
         self._visit_ids = pd.Index(pd.concat([visits.visit_id, left_out.visit_id]), dtype=object)
         self._barred_from = np.concatenate([visits.start, left_out.barred_from, [np.inf]])
@@ -84,6 +92,20 @@ class Placer:
             "no visit id, and no visit at its time": no_visit_id & (visit < 0),
         }
         return Placement(visit, patient, problems, (left_out | wrong_patient) & ~came_first)
+
+    def before_birth(self, events: Events) -> Bool[np.ndarray, " rows"]:
+        """Finds the events whose time cannot be their own.
+
+        Args:
+            events: The events.
+
+        Returns:
+            Which are dated before their patient's birth, [rows].
+        """
+        earliest = self._earliest[_find(self._born_ids, events.patient_id)]
+        if events.patient_id.isna().any():
+            earliest = np.fmax(earliest, self._earliest_in_visit[_find(self._visit_ids, events.visit_id)])
+        return events.when.time < earliest
 
     def without_unknown_visits(self, events: Events) -> Events:
         """Takes off the visit ids that no visit has.

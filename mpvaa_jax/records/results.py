@@ -1,20 +1,57 @@
-"""Cleans the results of labs: their words, their units, and where their numbers lie against the reference range."""
+"""Cleans the results of labs: their words, their numbers, and where those lie against the reference range."""
+
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.records.base import HIGH, LOW, NO_RANGE, NORMAL
+from mpvaa_jax.records.item_units import UNIT_NAMES, unit_names
 from mpvaa_jax.records.tables import text
-from mpvaa_jax.records.tables.reading import Reading
+from mpvaa_jax.records.tables.chunks import Chunk
 
-UNITS_OF = "units of "
-"""With a lab item after it, this names one of the sets in `Findings.seen`."""
+_QUANTITY = r"^(?P<number>[-+]?\d*\.?\d+) ?(?P<unit>[^\d\s.,/:+-]\S*(?: Hg)?)?$"
 _NO_RESULT = r"_+|#[A-Za-z/0]+[!?]"
 """A masked value, or a spreadsheet's error."""
 _BOUND = r"^(?:[<>]=?|[≤≥]) ?(?P<number>-?\d*\.?\d+)$"
 _LARGEST_VALUE = 3e38
 """About the most that a float32 holds."""
+
+
+class Results(NamedTuple):
+    """What some rows say was found."""
+
+    value: Float[np.ndarray, " rows"]
+    """The number, or NaN."""
+    words: pd.Categorical
+    """The result as text, where it is no number."""
+    unit: pd.Categorical
+    """The unit as it is written, or missing."""
+
+
+def read_results(chunk: Chunk, value: Float[np.ndarray, " rows"], text_column: str, unit: pd.Categorical) -> Results:
+    """Completes some results from their text, which may be a number, with or without its unit.
+
+    Args:
+        chunk: The rows.
+        value: Their numbers, or NaN, [rows].
+        text_column: The column that has the results as text.
+        unit: Their units, or missing, [rows].
+
+    Returns:
+        The results.
+    """
+    words = chunk.text(text_column, only=np.isnan(value))
+    if words.isna().all():
+        return Results(value, words, unit)
+    pieces = text.labels(words).str.extract(_QUANTITY)
+    name = unit_names(pieces.unit)
+    is_unit = (name.isin(list(UNIT_NAMES)) & (pieces.unit.str.len() > 1)) | name.str.contains("[/%]")
+    is_number = (pieces.unit.isna() | is_unit.fillna(False)).to_numpy(bool)
+    number = text.per_row(words, np.where(is_number, pieces.number.to_numpy(float, na_value=np.nan), np.nan), np.nan)
+    own_unit = text.categorical(words.codes, pieces.unit.where(is_number))
+    return Results(np.where(np.isnan(value), number, value), words, text.choose(own_unit.isna(), unit, own_unit))
 
 
 def as_float32(value: Float[np.ndarray, " rows"]) -> Float[np.ndarray, " rows"]:
@@ -48,21 +85,19 @@ def text_results(words: pd.Categorical, numeric: Bool[np.ndarray, " rows"]) -> p
 
 
 def levels(
-    value: Float[np.ndarray, " rows"], low: Float[np.ndarray, " rows"] | None, high: Float[np.ndarray, " rows"] | None
+    value: Float[np.ndarray, " rows"], low: Float[np.ndarray, " rows"], high: Float[np.ndarray, " rows"]
 ) -> Int[np.ndarray, " rows"]:
     """Places each value against its reference range, of which one end may be missing.
 
     Args:
         value: The results, or NaN, [rows].
         low: The lower ends, [rows].
-        high: The upper ends, [rows]. The range is used only if both arrays are given.
+        high: The upper ends, [rows].
 
     Returns:
         `LOW`, `NORMAL`, `HIGH` or `NO_RANGE`, [rows].
     """
     level = np.full(len(value), NO_RANGE, np.int8)
-    if low is None or high is None:
-        return level
     has_range = ~(np.isnan(low) & np.isnan(high))
     level[~np.isnan(value) & has_range] = NORMAL
     level[value < low] = LOW
@@ -97,47 +132,3 @@ def bounded_results(
     level = levels(nearest, low, high)
     is_settled = (level != NO_RANGE) & (level == levels(farthest, low, high))
     return np.where(is_settled, bound, np.nan), np.where(is_settled, level, NO_RANGE).astype(np.int8)
-
-
-class LabUnits:
-    """Keeps track of the units that each lab item comes in.
-
-    Args:
-        reading: The reading that is under way.
-    """
-
-    def __init__(self, reading: Reading) -> None:
-        self._splits = reading.options.split_units
-        self._findings = reading.findings
-
-    def items(self, item: pd.Categorical, unit: pd.Categorical) -> pd.Categorical:
-        """Notes the units of some results.
-
-        Args:
-            item: What was measured, [rows].
-            unit: Its unit, or missing, [rows].
-
-        Returns:
-            The items. With `data.split_units`, each has its unit in brackets.
-        """
-        unit = text.relabel(unit, lambda units: text.without_missing(units.str.lower()))
-        with_unit = text.combine([item, unit], lambda item, unit: item + (" [" + unit + "]").fillna(""))
-        if self._splits:
-            return with_unit
-        _, rows = np.unique(with_unit.codes, return_index=True)
-        for name, its_unit in pd.DataFrame({"item": item[rows], "unit": unit[rows]}).dropna().to_numpy():
-            self._findings.see(UNITS_OF + name, [its_unit])
-        return item
-
-
-def lab_keys(item: pd.Series, words: pd.Series) -> pd.Series:
-    """Spells lab results as the keys of events.
-
-    Args:
-        item: What was measured.
-        words: The result in words, or missing where it is a number.
-
-    Returns:
-        Keys such as `lab//sodium` and `lab//urine=text:cloudy`.
-    """
-    return "lab//" + item + ("=text:" + words).fillna("")

@@ -1,5 +1,6 @@
 """Sorts a reader's rows into those of the main tables, those that only the timeline reads, and those left out."""
 
+import dataclasses
 from collections import Counter
 from typing import NamedTuple
 
@@ -10,9 +11,13 @@ from jaxtyping import Bool, Float, Int
 from mpvaa_jax.records.dropped import count_dropped
 from mpvaa_jax.records.knowing import Knowledge, Known
 from mpvaa_jax.records.placing import Placer
-from mpvaa_jax.records.tables.dates import is_midnight
 from mpvaa_jax.records.tables.reading import Reading
 from mpvaa_jax.records.timing import Events, timing_of
+
+_BEFORE_BIRTH = (
+    "{count} rows are dated before their patient's birth, and are read as having no time. "
+    "Check the births and data.date_format, and list dates that stand for none in data.missing_dates."
+)
 
 
 class Sorted(NamedTuple):
@@ -49,24 +54,24 @@ class Sorter:
         placer: It places rows with hindsight.
         knowledge: It times them without.
         ends: Each visit's end in the table of visits, [visits].
-        dated: Whether times are seconds since 1970, and not only an order.
 
     Attributes:
         timeline_only: What becomes `Records.timeline_only`.
         waiting: How many rows wait for a discharge.
         lost: How many rows belong to no patient, or have no time.
-        midnights: For each table, how many rows have a time of 00:00 that was taken as exact.
+        midnights: For each table, how many rows are written with the clock 00:00, and were taken for a day.
+        clocks: For each table, how many rows have a time of day.
     """
 
     def __init__(
-        self, reading: Reading, placer: Placer, knowledge: Knowledge, ends: Float[np.ndarray, " visits"], *, dated: bool
+        self, reading: Reading, placer: Placer, knowledge: Knowledge, ends: Float[np.ndarray, " visits"]
     ) -> None:
         self._reading = reading
         self._placer = placer
         self._knowledge = knowledge
         self._ends = np.append(ends, np.nan)  # Visit -1 picks this last entry.
-        self._dated = dated
         self.midnights = Counter[str]()
+        self.clocks = Counter[str]()
         self.timeline_only = Counter[str]()
         self.waiting = 0
         self.lost = 0
@@ -77,7 +82,6 @@ class Sorter:
         unusable: Bool[np.ndarray, " rows"],
         reason: str,
         *,
-        only: str = "",
         counts_outside: bool = True,
     ) -> Sorted:
         """Sorts the rows of one chunk.
@@ -86,7 +90,6 @@ class Sorter:
             events: Whose the rows are, and when they happened.
             unusable: Which rows say nothing, [rows].
             reason: What those are counted under.
-            only: If no main table takes such rows, what all that are kept are counted under.
             counts_outside: Whether the rows outside visits count as read by the timeline network alone.
 
         Returns:
@@ -95,7 +98,12 @@ class Sorter:
         options = self._reading.options
         if options.unknown_visits == "by_time":
             events = self._placer.without_unknown_visits(events)
-        timing = timing_of(events, options, dated=self._dated)
+        before_birth = self._placer.before_birth(events)
+        if before_birth.any():
+            count_dropped(self._reading, events.table, "dated before birth (the time only)", before_birth)
+            self._reading.findings.counted[_BEFORE_BIRTH] += int(before_birth.sum())
+            events = dataclasses.replace(events, when=events.when.without(before_birth))
+        timing = timing_of(events, options)
         placement = self._placer.place(events)
         known = self._knowledge.of(events, timing, placement)
         placed = (placement.visit >= 0) & ~unusable
@@ -104,13 +112,12 @@ class Sorter:
         count_dropped(self._reading, events.table, reason, unusable)
         for problem, mask in placement.problems.items():
             count_dropped(self._reading, events.table, problem, mask & lost)
-            self.count(events.table, only or problem, mask & outside & counts_outside)
-        if only:
-            self.count(events.table, only, placed)
+            self.count(events.table, problem, mask & outside & counts_outside)
         self.lost += int(lost.sum())
         self.waiting += int(((known.time == np.inf) & ~unusable).sum())
-        if self._dated:
-            self.midnights[events.table] += int((is_midnight(timing.time) & ~timing.is_day).sum())
+        is_in_doubt = timing.is_day & events.when.may_be_exact & ~timing.waits
+        self.midnights[events.table] += int(is_in_doubt.sum())
+        self.clocks[events.table] += int((~np.isnan(timing.time) & ~events.when.is_day).sum())
 
         time = timing.known(self._ends[placement.visit])
         return Sorted(placed, placement.visit[placed], time[placed], outside, known)

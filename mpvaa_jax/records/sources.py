@@ -22,7 +22,7 @@ from mpvaa_jax.records.tables.reading import Reading
 
 SYNTHETIC_MARKER = "SYNTHETIC.txt"
 """A file of this name marks its folder as holding made-up patients."""
-READING_RULES = 2
+READING_RULES = 3
 """Raise it when the same files come to read differently. A run stores it, to tell that from a change of the files."""
 _READERS: dict[str, Callable[[Folder], Records]] = {
     "plain": plain.read_folder,

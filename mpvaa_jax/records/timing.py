@@ -14,10 +14,8 @@ from jaxtyping import Bool, Float, Int
 from mpvaa_jax.config import DataConfig
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.chunks import When
-from mpvaa_jax.records.tables.dates import DAY, is_midnight
+from mpvaa_jax.records.tables.dates import LAST_MOMENT_OF_DAY
 
-LAST_MOMENT_OF_DAY = DAY - 1e-3
-"""In seconds after midnight."""
 BILLING_SYSTEMS = (
     r"(?:ICD.*|CIM10.*|KCD\d|CPT[- ]?4?|HCPCS.*|CDT|.*DRG.*|HCFA|APR|MDC|APC|REVENUE[- _]?CODES?|UB04.*|"
     r"OPCS[- ]?4?|OPS|CCAM|ACHI|CCI|EDI|CCSR?)"
@@ -43,8 +41,8 @@ class Events:
     """Which rows come from a claim or a bill. Their codes need not show it."""
     is_summary: bool | Bool[np.ndarray, " rows"] = False
     """Which rows are, or come from, the record of a discharge."""
-    may_be_static: bool = False
-    """Whether a row with neither a time nor a visit describes its patient from the first."""
+    is_static: bool | Bool[np.ndarray, " rows"] = False
+    """Which rows describe their patient from the first. They have neither a time nor a visit."""
 
     def take(self, rows: Int[np.ndarray, " taken"]) -> "Events":
         """Selects or repeats rows.
@@ -63,6 +61,7 @@ class Events:
             entered=None if self.entered is None else self.entered.take(rows),
             is_billing=np.broadcast_to(self.is_billing, len(self.visit_id))[rows],
             is_summary=np.broadcast_to(self.is_summary, len(self.visit_id))[rows],
+            is_static=np.broadcast_to(self.is_static, len(self.visit_id))[rows],
         )
 
 
@@ -109,23 +108,23 @@ def is_billing_code(keys: pd.Categorical) -> Bool[np.ndarray, " rows"]:
     return text.matches(keys, rf"^(?:diagnosis/|[^/]*/{BILLING_SYSTEMS}/)")
 
 
-def timing_of(events: Events, options: DataConfig, *, dated: bool) -> Timing:
+def timing_of(events: Events, options: DataConfig) -> Timing:
     """Decides what each row waits for.
 
     Args:
         events: What the reader says of the rows.
-        options: The settings, of which `trusted_times` and `midnight` matter.
-        dated: Whether times are seconds since 1970, and not only an order.
+        options: The settings, of which `trusted_times` matters.
 
     Returns:
         Their timing.
     """
-    time, is_day = events.when
+    time, is_day, may_be_exact = events.when
     waits = np.isnan(time)
     if events.table in options.trusted_times:
         return Timing(time, is_day, waits, None)
-    is_hindsight = np.logical_or(events.is_billing, events.is_summary)
-    if dated and options.midnight != "exact" and is_hindsight.any():
-        is_day = is_day | (is_hindsight & is_midnight(time))  # Bills and summaries are dated by the day.
-    entered = None if events.entered is None else events.entered.time + events.entered.is_day * LAST_MOMENT_OF_DAY
-    return Timing(time, is_day, waits | is_hindsight, entered)
+    waits = waits | events.is_billing | events.is_summary
+    if events.entered is None:
+        return Timing(time, is_day, waits, None)
+    # A row is known once it is stored, whatever its 00:00 means.
+    is_settled = may_be_exact & (events.entered.time >= time)
+    return Timing(time, is_day & ~is_settled, waits, events.entered.latest)

@@ -6,7 +6,7 @@ from jaxtyping import Bool
 
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.dropped import count_dropped
-from mpvaa_jax.records.tables.dates import DAY, is_midnight
+from mpvaa_jax.records.tables.dates import DAY, YEAR, timestamps
 from mpvaa_jax.records.tables.reading import Reading
 from mpvaa_jax.records.tables.table import Table
 from mpvaa_jax.records.units import PLAUSIBLE
@@ -28,10 +28,15 @@ _WHOLE_LAST_DAYS = (
     "{count} visits have a time of day at their start, and only a date or midnight at their end. "
     "They end when that day does. Set data.midnight to unknown if that is right, and otherwise to exact."
 )
-_IMPOSSIBLE_AGES = (
-    f"{{count}} visits are before their patient's birth or over {PLAUSIBLE['age'][1]:g} years after it, and "
-    "get no age. Check data.date_format, and list dates that stand for none in data.missing_dates."
+_UNKNOWN_STARTS = (
+    "{count} visits are left out, as they start before their patient's birth or on a date that stands for none. "
+    "Check the births and data.date_format, and list such dates in data.missing_dates."
 )
+_UNKNOWN_ENDS = (
+    "{count} visits end decades later, on a date such as 2099-12-31, and are read as having no end. "
+    "List such dates in data.missing_dates."
+)
+_LONGEST_VISIT_YEARS = 30
 
 
 def join_patients(visits: pd.DataFrame, patients: pd.DataFrame, table: Table) -> pd.DataFrame:
@@ -60,27 +65,51 @@ def join_patients(visits: pd.DataFrame, patients: pd.DataFrame, table: Table) ->
 def with_whole_last_days(visits: pd.DataFrame, reading: Reading) -> pd.DataFrame:
     """Moves each discharge whose midnight stands for a whole day to the end of that day.
 
-    Where starts and ends are both dates, all of a day counts as one moment, and nothing moves.
+    Where a start and an end are both dates, all of a day counts as one moment, and nothing moves.
 
     Args:
-        visits: start and end, and perhaps `end_is_day` and `stays.INFERRED_COLUMNS`.
+        visits: start, end, start_is_day and end_is_day, and perhaps `stays.INFERRED_COLUMNS`.
         reading: The reading that is under way.
 
     Returns:
         The visits with those ends.
     """
-    if reading.options.midnight == "exact":
-        return visits
-    start = visits.start.to_numpy()
-    end = visits.end.to_numpy()
-    moves = is_midnight(end)
+    end = visits.end
+    moves = visits.end_is_day
     if reading.options.midnight == "auto":
-        is_day = visits.get("end_is_day", False)
-        moves = moves & ~is_midnight(start) & np.asarray(is_day | ((end < start) & (start < end + DAY)))
+        moves = moves & ~visits.start_is_day
         reading.findings.counted[_WHOLE_LAST_DAYS] += int(moves.sum())
     visits = visits.copy()
     for column in {"end", "discharged", "settled"}.intersection(visits):
         visits[column] = visits[column].mask(moves & (visits[column] == end), end + LAST_SECOND_OF_DAY)
+    return visits
+
+
+def without_stand_in_dates(visits: pd.DataFrame, earliest: pd.Series, reading: Reading) -> pd.DataFrame:
+    """Blanks each start before a birth, and each date such as 1900-01-01 or 2099-12-31 that makes a visit endless.
+
+    Args:
+        visits: patient_id, start and end, and perhaps `stays.INFERRED_COLUMNS`.
+        earliest: The earliest time that each patient can have, by id.
+        reading: The reading that is under way.
+
+    Returns:
+        The visits without those dates.
+    """
+
+    def is_turn_of_year(times: pd.Series) -> np.ndarray:
+        days = pd.DatetimeIndex(timestamps(times.to_numpy(float)))
+        return (days.dayofyear == 1) | ((days.month == 12) & (days.day >= 30))
+
+    is_endless = visits.end - visits.start > _LONGEST_VISIT_YEARS * YEAR
+    no_start = is_endless & is_turn_of_year(visits.start) & (visits.start < DAY)
+    no_start |= visits.start < visits.patient_id.map(earliest).astype(float)
+    no_end = is_endless & ~no_start & (is_turn_of_year(visits.end) | (visits.end - visits.start > 100 * YEAR))
+    reading.findings.counted.update({_UNKNOWN_STARTS: int(no_start.sum()), _UNKNOWN_ENDS: int(no_end.sum())})
+    visits = visits.assign(start=visits.start.mask(no_start), end=visits.end.mask(no_end))
+    if "open" in visits:
+        blanked = {column: visits[column].mask(no_end) for column in ("discharged", "settled")}
+        visits = visits.assign(open=visits.open | no_end, **blanked)
     return visits
 
 
@@ -113,8 +142,6 @@ def tidy_visits(visits: pd.DataFrame, table: str, reading: Reading) -> tuple[pd.
         impossible = (visits[column] < lowest) | (visits[column] > highest)
         count_dropped(reading, table, f"impossible {column} (the value only)", impossible)
         visits[column] = visits[column].mask(impossible)
-        if column == "age":
-            reading.findings.counted[_IMPOSSIBLE_AGES] += int(impossible.sum())
 
     # Numeric ids break ties as numbers, so that visit 9 comes before visit 10.
     visits["digits"] = visits.visit_id.str.len().where(visits.visit_id.str.isdecimal(), 0)

@@ -20,7 +20,7 @@ from mpvaa_jax.runs import contents
 from mpvaa_jax.runs.items import Item, Series
 from mpvaa_jax.views.vocabulary import Vocabulary
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _LIBRARIES = ("mpvaa-jax", "jax", "flax", "optax", "jraph", "orbax-checkpoint", "numpy", "pandas", "scikit-learn")
 _LOG_FILE = "metrics.jsonl"
 _SOURCE_FILE = "patients/source.json"

@@ -89,8 +89,11 @@ def grow_vocabulary(old: Vocabulary, new: Vocabulary) -> Vocabulary:
     for phrase, new_numbers in new.dictionary.items():
         added = {grown_number[new.codes[number]] for number in new_numbers}
         dictionary[phrase] = sorted(added.union(dictionary.get(phrase, ())))
+    # An item that the donor has in another unit, or in an unknown one, stays the donor's.
+    units = {key: unit for key, unit in (new.units or {}).items() if key.removeprefix("lab//") not in old.lab_edges}
     return dataclasses.replace(
         old,
+        units=None if old.units is None else units | old.units,
         codes=list(names),
         names=list(names.values()),
         patients=list(counts.values()),

@@ -8,7 +8,7 @@
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from jaxtyping import Float
@@ -22,6 +22,8 @@ _KNOT_SCORES = (-3.0, -1.6, -0.5, 0.5, 1.6, 3.0)
 KNOTS = len(_KNOT_SCORES)
 _POSITIONS = np.linspace(0, KNOTS - 1, 26)
 """The places along the knots at which a measure's quantiles are stored."""
+_SCORES = np.interp(_POSITIONS, np.arange(KNOTS), _KNOT_SCORES)
+_COMMON_MULTIPLE = 10
 _ICD_SYSTEMS = ("ICD9", "ICD10")
 ANCESTORS = 2
 
@@ -36,12 +38,14 @@ class EventVocabulary:
         quantiles: For each measure, its training values at 26 even steps from the first knot to the last.
         targets: The keys of the targets, codes among them, view by view.
         views: The views that have an encoder: those of `model.views` that training had any token for.
+        measured: How many training patients have a number for each measure. Formats 1 and 2 do not say.
     """
 
     patients: dict[str, int]
     quantiles: dict[str, list[float]]
     targets: list[str]
     views: list[View]
+    measured: dict[str, int] = field(default_factory=dict)
 
     @functools.cached_property
     def target_measures(self) -> list[str]:
@@ -143,8 +147,34 @@ def fit_quantiles(values: Histogram) -> list[float]:
     Returns:
         Its entry in `EventVocabulary.quantiles`.
     """
-    shares = ndtr(np.interp(_POSITIONS, np.arange(KNOTS), _KNOT_SCORES))
-    return values.sorted_at(np.ceil(len(values) * shares - 1).astype(int)).astype(float).tolist()
+    return values.sorted_at(np.ceil(len(values) * ndtr(_SCORES) - 1).astype(int)).astype(float).tolist()
+
+
+def blur_quantiles(quantiles: list[float], patients: int, fewest: int) -> list[float]:
+    """Replaces the quantiles that may be the values of a few patients.
+
+    A common measure keeps its middle, and its tails go on from there in a straight line. A rare one gets the normal
+    curve with its mean and its spread.
+
+    Args:
+        quantiles: A measure's entry in `EventVocabulary.quantiles`.
+        patients: How many patients have a number for it.
+        fewest: How many must lie on each side of a quantile that is kept.
+
+    Returns:
+        The entry to share.
+    """
+    values = np.array(quantiles)
+    if patients < _COMMON_MULTIPLE * fewest:
+        weights = np.gradient(ndtr(_SCORES))
+        mean = np.average(values, weights=weights)
+        return (mean + np.sqrt(np.average((values - mean) ** 2, weights=weights)) * _SCORES).tolist()
+    kept = np.flatnonzero(patients * ndtr(-np.abs(_SCORES)) >= fewest)
+    middle = len(values) // 2
+    for end, tail in ((kept[0], slice(kept[0])), (kept[-1], slice(kept[-1] + 1, None))):
+        slope = (values[end] - values[middle]) / (_SCORES[end] - _SCORES[middle])
+        values[tail] = values[end] + slope * (_SCORES[tail] - _SCORES[end])
+    return values.tolist()
 
 
 def knot_positions(values: Float[np.ndarray, " values"], quantiles: list[float]) -> Float[np.ndarray, " values"]:

@@ -17,6 +17,7 @@ from mpvaa_jax.records.base import FROM_THE_FIRST
 from mpvaa_jax.records.codes.keys import KINDS
 from mpvaa_jax.records.tables.dates import DAY
 from mpvaa_jax.views import notes
+from mpvaa_jax.views.labs import own_result_key
 from mpvaa_jax.views.stream import VISIT_START, Stream
 from mpvaa_jax.views.vocabulary import Vocabulary
 
@@ -74,13 +75,25 @@ def _parts(cohort: Cohort, vocabulary: Vocabulary) -> list[_Part]:
     if len(cohort.codes):
         key, names = _used(cohort.codes["code"].array)
         parts.append(_Part(*_whose_and_when(cohort, "codes"), key, _grouped(names, vocabulary)))
+    items = vocabulary.own_items(cohort.units)
     if len(cohort.labs):
-        parts.append(_lab_part(cohort))
+        parts.append(_in_own_units(_lab_part(cohort), items))
     if len(cohort.events):
-        parts.append(_event_part(cohort.events, vocabulary))
+        parts.append(_in_own_units(_event_part(cohort.events, vocabulary), items))
     if vocabulary.features.get("notes") and len(cohort.notes) + len(cohort.other_notes):
         parts.append(_note_part(cohort, vocabulary))
     return parts
+
+
+def _in_own_units(part: _Part, items: dict[str, str]) -> _Part:
+    """Gives results the keys that the model has for their units. An order without a result has no unit."""
+    if not items or part.value is None:
+        return part
+    with_number = [own_result_key(key, items) for key in part.names]
+    without = [own_result_key(key, items, has_number=False) for key in part.names]
+    if with_number == without:
+        return part._replace(names=without)
+    return part._replace(key=part.key + len(without) * np.isnan(part.value), names=with_number + without)
 
 
 def _join(parts: list[_Part]) -> tuple[dict[str, np.ndarray], list[str]]:
@@ -231,7 +244,7 @@ def _note_part(cohort: Cohort, vocabulary: Vocabulary) -> _Part:
 def _grouped(keys: list[str], vocabulary: Vocabulary) -> list[str]:
     """Applies the vocabulary's grouping to the keys that are codes."""
     codes = [key for key in keys if key.startswith(_CODE_PREFIXES)]
-    if not codes or not (vocabulary.icd_stems or vocabulary.groups):
+    if not codes or not (vocabulary.icd_stems or vocabulary.groups or vocabulary.stored_spellings):
         return keys
     groups = dict(zip(codes, vocabulary.grouped(codes), strict=True))
     return [groups.get(key, key) for key in keys]

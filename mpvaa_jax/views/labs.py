@@ -4,13 +4,13 @@ A row of `cohort.labs` becomes one feature, in one of three ways:
 
 - A number that has a reference range is `item=low`, `item=normal` or `item=high`.
 - Any other number is `item=q0`, `item=q1` and so on, by the quantiles of the item's training values.
-- A result in words is `item=text:words`.
+- A result in words is `item=text:words`. A row with no result has no feature.
 
 The lab table is by far a cohort's largest, so it is read in passes and never copied whole.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -33,6 +33,22 @@ _PASS_ROWS = 1_200_000
 _MOST_PASSES = 24
 """Each pass of `encode` scans the whole table for its visits' rows, so their number is capped."""
 _THREADS = 2
+
+
+def own_result_key(key: str, items: Mapping[str, str], *, has_number: bool = True) -> str:
+    """Spells the key of a result as a model knows it. Only a plain number has a unit that its key does not name.
+
+    Args:
+        key: The key of any event.
+        items: What `Vocabulary.own_items` gave.
+        has_number: Whether the event has a number.
+
+    Returns:
+        The key to look up.
+    """
+    item, sign, words = key.partition("=text:")
+    has_unit = item.endswith("]") or (has_number and not words)
+    return items.get(item, item) + sign + words if has_unit else key
 
 
 def _quantile_labels(edge_count: int) -> list[str]:
@@ -168,11 +184,14 @@ class LabTally:
 class _LabEncoder:
     """Turns lab rows into features, through tables that are built once for all passes."""
 
-    def __init__(self, cohort: Cohort, features: pd.Index, edges: dict[str, list[float]]) -> None:
+    def __init__(
+        self, cohort: Cohort, features: pd.Index, edges: dict[str, list[float]], items: Mapping[str, str]
+    ) -> None:
+        self._items = items
         self._cohort = cohort
         self._features = features
         self._visit = cohort.labs.visit.to_numpy()
-        item_names = cohort.labs.item.cat.categories
+        item_names = self._own(cohort.labs.item.cat.categories)
         most_edges = max(map(len, edges.values()), default=0)
         self._labels = [*_LEVELS, *_quantile_labels(most_edges)]
 
@@ -186,6 +205,9 @@ class _LabEncoder:
         # The feature of each item and label, or -1, at `item * len(labels) + label`.
         self._feature_table = features.get_indexer(feature_names).astype(np.int32)
 
+    def _own(self, names: pd.Index) -> list[str]:
+        return [own_result_key(f"lab//{name}", self._items).removeprefix("lab//") for name in names]
+
     def encode_visits(self, first: int, stop: int) -> Facts:
         """Encodes the rows of the visits in `range(first, stop)`."""
         labs = self._cohort.labs
@@ -194,7 +216,7 @@ class _LabEncoder:
         feature = self._number_features(rows, value)
         is_text = np.isnan(value)
         names = _text_features(self._cohort, rows[is_text])
-        feature[is_text] = text.per_row(names, self._features.get_indexer(names.categories), -1)
+        feature[is_text] = text.per_row(names, self._features.get_indexer(self._own(names.categories)), -1)
         return Facts.of(self._visit[rows], feature, labs.time.to_numpy()[rows], len(self._cohort.visits))
 
     def _number_features(
@@ -212,18 +234,19 @@ class _LabEncoder:
         return self._feature_table[item * len(self._labels) + label]
 
 
-def encode(cohort: Cohort, features: pd.Index, edges: dict[str, list[float]]) -> Facts:
+def encode(cohort: Cohort, features: pd.Index, edges: dict[str, list[float]], items: Mapping[str, str]) -> Facts:
     """Finds each visit's lab features.
 
     Args:
         cohort: The records, which need not be those that the view was fitted on.
         features: The names of the features that `LabTally.fit` chose, in order.
         edges: The bin edges that `LabTally.fit` chose.
+        items: What `Vocabulary.own_items` gives for the cohort.
 
     Returns:
         Each visit's features, as places in `features`. A result that has no feature there is left out.
     """
-    encoder = _LabEncoder(cohort, features, edges)
+    encoder = _LabEncoder(cohort, features, edges, items)
     passes = min(len(cohort.labs) // _PASS_ROWS + 1, _MOST_PASSES)
     visit_bounds = np.linspace(0, len(cohort.visits), passes + 1).astype(np.int32)
     with ThreadPoolExecutor(_THREADS) as pool:

@@ -81,9 +81,10 @@ class Timeline:
         if not self.has_features:
             return dict.fromkeys(VIEWS, Facts.empty(len(self.cohort.visits)))
         terms, _ = self._terms_and_contexts
+        items = self.vocabulary.own_items(self.cohort.units)
         return {
             "dem": demographics.encode(self.cohort, self.config),
-            "lab": labs.encode(self.cohort, self._feature_names("lab"), self.vocabulary.lab_edges),
+            "lab": labs.encode(self.cohort, self._feature_names("lab"), self.vocabulary.lab_edges, items),
             "notes": terms,
         }
 

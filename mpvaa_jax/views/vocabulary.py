@@ -1,8 +1,10 @@
 """What is fitted on training patients: the codes, the views' features, the bins and the note dictionary."""
 
 import dataclasses
+import functools
 import itertools
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,8 +15,9 @@ from mpvaa_jax.arrays import pair_keys, split_pair_keys
 from mpvaa_jax.config import VIEWS, ViewsConfig
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.codes.keys import split_keys
+from mpvaa_jax.records.codes.keys import code_keys, split_keys
 from mpvaa_jax.records.codes.maps import find_group_rows, read_groups
+from mpvaa_jax.records.item_units import unit_names, without_unit
 from mpvaa_jax.records.notes import titles
 from mpvaa_jax.records.notes.words import Matcher
 from mpvaa_jax.views import demographics, labs, notes
@@ -52,6 +55,8 @@ class Vocabulary:
         groups: The map that `views.grouping` named, as the columns `kind`, `system`, `code` and `group`, or an
             empty dict. A row whose kind or system is None applies to any.
         events: What the timeline network knows besides the codes. For the history network it is None.
+        units: The unit of each item that had one in training, by the key of its events. It is None in a model of
+            format 1 or 2, which did not record them.
     """
 
     codes: list[str]
@@ -64,6 +69,7 @@ class Vocabulary:
     icd_stems: bool
     groups: Groups
     events: EventVocabulary | None = None
+    units: dict[str, str] | None = None
 
     @property
     def feature_counts(self) -> tuple[int, ...]:
@@ -90,6 +96,45 @@ class Vocabulary:
             return "groups must have the columns kind, system, code and group, all of one length"
         return self.events.inconsistency(self.codes) if self.events else ""
 
+    def own_items(self, units: Mapping[str, str]) -> dict[str, str]:
+        """Matches a cohort's items with the model's by their units. One in another unit becomes an unknown item.
+
+        Args:
+            units: The cohort's `units`.
+
+        Returns:
+            The key that the model reads each of those items under.
+        """
+        by_unit = self._by_unit
+        with_unit = {item for item, _ in by_unit}
+        items = {}
+        for key, unit in units.items():
+            item = without_unit(key, units)
+            # A model that recorded no units was trained on all of an item's units as one.
+            otherwise = f"{item} [{unit}]" if item in with_unit else item if self.units is None else key
+            items[key] = by_unit.get((item, unit), otherwise)
+        return items
+
+    @functools.cached_property
+    def _by_unit(self) -> dict[tuple[str, str], str]:
+        """The key of each item in each unit. Formats 1 and 2 have only the units that `data.split_units` named."""
+        if self.units is not None:
+            return {(without_unit(key, self.units), unit): key for key, unit in self.units.items()}
+        keys = pd.Series([f"lab//{item}" for item in self.lab_edges], dtype="string")
+        named = keys.str.extract(r"(?P<item>.*) \[(?P<unit>.*)\]$").dropna()
+        return dict(zip(zip(named["item"], unit_names(named.unit), strict=True), keys[named.index], strict=True))
+
+    @functools.cached_property
+    def stored_spellings(self) -> dict[str, str]:
+        """The codes that formats 1 and 2 spelled otherwise, by today's key. Of several spellings, the commonest."""
+        if self.units is not None:
+            return {}
+        rarest_first = [code for _, code in sorted(zip(self.patients[1:], self.codes[1:], strict=True))]
+        parts = split_keys(rarest_first)
+        spellings = dict(zip(code_keys(parts.kind, parts.system, parts.code), rarest_first, strict=True))
+        listed = set(self.codes)
+        return {key: stored for key, stored in spellings.items() if key not in listed}
+
     def grouped(self, keys: pd.Index | list[str]) -> pd.Index:
         """Applies the vocabulary's grouping to some keys, whether it lists them or not.
 
@@ -99,6 +144,8 @@ class Vocabulary:
         Returns:
             For each key, its ICD stem's key, or its group's key `kind/GROUP/group`, or else the key itself.
         """
+        if self.stored_spellings:
+            keys = [self.stored_spellings.get(key, key) for key in keys]
         if not self.icd_stems and not self.groups:
             return pd.Index(keys, dtype=object)
         parts = split_keys(keys)
@@ -171,7 +218,7 @@ def fit_vocabulary(
 
     # The fields are filled in turn: counting codes needs the grouping, and the dictionary needs the codes.
     annotated = cohort.size("spans") > 0 or (every_note and cohort.size("other_spans") > 0)
-    vocabulary = _empty_vocabulary(annotated=annotated, icd_stems=config.grouping == "icd3")
+    vocabulary = empty_vocabulary(annotated=annotated, icd_stems=config.grouping == "icd3")
     names = dict(cohort.names)
     if groups or (config.grouping and not vocabulary.icd_stems):
         keys = sorted({key for _, shard in cohort.shards("Listing codes") for key in shard.codes.code.cat.categories})
@@ -199,11 +246,20 @@ def fit_vocabulary(
         terms = notes.fit(cohort, training, list(dictionary), config, annotated=annotated, every_note=every_note)
     demographic_features = dict.fromkeys(demographics.feature_names(config), int(training.sum()))
     features = {"dem": demographic_features, "lab": lab_features, "notes": terms}
-    return dataclasses.replace(vocabulary, features=features, lab_edges=lab_edges, dictionary=dictionary)
+    units = {key: unit for key, unit in cohort.units.items() if key.removeprefix("lab//") in lab_edges}
+    return dataclasses.replace(vocabulary, features=features, lab_edges=lab_edges, dictionary=dictionary, units=units)
 
 
-def _empty_vocabulary(*, annotated: bool, icd_stems: bool) -> Vocabulary:
-    """Makes a vocabulary that has only the unknown code."""
+def empty_vocabulary(*, annotated: bool = False, icd_stems: bool = False) -> Vocabulary:
+    """Makes a vocabulary that has only the unknown code.
+
+    Args:
+        annotated: Its `annotated`.
+        icd_stems: Its `icd_stems`.
+
+    Returns:
+        The vocabulary.
+    """
     return Vocabulary(
         codes=[UNKNOWN],
         names=[""],
@@ -214,6 +270,7 @@ def _empty_vocabulary(*, annotated: bool, icd_stems: bool) -> Vocabulary:
         annotated=annotated,
         icd_stems=icd_stems,
         groups={},
+        units={},
     )
 
 

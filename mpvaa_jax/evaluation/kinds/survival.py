@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from typing_extensions import override
 
 from mpvaa_jax.config import EvalConfig
+from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.evaluation.calibration import LEAST_SLOPE, spread
 from mpvaa_jax.evaluation.censoring import concordance, cumulative_hazard, kaplan_meier, outcome_weights
 from mpvaa_jax.evaluation.kinds.base import Calibration, Examples, Expected, Kind, Scores, Truth, as_column, judge_by
@@ -54,6 +55,11 @@ class Survival(Kind):
     @override
     def of(cls, classes: tuple[str, ...], training: Truth, config: EvalConfig) -> Self:
         durations, events = _unpack(training)
+        if config.horizons and len(durations) and max(config.horizons) > durations.max():
+            raise InputError(
+                f"eval.horizons has {max(config.horizons):g}, and no training case is followed beyond "
+                f"{durations.max():g}, so that risk cannot be known. Give horizons in the unit of duration."
+            )
         if config.horizons or not events.any():
             return cls(tuple(sorted(set(config.horizons))))
         quartiles = np.quantile(durations[events], [0.25, 0.5, 0.75], method="lower")
@@ -136,6 +142,8 @@ class Survival(Kind):
         for horizon, chance in zip(self.horizons, expected[:, 1:].T, strict=True):
             has_event = events & (durations <= horizon)
             if not has_event.any() or durations.max() <= horizon:
+                lack = "is followed beyond it" if has_event.any() else "has the event by then"
+                warn(f"The horizon {horizon:g} has no metrics, as no scored case {lack}.")
                 continue
             known = outcome_weights(durations, events, horizon)
             suffix = f"by_{horizon:.10g}"

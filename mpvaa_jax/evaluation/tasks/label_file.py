@@ -11,7 +11,7 @@ from mpvaa_jax.evaluation.labels.binary import BinaryLabels
 from mpvaa_jax.evaluation.labels.probed import ProbedLabels
 from mpvaa_jax.evaluation.tasks.task import Cases, Task
 from mpvaa_jax.records.labels.table import LabelTable, read_labels
-from mpvaa_jax.records.moments import count_instant_visits, warn_of_instants
+from mpvaa_jax.records.moments import check_times, warn_of_instants
 from mpvaa_jax.records.tables.table import TableLike
 
 
@@ -31,7 +31,7 @@ def label_task(study: Study, name: str, source: TableLike) -> Task:
         Unsupported: There are too few cases.
     """
     table = read_labels(source, study.cohort, study.config.eval.label_kind)
-    warn_of_instants(count_instant_visits(table.moments, study.cohort), len(table.moments), "labels")
+    warn_of_instants(check_times(table.moments, study.cohort), len(table.moments), "labels")
     flow = {"rows read": len(table.moments), "with a label": int(table.has_label.sum())}
     task = table_task(study, name, f"Your own {table.kind} label.", table, flow)
     if len(task.cuts) < flow["with a label"]:

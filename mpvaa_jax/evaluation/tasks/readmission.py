@@ -10,6 +10,7 @@ from mpvaa_jax.evaluation.labels.binary import BinaryLabels
 from mpvaa_jax.evaluation.tasks.spells import inpatient_visits, stays_by_spell
 from mpvaa_jax.evaluation.tasks.task import Cases, Task
 from mpvaa_jax.records import Cohort
+from mpvaa_jax.records.doubts import doubt_about_stays
 from mpvaa_jax.records.tables.dates import DAY
 
 READMISSION_DAYS = 30
@@ -41,25 +42,31 @@ def readmission(study: Study) -> Task:
         The task. Its `history` floor is the number of visits so far.
 
     Raises:
-        Unsupported: The records have no dates, or there are too few cases.
+        Unsupported: The records have no dates, their types of visit are in doubt, or there are too few cases.
     """
     cohort = study.cohort
     if not cohort.dated:
         raise Unsupported("it needs dates, and the visits' `start` only gives their order")
+    if doubt_about_stays(cohort):
+        raise Unsupported(doubt_about_stays(cohort).rstrip("."))
     is_inpatient = inpatient_visits(cohort)
+    is_readmitted = _is_readmitted(cohort, is_inpatient)
+    dies_soon = cohort.death[cohort.visit_patient] - cohort.visits.end.to_numpy() <= READMISSION_DAYS * DAY
     cases = Cases.at_discharges(study)
     cases.keep("that are inpatient stays", is_inpatient[cases.cuts.visit])
     cases.keep("that did not end in death", ~cohort.visits.died.to_numpy()[cases.cuts.visit])
     cases.keep("that did not go on as another stay", ~_goes_on(cohort, is_inpatient)[cases.cuts.visit])
+    rule = f"with no death within {READMISSION_DAYS} days, unless after a readmission"
+    cases.keep(rule, (is_readmitted | ~dies_soon)[cases.cuts.visit])
     cases.thin()
 
     question = (
         f"Does an inpatient stay start within {READMISSION_DAYS} days of this one's discharge? A stay with no later "
         "record counts as no readmission, so the rate is understated near the end of the data. A stay that began "
-        "before the discharge, or at it, is a transfer, and the question is asked when the last such stay ends."
+        "before the discharge, or at it, is a transfer, and the question is asked when the last such stay ends. "
+        "A patient who dies in that time without a readmission is no case."
     )
     if cohort.visits.type.isna().all():
         question += " No visit has a type, so all count as inpatient."
-    truth = _is_readmitted(cohort, is_inpatient)[cases.cuts.visit]
-    labels = BinaryLabels(truth=truth, history=cases.visits_so_far)
+    labels = BinaryLabels(truth=is_readmitted[cases.cuts.visit], history=cases.visits_so_far)
     return cases.task("readmission", question, labels)

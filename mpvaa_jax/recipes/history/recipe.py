@@ -85,7 +85,7 @@ class HistoryRecipe(Recipe):
         self.network = MPVAA(config, len(vocabulary.codes), sum(vocabulary.feature_counts), block)
         self.layout = profile.layout(round_up(config.views.max_tokens, TOKEN_STEP), room=_EMBEDDING_ROOM)
         self.part_names = (*config.model.views, "code counts", "forecast")
-        self.forecasts = config.model.predicts_next_visit
+        self.forecasts = self.forecasts_next_visit = config.model.predicts_next_visit
 
     @staticmethod
     @override

@@ -72,9 +72,11 @@ def readout_shapes(tokens: Tokens, futures: tuple[str, ...], config: Config) -> 
     readout = {"state": array(config.model.hidden, learned)}
     readout |= dict.fromkeys(("state_offset", "forecast_offset"), array(learned))
     readout |= {f"forecast_{name}_weights": array(tokens.columns, learned) for name in futures}
+    readout |= {f"forecast_{name}_means": array(tokens.columns) for name in futures}
     sketch = {"rotation": array(config.model.width, config.model.width)}
     if sketched:
         sketch |= dict.fromkeys(("ever", "latest"), array(tokens.columns, sketched)) | {"offset": array(sketched)}
+        sketch |= dict.fromkeys(("ever_means", "latest_means"), array(tokens.columns))
     return {"readout": readout, "sketch": sketch}
 
 
@@ -136,7 +138,8 @@ def fit_learned(
         config: The settings, which give the spread of each part.
 
     Returns:
-        The parameters `readout`: the weights `state` and `forecast`, and the offsets that centre each.
+        The parameters `readout`: the weights `state` and `forecast`, the offsets that centre each, and the means of
+        the forecast's columns.
     """
     blocks = [state, *forecasts.values()]
     factors = [_to_spread(state, np.ones(state.shape[1]), config.timeline.state_scale)]
@@ -148,7 +151,9 @@ def fit_learned(
     weights = [factor[:, None] * block for factor, block in zip(factors, by_block, strict=True)]
     offsets = np.stack([-mean @ block for mean, block in zip(means, weights, strict=True)])
     readout = {"state": weights[0], "state_offset": offsets[0], "forecast_offset": offsets[1:].sum(axis=0)}
-    return readout | {f"forecast_{name}_weights": block for name, block in zip(forecasts, weights[1:], strict=True)}
+    for name, block, mean in zip(forecasts, weights[1:], means[1:], strict=True):
+        readout |= {f"forecast_{name}_weights": block, f"forecast_{name}_means": mean}
+    return readout
 
 
 def fit_sketch(summaries: Iterable[Float[np.ndarray, "_samples both"]], targets: int, config: Config) -> Params:
@@ -160,7 +165,8 @@ def fit_sketch(summaries: Iterable[Float[np.ndarray, "_samples both"]], targets:
         config: The settings, which give the sketch's spread.
 
     Returns:
-        The parameters `sketch`: the weights `ever` and `latest`, the `offset` that centres them, and `rotation`.
+        The parameters `sketch`: the weights `ever` and `latest`, their means, the `offset` that centres them, and
+        `rotation`.
     """
     rows = sparse.vstack([sparse.csr_array(piece) for piece in summaries], format="csr")
     columns = rows.shape[1] // 2
@@ -180,8 +186,29 @@ def fit_sketch(summaries: Iterable[Float[np.ndarray, "_samples both"]], targets:
             "ever": weights[:columns],
             "latest": weights[columns:],
             "offset": -(mean @ weights).astype(np.float32),
+            "ever_means": mean[:columns].astype(np.float32),
+            "latest_means": mean[columns:].astype(np.float32),
         }
     return sketch
+
+
+def recentre(params: Params) -> Params:
+    """Works the offsets out again after some columns were taken away, so that the mean vector stays where it was.
+
+    Args:
+        params: All of the network's parameters. Those of format 2 have no means, and stay as they are.
+
+    Returns:
+        The same, with new offsets.
+    """
+    readout = dict(params["readout"])
+    sketch = dict(params["sketch"])
+    futures = [name.removesuffix("_means") for name in readout if name.endswith("_means")]
+    if futures:
+        readout["forecast_offset"] = -sum(readout[f"{name}_means"] @ readout[f"{name}_weights"] for name in futures)
+    if "ever_means" in sketch:
+        sketch["offset"] = -sum(sketch[f"{name}_means"] @ sketch[name] for name in ("ever", "latest"))
+    return params | {"readout": readout, "sketch": sketch}
 
 
 def vector_parts(

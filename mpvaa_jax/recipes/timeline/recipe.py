@@ -33,7 +33,7 @@ from mpvaa_jax.recipes.timeline.naming import describe_network
 from mpvaa_jax.recipes.timeline.network import TimelineNetwork
 from mpvaa_jax.recipes.timeline.outputs import row_losses, slot_outputs
 from mpvaa_jax.recipes.timeline.profile import Profile, measure_profile
-from mpvaa_jax.recipes.timeline.readout import readout_shapes, vector_parts
+from mpvaa_jax.recipes.timeline.readout import readout_shapes, recentre, vector_parts
 from mpvaa_jax.recipes.timeline.rows import RowShape, TimelineBatch, blank_row
 from mpvaa_jax.recipes.timeline.table import event_table
 from mpvaa_jax.recipes.timeline.vocabulary import Tokens, with_events
@@ -54,6 +54,8 @@ _COLUMN_PATHS = (
     "decoder/next_visit/bias",
     "decoder/*_gate",
     "readout/forecast_*_weights",
+    "readout/forecast_*_means",
+    "sketch/*_means",
     "sketch/ever",
     "sketch/latest",
 )
@@ -105,6 +107,7 @@ class TimelineRecipe(Recipe):
         self.layout = profile.embedding_shape()
         self.part_names = (*config.model.views, "code counts", "forecast")
         self.forecasts = bool(futures)
+        self.forecasts_next_visit = profile.clock.next_visit
 
     @staticmethod
     @override
@@ -270,6 +273,10 @@ class TimelineRecipe(Recipe):
     @override
     def unforecast_codes(self) -> Int[np.ndarray, " _codes"]:
         return np.flatnonzero(self._tokens.target[: len(self._tokens.vocabulary.codes)] < 0)
+
+    @override
+    def recentred(self, params: Params) -> Params:
+        return recentre(params)
 
     @override
     def describe(self) -> dict[str, str]:

@@ -52,18 +52,21 @@ def _patient_counts(stream: Stream, training: Bool[np.ndarray, " patients"], *, 
 
 def _tally(
     timeline: Timeline, training: Bool[np.ndarray, " patients"], *, ancestors: bool
-) -> tuple[pd.Series, dict[str, Histogram]]:
-    """Gives the training patients' count of each key or ancestor, sorted by key, and the numbers of each key."""
+) -> tuple[pd.Series, dict[str, Histogram], Counter[str]]:
+    """Counts the training patients of each key or ancestor, and gives each key's numbers and how many have one."""
     counts = Counter[str]()
     numbers: dict[str, Histogram] = defaultdict(Histogram)
+    measured = Counter[str]()
     for patients, shard in timeline.shards("Counting events"):
         stream = shard.stream
         counts.update(_patient_counts(stream, training[patients], ancestors=ancestors))
         has_number = training[patients][stream.patient] & ~np.isnan(stream.value)
         values = stream.value[has_number]
+        whose = stream.patient[has_number]
         for key, rows in rows_by_key(stream.key[has_number]):
             numbers[stream.keys[key]].add(values[rows])
-    return pd.Series(dict(sorted(counts.items())), dtype=int), numbers
+            measured[stream.keys[key]] += len(np.unique(whose[rows]))
+    return pd.Series(dict(sorted(counts.items())), dtype=int), numbers, measured
 
 
 def _targets(counts: pd.Series, config: Config) -> list[str]:
@@ -90,7 +93,7 @@ def with_events(config: Config, timeline: Timeline, training: Bool[np.ndarray, "
         InputError: The training patients have no event in any of `model.views`.
     """
     vocabulary = timeline.vocabulary
-    counts, numbers = _tally(timeline, training, ancestors=config.timeline.ancestors)
+    counts, numbers, measured = _tally(timeline, training, ancestors=config.timeline.ancestors)
     are_codes = np.array([is_code(key) for key in counts.index], bool)
     code_counts = counts[are_codes & (counts >= config.views.min_count)]
     new_codes = code_counts[~code_counts.index.isin(vocabulary.codes)]
@@ -114,13 +117,17 @@ def with_events(config: Config, timeline: Timeline, training: Bool[np.ndarray, "
         quantiles=quantiles | donor.quantiles,
         targets=_targets(candidates, config),
         views=[view for view in VIEWS if view in in_use],
+        measured={key: measured[key] for key in measures} | donor.measured,
     )
+    items = vocabulary.own_items(timeline.cohort.units)
+    units = {items[key]: unit for key, unit in timeline.cohort.units.items() if items[key] in events.patients}
     return dataclasses.replace(
         vocabulary,
         codes=[*vocabulary.codes, *new_codes.index],
         names=[*vocabulary.names, *(timeline.cohort.names.get(key, "") for key in new_codes.index)],
         patients=[*vocabulary.patients, *new_codes.tolist()],
         events=events,
+        units=None if vocabulary.units is None else units | vocabulary.units,
     )
 
 

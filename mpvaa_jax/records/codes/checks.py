@@ -16,7 +16,7 @@ _DECIMAL_COMMA = re.compile(r"[a-z]\d\w,\d\w*", re.IGNORECASE)
 _ICD_KEY = r"^(?:diagnosis|procedure)/ICD(?:9|10)/"
 _WELL_FORMED = (
     r"^(?:diagnosis/ICD9/(?:\d{3,5}|V\d{2,4}|E\d{3,4})|procedure/ICD9/\d{2,4}"
-    r"|diagnosis/ICD10/[A-Z](?:\d|[A-Z]\d)[A-Z\d]{0,5}[-+*!†]?|procedure/ICD10/[A-HJ-NP-Z\d]{3,7})$"
+    r"|diagnosis/ICD10/[A-Z](?:\d|[A-Z]\d)[A-Z\d]{0,5}|procedure/ICD10/[A-HJ-NP-Z\d]{3,7})$"
 )
 
 

@@ -1,12 +1,28 @@
 """One spelling for each code. A code's key is `kind/system/code`, such as `diagnosis/ICD9/4280`."""
 
+import re
+
 import pandas as pd
 
 KINDS = ("diagnosis", "procedure", "medication")
 
 _ICD_SYSTEMS = ["ICD9", "ICD10"]
-_INTEGER_SYSTEMS = ["NDC", "OMOP", "SNOMED", "RXNORM"]
-"""The systems whose codes are whole numbers, so that a final .0 can only come from a float."""
+_SYSTEM_NAMES = {
+    "ICD9": "ICD9(?:CM|PROC|PCS)?",
+    "ICD10": "ICD10(?:CM|PCS)?",
+    "CPT4": "CPT4?",
+    "OPCS4": "OPCS4?",
+    "REVENUECODE": "REVENUECODES?",
+}
+"""The names that one system goes by, without their punctuation."""
+_DIGITS = {"CPT4|HCPCS.*": 5, "APC|REVENUECODE": 4, ".*DRG.*|HCFA|APR|CCS": 3, "MDC": 2}
+"""The billing systems whose numbers have a fixed length, with leading zeros."""
+_INTEGER_SYSTEMS = "|".join(["NDC|OMOP|SNOMED|RXNORM", *_DIGITS])
+"""The systems whose codes can be whole numbers, so that a final .0 can only come from a float."""
+_PUNCTUATED_SYSTEMS = r"ICD.*|CIM10.*|KCD\d|OPCS4|OPS|CCAM|ACHI|CCI"
+"""The billing systems in which dots, hyphens and spaces only make a code easier to read."""
+_OTHER_BILLING_SYSTEMS = "CDT|CCSR|EDI|UB04.*"
+_ICD10_SYSTEMS = r"ICD10.*|CIM10.*|KCD\d"
 _ICD9_PROCEDURE_STEM_DIGITS = 2
 _ICD9_DIAGNOSIS_STEM_DIGITS = 3
 
@@ -23,8 +39,10 @@ def system_names(systems: pd.Series) -> pd.Series:
     """
     names = systems.fillna("").str.upper().str.replace("/", "-")
     unpunctuated = names.str.replace(r"[-_ .]", "", regex=True)
-    names = names.mask(unpunctuated.str.fullmatch("ICD9(?:CM|PROC|PCS)?"), "ICD9")
-    return names.mask(unpunctuated.str.fullmatch("ICD10(?:CM|PCS)?"), "ICD10")
+    names = names.mask(unpunctuated.str.fullmatch("|".join([_PUNCTUATED_SYSTEMS, *_DIGITS])), unpunctuated)
+    for name, spellings in _SYSTEM_NAMES.items():
+        names = names.mask(unpunctuated.str.fullmatch(spellings), name)
+    return names
 
 
 def code_keys(kinds: pd.Series, systems: pd.Series, codes: pd.Series) -> pd.Series:
@@ -36,7 +54,8 @@ def code_keys(kinds: pd.Series, systems: pd.Series, codes: pd.Series) -> pd.Seri
         codes: The code as it was written.
 
     Returns:
-        The keys, missing where the kind or the code is. An ICD code has no dot, and has its leading zeros.
+        The keys, missing where the kind or the code is. A billing code has its leading zeros, and no dot or filler.
+        An NDC has eleven digits.
 
     Examples:
         >>> rows = pd.DataFrame({"kind": "diagnosis", "system": "ICD-9-CM", "code": ["428.0", "38.9"]}, dtype="string")
@@ -44,14 +63,43 @@ def code_keys(kinds: pd.Series, systems: pd.Series, codes: pd.Series) -> pd.Seri
         ['diagnosis/ICD9/4280', 'diagnosis/ICD9/0389']
     """
     systems = system_names(systems)
-    as_icd = _icd_spellings(kinds, systems, codes)
-    as_integer = codes.str.replace(r"^(\d+)\.0$", r"\1", regex=True)
-    codes = codes.mask(systems.isin(_INTEGER_SYSTEMS), as_integer)
-    codes = codes.mask(systems.isin(_ICD_SYSTEMS), as_icd)
+    codes = codes.copy()
+    for system in systems.unique():
+        rows = systems == system
+        codes[rows] = _spellings(kinds[rows], system, codes[rows])
     return kinds + "/" + systems + "/" + codes
 
 
-def _icd_spellings(kinds: pd.Series, systems: pd.Series, codes: pd.Series) -> pd.Series:
+def _spellings(kinds: pd.Series, system: str, codes: pd.Series) -> pd.Series:
+    """Gives the one spelling of each of a system's codes."""
+    if re.fullmatch(_INTEGER_SYSTEMS, system):
+        codes = codes.str.replace(r"^(\d+)\.0$", r"\1", regex=True)
+    if system == "NDC":
+        return _ndc_spellings(codes)
+    if re.fullmatch("|".join([_PUNCTUATED_SYSTEMS, _OTHER_BILLING_SYSTEMS, *_DIGITS]), system):
+        codes = codes.str.upper()
+    for systems, digits in _DIGITS.items():
+        if re.fullmatch(systems, system):
+            codes = codes.mask(codes.str.isdecimal().fillna(False), codes.str.zfill(digits))
+    if system in _ICD_SYSTEMS:
+        codes = _icd_spellings(kinds, system, codes)
+    if re.fullmatch(_PUNCTUATED_SYSTEMS, system):
+        codes = codes.str.replace(r"[-. ]|[+*!†]$", "", regex=True)
+    if system == "ICD9" or re.fullmatch(_ICD10_SYSTEMS, system):
+        # X fills the places after a category that has no subdivisions.
+        codes = codes.mask(kinds == "diagnosis", codes.str.replace(r"^([A-Z\d]\d\d)X+$", r"\1", regex=True))
+    return codes
+
+
+def _ndc_spellings(codes: pd.Series) -> pd.Series:
+    """Pads the three parts to 5, 4 and 2 digits. Ten bare digits show which part is short only if they start with 0."""
+    parts = codes.str.replace("*", "0").str.extract(r"^(\d{4,5})[- ](\d{3,4})[- ](\d{1,2})$")
+    padded = parts[0].str.zfill(5) + parts[1].str.zfill(4) + parts[2].str.zfill(2)
+    lacks_zeros = codes.str.fullmatch(r"\d{7,9}|0\d{9}").fillna(False)
+    return padded.fillna(codes.mask(lacks_zeros, codes.str.zfill(11)))
+
+
+def _icd_spellings(kinds: pd.Series, system: str, codes: pd.Series) -> pd.Series:
     """Spells each code as an ICD code: its stem, which is the part before the dot, and then the rest."""
     is_procedure = kinds == "procedure"
     codes = codes.str.upper().str.replace(" ", "").str.replace(",", ".")
@@ -63,7 +111,7 @@ def _icd_spellings(kinds: pd.Series, systems: pd.Series, codes: pd.Series) -> pd
     rest = codes.str.replace(r"^[^.]*\.?", "", regex=True)
     procedure_stem = stem.str.zfill(_ICD9_PROCEDURE_STEM_DIGITS)
     diagnosis_stem = stem.str.zfill(_ICD9_DIAGNOSIS_STEM_DIGITS)
-    may_have_lost_zeros = (systems == "ICD9") & stem.str.isdecimal().fillna(False)
+    may_have_lost_zeros = stem.str.isdecimal().fillna(False) & (system == "ICD9")
     stem = stem.mask(may_have_lost_zeros, procedure_stem.where(is_procedure, diagnosis_stem))
     return stem + rest
 

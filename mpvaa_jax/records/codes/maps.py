@@ -10,6 +10,7 @@ from jaxtyping import Bool, Int
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.codes.keys import code_keys, split_keys, system_names
 from mpvaa_jax.records.tables.chunks import Chunk
+from mpvaa_jax.records.tables.delimited import open_lines
 from mpvaa_jax.records.tables.table import Table
 
 _CCS_CODE = "icd_9_cm_code"
@@ -114,7 +115,8 @@ def read_code_list(source: str) -> pd.DataFrame:
         return _parse_typed_codes(source)
     table = Table.of(source, "outcome codes")
     if "code" not in table.columns(["code"]):
-        return _parse_typed_codes(Path(source).read_text(encoding="utf-8-sig", errors="replace"))
+        with open_lines(Path(source), "") as lines:
+            return _parse_typed_codes(lines.read())
     rows = _read_columns(table, ["code"], _SCOPE).dropna(subset="code")
     return rows.assign(kind=rows.kind.fillna("diagnosis"))
 

@@ -8,6 +8,7 @@ import pandas as pd
 from mpvaa_jax.records.base import Records
 from mpvaa_jax.records.builder import Builder
 from mpvaa_jax.records.codes.keys import code_keys
+from mpvaa_jax.records.results import read_results
 from mpvaa_jax.records.spellings import genders, one_of
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.chunks import Chunk
@@ -30,6 +31,7 @@ _CHARTED_UNITS = {"weight_kg": _WEIGHT_ITEMS, "height_cm": _HEIGHT_ITEMS}
 """For each measure, the items that chart it, and each item's unit."""
 _ICD_TABLES = {"diagnosis": "diagnoses", "procedure": "procedures"}
 _NDC_DIGITS = 11
+_DIED = "^(?:died|dead/expired)$"
 
 
 def read_mimic3(folder: Folder) -> Records:
@@ -48,7 +50,7 @@ def read_mimic3(folder: Folder) -> Records:
     visits = _read_admissions(folder.require("admissions"), patients)
     age = (visits.start - visits.born) / YEAR
     age = age.mask(age > _OLDEST_UNMASKED_AGE, _MASKED_AGE)
-    builder = Builder(folder.reading, "admissions", visits.assign(age=age), _deaths(patients))
+    builder = Builder(folder.reading, "admissions", visits.assign(age=age), *_deaths_and_births(patients))
     _add_icd_codes(builder, folder, "", ["icd9_code"])
     _add_drugs(builder, folder.find_or_warn("prescriptions"), "startdate")
     _add_labs(builder, folder.find("labevents"), folder.find("d_labitems"))
@@ -75,7 +77,7 @@ def read_mimic4(folder: Folder) -> Records:
     visits = _read_admissions(folder.require(f"{hosp}admissions"), patients)
     admission_year = pd.DatetimeIndex(timestamps(visits.start.to_numpy())).year
     visits = visits.assign(age=admission_year - visits.birth_year)
-    builder = Builder(folder.reading, "admissions", visits, _deaths(patients))
+    builder = Builder(folder.reading, "admissions", visits, *_deaths_and_births(patients))
     _add_icd_codes(builder, folder, hosp, ["icd_code", "icd_version"])
     _add_drugs(builder, folder.find_or_warn(f"{hosp}prescriptions"), "starttime")
     _add_labs(builder, folder.find(f"{hosp}labevents"), folder.find(f"{hosp}d_labitems"))
@@ -100,8 +102,9 @@ def _events(chunk: Chunk, time_column: str = "", *, is_summary: bool = False) ->
     return Events(chunk.table, chunk.ids("hadm_id"), chunk.ids("subject_id"), when, entered, is_summary=is_summary)
 
 
-def _deaths(patients: pd.DataFrame) -> pd.DataFrame:
-    return patients[["patient_id", "death"]].rename(columns={"death": "time"})
+def _deaths_and_births(patients: pd.DataFrame) -> tuple[pd.DataFrame, pd.Series]:
+    deaths = patients[["patient_id", "death"]].dropna().rename(columns={"death": "time"})
+    return deaths.assign(is_day=False), patients.groupby("patient_id").born.min()
 
 
 def _mimic3_patients(chunk: Chunk) -> dict[str, object]:
@@ -114,10 +117,12 @@ def _mimic3_patients(chunk: Chunk) -> dict[str, object]:
 
 
 def _mimic4_patients(chunk: Chunk) -> dict[str, object]:
+    birth_year = chunk.numbers("anchor_year") - chunk.numbers("anchor_age")
     return {
         "patient_id": chunk.required_ids("subject_id"),
         "gender": genders(chunk, "gender"),
-        "birth_year": chunk.numbers("anchor_year") - chunk.numbers("anchor_age"),
+        "birth_year": birth_year,
+        "born": (birth_year - 1971) * YEAR,  # The year before is as likely.
         "death": chunk.times("dod"),
     }
 
@@ -126,17 +131,21 @@ def _read_admissions(table: Table, patients: pd.DataFrame) -> pd.DataFrame:
     """Gives the visits, each with its patient's columns."""
 
     def convert(chunk: Chunk) -> dict[str, object]:
+        start = chunk.when("admittime")
         end = chunk.when("dischtime")
+        says_death = ~np.isnan(chunk.times("deathtime")) | text.matches(chunk.text("discharge_location"), _DIED)
         return {
             "patient_id": chunk.required_ids("subject_id"),
             "visit_id": chunk.required_ids("hadm_id"),
-            "start": chunk.times("admittime"),
+            "start": start.time,
+            "start_is_day": start.is_day,
             "end": end.time,
             "end_is_day": end.is_day,
-            "died": chunk.flags("hospital_expire_flag"),
+            "died": np.where(says_death, 1, chunk.flags("hospital_expire_flag")),
         }
 
-    visits = table.frame(convert, ["subject_id", "hadm_id", "admittime", "dischtime"], ["hospital_expire_flag"])
+    optional = ["hospital_expire_flag", "deathtime", "discharge_location"]
+    visits = table.frame(convert, ["subject_id", "hadm_id", "admittime", "dischtime"], optional)
     return join_patients(visits.assign(type="inpatient"), patients, table)
 
 
@@ -201,13 +210,11 @@ def _add_labs(builder: Builder, results: Table | None, items: Table | None) -> N
     for chunk in _chunks(items, ["itemid", "label"]):
         keys = text.relabel(chunk.ids("itemid"), lambda ids: "lab/" + ids)
         builder.add_names(keys, chunk.text("label"))
-    optional = ["value", "ref_range_lower", "ref_range_upper"]
+    optional = ["value", "valueuom", "ref_range_lower", "ref_range_upper"]
     for chunk in _chunks(results, ["hadm_id", "itemid", "charttime", "valuenum"], optional):
-        value = chunk.numbers("valuenum")
-        low = chunk.bounds("ref_range_lower") if "ref_range_lower" in chunk else None
-        high = chunk.bounds("ref_range_upper") if "ref_range_upper" in chunk else None
-        words = chunk.text("value", only=np.isnan(value))
-        builder.add_labs(_events(chunk, "charttime"), chunk.ids("itemid"), value, words, low, high)
+        found = read_results(chunk, chunk.numbers("valuenum"), "value", chunk.text("valueuom"))
+        low, high = (chunk.bounds(f"ref_range_{end}") for end in ("lower", "upper"))
+        builder.add_labs(_events(chunk, "charttime"), chunk.ids("itemid"), found, low, high)
 
 
 def _add_icu_measures(builder: Builder, charts: Table | None, inputs: Table | None) -> None:

@@ -1,6 +1,8 @@
 """Reads plain tables: visits, codes, labs and notes with the columns of docs/data.md."""
 
 import difflib
+import itertools
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -11,6 +13,7 @@ from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.records.base import Records
 from mpvaa_jax.records.builder import Builder
 from mpvaa_jax.records.codes.keys import KINDS
+from mpvaa_jax.records.results import read_results
 from mpvaa_jax.records.spellings import genders, one_of
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.chunks import Chunk, When
@@ -28,7 +31,13 @@ _VISIT_TYPES = "inpatient, emergency or outpatient. Say which it is, as in data.
 _ONLY_VISITS = "There is no codes table, no labs table and no notes table. The visits need at least one."
 _INDEX_COLUMNS = ("unnamed:", "__index_level_")
 """How pandas names a row number that it has saved."""
-_NEAR_NAME = 0.5
+_NEAR_NAME = 0.75
+_WHEN = r"(?:_?(?:date|time|dt|dttm|at|ts))*"
+_OTHER_NAMES = {
+    "end": rf"(?:(?:visit|encounter|enc|stay|admission|hospital|hosp)_?)?(?:end|stop|disch(?:arged?)?|out){_WHEN}",
+    "unit": r"(?:(?:value|result|lab|item)_?)?(?:units?|uom|unit_of_measure(?:ment)?|unit_name)",
+}
+"""Without these columns the rest of a table is misread, so one that is there under another name is not passed over."""
 _ONLY_AN_ORDER = "starts that are plain numbers"
 _KINDS = {name: name for name in KINDS}
 
@@ -88,17 +97,19 @@ def _start_builder(table: Table) -> Builder:
         nonlocal only_an_order
         if only_an_order is None and len(chunk):
             only_an_order = findings.anywhere(_ONLY_AN_ORDER, chunk.holds_numbers("start"))
-        end = _when(chunk, "end" if "end" in chunk else "start", dated=not only_an_order)
+        start = _when(chunk, "start", dated=not only_an_order)
+        end = _when(chunk, "end", dated=not only_an_order) if "end" in chunk else start
         return {
             "patient_id": chunk.required_ids("patient_id"),
             "visit_id": chunk.required_ids("visit_id"),
-            "start": chunk.numbers("start") if only_an_order else chunk.times("start"),
+            "start": start.time,
+            "start_is_day": start.is_day,
             "end": end.time,
             "end_is_day": end.is_day,
             "gender": genders(chunk, "gender"),
             "type": one_of(chunk, "type", visit_type_spellings(table.reading), _VISIT_TYPES),
             "written_type": chunk.ids("type"),
-            "died": chunk.flags("died"),
+            "died": chunk.flags("died") == 1,
             "age": _ages(chunk),
             "weight_kg": _measures(chunk, "weight_kg"),
             "height_cm": _measures(chunk, "height_cm"),
@@ -126,7 +137,8 @@ def _measures(chunk: Chunk, column: str) -> Float[np.ndarray, " rows"]:
 
 
 def _when(chunk: Chunk, column: str, *, dated: bool) -> When:
-    return chunk.when(column) if dated else When(chunk.numbers(column), np.zeros(len(chunk), bool))
+    never = np.zeros(len(chunk), bool)
+    return chunk.when(column) if dated else When(chunk.numbers(column), never, never)
 
 
 def _name_unused_columns(table: Table, known: list[str]) -> None:
@@ -134,6 +146,12 @@ def _name_unused_columns(table: Table, known: list[str]) -> None:
     for header in table.headers(known):
         absent = [name for name in known if name not in header]
         unused = [name for name in header if name and name not in known and not name.startswith(_INDEX_COLUMNS)]
+        for name, wanted in itertools.product(unused, _OTHER_NAMES):
+            if wanted in absent and re.fullmatch(_OTHER_NAMES[wanted], name):
+                raise InputError(
+                    f"The {table.name} table has a column {name}, and none named {wanted}. Read it as that with "
+                    f"data.columns={table.name}.{name}={wanted}, or ignore it with data.columns={table.name}.{name}="
+                )
         nearest = {name: _nearest(name, absent) for name in unused}
         if not unused:
             continue
@@ -146,8 +164,9 @@ def _name_unused_columns(table: Table, known: list[str]) -> None:
 
 
 def _nearest(name: str, known: list[str]) -> str:
-    """Gives the known name that another one holds, is held by, or nearly is; or nothing."""
-    related = [other for other in known if other in name or name in other]
+    """Gives the known name that another starts with, is held by, or nearly is; or nothing."""
+    related = [other for other in known if name.startswith(other) or name in other]
+    related += ["time"] * ("time" in known and name.endswith(("time", "date")))
     return next(iter(related + difflib.get_close_matches(name, known, n=1, cutoff=_NEAR_NAME)), "")
 
 
@@ -174,9 +193,8 @@ def _add_codes(builder: Builder, table: Table) -> None:
 def _add_labs(builder: Builder, table: Table) -> None:
     for chunk, events in _event_chunks(builder, table, ["item", "value"], ["low", "high", "unit"]):
         item = text.relabel(chunk.text("item"), _without_decimal_zero)
-        value = chunk.numbers("value", strict=False)
-        words = chunk.text("value")
-        builder.add_labs(events, item, value, words, chunk.bounds("low"), chunk.bounds("high"), chunk.text("unit"))
+        results = read_results(chunk, chunk.numbers("value", strict=False), "value", chunk.text("unit"))
+        builder.add_labs(events, item, results, chunk.bounds("low"), chunk.bounds("high"))
         # An item that is written in words, and not as a number, is its own name.
         items = text.labels(item)
         worded = items[items.str.contains("[A-Za-z]{3}")]

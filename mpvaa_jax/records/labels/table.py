@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from mpvaa_jax.records.labels.layout import (
     Layout,
     find_layout,
     members_of,
+    without_currency,
 )
 from mpvaa_jax.records.moments import MomentTable
 from mpvaa_jax.records.tables import text
@@ -63,13 +65,20 @@ class LabelTable:
         """
         if not classes:
             return self
-        unknown = [name for name in self.classes if name not in classes]
+        by_letters = {_letters(name): name for name in classes}
+        own = [name if name in classes else by_letters.get(_letters(name), name) for name in self.classes]
+        unknown = [name for name in own if name not in classes]
         if unknown:
             raise InputError(f"The labels have the class {unknown[0]!r}, which the predictor was not fitted on.")
-        truth = pd.DataFrame(self.truth, columns=list(self.classes)).reindex(columns=list(classes), fill_value=0.0)
+        truth = pd.DataFrame(self.truth, columns=own).reindex(columns=list(classes), fill_value=0.0)
         return dataclasses.replace(
             self, truth=np.where(self.has_label[:, None], truth.to_numpy(float), np.nan), classes=tuple(classes)
         )
+
+
+def _letters(name: str) -> str:
+    """Gives what all spellings of one class share."""
+    return " ".join(name.casefold().split())
 
 
 def _flags(chunk: Chunk, name: str, problem: str) -> Float[np.ndarray, " rows"]:
@@ -116,7 +125,7 @@ def _convert(layout: Layout, chunk: Chunk) -> dict[str, object]:
         problem = "is not 1, 0, true or false. For another kind of label, set eval.label_kind."
         return {first: _flags(chunk, first, problem)}
     if layout.kind == "regression":
-        return {first: chunk.numbers(first)}
+        return {first: chunk.numbers_within(first, without_currency)}
     if layout.kind == "multiclass":
         return {first: text.relabel(chunk.text(first), _class_names)}
     if first in LABEL_COLUMNS and layout.kind == "multilabel":
@@ -142,7 +151,13 @@ def _indicators(cells: pd.Series, layout: Layout) -> tuple[Float[np.ndarray, "ro
         cells = text.without_missing(cells.fillna("|"))
     cell, distinct = pd.factorize(cells)
     lists = [members_of(value) if layout.kind == "multilabel" else [value] for value in distinct]
-    names = pd.Series(sorted({name for members in lists for name in members}), dtype="string")
+    rows_with = Counter[str]()
+    for members, count in zip(lists, np.bincount(cell[cell >= 0]), strict=True):
+        rows_with.update(dict.fromkeys(members, count))
+    # The commonest spelling of a class comes last, and so names it.
+    spelling = {_letters(name): name for name in sorted(sorted(rows_with), key=rows_with.__getitem__)}
+    lists = [[spelling[_letters(name)] for name in members] for members in lists]
+    names = pd.Series(sorted(spelling.values()), dtype="string")
     if len(names) > MOST_CLASSES:
         raise InputError(f"The labels have {len(names):,} classes, and at most {MOST_CLASSES} are supported.")
     # Numbers go in their own order, before any words.
@@ -164,7 +179,7 @@ def read_labels(source: TableLike, cohort: Cohort, kind: str = "auto", *, timele
         timeless: Whether rows may name only a patient.
 
     Returns:
-        The labels.
+        The labels. A row has none if it repeats another, or if the rows of its history disagree.
 
     Raises:
         InputError: A column, an id or a time is missing, a value cannot be read, or the kind is not supported.
@@ -181,6 +196,29 @@ def read_labels(source: TableLike, cohort: Cohort, kind: str = "auto", *, timele
     moments = rows.drop(columns=list(layout.columns))
     first = layout.columns[0]
     if layout.kind in ("multiclass", "multilabel") and first in LABEL_COLUMNS:
-        return LabelTable(layout.kind, moments, *_indicators(rows[first], layout))
+        return _each_history_once(LabelTable(layout.kind, moments, *_indicators(rows[first], layout)))
     classes = tuple(name.removeprefix(INDICATOR_PREFIX) for name in layout.columns if name not in LABEL_COLUMNS)
-    return LabelTable(layout.kind, moments, rows[list(layout.columns)].to_numpy(float), classes)
+    return _each_history_once(LabelTable(layout.kind, moments, rows[list(layout.columns)].to_numpy(float), classes))
+
+
+def _each_history_once(table: LabelTable) -> LabelTable:
+    """Takes the label off each row that repeats another, and off all the rows of a history whose labels disagree."""
+    keys = table.moments[["visit_id"]] if "visit_id" in table.moments else table.moments
+    rows = np.flatnonzero(table.has_label)
+    history = keys.iloc[rows].groupby(list(keys), sort=False).ngroup().to_numpy()
+    is_repeat = pd.DataFrame(table.truth[rows]).assign(history=history).duplicated().to_numpy()
+    disagrees = np.bincount(history[~is_repeat])[history] > 1
+    if 2 * disagrees.sum() > len(rows):
+        raise InputError(
+            f"{disagrees.sum():,} of {len(rows):,} labels disagree with another for the same history. Give one row for "
+            f"each history, and a file for each task. Several classes go in columns named {INDICATOR_PREFIX}NAME."
+        )
+    if not (is_repeat | disagrees).any():
+        return table
+    warn(
+        f"{(is_repeat & ~disagrees).sum():,} labels repeat an earlier row, and {disagrees.sum():,} disagree with "
+        "another for the same history. They are left out."
+    )
+    truth = table.truth.copy()
+    truth[rows[is_repeat | disagrees]] = np.nan
+    return dataclasses.replace(table, truth=truth)

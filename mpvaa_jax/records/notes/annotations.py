@@ -6,8 +6,8 @@ from pathlib import Path
 import pandas as pd
 
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.records.notes.lexicons import open_lines
 from mpvaa_jax.records.tables.chunks import Chunk
+from mpvaa_jax.records.tables.delimited import open_lines
 from mpvaa_jax.records.tables.listing import TABLE_SUFFIX
 from mpvaa_jax.records.tables.reading import Reading
 from mpvaa_jax.records.tables.table import Table
@@ -69,7 +69,7 @@ def _read_table(table: Table) -> pd.DataFrame:
 
 def _read_metamap(path: Path, reading: Reading) -> list[_Annotation]:
     annotations = []
-    with open_lines(path) as lines:
+    with open_lines(path, reading.options.encoding) as lines:
         for number, line in enumerate(filter(str.strip, lines), 1):
             fields = line.rstrip("\r\n").split("|")
             reading.rows["annotations"] += 1

@@ -4,9 +4,7 @@ A term is a phrase that notes may use, and a concept is what it means. A link ti
 UMLS concepts in notes with MetaMap (§3.2), and a lexicon lets them be found without it.
 """
 
-import gzip
 from pathlib import Path
-from typing import IO
 
 import pandas as pd
 
@@ -14,6 +12,7 @@ from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.codes.keys import KINDS, code_keys
 from mpvaa_jax.records.notes.words import STOP_WORDS
 from mpvaa_jax.records.tables.chunks import Chunk
+from mpvaa_jax.records.tables.delimited import open_lines
 from mpvaa_jax.records.tables.reading import Reading
 from mpvaa_jax.records.tables.table import Table
 
@@ -41,25 +40,6 @@ _SYSTEM_OF_SOURCE = {
     "RXNORM": "RXNORM",
     "CPT": "CPT4",
 }
-
-
-def open_lines(path: Path) -> IO[str]:
-    """Opens a text file as UTF-8, with bad bytes replaced.
-
-    Args:
-        path: The file, which is unpacked if its name ends in .gz.
-
-    Returns:
-        The open file, which the caller closes.
-
-    Raises:
-        InputError: The file does not exist.
-    """
-    if not path.is_file():
-        raise InputError(f"{path} does not exist.")
-    if path.suffix.lower() == ".gz":
-        return gzip.open(path, "rt", encoding="utf-8-sig", errors="replace")
-    return path.open(encoding="utf-8-sig", errors="replace")
 
 
 def read_lexicon(path: Path, keys: pd.Index, reading: Reading) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -146,7 +126,7 @@ def _read_mrconso(path: Path, reading: Reading) -> pd.DataFrame:
     """Reads the English terms that UMLS does not suppress."""
     rows = []
     try:
-        with open_lines(path) as lines:
+        with open_lines(path, reading.options.encoding) as lines:
             for number, line in enumerate(filter(str.strip, lines), 1):
                 fields = line.split("|")
                 reading.rows["lexicon"] += 1
@@ -159,6 +139,6 @@ def _read_mrconso(path: Path, reading: Reading) -> pd.DataFrame:
                 system = _SYSTEM_OF_SOURCE.get(fields[_SOURCE_FIELD])
                 code = fields[_CODE_FIELD] if system else None
                 rows.append((fields[_TERM_FIELD], fields[_CONCEPT_FIELD], kind, system, code))
-    except (EOFError, gzip.BadGzipFile) as error:
+    except OSError as error:
         raise InputError(f"{path} is truncated or damaged ({error}). Copy it again.") from None
     return pd.DataFrame(rows, columns=_COLUMNS, dtype="string")

@@ -16,8 +16,11 @@ from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.cohort import Cohort, as_cohort
 from mpvaa_jax.records.store import files
 from mpvaa_jax.records.store.joining import join
+from mpvaa_jax.records.tables.zones import WITH_OFFSET
 
 _NOT_ABOUT_READING = ("cache", "cache_dir")
+_FOR_LABEL_FILES = ("date_order", "date_format", "encoding", "decimal")
+"""The settings that a file of labels or times may need, however the store's own files were written."""
 
 
 def _of_whole(name: str) -> Any:
@@ -72,9 +75,9 @@ class StoredCohort(Cohort):
         counts = f"{len(self):,} patients, {self.size('visits'):,} visits, {self.size('codes'):,} codes"
         return f"Cohort({kind}: {counts}, in {self.shard_count:,} stored shards)"
 
-    def __reduce__(self) -> tuple[type, tuple[Path]]:
+    def __reduce__(self) -> tuple[type, tuple[Path], dict[str, Any]]:
         """A worker process opens the store itself."""
-        return StoredCohort, (self._path,)
+        return StoredCohort, (self._path,), {"origin": self.origin}
 
     @functools.cached_property
     def patients(self) -> pd.DataFrame:
@@ -124,7 +127,9 @@ class StoredCohort(Cohort):
 
     @override
     def shard(self, number: int) -> Cohort:
-        return as_cohort(files.read_shard(files.shard_folder(self._path, number)), {"options": self.info.options})
+        records = files.read_shard(files.shard_folder(self._path, number))
+        records = dataclasses.replace(records, units=self.units, zones=self.zones)
+        return as_cohort(records, {"options": self.origin["options"]})
 
     @override
     def whole(self) -> Cohort:
@@ -137,7 +142,7 @@ class StoredCohort(Cohort):
     @override
     def select(self, patient_ids: Any) -> Cohort:
         is_wanted = self.patient_ids.isin(self._checked_ids(patient_ids))
-        return self._joined(list(self._selections(is_wanted)), {"options": self.info.options})
+        return self._joined(list(self._selections(is_wanted)), {"options": self.origin["options"]})
 
     def _selections(self, is_wanted: np.ndarray) -> Iterator[Cohort]:
         numbers = np.unique(self.patients.shard[is_wanted]).tolist()
@@ -166,7 +171,8 @@ def open_store(path: Path, options: DataConfig) -> StoredCohort:
 
     Args:
         path: The store, as an absolute path.
-        options: The `data.*` settings that were asked for. Each must be its default, or what the store was read with.
+        options: The `data.*` settings that were asked for. One that does not bear on files of labels or times must
+            be its default, or what the store was read with.
 
     Returns:
         The cohort.
@@ -176,11 +182,25 @@ def open_store(path: Path, options: DataConfig) -> StoredCohort:
     """
     store = StoredCohort(path)
     stored = Config.from_stored({"data": store.info.options}).data
+    for_labels = {}
     for name, value in vars(options).items():
         allowed = [getattr(stored, name), getattr(DataConfig(), name), *([store.format] if name == "format" else [])]
-        if value not in allowed and name not in _NOT_ABOUT_READING:
+        if value in allowed or name in _NOT_ABOUT_READING:
+            continue
+        if not _leaves_records_alone(name, value, store, stored):
             raise InputError(
                 f"{path} was prepared with data.{name}={getattr(stored, name)!r}, and cannot be read with {value!r}. "
                 "Leave the setting out, or prepare another store with it."
             )
+        for_labels[name] = value
+    store.origin["options"] = store.info.options | for_labels
     return store
+
+
+def _leaves_records_alone(name: str, value: Any, store: StoredCohort, stored: DataConfig) -> bool:
+    """Says whether a setting can apply to files of labels or times alone."""
+    if name == "timezone":
+        return not stored.timezone and (value == "UTC" or WITH_OFFSET.isdisjoint(store.zones))
+    if name == "columns":
+        return all(rule in stored.columns or rule.startswith(("labels.", "times.")) for rule in value)
+    return name in _FOR_LABEL_FILES

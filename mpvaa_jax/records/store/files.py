@@ -1,7 +1,7 @@
 """The files of a store. docs/scale.md describes the layout."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ from mpvaa_jax.files import write_atomically
 from mpvaa_jax.records.base import Records
 from mpvaa_jax.records.tables.findings import Findings
 
-STORE_VERSION = 1
+STORE_VERSION = 2
 STORE_FILE = "mpvaa-store.json"
 """It is written last, so a folder that has it is a whole store."""
 UNFINISHED_FILE = ".mpvaa-preparing"
@@ -42,6 +42,9 @@ class Facts:
     timeline_only: dict[str, int]
     doubts: tuple[str, ...]
     unread: tuple[str, ...]
+    # A store of version 1 has neither of these.
+    units: dict[str, str] = field(default_factory=dict)
+    zones: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, records: Records) -> "Facts":

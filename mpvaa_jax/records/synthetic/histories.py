@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.arrays import offsets
 from mpvaa_jax.records.synthetic.names import CONDITIONS
-from mpvaa_jax.records.tables.dates import DAY, YEAR, timestamps
+from mpvaa_jax.records.tables.dates import DAY, YEAR, is_midnight, timestamps
 
 FIRST_PATIENT_ID = 10_000
 _FIRST_VISIT_ID = 100_000
@@ -65,7 +65,8 @@ class Visits:
         Returns:
             The timestamps, [events].
         """
-        return to_timestamps(rng.uniform(self.table.start.to_numpy()[visit], self.table.end.to_numpy()[visit]))
+        times = np.round(rng.uniform(self.table.start.to_numpy()[visit], self.table.end.to_numpy()[visit]))
+        return to_timestamps(times + is_midnight(times))  # Midnight might stand for a whole day.
 
 
 def to_timestamps(seconds: Float[np.ndarray, " times"] | pd.Series) -> np.ndarray:

@@ -7,14 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 
 from mpvaa_jax.records.tables import dates, text
 from mpvaa_jax.records.tables.conventions import possible_date_orders, possible_decimal_marks
-from mpvaa_jax.records.tables.delimited import Columns
 from mpvaa_jax.records.tables.numbers import cast_numbers, parse_flags, parse_numbers, without_comparison
-from mpvaa_jax.records.tables.parts import Part
 from mpvaa_jax.records.tables.rows import Rows
+from mpvaa_jax.records.tables.zones import ZONES, zones_of
 
 _WRITTEN_CLOCK = r"\d:\d\d|000000$"
 _NO_DATE = (
@@ -29,7 +28,25 @@ class When(NamedTuple):
     time: Float[np.ndarray, " rows"]
     """Seconds since 1970, or NaN."""
     is_day: Bool[np.ndarray, " rows"]
-    """Which rows give only a date. Their `time` is its midnight."""
+    """Which rows are taken to give only a date. Their `time` is its midnight."""
+    may_be_exact: Bool[np.ndarray, " rows"]
+    """Which of those are written with the clock 00:00, and so might mean it."""
+
+    @property
+    def latest(self) -> Float[np.ndarray, " rows"]:
+        """The last moment that each row may stand for, [rows]."""
+        return self.time + self.is_day * dates.LAST_MOMENT_OF_DAY
+
+    def without(self, mask: Bool[np.ndarray, " rows"]) -> "When":
+        """Takes the time off some rows.
+
+        Args:
+            mask: Which rows, [rows].
+
+        Returns:
+            A copy in which those times are missing.
+        """
+        return When(np.where(mask, np.nan, self.time), self.is_day & ~mask, self.may_be_exact & ~mask)
 
     def take(self, rows: np.ndarray) -> "When":
         """Selects rows.
@@ -40,7 +57,7 @@ class When(NamedTuple):
         Returns:
             Those rows.
         """
-        return When(self.time[rows], self.is_day[rows])
+        return When(*(column[rows] for column in self))
 
 
 class Chunk(Rows):
@@ -52,14 +69,7 @@ class Chunk(Rows):
         part: The file or DataFrame that the rows come from.
         columns: The values of each column, as they are stored.
         rows: The number of each row in the part, for messages, [rows].
-        shows_clock: Says whether a column has a time other than midnight anywhere in the table.
     """
-
-    def __init__(
-        self, part: Part, columns: Columns, rows: Int[np.ndarray, " rows"], shows_clock: Callable[[str], bool]
-    ) -> None:
-        super().__init__(part, columns, rows)
-        self._shows_clock = shows_clock
 
     def flags(self, name: str) -> Float[np.ndarray, " rows"]:
         """Reads values that are true or false.
@@ -108,11 +118,26 @@ class Chunk(Rows):
         Raises:
             InputError: A value could be read two ways, or is no number.
         """
+        return self.numbers_within(name, without_comparison)
+
+    def numbers_within(self, name: str, strip: Callable[[pd.Series], pd.Series]) -> Float[np.ndarray, " rows"]:
+        """Reads numbers that may have signs around them.
+
+        Args:
+            name: The column.
+            strip: Takes those signs off the column's distinct values.
+
+        Returns:
+            The numbers, NaN where missing, [rows].
+
+        Raises:
+            InputError: A value could be read two ways, or is no number.
+        """
         column = self._column(name)
         if not text.is_text(column) or cast_numbers(column) is not None:
             return self.numbers(name)
-        bare = pa.array(text.relabel(self.text(name), without_comparison)).dictionary_decode()
-        return Chunk(self._part, {name: bare}, self._rows, self._shows_clock).numbers(name)
+        bare = pa.array(text.relabel(self.text(name), strip)).dictionary_decode()
+        return Chunk(self._part, {name: bare}, self._rows).numbers(name)
 
     def holds_numbers(self, name: str) -> bool:
         """Says whether a column that may hold dates holds plain numbers instead.
@@ -140,17 +165,25 @@ class Chunk(Rows):
         Raises:
             InputError: A value is no date, or nothing tells whether its day or its month comes first.
         """
-        times = self._times_as_written(name)
-        if self._options.missing_dates:
-            missing_days = np.array(self._options.missing_dates, "datetime64[D]").astype(float)
-            return np.where(np.isin(times // dates.DAY, missing_days), np.nan, times)
-        return times
+        return self._converted(*self._as_written(name))
+
+    def days(self, name: str) -> Float[np.ndarray, " rows"]:
+        """Reads the dates of times, each in the zone that it is written in.
+
+        Args:
+            name: The column.
+
+        Returns:
+            Days since 1970, NaN where missing, [rows].
+
+        Raises:
+            InputError: As `times` does.
+        """
+        written, _ = self._as_written(name)
+        return written // dates.DAY
 
     def when(self, name: str) -> When:
-        """Reads the times of events, and tells which of them are only dates.
-
-        Unless `data.midnight` decides, those are the ones written without a time of day, and all of a column that has
-        no time but midnight.
+        """Reads the times of events, and notes their zones. Midnight stands for a day, unless `data.midnight=exact`.
 
         Args:
             name: The column.
@@ -159,37 +192,58 @@ class Chunk(Rows):
             The times.
 
         Raises:
-            InputError: A value is no date, or nothing tells whether its day or its month comes first.
+            InputError: As `times` does.
         """
-        time = self.times(name)
-        at_midnight = dates.is_midnight(time)
-        if self._options.midnight == "exact":
-            return When(time, np.zeros(len(self), bool))
-        if self._options.midnight == "unknown" or not at_midnight.any():
-            return When(time, at_midnight)
-        shows_clock_here = (~at_midnight & ~np.isnan(time)).any()
-        if not (shows_clock_here or self._shows_clock(name)):
-            return When(time, at_midnight)
-        if self._options.date_format or not text.is_text(self._column(name)):
-            return When(time, np.zeros(len(self), bool))
-        return When(time, at_midnight & ~text.matches(self.text(name, only=at_midnight), _WRITTEN_CLOCK))
+        written, offset = self._as_written(name)
+        time = self._converted(written, offset)
+        is_day = dates.is_midnight(written)
+        self._reading.findings.see(ZONES, zones_of(written, offset))
+        if self._options.timezone:
+            is_day |= dates.is_midnight(time)
+        is_day &= self._options.midnight != "exact"
+        may_be_exact = is_day & (self._options.midnight == "auto") & (not pa.types.is_date(self._column(name).type))
+        if may_be_exact.any() and text.is_text(self._column(name)) and not self._options.date_format:
+            may_be_exact = text.matches(self.text(name, only=may_be_exact), _WRITTEN_CLOCK)
+        return When(time, is_day, may_be_exact)
 
-    def _times_as_written(self, name: str) -> Float[np.ndarray, " rows"]:
+    def _converted(
+        self, written: Float[np.ndarray, " rows"], offset: Float[np.ndarray, " rows"]
+    ) -> Float[np.ndarray, " rows"]:
+        """Moves the times that have an offset to `data.timezone`."""
+        if np.isnan(offset).all():
+            return written
+        return np.where(np.isnan(offset), written, dates.wall_clock(written - offset, self._options.timezone))
+
+    def _as_written(self, name: str) -> tuple[Float[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
+        """Gives each time as its own clock showed it, or NaN, and its offset from UTC, or NaN."""
+        written, offset = self._parse_times(name)
+        if self._options.missing_dates:
+            missing_days = np.array(self._options.missing_dates, "datetime64[D]").astype(float)
+            written = np.where(np.isin(written // dates.DAY, missing_days), np.nan, written)
+        return written, offset
+
+    def _parse_times(self, name: str) -> tuple[Float[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
         column = self._column(name)
+        nothing = np.full(len(self), np.nan)
         if column.null_count == len(column):
-            return np.full(len(self), np.nan)
+            return nothing, nothing
         if pa.types.is_timestamp(column.type) and column.type.tz:
-            if column.type.tz != "UTC":
-                self._reading.findings.see("zones", ["offset"])
             utc = dates.seconds(column.to_numpy(zero_copy_only=False))
-            return dates.wall_clock(utc, self._options.timezone)
+            written = dates.wall_clock(utc, column.type.tz)
+            return written, np.round(written - utc)
         may_be_iso_text = text.is_text(column) and not self._options.date_format
         if pa.types.is_temporal(column.type) or may_be_iso_text:
             times = dates.cast_local_times(column)
             if times is not None:
-                self._reading.findings.see("zones", ["local"])
-                return times
-        return self._parsed(name, functools.partial(self._parse_dates, name), _NO_DATE)
+                return times, nothing
+
+        values = text.relabel(self.text(name), text.without_missing)
+        settle = functools.partial(self._date_order, name)
+        written, offset = dates.parse_dates(text.labels(values), self._options.date_format, settle)
+        written = text.per_row(values, written, np.nan)
+        if (np.isnan(written) & ~values.isna()).any():
+            self.fail(name, np.isnan(written) & ~values.isna(), _NO_DATE)
+        return written, text.per_row(values, offset, np.nan)
 
     def _has_face_value(self, column: pa.Array) -> bool:
         """Says whether 1.234 can be taken at face value, which it cannot where commas may be decimal marks."""
@@ -209,12 +263,6 @@ class Chunk(Rows):
         if problem and unreadable.any():
             self.fail(name, unreadable, problem)
         return values
-
-    def _parse_dates(self, name: str, values: pd.Series) -> Float[np.ndarray, " values"]:
-        """Parses a column's distinct values, and records which kinds of time they hold."""
-        times, zones = dates.parse_dates(values, self._options, functools.partial(self._date_order, name))
-        self._reading.findings.see("zones", zones)
-        return times
 
     def _decimal_mark(self, name: str, example: str) -> str:
         """Gives a column's decimal mark, or refuses the example that needs it."""

@@ -11,11 +11,14 @@ import pandas as pd
 import pyarrow as pa
 from jaxtyping import Bool, Float, Shaped
 
-from mpvaa_jax.config import DataConfig
-
 HOUR = 3600.0
 DAY = 24 * HOUR
 YEAR = 365.25 * DAY
+LAST_MOMENT_OF_DAY = DAY - 1e-3
+"""In seconds after midnight."""
+
+ANY_DATE = r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d|\d\d?[- ]?[A-Za-z]{3}[- ]?\d{4}"
+"""How a date starts, in its usual spellings."""
 
 _MICROSECONDS_PER_SECOND = 1e6
 _MONTHS = 12
@@ -34,6 +37,7 @@ _TIME_OF_DAY = (
     r"([.,]\d+)?"  # the fraction of a second,
     r"((?: ?[ap]\.?m\.?)?(?: ?(?:z|utc|gmt))?(?: ?[-+][\d:]+)?)"  # and what follows them.
 )
+_CLOCK = r"(?i)(\d\d?:\d\d(?::\d\d)?(?: ?[ap]m)?)"
 _DOTTED_CLOCK = r"(\d{4}|-\d\d)[ -](\d\d)\.(\d\d)\.(\d\d)"
 """A date's end, and then a time of day as Oracle and Db2 write it."""
 _NUMBER = r"[-+]?\d*[.,]?\d+(?:[eE][-+]?\d+)?"
@@ -147,37 +151,47 @@ def date_orders(text: pd.Series) -> set[str]:
 
 
 def parse_dates(
-    text: pd.Series, options: DataConfig, settle: Callable[[str], str]
-) -> tuple[Float[np.ndarray, " values"], set[str]]:
+    text: pd.Series, date_format: str, settle: Callable[[str], str]
+) -> tuple[Float[np.ndarray, " values"], Float[np.ndarray, " values"]]:
     """Reads dates in any mixture of spellings.
 
     Args:
         text: The values, as strings.
-        options: The settings. `date_format` is tried before any other spelling, and times with a zone are moved to
-            `timezone`, or else to UTC.
+        date_format: `data.date_format`, which is tried before any other spelling.
         settle: Gives the order, `dmy` or `mdy`. It is called only if the order matters, with the first value such as
             03/04/2020.
 
     Returns:
-        The times, NaN where a value is no date, [values]; and which of `local` and `offset` times were seen.
+        The times as they are written, or NaN where a value is no date; and their offsets from UTC in seconds, or NaN
+        where they have none. Each is [values].
 
     Examples:
         >>> text = pd.Series(["03/04/2020", "3rd April 2020", "April 2020"], dtype="string")
-        >>> times, zones = parse_dates(text, DataConfig(), settle=lambda value: "dmy")
+        >>> times, _ = parse_dates(text, "", settle=lambda value: "dmy")
         >>> np.datetime_as_string(timestamps(times), "D").tolist()
         ['2020-04-03', '2020-04-03', 'NaT']
     """
-    times = _by_format(text, options.date_format)
+    times, offset = _by_format(text, date_format)
     unread = np.isnan(times)
-    as_written, offset = _by_spelling(_year_first(text[unread], settle))
-    has_zone = ~np.isnan(offset)
-    times[unread] = np.where(has_zone, wall_clock(as_written - offset, options.timezone), as_written)
-    zones = set()
-    if offset[has_zone].any():
-        zones.add("offset")
-    if (~has_zone & ~np.isnan(as_written)).any():
-        zones.add("local")
-    return times, zones
+    times[unread], offset[unread] = _by_spelling(_year_first(text[unread], settle))
+    return times, offset
+
+
+def times_of_day(text: pd.Series) -> Float[np.ndarray, " values"]:
+    """Reads the clocks in some values, whatever else they hold.
+
+    Args:
+        text: The values, as strings.
+
+    Returns:
+        Seconds since midnight, or NaN where a value has no clock, [values].
+
+    Examples:
+        >>> times_of_day(pd.Series(["00:01", "1900-01-01 1:00 pm", "2021-03-03"], dtype="string")).tolist()
+        [60.0, 46800.0, nan]
+    """
+    clocks = text.str.extract(_CLOCK, expand=False).fillna("")
+    return np.array([_parse(clock, _1970)[0] for clock in clocks], float)
 
 
 def _date_numbers(text: pd.Series) -> pd.DataFrame:
@@ -186,16 +200,21 @@ def _date_numbers(text: pd.Series) -> pd.DataFrame:
     return numbers.set_axis(["leading", "middle", "year"], axis="columns")
 
 
-def _by_format(text: pd.Series, date_format: str) -> Float[np.ndarray, " values"]:
-    """Reads the values that fit `data.date_format`. The others are NaN."""
+def _by_format(text: pd.Series, date_format: str) -> tuple[Float[np.ndarray, " values"], Float[np.ndarray, " values"]]:
+    """Gives what `parse_dates` does for the values that fit `data.date_format`, and NaN for the others."""
+    offset = np.full(len(text), np.nan)
     if not date_format:
-        return np.full(len(text), np.nan)
+        return offset.copy(), offset
     if date_format not in ("excel", "unix"):
-        return seconds(pd.to_datetime(text, format=date_format, errors="coerce", utc=True).dt.tz_localize(None))
+        utc = seconds(pd.to_datetime(text, format=date_format, errors="coerce", utc=True).dt.tz_localize(None))
+        if "%z" not in date_format:
+            return utc, offset
+        written = seconds(pd.to_datetime(text, format=date_format.replace("%z", ""), errors="coerce", exact=False))
+        return written, written - utc
     numbers = pd.to_numeric(text.str.replace(",", "."), errors="coerce").to_numpy(float, na_value=np.nan)
     if date_format == "unix":
-        return numbers.copy()  # pandas may give a read-only array, and the caller fills in the gaps.
-    return np.round((numbers - _EXCEL_1970) * DAY)
+        return numbers.copy(), offset  # pandas may give a read-only array, and the caller fills in the gaps.
+    return np.round((numbers - _EXCEL_1970) * DAY), offset
 
 
 def _year_first(text: pd.Series, settle: Callable[[str], str]) -> pd.Series:

@@ -1,12 +1,13 @@
 """Streams a delimited text file, whatever its encoding, delimiter and title rows."""
 
+import contextlib
 import csv
 import io
 import json
 import re
 from collections.abc import Collection, Generator, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import IO, NamedTuple, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,7 +15,7 @@ import pyarrow.csv
 from typing_extensions import override
 
 from mpvaa_jax.config import DataConfig
-from mpvaa_jax.errors import InputError, warn
+from mpvaa_jax.errors import InputError
 
 Columns: TypeAlias = dict[str, pa.Array]
 """Some rows of a table: the values of each column, by its name."""
@@ -63,6 +64,35 @@ def _unpacked(path: Path) -> pa.NativeFile:
             return pa.input_stream(str(path), compression="gzip")
     suffix = path.suffix.lower()
     return pa.input_stream(str(path), compression=None if suffix == ".gz" else COMPRESSIONS.get(suffix))
+
+
+def _wrong_encoding(path: Path, encoding: str) -> InputError:
+    return InputError(
+        f"{path} is not in {encoding or 'UTF-8'}. Save it as UTF-8, or name its encoding, as in data.encoding=cp1252."
+    )
+
+
+@contextlib.contextmanager
+def open_lines(path: Path, encoding: str) -> Iterator[IO[str]]:
+    """Opens a text file that is no table.
+
+    Args:
+        path: The file, which may be compressed.
+        encoding: `data.encoding`.
+
+    Yields:
+        The open file.
+
+    Raises:
+        InputError: The file does not exist, or is in another encoding.
+    """
+    if not path.is_file():
+        raise InputError(f"{path} does not exist.")
+    try:
+        with io.TextIOWrapper(_unpacked(path), encoding or "utf-8-sig") as lines:
+            yield lines
+    except UnicodeError:
+        raise _wrong_encoding(path, encoding) from None
 
 
 class _Utf8Stream(io.RawIOBase):
@@ -246,8 +276,7 @@ class DelimitedFile:
         try:
             return raw.cast(pa.string())
         except pa.ArrowInvalid:
-            warn(f"{self.path} is not UTF-8, and was read as Windows-1252. Set data.encoding, as in cp1252 or cp1251.")
-            return pa.array([_decode_leniently(value) for value in raw.to_pylist()], pa.string())
+            raise _wrong_encoding(self.path, self._options.encoding) from None
 
     def _check_line_breaks(self, name: str, raw: pa.Array) -> None:
         """Looks for the rows that a stray quote has swallowed."""
@@ -259,7 +288,7 @@ class DelimitedFile:
         if len(broken) and name not in _NAME_COLUMNS:
             raise InputError(f"{self.path}: a value of {name} runs over several lines. Close its quote.")
         if any(value.count(self.delimiter.encode()) >= len(self.columns) - 1 for value in broken.to_pylist()):
-            warn(f"{self.path}: a value of {name} seems to hold whole rows, which are lost. Look for a stray quote.")
+            raise InputError(f"{self.path}: a value of {name} seems to hold whole rows. Look for a stray quote.")
 
     def _ragged(self, row: pyarrow.csv.InvalidRow) -> InputError:
         """Explains a row with the wrong number of fields."""
@@ -281,7 +310,7 @@ class DelimitedFile:
                 "Look for a quote that is not closed, or raise the limit."
             )
         if isinstance(error, UnicodeError):
-            return InputError(f"{self.path} is not in the encoding that it was read as. Set data.encoding.")
+            return _wrong_encoding(self.path, self._options.encoding)
         # A parser's message quotes the row, which may be a note.
         reason = str(error) if isinstance(error, OSError) else "it is not delimited text"
         return InputError(f"{self.path} is truncated or damaged ({reason}). Copy or download it again.")
@@ -290,13 +319,3 @@ class DelimitedFile:
 def _column_key(place: int) -> str:
     """Names a column for the parser by its place, since a header's own names may be blank or repeated."""
     return f"c{place}"
-
-
-def _decode_leniently(value: bytes | None) -> str | None:
-    """Decodes a value as UTF-8 if it is valid so, and otherwise as Windows-1252."""
-    if value is None:
-        return None
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        return value.decode("cp1252", errors="replace")

@@ -13,10 +13,11 @@ class Findings:
         counted: For each warning that has `{count}` in it, that count.
         signs: Other counts by name, which decide whether there is a warning.
         odd_values: For each warning that has `{values}` in it, how many rows had each value.
-        seen: Sets by name, such as the units of a lab item.
+        seen: Sets by name, such as the ways in which times give their zone.
         facts: What is known to hold somewhere in the data set.
         assumed_false: The facts that were asked about, and were not known to hold then.
         refusals: The errors to raise in the end, each under the fact that would lift it.
+        names: For each code, how many rows give it each name.
     """
 
     counted: Counter[str] = field(default_factory=Counter)
@@ -26,6 +27,7 @@ class Findings:
     facts: set[str] = field(default_factory=set)
     assumed_false: set[str] = field(default_factory=set)
     refusals: dict[str, str] = field(default_factory=dict)
+    names: dict[str, Counter[str]] = field(default_factory=dict)
 
     def add(self, other: "Findings") -> None:
         """Takes in those of other patients.
@@ -37,10 +39,20 @@ class Findings:
         self.signs.update(other.signs)
         for message, counts in other.odd_values.items():
             self.odd_values.setdefault(message, Counter()).update(counts)
+        for key, counts in other.names.items():
+            self.names.setdefault(key, Counter()).update(counts)
         for name, values in other.seen.items():
             self.see(name, values)
         self.facts |= other.facts
         self.refusals = other.refusals | self.refusals
+
+    def commonest_names(self) -> dict[str, str]:
+        """Picks the name that most of a code's rows give it, or of equals the first in the alphabet.
+
+        Returns:
+            The names, by sorted key.
+        """
+        return {key: max(sorted(counts), key=counts.__getitem__) for key, counts in sorted(self.names.items())}
 
     def see(self, name: str, values: Iterable[str]) -> None:
         """Adds to one of the sets in `seen`.

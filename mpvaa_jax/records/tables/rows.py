@@ -181,6 +181,17 @@ class Rows:
             return values
         return text.relabel(values, lambda ids: ids.str.replace(_ZERO_FRACTION, r"\1", regex=True))
 
+    def stores_text(self, name: str) -> bool:
+        """Says whether a column has the type of text. In a delimited file, no column has a type.
+
+        Args:
+            name: The column.
+
+        Returns:
+            Whether even its digits are meant as text.
+        """
+        return not self._part.delimiter and text.is_text(self._column(name))
+
     def required_ids(self, name: str) -> pd.Categorical:
         """Reads ids that every row must have.
 

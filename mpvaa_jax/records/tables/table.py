@@ -1,16 +1,13 @@
 """The one table layer: streams a table, wherever it is stored, in chunks of typed columns."""
 
-import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
-import numpy as np
 import pandas as pd
 
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.records.tables import dates
 from mpvaa_jax.records.tables.chunks import Chunk
 from mpvaa_jax.records.tables.listing import partition_columns, table_files
 from mpvaa_jax.records.tables.parts import Part
@@ -41,7 +38,6 @@ class Table:
         self, name: str, parts: Sequence[Path | pd.DataFrame], reading: Reading, root: Path | None = None
     ) -> None:
         self.root = root
-        self._clocks: dict[str, bool] = {}
         self.name = name
         self.parts = parts
         self.reading = reading
@@ -122,7 +118,7 @@ class Table:
             picked.append(present[0] if present else names[0])
         return picked
 
-    def chunks(self, required: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Chunk]:
+    def chunks(self, required: Sequence[str], optional: Sequence[str] = ()) -> Generator[Chunk, None, None]:
         """Streams the table, and counts its rows in `reading`.
 
         Args:
@@ -143,7 +139,7 @@ class Table:
         for source in self.parts:
             part, names = self._checked_part(source, required, wanted)
             for columns, rows in part.batches(names):
-                yield Chunk(part, columns, rows, functools.partial(self._shows_clock, wanted))
+                yield Chunk(part, columns, rows)
 
     def _checked_part(
         self, source: Path | pd.DataFrame, required: Sequence[str], wanted: Sequence[str]
@@ -193,23 +189,6 @@ class Table:
             self.reading.opened.add(source)
             constants = partition_columns(source.relative_to(self.root)) if self.root else {}
         return Part(self.name, source, expected, self.reading, constants)
-
-    def _shows_clock(self, wanted: Sequence[str], name: str) -> bool:
-        """Says whether a column has any time but midnight. The table is searched once, up to the first."""
-        if name not in self._clocks:
-            self._clocks[name] = any(
-                (~dates.is_midnight(times) & ~np.isnan(times)).any() for times in self._times(wanted, name)
-            )
-        return self._clocks[name]
-
-    def _times(self, wanted: Sequence[str], name: str) -> Iterator[np.ndarray]:
-        """Streams one column as times, and counts no row."""
-        for source in self.parts:
-            part = self.open(source, wanted)
-            if name in part.columns:
-                # The other columns may settle the order of day and month.
-                for columns, rows in part.batches([other for other in dict.fromkeys(wanted) if other in part.columns]):
-                    yield Chunk(part, columns, rows, bool).times(name)
 
 
 def _check_columns(part: Part, required: Sequence[str], wanted: Sequence[str]) -> None:

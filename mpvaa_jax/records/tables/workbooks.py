@@ -21,7 +21,7 @@ def read_workbook(path: Path, expected: Collection[str]) -> pd.DataFrame:
         The rows below the header. A cell of text stays text.
 
     Raises:
-        InputError: The file is damaged or empty.
+        InputError: The file is damaged or empty, or two sheets could be the table.
     """
     try:
         sheets = pd.read_excel(
@@ -38,6 +38,9 @@ def read_workbook(path: Path, expected: Collection[str]) -> pd.DataFrame:
         for row, header in enumerate(cells[:HEAD_LINES].to_numpy()):
             expected_names[title, row] = len(set(map(column_name, header)) & set(expected))
     title, row = max(expected_names, key=expected_names.__getitem__)
+    for (other, _), count in expected_names.items():
+        if other != title and count == expected_names[title, row] > 1:
+            raise InputError(f"{path} has the table's columns in both {title!r} and {other!r}. Keep one sheet.")
     others = [repr(other) for other in sheets if other != title]
     if others:
         warn(f"Of {path}, the sheet {title!r} was read, and not {', '.join(others)}. Give each table its own file.")

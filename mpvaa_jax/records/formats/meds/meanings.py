@@ -24,6 +24,8 @@ class Meaning(NamedTuple):
     """The coding system, if it is known."""
     name: str | None = None
     """A drug's name as it was written, or why an event is neither a code nor a lab."""
+    unit: str | None = None
+    """The unit that a lab's code gives."""
 
 
 class _Rule(NamedTuple):
@@ -87,7 +89,7 @@ _GENDER = re.compile(r"(?:MIMIC_IV_)?(?:GENDER|SEX)/+(?P<letter>M|F)(?:ALE|EMALE
 _MEASURE = re.compile(r"(?:MIMIC_IV_OMR/)?(?P<measure>WEIGHT|HEIGHT) \((?P<unit>.+)\)")
 _MEASURE_ROLES = {"WEIGHT": "weight_kg", "HEIGHT": "height_cm"}
 _NOT_GIVEN = re.compile(r"^not\b|^hold\b|not done$", re.IGNORECASE)
-_SAYS_DEATH = re.compile(r"(?<![A-Z])(?:DEATH|DEAD|DIED|DECEASED|EXPIRED?|MORTALITY|DOD)(?![A-Z])")
+SAYS_DEATH = r"(?:^|[^A-Z])(?:DEATH|DEAD|DIED|DECEASED|EXPIRED?|MORTALITY|DOD)(?:[^A-Z]|$)"
 _LONGEST_SHOWN_PREFIX = 40
 
 
@@ -107,11 +109,11 @@ def interpreter(user_rules: tuple[str, ...]) -> Callable[[str, str], Meaning]:
     Examples:
         >>> interpret = interpreter(("RX//=medication:LOCAL",))
         >>> interpret("ICD9CM/428.0", "")
-        Meaning(role='diagnosis', code='428.0', system='ICD9', name=None)
+        Meaning(role='diagnosis', code='428.0', system='ICD9', name=None, unit=None)
         >>> interpret("RX//aspirin", "")
-        Meaning(role='medication', code='aspirin', system='LOCAL', name=None)
+        Meaning(role='medication', code='aspirin', system='LOCAL', name=None, unit=None)
         >>> interpret("SNOMED/80146002", "procedure")
-        Meaning(role='procedure', code='80146002', system='SNOMED', name=None)
+        Meaning(role='procedure', code='80146002', system='SNOMED', name=None, unit=None)
     """
     rules = (*map(_parse_rule, user_rules), *_ICD_RULES)
 
@@ -189,7 +191,7 @@ def _by_vocabulary(code: str, vocabulary: str, rest: str) -> Meaning | None:
 
 def _other_event(code: str, reason: str) -> Meaning:
     """Keeps an event under its own code, unless that may give away a death."""
-    if _SAYS_DEATH.search(code.upper()):
+    if re.search(SAYS_DEATH, code.upper()):
         return Meaning("drop", "names a death")
     return Meaning("event", code, name=reason)
 
@@ -202,9 +204,10 @@ def _apply_rule(code: str, rule: _Rule) -> Meaning:
     if rule.role == "admission":
         return Meaning("admission", "inpatient")
     rest = code[len(rule.prefix) :].strip("/") or code
-    if rule.role == "lab":
-        # LAB//50868//mEq/L is item 50868, as in MIMIC-IV itself. A named item keeps its unit.
-        rest = re.sub(r"^(\d+)//.*", r"\1", rest)
+    # LAB//50868//mEq/L is item 50868, as in MIMIC-IV itself. A named item keeps its unit in its name.
+    item, _, details = rest.partition("//")
+    if rule.role == "lab" and item.isdecimal():
+        return Meaning("lab", item, unit=details.partition("//")[0] or None)
     return Meaning(rule.role, rest, rule.system or None)
 
 

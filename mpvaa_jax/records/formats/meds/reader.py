@@ -1,31 +1,36 @@
 """Reads a MEDS data set in two passes: the first finds the visits, and the second places the events in them."""
 
+import dataclasses
 import re
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 
 from mpvaa_jax.records.base import Records
 from mpvaa_jax.records.builder import Builder
 from mpvaa_jax.records.codes.keys import KINDS, code_keys
 from mpvaa_jax.records.dropped import count_dropped
-from mpvaa_jax.records.formats.meds.meanings import interpreter
+from mpvaa_jax.records.formats.meds.meanings import SAYS_DEATH, interpreter
 from mpvaa_jax.records.formats.meds.stream import RowMeanings, interpreted_chunks, meanings_table
-from mpvaa_jax.records.formats.meds.survey import survey_events
+from mpvaa_jax.records.formats.meds.survey import Survey, survey_events
 from mpvaa_jax.records.formats.meds.visits import find_visits
+from mpvaa_jax.records.results import Results, read_results
 from mpvaa_jax.records.splitfile import read_split
 from mpvaa_jax.records.tables import text
-from mpvaa_jax.records.tables.chunks import Chunk, When
-from mpvaa_jax.records.tables.dates import is_midnight
+from mpvaa_jax.records.tables.chunks import Chunk
+from mpvaa_jax.records.tables.dates import DAY
 from mpvaa_jax.records.tables.folder import Folder
 from mpvaa_jax.records.tables.table import Table
 from mpvaa_jax.records.timing import Events
 
 _EVENT = "event/MEDS/"
-_TWO_NUMBERS = r"^(\d+(?:\.\d+)?) ?/ ?(\d+(?:\.\d+)?)$"
-"""A blood pressure, such as 120/80."""
+_UNTIMED = (
+    "Events with neither a time nor a visit are left out, as they may hold an outcome: {values}. "
+    "List the prefixes of those that are known from the first in data.meds_static."
+)
+_MILESTONES = ["birth", "death", "gender", "admission", "discharge", "drop"]
 _MEASURED_ITEMS = {"weight_kg": "29463-7", "height_cm": "8302-2"}
 """LOINC's codes. Without a unit, such a row stays a lab result."""
 _NO_COLUMN = ""
@@ -40,6 +45,11 @@ class _Selection:
     events: Events
     code: pd.Categorical
     """Each row's `Meaning.code`."""
+    unit: pd.Categorical
+    """Each row's unit, from its column or else from its code."""
+
+    def results(self) -> Results:
+        return read_results(self.rows, self.rows.numbers("numeric_value"), "text_value", self.unit)
 
 
 def read_folder(folder: Folder) -> Records:
@@ -60,32 +70,51 @@ def read_folder(folder: Folder) -> Records:
     # The second pass counts the same rows again.
     folder.reading.rows.clear()
     folder.reading.dropped.clear()
-    deaths = survey.with_role("death")[["patient_id", "time"]]
-    builder = Builder(folder.reading, "visits", find_visits(survey, folder.reading), deaths)
+    visits = find_visits(survey, folder.reading)
+    builder = Builder(folder.reading, "visits", visits, _deaths(survey), survey.born)
+    first_visit = visits.groupby("patient_id").start.min().reindex(survey.born.index)
+    births_before_care = survey.born[~(first_visit < survey.born + 2 * DAY)]
     optional = [visit_column, "numeric_value", "text_value", "unit", "note_id"]
     for chunk, meanings in interpreted_chunks(table, optional):
-        time, is_day = chunk.when("time")
-        is_day = is_day | (meanings.family.isin(survey.dated_families) & is_midnight(time))
         events = Events(
             chunk.table,
             chunk.ids(visit_column if survey.has_visit_ids else _NO_COLUMN),
             chunk.ids("subject_id"),
-            When(time, is_day),
+            chunk.when("time"),
             is_billing=meanings.is_billing,
             is_summary=meanings.is_summary,
-            may_be_static=True,
         )
-        _add_events(builder, chunk, meanings, events)
+        _add_events(builder, chunk, meanings, _with_static(events, meanings, births_before_care))
     _add_names(builder, folder.find("metadata/codes"))
     split = folder.find("metadata/subject_splits")
     return builder.finish("meds", parts=read_split(split, any_name=True) if split else None)
 
 
+def _deaths(survey: Survey) -> pd.DataFrame:
+    discharges = survey.with_role("discharge").dropna(subset="time")
+    died_in_hospital = discharges[discharges.code.str.contains(SAYS_DEATH, case=False)]
+    return pd.concat([survey.with_role("death"), died_in_hospital])[["patient_id", "time", "is_day"]]
+
+
+def _with_static(events: Events, meanings: RowMeanings, births: pd.Series) -> Events:
+    """Marks the facts about a patient. They have no time, or as in meds_etl, that of a birth long before any care."""
+    born = text.per_row(events.patient_id, births.reindex(events.patient_id.categories), np.nan)
+    is_at_birth = (events.when.time == born) & (np.asarray(meanings.role == "event") | meanings.may_be_static)
+    is_static = events.visit_id.isna() & (is_at_birth | (meanings.may_be_static & np.isnan(events.when.time)))
+    return dataclasses.replace(events, when=events.when.without(is_static), is_static=is_static)
+
+
 def _add_events(builder: Builder, chunk: Chunk, meanings: RowMeanings, events: Events) -> None:
     """Hands each row to the builder as what its role makes it."""
+    unit = chunk.text("unit")
+    unit = text.choose(unit.isna(), meanings.unit, unit)
 
     def select(mask: Bool[np.ndarray, " rows"]) -> _Selection:
-        return _Selection(chunk.where(mask), events.take(np.flatnonzero(mask)), meanings.code[mask])
+        return _Selection(chunk.where(mask), events.take(np.flatnonzero(mask)), meanings.code[mask], unit[mask])
+
+    is_untimed = np.isnan(events.when.time) & events.visit_id.isna() & np.logical_not(events.is_static)
+    untimed = chunk.where(is_untimed & ~meanings.role.isin(_MILESTONES)).text("code")
+    builder.reading.note_odd(_UNTIMED, text.relabel(untimed, lambda codes: codes.str.replace("/.*", "", regex=True)))
 
     is_dropped = np.asarray(meanings.role == "drop")
     for reason in meanings.code[is_dropped].unique():
@@ -98,52 +127,28 @@ def _add_events(builder: Builder, chunk: Chunk, meanings: RowMeanings, events: E
     )
 
     is_lab = np.asarray(meanings.role == "lab")
-    has_unit = ~chunk.text("unit").isna()
+    has_unit = ~unit.isna()
     for measure, item in _MEASURED_ITEMS.items():
         named = select(np.asarray(meanings.role == measure))
-        builder.measures.add(named.events, measure, _results(named.rows)[0], named.code)
+        builder.measures.add(named.events, measure, named.results().value, named.code)
         is_measured = is_lab & has_unit & meanings.code.isin([item])
         measured = select(is_measured)
-        builder.measures.add(measured.events, measure, _results(measured.rows)[0], measured.rows.text("unit"))
+        builder.measures.add(measured.events, measure, measured.results().value, measured.unit)
         is_lab = is_lab & ~is_measured
 
     labs = select(is_lab)
-    value, words = _results(labs.rows)
-    builder.add_labs(labs.events, labs.code, value, words, unit=labs.rows.text("unit"))
+    builder.add_labs(labs.events, labs.code, labs.results())
 
     notes = select(np.asarray(meanings.role == "note"))
     note_id = notes.rows.ids("note_id") if "note_id" in chunk else notes.events.visit_id
     builder.add_notes(notes.events, note_id, notes.rows.strings("text_value"))
 
     is_other = np.asarray(meanings.role == "event")
-    for reason in meanings.name[is_other].unique():
-        others = select(is_other & np.asarray(meanings.name == reason))
-        _add_other_events(builder, others, reason)
-
-
-def _add_other_events(builder: Builder, others: _Selection, reason: str) -> None:
-    """Adds events that have no rule. One that holds two numbers becomes two, whose keys end in //1 and //2."""
-    value, words = _results(others.rows)
-    pairs = text.labels(words).str.extract(_TWO_NUMBERS).astype(float)
-    first = text.per_row(words, pairs[0], np.nan)
-    second = text.per_row(words, pairs[1], np.nan)
-    is_pair = ~np.isnan(first)
-
-    def keys(ending: str) -> pd.Categorical:
-        return text.relabel(others.code, lambda codes: _EVENT + codes + ending)
-
-    first_key = text.choose(is_pair, keys("//1"), keys(""))
-    second_key = text.choose(is_pair, keys("//2"), text.constant(None, len(value)))
-    builder.add_other_events(others.events, [first_key, second_key], [np.where(is_pair, first, value), second], reason)
-
-
-def _results(rows: Chunk) -> tuple[Float[np.ndarray, " rows"], pd.Categorical]:
-    """Gives each row's number, and its text where it has no `numeric_value`. Some pipelines leave a number there."""
-    value = rows.numbers("numeric_value")
-    words = rows.text("text_value", only=np.isnan(value))
-    spelled = pd.to_numeric(text.labels(words), errors="coerce").to_numpy(float, na_value=np.nan)
-    spelled = np.where(np.isfinite(spelled), spelled, np.nan)
-    return np.where(np.isnan(value), text.per_row(words, spelled, np.nan), value), words
+    names_death = text.matches(chunk.text("text_value", only=is_other), SAYS_DEATH)
+    count_dropped(builder.reading, chunk.table, "names a death", names_death)
+    is_other = is_other & ~names_death
+    others = select(is_other)
+    builder.add_other_events(others.events, _EVENT, others.code, others.results(), meanings.name[is_other])
 
 
 def _add_names(builder: Builder, table: Table | None) -> None:

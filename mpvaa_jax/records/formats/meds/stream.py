@@ -1,5 +1,6 @@
 """Streams MEDS events together with what their codes mean."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from mpvaa_jax.records.tables.table import Table
 from mpvaa_jax.records.timing import BILLING_SYSTEMS
 
 _FROM_BILLING = rf"^(?:PROCEDURE//)?{BILLING_SYSTEMS}(?:/|$)"
+_STATIC = r"^(?:MIMIC_IV_)?(?:RACE|ETHNICITY|GENDER|SEX|LANGUAGE)(?:/|$)"
 _DISCHARGE_SUMMARY = r"^NOTE.*DISCHARGE|^LOINC/18842-5$"
 
 
@@ -26,10 +28,11 @@ class RowMeanings:
     code: pd.Categorical
     system: pd.Categorical
     name: pd.Categorical
-    family: pd.Categorical
-    """The code's prefix and its table. Rows of one family come from one source, which has a clock or only dates."""
+    unit: pd.Categorical
     is_billing: Bool[np.ndarray, " rows"]
     is_summary: Bool[np.ndarray, " rows"]
+    may_be_static: Bool[np.ndarray, " rows"]
+    """Which codes are known to describe a patient from the first, if they have no time."""
 
 
 def meanings_table(meanings: Iterable[Meaning]) -> pd.DataFrame:
@@ -58,6 +61,7 @@ def interpreted_chunks(table: Table, optional: list[str]) -> Iterator[tuple[Chun
         InputError: A column is missing, or `data.meds_prefixes` is malformed.
     """
     interpret = interpreter(table.reading.options.meds_prefixes)
+    static = "|".join([_STATIC, *(f"^{re.escape(prefix)}" for prefix in table.reading.options.meds_static)])
     for chunk in table.chunks(["subject_id", "time", "code"], [*optional, "table"]):
         code = chunk.text("code")
         source = chunk.text("table")
@@ -66,7 +70,10 @@ def interpreted_chunks(table: Table, optional: list[str]) -> Iterator[tuple[Chun
         codes = np.append("", code.categories.to_numpy(object))[code_places]
         sources = np.append("", source.categories.to_numpy(object))[source_places]
         distinct = meanings_table(map(interpret, codes, sources))
-        distinct["family"] = [f"{name.partition('/')[0]} {table}" for name, table in zip(codes, sources, strict=True)]
         by_row = {field: text.categorical(pair, distinct[field]) for field in distinct}
-        is_billing = text.matches(code, _FROM_BILLING)
-        yield chunk, RowMeanings(**by_row, is_billing=is_billing, is_summary=text.matches(code, _DISCHARGE_SUMMARY))
+        flags = {
+            "is_billing": text.matches(code, _FROM_BILLING),
+            "is_summary": text.matches(code, _DISCHARGE_SUMMARY),
+            "may_be_static": text.matches(code, static) | text.matches(source, "^person$"),
+        }
+        yield chunk, RowMeanings(**by_row, **flags)

@@ -6,7 +6,6 @@ import pandas as pd
 from mpvaa_jax.records.formats.meds.survey import Survey
 from mpvaa_jax.records.tables import dates
 from mpvaa_jax.records.tables.reading import Reading
-from mpvaa_jax.records.timing import LAST_MOMENT_OF_DAY
 from mpvaa_jax.records.visit_types import visit_types
 
 
@@ -36,10 +35,15 @@ def find_visits(survey: Survey, reading: Reading) -> pd.DataFrame:
     if not survey.has_visit_ids:
         starts = np.datetime_as_string(dates.timestamps(visits.start.to_numpy()), "s")
         visits["visit_id"] = visits.patient_id + "@" + pd.Series(starts, visits.index, dtype="string")
-    discharged = visits.discharged.dropna().to_numpy(float)
-    clock = "a clock in discharges " + ("with visit ids" if survey.has_visit_ids else "without visit ids")
-    has_clock = reading.findings.anywhere(clock, not dates.is_midnight(discharged).all())
-    visits["end_is_day"] = visits.discharged.notna() & (not has_clock)
+    milestones = survey.milestones
+    days = [milestones[milestones.is_day], milestones[milestones.end_is_day].assign(time=lambda rows: rows.end)]
+    day_keys = pd.MultiIndex.from_frame(pd.concat(days)[["patient_id", "time"]])
+
+    def is_day(times: pd.Series) -> np.ndarray:
+        return pd.MultiIndex.from_arrays([visits.patient_id, times.astype(float)]).isin(day_keys)
+
+    visits["start_is_day"] = is_day(visits.start) | dates.is_midnight(visits.start.to_numpy())
+    visits["end_is_day"] = is_day(visits.discharged) & visits.discharged.notna()
     return _with_patient_details(_with_types(visits, reading), survey)
 
 
@@ -84,7 +88,7 @@ def _from_days(chunk_days: list[pd.DataFrame]) -> pd.DataFrame:
     """Makes a visit of each day. It has no discharge, and its diagnoses are known when the day is over."""
     days = pd.concat(chunk_days).groupby(["patient_id", "day"]).first_seen.min().reset_index()
     visits = pd.DataFrame({"patient_id": days.patient_id, "start": days.day * dates.DAY})
-    visits["end"] = visits.start + LAST_MOMENT_OF_DAY
+    visits["end"] = visits.start + dates.LAST_MOMENT_OF_DAY
     first_seen = days.first_seen
     return visits.assign(first_seen=first_seen, admitted=first_seen, discharged=np.nan, open=False, settled=visits.end)
 

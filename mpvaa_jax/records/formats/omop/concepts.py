@@ -13,6 +13,10 @@ def _ids(*spans: int | tuple[int, int]) -> frozenset[str]:
 NO_CONCEPT = "0"
 GENDERS = {"8507": "M", "8532": "F"} | dict.fromkeys(("0", "8521", "8551", "8570"))
 MEASURES = {"3025315": "weight_kg", "3036277": "height_cm"}
+DIED = "4216643"
+STILL_PATIENT = "32220"
+BILLING_CONCEPTS = range(2_000_000, 2_900_000)
+"""Where the procedures of ICD-9, ICD-10-PCS, CPT and HCPCS are numbered, all but the newest."""
 EQUALS = "4172703"
 OPERATORS = {"4171756": "<", "4171754": "<=", "4172704": ">", "4171755": ">="}
 
