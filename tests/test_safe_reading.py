@@ -162,6 +162,18 @@ def test_units_are_kept_apart_and_their_spellings_are_not(tmp_path, format):
     np.testing.assert_array_equal(cohort.labs.value, [80, 90, np.nan])
 
 
+@every_format
+def test_a_number_in_text_is_a_number_however_it_is_spelled(tmp_path, format):
+    values = ["1250.5", "1.2505e+03", "1 250.5", "1250.5 mg/dL", "1250.5mg/dL", "1:8"]
+    labs = labs_in(format, tmp_path, [(MID_STAY, value, "mg/dl") for value in values]).labs
+    assert (labs.value.fillna(0).tolist(), set(labs.item)) == ([1250.5] * 5 + [0], {"77"})
+
+
+def test_an_item_is_one_in_any_form_of_its_letters(tmp_path):
+    labs = "visit_id,item,value\n1,Ur\u00e9e,1\n1,ure\u0301e,2\n1,\uff35r\u00e9e,3\n"
+    assert read_files(tmp_path, **PLAIN, labs=labs).labs.item.tolist() == ["ur\u00e9e"] * 3
+
+
 def test_a_unit_counts_in_the_value_under_another_name_and_on_any_meds_event(tmp_path):
     labs = "visit_id,item,value\n1,glucose,90 mg/dL\n1,glucose,5.4 mmol/L\n1,glucose,2 plus\n"
     found = read_files(tmp_path / "value", **PLAIN, labs=labs).labs

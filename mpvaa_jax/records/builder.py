@@ -24,7 +24,7 @@ from mpvaa_jax.records.knowing import Knowledge, Known
 from mpvaa_jax.records.measures import Measures
 from mpvaa_jax.records.midnights import Midnights
 from mpvaa_jax.records.placing import Placer
-from mpvaa_jax.records.results import Results, as_float32, bounded_results, levels, text_results
+from mpvaa_jax.records.results import Results, as_float32, bounded_results, item_names, levels, text_results
 from mpvaa_jax.records.sorting import Sorter
 from mpvaa_jax.records.stand_ins import find_stand_ins
 from mpvaa_jax.records.stays import make_stays
@@ -170,9 +170,9 @@ class Builder:
             of_rows: Whether these are patients' rows, and not those of a dictionary.
         """
         pairs = pd.DataFrame({"key": keys, "name": names}).groupby(["key", "name"], observed=True).size()
-        for (key, name), rows in pairs.items():
-            if key.startswith("lab/"):
-                key = key.lower().replace("\xa0", " ")
+        written = pd.Series(pairs.index.get_level_values("key"), dtype="string")
+        own_keys = written.mask(written.str.startswith("lab/"), item_names(written))
+        for key, name, rows in zip(own_keys, pairs.index.get_level_values("name"), pairs, strict=True):
             self._names.setdefault(key, Counter())[name.replace("\xa0", " ")] += rows * of_rows
 
     def add_labs(
@@ -192,7 +192,7 @@ class Builder:
             low: The lower end of the reference range, or NaN, [rows].
             high: Its upper end, or NaN, [rows].
         """
-        item = text.relabel(item, lambda items: items.str.lower().str.replace("\xa0", " "))
+        item = text.relabel(item, item_names)
         low, high = (np.full(len(item), np.nan) if end is None else end for end in (low, high))
         words = text_results(results.words, ~np.isnan(results.value))
         key, value = self._numbers(events.table, _LAB, item, results, low, high)

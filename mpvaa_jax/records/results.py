@@ -11,10 +11,11 @@ from mpvaa_jax.records.item_units import UNIT_NAMES, unit_names
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.chunks import Chunk
 
-_QUANTITY = r"^(?P<number>[-+]?\d*\.?\d+) ?(?P<unit>[^\d\s.,/:+-]\S*(?: Hg)?)?$"
+_QUANTITY = r"^(?P<number>.*?\d) ?(?P<unit>[^\d\s.,/:+-]\S*(?: Hg)?)$"
 _NO_RESULT = r"_+|#[A-Za-z/0]+[!?]"
 """A masked value, or a spreadsheet's error."""
 _BOUND = r"^(?:[<>]=?|[≤≥]) ?(?P<number>-?\d*\.?\d+)$"
+_PLAIN_LETTERS = {0xA0: 0x20} | {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}
 _LARGEST_VALUE = 3e38
 """About the most that a float32 holds."""
 
@@ -41,17 +42,41 @@ def read_results(chunk: Chunk, value: Float[np.ndarray, " rows"], text_column: s
 
     Returns:
         The results.
+
+    Raises:
+        InputError: A number could be read two ways.
     """
     words = chunk.text(text_column, only=np.isnan(value))
     if words.isna().all():
         return Results(value, words, unit)
-    pieces = text.labels(words).str.extract(_QUANTITY)
+    pieces = _number_and_unit(text.labels(words))
+    has_words = ~words.isna()
+    value = value.copy()
+    value[has_words] = chunk.where(has_words).numbers_within(
+        text_column, lambda values: _number_and_unit(values).number, strict=False
+    )
+    own_unit = text.categorical(np.where(np.isnan(value), -1, words.codes), pieces.unit)
+    return Results(value, words, text.choose(own_unit.isna(), unit, own_unit))
+
+
+def _number_and_unit(values: pd.Series) -> pd.DataFrame:
+    """Splits off each value's unit, where it ends in one."""
+    pieces = values.str.extract(_QUANTITY)
     name = unit_names(pieces.unit)
-    is_unit = (name.isin(list(UNIT_NAMES)) & (pieces.unit.str.len() > 1)) | name.str.contains("[/%]")
-    is_number = (pieces.unit.isna() | is_unit.fillna(False)).to_numpy(bool)
-    number = text.per_row(words, np.where(is_number, pieces.number.to_numpy(float, na_value=np.nan), np.nan), np.nan)
-    own_unit = text.categorical(words.codes, pieces.unit.where(is_number))
-    return Results(np.where(np.isnan(value), number, value), words, text.choose(own_unit.isna(), unit, own_unit))
+    has_unit = ((name.isin(list(UNIT_NAMES)) & (pieces.unit.str.len() > 1)) | name.str.contains("[/%]")).fillna(False)
+    return pd.DataFrame({"number": pieces.number.where(has_unit, values), "unit": pieces.unit.where(has_unit)})
+
+
+def item_names(items: pd.Series) -> pd.Series:
+    """Gives each lab item one spelling.
+
+    Args:
+        items: The items as they were written.
+
+    Returns:
+        The same in lower case, with plain spaces, composed accents and letters of the usual width.
+    """
+    return items.str.translate(_PLAIN_LETTERS).str.normalize("NFC").str.lower()
 
 
 def as_float32(value: Float[np.ndarray, " rows"]) -> Float[np.ndarray, " rows"]:

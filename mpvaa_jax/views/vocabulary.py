@@ -20,6 +20,7 @@ from mpvaa_jax.records.codes.maps import find_group_rows, read_groups
 from mpvaa_jax.records.item_units import unit_names, without_unit
 from mpvaa_jax.records.notes import titles
 from mpvaa_jax.records.notes.words import Matcher
+from mpvaa_jax.records.results import item_names
 from mpvaa_jax.views import demographics, labs, notes
 from mpvaa_jax.views.events import EventVocabulary
 
@@ -107,13 +108,21 @@ class Vocabulary:
         """
         by_unit = self._by_unit
         with_unit = {item for item, _ in by_unit}
-        items = {}
+        items = dict(self._stored_items)
         for key, unit in units.items():
             item = without_unit(key, units)
+            item = self._stored_items.get(item, item)
             # A model that recorded no units was trained on all of an item's units as one.
             otherwise = f"{item} [{unit}]" if item in with_unit else item if self.units is None else key
             items[key] = by_unit.get((item, unit), otherwise)
         return items
+
+    @functools.cached_property
+    def _stored_items(self) -> dict[str, str]:
+        """The lab items that formats 1 and 2 spelled otherwise, by today's key."""
+        stored = pd.Series(list(self.lab_edges if self.units is None else ()), dtype="string")
+        pairs = zip(item_names(stored), stored, strict=True)
+        return {f"lab//{item}": f"lab//{own}" for item, own in pairs if item not in self.lab_edges}
 
     @functools.cached_property
     def _by_unit(self) -> dict[tuple[str, str], str]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -78,7 +79,7 @@ class LabelTable:
 
 def _letters(name: str) -> str:
     """Gives what all spellings of one class share."""
-    return " ".join(name.casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def _flags(chunk: Chunk, name: str, problem: str) -> Float[np.ndarray, " rows"]:

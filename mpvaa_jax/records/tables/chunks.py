@@ -120,12 +120,15 @@ class Chunk(Rows):
         """
         return self.numbers_within(name, without_comparison)
 
-    def numbers_within(self, name: str, strip: Callable[[pd.Series], pd.Series]) -> Float[np.ndarray, " rows"]:
+    def numbers_within(
+        self, name: str, strip: Callable[[pd.Series], pd.Series], *, strict: bool = True
+    ) -> Float[np.ndarray, " rows"]:
         """Reads numbers that may have signs around them.
 
         Args:
             name: The column.
             strip: Takes those signs off the column's distinct values.
+            strict: As for `numbers`.
 
         Returns:
             The numbers, NaN where missing, [rows].
@@ -135,9 +138,9 @@ class Chunk(Rows):
         """
         column = self._column(name)
         if not text.is_text(column) or cast_numbers(column) is not None:
-            return self.numbers(name)
+            return self.numbers(name, strict=strict)
         bare = pa.array(text.relabel(self.text(name), strip)).dictionary_decode()
-        return Chunk(self._part, {name: bare}, self._rows).numbers(name)
+        return Chunk(self._part, {name: bare}, self._rows).numbers(name, strict=strict)
 
     def holds_numbers(self, name: str) -> bool:
         """Says whether a column that may hold dates holds plain numbers instead.
