@@ -135,6 +135,11 @@ def test_a_death_counts_wherever_it_is_recorded(tmp_path, files):
     assert (cohort.visits.died.tolist(), spelled(cohort.deaths.values())[0][:10]) == ([True], END[:10])
 
 
+def test_a_death_before_birth_has_no_date(tmp_path):
+    cohort = read_files(tmp_path, **OMOP, death="person_id,death_date\n1,1900-01-01\n")
+    assert (cohort.deaths, cohort.dropped, cohort.after_death.any()) == ({}, {"deaths: no date": 1}, False)
+
+
 def test_a_death_of_nobody_is_counted_and_a_stay_under_way_is_open(tmp_path):
     cohort = read_files(
         tmp_path, **omop_stay("visit_type_concept_id", 32220), death="person_id,death_date\n9,2021-03-08"

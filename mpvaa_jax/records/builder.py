@@ -7,7 +7,6 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.records.base import Records, no_spans
@@ -16,17 +15,16 @@ from mpvaa_jax.records.codes.checks import is_malformed, split_code_lists
 from mpvaa_jax.records.codes.keys import code_keys
 from mpvaa_jax.records.deaths import settle_deaths
 from mpvaa_jax.records.doubts import count_signs
-from mpvaa_jax.records.dropped import count_dropped
 from mpvaa_jax.records.extras import Extras
 from mpvaa_jax.records.growing import GrowingTable
-from mpvaa_jax.records.item_units import ItemUnits, without_unit
+from mpvaa_jax.records.item_units import without_unit
 from mpvaa_jax.records.knowing import Knowledge, Known
 from mpvaa_jax.records.measures import Measures
 from mpvaa_jax.records.midnights import Midnights
 from mpvaa_jax.records.placing import Placer
-from mpvaa_jax.records.results import Results, as_float32, bounded_results, item_names, levels, text_results
+from mpvaa_jax.records.result_tables import LAB, ResultTables
+from mpvaa_jax.records.results import item_names
 from mpvaa_jax.records.sorting import Sorter
-from mpvaa_jax.records.stand_ins import find_stand_ins
 from mpvaa_jax.records.stays import make_stays
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.dates import HOUR
@@ -37,17 +35,7 @@ from mpvaa_jax.records.visits import tidy_visits, with_whole_last_days, without_
 
 _KNOWN_COLUMNS = {"known_visit": np.int32, "known_time": float}
 _CODE_COLUMNS = {"visit": np.int32, "code": "category", "source": "category", "time": float} | _KNOWN_COLUMNS
-_LAB_COLUMNS = {
-    "visit": np.int32,
-    "item": "category",
-    "value": np.float32,
-    "text": "category",
-    "level": np.int8,
-    "time": float,
-}
 _NOTE_COLUMNS = {"visit": np.int32, "note_id": "category", "text": "string", "time": float} | _KNOWN_COLUMNS
-_LAB = "lab//"
-_TWO_NUMBERS = r"^(\d+(?:\.\d+)?) ?/ ?(\d+(?:\.\d+)?)$"
 _REPEAT = "repeat of a code within its visit"
 _MALFORMED = (
     "These codes do not have the form of their ICD version, and are kept as they are: {values}. "
@@ -70,6 +58,7 @@ class Builder:
     Attributes:
         visits: The usable visits, in history order.
         measures: It takes weights and heights.
+        results: It takes lab results, and other events that may have a result.
 
     Raises:
         InputError: A visit id occurs twice.
@@ -92,6 +81,8 @@ class Builder:
             earliest = earliest_by_age(visits) if born is None else earliest_by_birth(born)
             visits = with_whole_last_days(without_stand_in_dates(visits, earliest, reading), reading)
         self.visits, left_out = tidy_visits(visits, table, reading)
+        if deaths is not None:
+            deaths = deaths.assign(time=deaths.time.mask(deaths.time < deaths.patient_id.map(earliest).astype(float)))
         says_how_it_ended = self.visits.visit_id.isin(visits.visit_id[visits.died.notna()] if "died" in visits else [])
         self.visits["died"], self._deaths = settle_deaths(self.visits, deaths, reading, ~says_how_it_ended)
         written_type = visits.set_index("visit_id").get("written_type")
@@ -103,11 +94,9 @@ class Builder:
         self._sorter = Sorter(reading, placer, knowledge, self.visits.end.to_numpy())
         self._extras = Extras(self.visits)
         self.measures = Measures(reading, self.visits, self._sorter, self._extras)
-        self._units = ItemUnits(reading)
         self._midnights = Midnights()
-        self._lab_count = 0
+        self.results = ResultTables(reading, self._sorter, self._extras, self._midnights)
         self._codes = GrowingTable(_CODE_COLUMNS)
-        self._labs = GrowingTable(_LAB_COLUMNS)
         self._notes = GrowingTable(_NOTE_COLUMNS)
         self._names: dict[str, Counter[str]] = {}
 
@@ -175,97 +164,6 @@ class Builder:
         for key, name, rows in zip(own_keys, pairs.index.get_level_values("name"), pairs, strict=True):
             self._names.setdefault(key, Counter())[name.replace("\xa0", " ")] += rows * of_rows
 
-    def add_labs(
-        self,
-        events: Events,
-        item: pd.Categorical,
-        results: Results,
-        low: Float[np.ndarray, " rows"] | None = None,
-        high: Float[np.ndarray, " rows"] | None = None,
-    ) -> None:
-        """Adds lab results. A row without one is kept, since the order is an event.
-
-        Args:
-            events: Whose the rows are, and when they happened.
-            item: What was measured, in any letter case, [rows].
-            results: What was found.
-            low: The lower end of the reference range, or NaN, [rows].
-            high: Its upper end, or NaN, [rows].
-        """
-        item = text.relabel(item, item_names)
-        low, high = (np.full(len(item), np.nan) if end is None else end for end in (low, high))
-        words = text_results(results.words, ~np.isnan(results.value))
-        key, value = self._numbers(events.table, _LAB, item, results, low, high)
-        level = levels(value, low, high)
-        bounds = np.flatnonzero(text.matches(words, "^[<>≤≥]"))
-        if len(bounds):
-            value[bounds], level[bounds] = bounded_results(words[bounds], low[bounds], high[bounds])
-        columns = {"key": key, "value": value, "words": words, "level": level}
-        self._midnights.hand_over(self._add_labs, events, item, columns)
-
-    def _numbers(
-        self, table: str, prefix: str, item: pd.Categorical, results: Results, low: np.ndarray, high: np.ndarray
-    ) -> tuple[pd.Categorical, Float[np.ndarray, " rows"]]:
-        """Gives each result's key, with the unit of its number, and that number unless it is a stand-in."""
-        is_stand_in = find_stand_ins(item, results.value, low, high, self.reading)
-        count_dropped(self.reading, table, "a number that stands for none (the value only)", is_stand_in)
-        value = np.where(is_stand_in, np.nan, results.value)
-        needs_unit = ~np.isnan(value) | self.reading.options.split_units
-        unit = text.choose(needs_unit, results.unit, text.constant(None, len(item)))
-        return self._units.keys(text.relabel(item, lambda items: prefix + items), unit), as_float32(value)
-
-    def _add_labs(
-        self, events: Events, key: pd.Categorical, value: np.ndarray, words: pd.Categorical, level: np.ndarray
-    ) -> None:
-        rows = self._sorter.sort(events, key.isna(), "no item")
-        kept = rows.placed
-        columns = {"item": key[kept], "value": value[kept], "text": words[kept], "level": level[kept]}
-        self._labs.append(visit=rows.visit, time=rows.time, **columns)
-        known = rows.known_of(kept)
-        self._extras.revise("labs", _differs(known, rows.visit, rows.time), known, self._lab_count)
-        self._lab_count += len(rows.visit)
-        if rows.outside.any():
-            key = text.combine([key[rows.outside], words[rows.outside]], _with_words)
-            patient = events.patient_id[rows.outside]
-            self._extras.add_events(patient, rows.known_of(rows.outside), key, value[rows.outside])
-
-    def add_other_events(
-        self, events: Events, prefix: str, code: pd.Categorical, results: Results, reason: pd.Categorical
-    ) -> None:
-        """Adds events that are neither codes, labs nor notes, which only the timeline network reads.
-
-        A result in words is a second event. One such as 120/80 is two numbers, whose keys end in //1 and //2.
-
-        Args:
-            events: Whose the rows are, and when they happened. Every row names its patient.
-            prefix: What their keys start with.
-            code: The rest of each key, [rows].
-            results: What was found.
-            reason: What each row is counted under in `Records.timeline_only`, [rows].
-        """
-        no_range = np.full(len(code), np.nan)
-        key, value = self._numbers(events.table, prefix, code, results, no_range, no_range)
-        columns = {"key": key, "value": value, "words": text_results(results.words, ~np.isnan(results.value))}
-        self._midnights.hand_over(self._add_other_events, events, code, columns | {"reason": reason})
-
-    def _add_other_events(
-        self, events: Events, key: pd.Categorical, value: np.ndarray, words: pd.Categorical, reason: pd.Categorical
-    ) -> None:
-        rows = self._sorter.sort(events, key.isna(), "no code", counts_outside=False)
-        for name in reason.unique():
-            self._sorter.count(events.table, name, (rows.placed | rows.outside) & np.asarray(reason == name))
-        pairs = text.labels(words).str.extract(_TWO_NUMBERS).astype(float)
-        first, second = (text.per_row(words, pairs[side], np.nan) for side in (0, 1))
-        is_pair = ~np.isnan(first)
-        for wanted, keys, numbers in (
-            (~is_pair, key, value),
-            (is_pair, text.relabel(key, lambda keys: keys + "//1"), first),
-            (is_pair, text.relabel(key, lambda keys: keys + "//2"), second),
-            (~is_pair & ~words.isna(), text.combine([key, words], _with_words), value),
-        ):
-            kept = wanted & (rows.placed | rows.outside)
-            self._extras.add_events(events.patient_id[kept], rows.known_of(kept), keys[kept], numbers[kept])
-
     def add_notes(self, events: Events, note_id: pd.Categorical, body: pa.Array) -> None:
         """Adds notes.
 
@@ -302,12 +200,12 @@ class Builder:
         code_rows = self._codes.pop_all()
         codes = self._distinct_codes(code_rows)
         self._check_codes(codes)
-        labs = self._labs.pop_all()
+        labs = self.results.labs.pop_all()
         notes = self._notes.pop_all().sort_values(["visit", "time", "text"], ignore_index=True)
         known = _known_columns(notes)
-        self._extras.revise("notes", _differs(known, notes.visit.to_numpy(), notes.time.to_numpy()), known)
+        self._extras.revise("notes", known.differs(notes.visit.to_numpy(), notes.time.to_numpy()), known)
         extras = self._extras.finish()
-        units = self._settle_units(labs, extras["events"])
+        units = self.results.settle_units(labs, extras["events"])
         findings = self.reading.findings
         findings.names = self._names_in_use(codes, labs, extras["events"], units)
         records = Records(
@@ -342,7 +240,7 @@ class Builder:
         visit = rows.visit.to_numpy()
         known = _known_columns(rows)
         # A source value belongs to one row, and `codes` has no place for it.
-        is_in_codes = ~_differs(known, visit, codes.time.to_numpy()[distinct]) & rows.source.isna().to_numpy()
+        is_in_codes = ~known.differs(visit, codes.time.to_numpy()[distinct]) & rows.source.isna().to_numpy()
         never = Known(np.full(len(codes), -1, np.int32), np.full(len(codes), np.inf))
         self._extras.revise("codes", np.bincount(distinct[is_in_codes], minlength=len(codes)) == 0, never)
         rest = ~is_in_codes
@@ -367,37 +265,19 @@ class Builder:
                 f"above data.max_codes_per_visit ({limit:,}). Check the visit ids, or raise the limit."
             )
 
-    def _settle_units(self, labs: pd.DataFrame, events: pd.DataFrame) -> dict[str, str]:
-        """Gives the items of both tables their final names, and lists their units."""
-        final = self._units.settle()
-
-        def renamed(column: pd.Series, prefix: str) -> pd.Categorical:
-            names = [final.get(key, key).removeprefix(prefix) for key in column.cat.categories]
-            return text.concatenate([text.categorical(column.array.codes, names)])
-
-        labs["item"] = renamed(labs.item, _LAB)
-        if final:
-            events["key"] = renamed(events.key, "")
-        return {name: self._units.unit_of(key) for key, name in sorted(final.items())}
-
     def _names_in_use(
         self, codes: pd.DataFrame, labs: pd.DataFrame, events: pd.DataFrame, units: dict[str, str]
     ) -> dict[str, Counter[str]]:
-        keys = {*codes.code.cat.categories, *(_LAB + item for item in labs.item.cat.categories)}
+        keys = {*codes.code.cat.categories, *(LAB + item for item in labs.item.cat.categories)}
         keys.update(key.partition("=text:")[0] for key in events.key.cat.categories)
         names = {}
         for key in keys:
             item = without_unit(key, units)
-            counts = self._names.get(item.replace(_LAB, "lab/", 1))
+            counts = self._names.get(item.replace(LAB, "lab/", 1))
             if counts:
                 with_unit = {name + key.removeprefix(item): int(rows) for name, rows in counts.items()}
-                names[key.replace(_LAB, "lab/", 1)] = Counter(with_unit)
+                names[key.replace(LAB, "lab/", 1)] = Counter(with_unit)
         return names
-
-
-def _with_words(key: pd.Series, words: pd.Series) -> pd.Series:
-    """Makes keys such as `lab//urine=text:cloudy`, where there are words."""
-    return key + ("=text:" + words).fillna("")
 
 
 def _for_each_row(values: str | pd.Categorical | None, rows: int) -> pd.Categorical:
@@ -413,9 +293,3 @@ def _as_columns(known: Known) -> dict[str, np.ndarray]:
 
 def _known_columns(table: pd.DataFrame) -> Known:
     return Known(table.known_visit.to_numpy(), table.known_time.to_numpy())
-
-
-def _differs(
-    known: Known, visit: Int[np.ndarray, " rows"], time: Float[np.ndarray, " rows"]
-) -> Bool[np.ndarray, " rows"]:
-    return (known.visit != visit) | (known.time != time)

@@ -22,6 +22,18 @@ class Known(NamedTuple):
     time: Float[np.ndarray, " rows"]
     """Infinite while it waits for a discharge, `FROM_THE_FIRST` if it is static, and NaN if nothing tells."""
 
+    def differs(self, visit: Int[np.ndarray, " rows"], time: Float[np.ndarray, " rows"]) -> Bool[np.ndarray, " rows"]:
+        """Compares the events with what hindsight says of them.
+
+        Args:
+            visit: Their visits with hindsight, [rows].
+            time: Their times with hindsight, [rows].
+
+        Returns:
+            Which have another visit or another time, [rows].
+        """
+        return (self.visit != visit) | (self.time != time)
+
 
 class _Spans:
     """Stretches of patients' time, one for each visit whose `start` is not NaN. Of two alike, the higher rank wins."""

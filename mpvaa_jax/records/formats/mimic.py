@@ -214,7 +214,7 @@ def _add_labs(builder: Builder, results: Table | None, items: Table | None) -> N
     for chunk in _chunks(results, ["hadm_id", "itemid", "charttime", "valuenum"], optional):
         found = read_results(chunk, chunk.numbers("valuenum"), "value", chunk.text("valueuom"))
         low, high = (chunk.bounds(f"ref_range_{end}") for end in ("lower", "upper"))
-        builder.add_labs(_events(chunk, "charttime"), chunk.ids("itemid"), found, low, high)
+        builder.results.add_labs(_events(chunk, "charttime"), chunk.ids("itemid"), found, low, high)
 
 
 def _add_icu_measures(builder: Builder, charts: Table | None, inputs: Table | None) -> None:

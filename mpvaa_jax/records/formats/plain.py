@@ -194,7 +194,7 @@ def _add_labs(builder: Builder, table: Table) -> None:
     for chunk, events in _event_chunks(builder, table, ["item", "value"], ["low", "high", "unit"]):
         item = text.relabel(chunk.text("item"), _without_decimal_zero)
         results = read_results(chunk, chunk.numbers("value", strict=False), "value", chunk.text("unit"))
-        builder.add_labs(events, item, results, chunk.bounds("low"), chunk.bounds("high"))
+        builder.results.add_labs(events, item, results, chunk.bounds("low"), chunk.bounds("high"))
         # An item that is written in words, and not as a number, is its own name.
         items = text.labels(item)
         worded = items[items.str.contains("[A-Za-z]{3}")]

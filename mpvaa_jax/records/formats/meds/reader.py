@@ -137,7 +137,7 @@ def _add_events(builder: Builder, chunk: Chunk, meanings: RowMeanings, events: E
         is_lab = is_lab & ~is_measured
 
     labs = select(is_lab)
-    builder.add_labs(labs.events, labs.code, labs.results())
+    builder.results.add_labs(labs.events, labs.code, labs.results())
 
     notes = select(np.asarray(meanings.role == "note"))
     note_id = notes.rows.ids("note_id") if "note_id" in chunk else notes.events.visit_id
@@ -148,7 +148,7 @@ def _add_events(builder: Builder, chunk: Chunk, meanings: RowMeanings, events: E
     count_dropped(builder.reading, chunk.table, "names a death", names_death)
     is_other = is_other & ~names_death
     others = select(is_other)
-    builder.add_other_events(others.events, _EVENT, others.code, others.results(), meanings.name[is_other])
+    builder.results.add_other_events(others.events, _EVENT, others.code, others.results(), meanings.name[is_other])
 
 
 def _add_names(builder: Builder, table: Table | None) -> None:

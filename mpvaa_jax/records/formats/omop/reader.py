@@ -163,7 +163,7 @@ def _add_labs(builder: Builder, chunk: Chunk) -> None:
     value = np.where(is_coded, np.nan, value)
     words = text.choose(is_coded, result, words)
     bounds = _bounds(chunk, value, builder.reading)
-    builder.add_labs(
+    builder.results.add_labs(
         _events(chunk, "measurement", "measurement", builder.reading),
         text.choose(~item.isna(), item, chunk.text("measurement_source_value")),
         Results(np.where(bounds.isna(), value, np.nan), text.choose(bounds.isna(), words, bounds), unit),

@@ -1,0 +1,169 @@
+"""Collects lab results, and the other events that may have a result."""
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from mpvaa_jax.records.dropped import count_dropped
+from mpvaa_jax.records.extras import Extras
+from mpvaa_jax.records.growing import GrowingTable
+from mpvaa_jax.records.item_units import ItemUnits
+from mpvaa_jax.records.midnights import Midnights
+from mpvaa_jax.records.results import Results, as_float32, bounded_results, item_names, levels, text_results
+from mpvaa_jax.records.sorting import Sorter
+from mpvaa_jax.records.stand_ins import find_stand_ins
+from mpvaa_jax.records.tables import text
+from mpvaa_jax.records.tables.reading import Reading
+from mpvaa_jax.records.timing import Events
+
+LAB = "lab//"
+"""How the key of a lab result starts."""
+_LAB_COLUMNS = {
+    "visit": np.int32,
+    "item": "category",
+    "value": np.float32,
+    "text": "category",
+    "level": np.int8,
+    "time": float,
+}
+_TWO_NUMBERS = r"^(\d+(?:\.\d+)?) ?/ ?(\d+(?:\.\d+)?)$"
+
+
+class ResultTables:
+    """Takes a data set's results, chunk by chunk.
+
+    Args:
+        reading: The reading that is under way.
+        sorter: It places and times the rows.
+        extras: It gets those that are no lab result of a visit.
+        midnights: It holds back those at 00:00.
+
+    Attributes:
+        labs: The lab results of visits.
+    """
+
+    def __init__(self, reading: Reading, sorter: Sorter, extras: Extras, midnights: Midnights) -> None:
+        self._reading = reading
+        self._sorter = sorter
+        self._extras = extras
+        self._midnights = midnights
+        self._units = ItemUnits(reading)
+        self._lab_count = 0
+        self.labs = GrowingTable(_LAB_COLUMNS)
+
+    def add_labs(
+        self,
+        events: Events,
+        item: pd.Categorical,
+        results: Results,
+        low: Float[np.ndarray, " rows"] | None = None,
+        high: Float[np.ndarray, " rows"] | None = None,
+    ) -> None:
+        """Adds lab results. A row without one is kept, since the order is an event.
+
+        Args:
+            events: Whose the rows are, and when they happened.
+            item: What was measured, in any letter case, [rows].
+            results: What was found.
+            low: The lower end of the reference range, or NaN, [rows].
+            high: Its upper end, or NaN, [rows].
+        """
+        item = text.relabel(item, item_names)
+        low, high = (np.full(len(item), np.nan) if end is None else end for end in (low, high))
+        words = text_results(results.words, ~np.isnan(results.value))
+        key, value = self._numbers(events.table, LAB, item, results, low, high)
+        level = levels(value, low, high)
+        bounds = np.flatnonzero(text.matches(words, "^[<>≤≥]"))
+        if len(bounds):
+            value[bounds], level[bounds] = bounded_results(words[bounds], low[bounds], high[bounds])
+        columns = {"key": key, "value": value, "words": words, "level": level}
+        self._midnights.hand_over(self._add_labs, events, item, columns)
+
+    def _numbers(
+        self, table: str, prefix: str, item: pd.Categorical, results: Results, low: np.ndarray, high: np.ndarray
+    ) -> tuple[pd.Categorical, Float[np.ndarray, " rows"]]:
+        """Gives each result's key, with the unit of its number, and that number unless it is a stand-in."""
+        is_stand_in = find_stand_ins(item, results.value, low, high, self._reading)
+        count_dropped(self._reading, table, "a number that stands for none (the value only)", is_stand_in)
+        value = np.where(is_stand_in, np.nan, results.value)
+        needs_unit = ~np.isnan(value) | self._reading.options.split_units
+        unit = text.choose(needs_unit, results.unit, text.constant(None, len(item)))
+        return self._units.keys(text.relabel(item, lambda items: prefix + items), unit), as_float32(value)
+
+    def _add_labs(
+        self, events: Events, key: pd.Categorical, value: np.ndarray, words: pd.Categorical, level: np.ndarray
+    ) -> None:
+        rows = self._sorter.sort(events, key.isna(), "no item")
+        kept = rows.placed
+        columns = {"item": key[kept], "value": value[kept], "text": words[kept], "level": level[kept]}
+        self.labs.append(visit=rows.visit, time=rows.time, **columns)
+        known = rows.known_of(kept)
+        self._extras.revise("labs", known.differs(rows.visit, rows.time), known, self._lab_count)
+        self._lab_count += len(rows.visit)
+        if rows.outside.any():
+            key = text.combine([key[rows.outside], words[rows.outside]], _with_words)
+            patient = events.patient_id[rows.outside]
+            self._extras.add_events(patient, rows.known_of(rows.outside), key, value[rows.outside])
+
+    def add_other_events(
+        self, events: Events, prefix: str, code: pd.Categorical, results: Results, reason: pd.Categorical
+    ) -> None:
+        """Adds events that are neither codes, labs nor notes, which only the timeline network reads.
+
+        A result in words is a second event. One such as 120/80 is two numbers, whose keys end in //1 and //2.
+
+        Args:
+            events: Whose the rows are, and when they happened. Every row names its patient.
+            prefix: What their keys start with.
+            code: The rest of each key, [rows].
+            results: What was found.
+            reason: What each row is counted under in `Records.timeline_only`, [rows].
+        """
+        no_range = np.full(len(code), np.nan)
+        key, value = self._numbers(events.table, prefix, code, results, no_range, no_range)
+        columns = {"key": key, "value": value, "words": text_results(results.words, ~np.isnan(results.value))}
+        self._midnights.hand_over(self._add_other_events, events, code, columns | {"reason": reason})
+
+    def _add_other_events(
+        self, events: Events, key: pd.Categorical, value: np.ndarray, words: pd.Categorical, reason: pd.Categorical
+    ) -> None:
+        rows = self._sorter.sort(events, key.isna(), "no code", counts_outside=False)
+        for name in reason.unique():
+            self._sorter.count(events.table, name, (rows.placed | rows.outside) & np.asarray(reason == name))
+        pairs = text.labels(words).str.extract(_TWO_NUMBERS).astype(float)
+        first, second = (text.per_row(words, pairs[side], np.nan) for side in (0, 1))
+        is_pair = ~np.isnan(first)
+        for wanted, keys, numbers in (
+            (~is_pair, key, value),
+            (is_pair, text.relabel(key, lambda keys: keys + "//1"), first),
+            (is_pair, text.relabel(key, lambda keys: keys + "//2"), second),
+            (~is_pair & ~words.isna(), text.combine([key, words], _with_words), value),
+        ):
+            kept = wanted & (rows.placed | rows.outside)
+            self._extras.add_events(events.patient_id[kept], rows.known_of(kept), keys[kept], numbers[kept])
+
+    def settle_units(self, labs: pd.DataFrame, events: pd.DataFrame) -> dict[str, str]:
+        """Gives the items their final names, in place.
+
+        Args:
+            labs: All of the lab results of visits.
+            events: All of the other events.
+
+        Returns:
+            What becomes `Records.units`.
+        """
+        final = self._units.settle()
+
+        def renamed(column: pd.Series, prefix: str) -> pd.Categorical:
+            names = [final.get(key, key).removeprefix(prefix) for key in column.cat.categories]
+            return text.concatenate([text.categorical(column.array.codes, names)])
+
+        labs["item"] = renamed(labs.item, LAB)
+        if final:
+            events["key"] = renamed(events.key, "")
+        return {name: self._units.unit_of(key) for key, name in sorted(final.items())}
+
+
+def _with_words(key: pd.Series, words: pd.Series) -> pd.Series:
+    """Makes keys such as `lab//urine=text:cloudy`, where there are words."""
+    return key + ("=text:" + words).fillna("")
