@@ -95,7 +95,8 @@ def note_megabytes_a_second() -> float:
             table.to_csv(f"{folder}/{name}.csv", index=False)
         cohort = mpvaa.read(folder, cache=False)
     vocabulary = fit_vocabulary(cohort, np.ones(len(cohort), bool), ViewsConfig())
-    return float(cohort.notes.text.str.len().sum()) / 1e6 / seconds(lambda: encode(cohort, vocabulary, ViewsConfig()))
+    megabytes = float(cohort.notes.text.str.len().sum()) / 1e6
+    return megabytes / seconds(lambda: encode(cohort, vocabulary, ViewsConfig()).contexts)
 
 
 def main() -> None:

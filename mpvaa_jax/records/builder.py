@@ -200,12 +200,11 @@ class Builder:
         code_rows = self._codes.pop_all()
         codes = self._distinct_codes(code_rows)
         self._check_codes(codes)
-        labs = self.results.labs.pop_all()
+        labs, units = self.results.finish()
         notes = self._notes.pop_all().sort_values(["visit", "time", "text"], ignore_index=True)
         known = _known_columns(notes)
         self._extras.revise("notes", known.differs(notes.visit.to_numpy(), notes.time.to_numpy()), known)
         extras = self._extras.finish()
-        units = self.results.settle_units(labs, extras["events"])
         findings = self.reading.findings
         findings.names = self._names_in_use(codes, labs, extras["events"], units)
         records = Records(

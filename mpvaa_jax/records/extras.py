@@ -1,5 +1,6 @@
 """Collects what the timeline network reads beyond a cohort's tables of codes, labs and notes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -74,6 +75,14 @@ class Extras:
             body: Their text, [rows].
         """
         self._notes.append(patient=patient, visit=known.visit, time=known.time, note_id=note_id, text=body)
+
+    def rename_events(self, change: Callable[[pd.Series], pd.Series]) -> None:
+        """Changes the keys of the events so far.
+
+        Args:
+            change: Gives a new key for each distinct one.
+        """
+        self._events.relabel("key", change)
 
     def revise(self, table: str, differs: Bool[np.ndarray, " rows"], known: Known, first_row: int = 0) -> None:
         """Notes the rows of a main table whose visit or time there comes from hindsight.

@@ -1,6 +1,7 @@
 """A table that is collected chunk by chunk, and joined once at the end."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,17 @@ class GrowingTable:
         """
         for column, values in columns.items():
             self._pieces[column].append(values)
+
+    def relabel(self, column: str, change: Callable[[pd.Series], pd.Series]) -> None:
+        """Changes the values of a categorical column, a piece at a time.
+
+        Args:
+            column: Its name.
+            change: Gives a new value for each distinct one.
+        """
+        pieces = self._pieces[column]
+        for place, piece in enumerate(pieces):
+            pieces[place] = text.relabel(piece, change)
 
     def pop_all(self) -> pd.DataFrame:
         """Joins the pieces, and lets go of them.

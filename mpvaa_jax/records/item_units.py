@@ -1,5 +1,7 @@
 """Keeps the numbers of one item apart if they come in different units."""
 
+import functools
+import re
 from collections import Counter
 from collections.abc import Mapping
 
@@ -39,27 +41,29 @@ _SPELLINGS = {
     "umol/l": "8749",
 }
 UNIT_NAMES = {other: name for name, others in _SPELLINGS.items() for other in (name, *others.split())}
-_UNKNOWN = ("unk", "unknown", "none", "-")
+_UNKNOWN = ("unk", "unknown", "none", "-", *text.MISSING)
+_REMEMBERED_UNITS = 1 << 12
 _FACT = "an item in a unit: "
 
 
-def unit_names(units: pd.Series) -> pd.Series:
-    """Gives each unit one name.
+@functools.lru_cache(_REMEMBERED_UNITS)
+def unit_name(unit: str) -> str | None:
+    """Gives a unit its one name.
 
     Args:
-        units: The units as they are written, as strings.
+        unit: The unit as it is written.
 
     Returns:
-        The names, in lower case. They are missing where a value says that the unit is not known.
+        The name, in lower case, or None if the value says that the unit is not known.
 
     Examples:
-        >>> unit_names(pd.Series(["mm Hg", "UCUM/mm[Hg]", "x10^9/L", "mcg/dL"], dtype="string")).tolist()
-        ['mmhg', 'mmhg', '10*3/ul', 'ug/dl']
+        >>> [unit_name(unit) for unit in ("mm Hg", "UCUM/mm[Hg]", "x10^9/L", "mcg/dL", "UNK")]
+        ['mmhg', 'mmhg', '10*3/ul', 'ug/dl', None]
     """
-    units = text.without_missing(units).str.lower().str.removeprefix("ucum/").str.replace(r"\s", "", regex=True)
-    units = units.str.replace("[\N{MICRO SIGN}\N{GREEK SMALL LETTER MU}]|mc(?=[gl])", "u", regex=True)
-    units = units.str.replace(r"^x?10[\^e*]", "10*", regex=True)
-    return units.map(UNIT_NAMES).astype("string").fillna(units).mask(units.isin(_UNKNOWN))
+    unit = "".join(unit.lower().removeprefix("ucum/").split())
+    unit = re.sub("[\N{MICRO SIGN}\N{GREEK SMALL LETTER MU}]|mc(?=[gl])", "u", unit)
+    unit = re.sub(r"^x?10[\^e*]", "10*", unit)
+    return None if unit in _UNKNOWN else UNIT_NAMES.get(unit, unit)
 
 
 def without_unit(key: str, units: Mapping[str, str]) -> str:
@@ -100,10 +104,12 @@ class ItemUnits:
 
         def join(keys: pd.Series, units: pd.Series) -> pd.Series:
             with_unit = keys + " [" + units + "]"
-            self._units |= dict(zip(with_unit.dropna(), units[with_unit.notna()], strict=True))
+            self._units |= dict(zip(with_unit.dropna().tolist(), units[with_unit.notna()].tolist(), strict=True))
             return with_unit.fillna(keys)
 
-        return key if unit.isna().all() else text.combine([key, text.relabel(unit, unit_names)], join)
+        if unit.isna().all():
+            return key
+        return text.combine([key, text.relabel(unit, lambda units: units.map(unit_name))], join)
 
     def settle(self) -> dict[str, str]:
         """Takes the unit off each item that the whole data set has in only one.

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import UInt64
+from jaxtyping import Int, UInt64
 
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.dates import DAY, HOUR, is_midnight
@@ -24,7 +24,7 @@ class Midnights:
     """
 
     def __init__(self) -> None:
-        self._evenings = [np.zeros(0, np.uint64)]
+        self._evenings: list[UInt64[np.ndarray, " _nights"]] = []
         self._held: list[tuple[Callable[..., None], Events, np.ndarray, Columns]] = []
 
     def hand_over(self, add: Callable[..., None], events: Events, item: pd.Categorical, columns: Columns) -> None:
@@ -38,21 +38,23 @@ class Midnights:
         """
         time, is_day, may_be_exact = events.when
         evening = np.flatnonzero(~is_day & (time % DAY >= _EVENING_FROM))
-        self._evenings.append(pd.unique(_nights(events.take(evening), item[evening])))
+        self._evenings.append(_nights(events, item, evening))
         is_held = may_be_exact & is_midnight(time) & np.logical_not(events.is_billing)
         if is_held.any():
             held, held_columns = _take(events, columns, np.flatnonzero(is_held))
-            self._held.append((add, held, _nights(held, item[is_held]), held_columns))
+            self._held.append((add, held, _nights(events, item, np.flatnonzero(is_held)), held_columns))
             events, columns = _take(events, columns, np.flatnonzero(~is_held))
         add(events, **columns)
 
     def release(self) -> None:
         """Passes on the rows that were held back."""
-        evenings = pd.Index(pd.unique(np.concatenate(self._evenings)))
-        self._evenings.clear()
+        held = pd.Index(pd.unique(np.concatenate([np.zeros(0, np.uint64), *(entry[2] for entry in self._held)])))
+        is_exact = np.zeros(len(held) + 1, bool)  # The last entry is for the evenings that no held row follows.
+        while self._evenings:
+            is_exact[held.get_indexer(self._evenings.pop())] = True
         while self._held:
             add, events, nights, columns = self._held.pop(0)
-            is_day = evenings.get_indexer(nights) < 0
+            is_day = ~is_exact[held.get_indexer(nights)]
             add(dataclasses.replace(events, when=events.when._replace(is_day=is_day)), **columns)
 
 
@@ -60,9 +62,14 @@ def _take(events: Events, columns: Columns, rows: np.ndarray) -> tuple[Events, C
     return events.take(rows), {name: column[rows] for name, column in columns.items()}
 
 
-def _nights(events: Events, item: pd.Categorical) -> UInt64[np.ndarray, " rows"]:
-    """Hashes each row's patient, or else its visit, with its item and the first midnight from its time on."""
-    has_patient = ~events.patient_id.isna()
-    whose = text.choose(has_patient, events.patient_id, events.visit_id).remove_unused_categories()
-    rows = {"has_patient": has_patient, "whose": whose, "item": item, "night": np.ceil(events.when.time / DAY)}
-    return pd.util.hash_pandas_object(pd.DataFrame(rows), index=False).to_numpy()
+def _nights(events: Events, item: pd.Categorical, rows: Int[np.ndarray, " rows"]) -> UInt64[np.ndarray, " rows"]:
+    """Hashes some rows' patient, or else their visit, with their item and the first midnight from their time on."""
+
+    def hashed(column: pd.Categorical) -> np.ndarray:
+        return text.per_row(column[rows], pd.util.hash_array(column.categories.to_numpy(object), categorize=False), 0)
+
+    whose = hashed(events.patient_id)
+    if events.patient_id.isna().any():
+        whose = np.where(events.patient_id.isna()[rows], ~hashed(events.visit_id), whose)
+    parts = pd.DataFrame({"whose": whose, "item": hashed(item), "night": np.ceil(events.when.time[rows] / DAY)})
+    return pd.util.hash_pandas_object(parts, index=False).to_numpy()

@@ -37,9 +37,6 @@ class ResultTables:
         sorter: It places and times the rows.
         extras: It gets those that are no lab result of a visit.
         midnights: It holds back those at 00:00.
-
-    Attributes:
-        labs: The lab results of visits.
     """
 
     def __init__(self, reading: Reading, sorter: Sorter, extras: Extras, midnights: Midnights) -> None:
@@ -49,7 +46,7 @@ class ResultTables:
         self._midnights = midnights
         self._units = ItemUnits(reading)
         self._lab_count = 0
-        self.labs = GrowingTable(_LAB_COLUMNS)
+        self._labs = GrowingTable(_LAB_COLUMNS)
 
     def add_labs(
         self,
@@ -96,7 +93,7 @@ class ResultTables:
         rows = self._sorter.sort(events, key.isna(), "no item")
         kept = rows.placed
         columns = {"item": key[kept], "value": value[kept], "text": words[kept], "level": level[kept]}
-        self.labs.append(visit=rows.visit, time=rows.time, **columns)
+        self._labs.append(visit=rows.visit, time=rows.time, **columns)
         known = rows.known_of(kept)
         self._extras.revise("labs", known.differs(rows.visit, rows.time), known, self._lab_count)
         self._lab_count += len(rows.visit)
@@ -142,26 +139,21 @@ class ResultTables:
             kept = wanted & (rows.placed | rows.outside)
             self._extras.add_events(events.patient_id[kept], rows.known_of(kept), keys[kept], numbers[kept])
 
-    def settle_units(self, labs: pd.DataFrame, events: pd.DataFrame) -> dict[str, str]:
-        """Gives the items their final names, in place.
-
-        Args:
-            labs: All of the lab results of visits.
-            events: All of the other events.
+    def finish(self) -> tuple[pd.DataFrame, dict[str, str]]:
+        """Gives the items their final names, here and among the other events.
 
         Returns:
-            What becomes `Records.units`.
+            What become `Records.labs` and `Records.units`.
         """
         final = self._units.settle()
 
-        def renamed(column: pd.Series, prefix: str) -> pd.Categorical:
-            names = [final.get(key, key).removeprefix(prefix) for key in column.cat.categories]
-            return text.concatenate([text.categorical(column.array.codes, names)])
+        def renamed(keys: pd.Series) -> pd.Series:
+            return pd.Series([final.get(key, key) for key in keys.tolist()], dtype="string")
 
-        labs["item"] = renamed(labs.item, LAB)
+        self._labs.relabel("item", lambda keys: renamed(keys).str.removeprefix(LAB))
         if final:
-            events["key"] = renamed(events.key, "")
-        return {name: self._units.unit_of(key) for key, name in sorted(final.items())}
+            self._extras.rename_events(renamed)
+        return self._labs.pop_all(), {name: self._units.unit_of(key) for key, name in sorted(final.items())}
 
 
 def _with_words(key: pd.Series, words: pd.Series) -> pd.Series:

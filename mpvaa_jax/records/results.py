@@ -1,5 +1,7 @@
 """Cleans the results of labs: their words, their numbers, and where those lie against the reference range."""
 
+import functools
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -7,11 +9,14 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.records.base import HIGH, LOW, NO_RANGE, NORMAL
-from mpvaa_jax.records.item_units import UNIT_NAMES, unit_names
+from mpvaa_jax.records.item_units import UNIT_NAMES, unit_name
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.chunks import Chunk
 
-_QUANTITY = r"^(?P<number>.*?\d) ?(?P<unit>[^\d\s.,/:+-]\S*(?: Hg)?)$"
+_QUANTITY = re.compile(
+    r"(?P<number>[-+\N{MINUS SIGN}]?[\d.,'’\s]*\d\.?(?:[eE][-+]?\d+)?) ?(?P<unit>[^\d\s.,/:+-]\S*(?: Hg)?)?"
+)
+_REMEMBERED_RESULTS = 1 << 16
 _NO_RESULT = r"_+|#[A-Za-z/0]+[!?]"
 """A masked value, or a spreadsheet's error."""
 _BOUND = r"^(?:[<>]=?|[≤≥]) ?(?P<number>-?\d*\.?\d+)$"
@@ -47,24 +52,28 @@ def read_results(chunk: Chunk, value: Float[np.ndarray, " rows"], text_column: s
         InputError: A number could be read two ways.
     """
     words = chunk.text(text_column, only=np.isnan(value))
-    if words.isna().all():
+    pieces = [_number_and_unit(word) for word in words.categories.tolist()]
+    has_number = text.per_row(words, np.array([number is not None for number, _ in pieces], bool), False)
+    if not has_number.any():
         return Results(value, words, unit)
-    pieces = _number_and_unit(text.labels(words))
-    has_words = ~words.isna()
     value = value.copy()
-    value[has_words] = chunk.where(has_words).numbers_within(
-        text_column, lambda values: _number_and_unit(values).number, strict=False
+    value[has_number] = chunk.where(has_number).numbers_within(
+        text_column, lambda values: values.map(lambda word: _number_and_unit(word)[0]), strict=False
     )
-    own_unit = text.categorical(np.where(np.isnan(value), -1, words.codes), pieces.unit)
+    own_unit = text.categorical(np.where(np.isnan(value), -1, words.codes), pd.Series([own for _, own in pieces]))
     return Results(value, words, text.choose(own_unit.isna(), unit, own_unit))
 
 
-def _number_and_unit(values: pd.Series) -> pd.DataFrame:
-    """Splits off each value's unit, where it ends in one."""
-    pieces = values.str.extract(_QUANTITY)
-    name = unit_names(pieces.unit)
-    has_unit = ((name.isin(list(UNIT_NAMES)) & (pieces.unit.str.len() > 1)) | name.str.contains("[/%]")).fillna(False)
-    return pd.DataFrame({"number": pieces.number.where(has_unit, values), "unit": pieces.unit.where(has_unit)})
+@functools.lru_cache(_REMEMBERED_RESULTS)
+def _number_and_unit(word: str) -> tuple[str | None, str | None]:
+    """Splits a result that seems to be a number, with or without a unit. Any other has neither."""
+    found = _QUANTITY.fullmatch(word)
+    if not found:
+        return None, None
+    number, unit = found.groups()
+    if unit is None or "/" in unit or "%" in unit or (len(unit) > 1 and unit_name(unit) in UNIT_NAMES):
+        return number, unit
+    return None, None
 
 
 def item_names(items: pd.Series) -> pd.Series:

@@ -57,31 +57,32 @@ def find_stand_ins(
     listed = _listed(reading)
     item = text.relabel(item, lambda names: names.str.lower())
     is_open = ~item.isin(list(listed)) & ~item.isna()
-    is_stand_in = is_open & np.isin(value, _USUAL)
-    is_stand_in &= (
-        ((value < 0) & (low > 0)) | ((value > _TIMES_THE_RANGE * high) & (high > 0)) | (value >= _ALWAYS_FROM)
-    )
+    is_usual = (value < 0) | (value >= min(number for number in _USUAL if number > 0))
+    is_usual[is_usual] = np.isin(value[is_usual], _USUAL)
+    is_ruled_out = ((value < 0) & (low > 0)) | ((value > _TIMES_THE_RANGE * high) & (high > 0))
+    is_stand_in = is_open & is_usual & (is_ruled_out | (value >= _ALWAYS_FROM))
     for name, numbers in listed.items():
         is_stand_in |= np.isin(value, numbers) & (item.isin([name]) | (not name))
-    is_counted = is_open & ~is_stand_in & ~np.isnan(value)
-    # A range that allows such a number shows that it is real.
-    is_allowed = ((value < 0) & (low <= 0)) | ((value > 0) & (high > 0))
-    _count(item[is_counted], value[is_counted], is_allowed[is_counted], reading.findings.signs)
+    # A range that allows such a number shows that it is real. Results that are coded as -1 and 1 show nothing.
+    is_suspect = is_usual & ~((value < 0) & (low <= 0)) & ~((value > 0) & (high > 0))
+    is_counted = is_open & ~is_stand_in & ~np.isnan(value) & (value != 1)
+    _count(item[is_counted], value[is_counted], is_suspect[is_counted], reading.findings.signs)
     return is_stand_in
 
 
 def _count(
-    item: pd.Categorical, value: Float[np.ndarray, " rows"], is_allowed: Bool[np.ndarray, " rows"], signs: Counter[str]
+    item: pd.Categorical, value: Float[np.ndarray, " rows"], is_suspect: Bool[np.ndarray, " rows"], signs: Counter[str]
 ) -> None:
-    """Counts each item's usual stand-ins, and its other numbers by their digits. Zero and below have 0 digits."""
+    """Counts each item's suspects, and its other numbers by their digits. Zero and below have 0 digits."""
     kinds = [*map(str, _USUAL), *(f"{digits} digits" for digits in range(9))]
-    kind = len(_USUAL) + np.searchsorted([0, *(10.0**power for power in range(1, 8))], value)
-    is_usual = np.isin(value, _USUAL) & ~is_allowed
-    kind[is_usual] = pd.Index(_USUAL).get_indexer(value[is_usual])
-    # Results that are coded as -1 and 1 are no sign of anything.
-    counts = np.bincount((item.codes.astype(int) * len(kinds) + kind)[value != 1])
-    for place in np.flatnonzero(counts):
-        signs[f"{_SIGN}{item.categories[place // len(kinds)]}\t{kinds[place % len(kinds)]}"] += int(counts[place])
+    kind = np.full(len(value), len(_USUAL), np.int8)
+    for bound in (0, *(10.0**power for power in range(1, 8))):
+        kind += value > bound
+    kind[is_suspect] = pd.Index(_USUAL).get_indexer(value[is_suspect])
+    counts = np.bincount(item.codes.astype(int) * len(kinds) + kind)
+    items = item.categories.tolist()
+    for place in np.flatnonzero(counts).tolist():
+        signs[f"{_SIGN}{items[place // len(kinds)]}\t{kinds[place % len(kinds)]}"] += int(counts[place])
 
 
 def check_stand_ins(signs: Counter[str]) -> None:

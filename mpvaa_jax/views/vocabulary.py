@@ -17,7 +17,7 @@ from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.codes.keys import code_keys, split_keys
 from mpvaa_jax.records.codes.maps import find_group_rows, read_groups
-from mpvaa_jax.records.item_units import unit_names, without_unit
+from mpvaa_jax.records.item_units import unit_name, without_unit
 from mpvaa_jax.records.notes import titles
 from mpvaa_jax.records.notes.words import Matcher
 from mpvaa_jax.records.results import item_names
@@ -131,7 +131,7 @@ class Vocabulary:
             return {(without_unit(key, self.units), unit): key for key, unit in self.units.items()}
         keys = pd.Series([f"lab//{item}" for item in self.lab_edges], dtype="string")
         named = keys.str.extract(r"(?P<item>.*) \[(?P<unit>.*)\]$").dropna()
-        return dict(zip(zip(named["item"], unit_names(named.unit), strict=True), keys[named.index], strict=True))
+        return dict(zip(zip(named["item"], named.unit.map(unit_name), strict=True), keys[named.index], strict=True))
 
     @functools.cached_property
     def stored_spellings(self) -> dict[str, str]:

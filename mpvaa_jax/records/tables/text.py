@@ -207,8 +207,10 @@ def combine(columns: Sequence[pd.Categorical], join: Callable[..., pd.Series]) -
     for column in columns:
         base = len(column.categories) + 1
         keys = keys * base + column.codes + 1
-    _, first_rows, combination = np.unique(keys, return_index=True, return_inverse=True)
-    arguments = [pd.Series(column[first_rows]).astype("string") for column in columns]
+    combination, distinct = pd.factorize(keys, sort=True)
+    example_rows = np.zeros(len(distinct), int)
+    example_rows[combination] = np.arange(len(keys))
+    arguments = [pd.Series(column[example_rows]).astype("string") for column in columns]
     return categorical(combination, join(*arguments))
 
 
