@@ -144,18 +144,15 @@ class OutputFolder:
 
     Args:
         path: The folder, which need not exist yet.
-        find_unlisted: For a folder from before there were ledgers, gives the names of the program's files in it.
     """
 
-    def __init__(self, path: epath.Path, find_unlisted: Callable[[epath.Path], Iterable[str]]) -> None:
+    def __init__(self, path: epath.Path) -> None:
         self.path = path
-        self._find_unlisted = find_unlisted
 
     def _ledger(self) -> dict[str, list[str]]:
         ledger = self.path / LEDGER_FILE
         if not ledger.exists():
-            names = [name for name in self._find_unlisted(self.path) if (self.path / name).exists()]
-            return {name: [_digest((self.path / name).read_bytes())] for name in names}
+            return {}
         try:
             return _LEDGER.validate_json(ledger.read_bytes())
         except pydantic.ValidationError:

@@ -195,25 +195,14 @@ def test_a_cache_that_cannot_be_written_only_warns(source, cache, tmp_path, monk
     assert contents(cache) == {}
 
 
-def test_an_entry_of_the_old_layout_is_replaced_and_nothing_else_is_deleted(source, cache):
+def test_a_stale_entry_is_replaced_and_nothing_else_is_deleted(source, cache):
     mpvaa.read(source, cache_dir=cache)
     (entry,) = cache.iterdir()
     name, _ = entry.name.split("-")
-    old_entry = [f"{name}/cohort.json", f"{name}/labs.parquet", f"{name}/notes.parquet"]
-    others = ["mine.txt", f"{name}-copy.joblib.gz", f"{'0' * 24}/cohort.json", f"{'0' * 24}/labs.parquet"]
-
-    entry.unlink()
-    mpvaa.read(source, cache_dir=plant(cache, *old_entry, *others))
+    others = ["mine.txt", f"{name}-copy.joblib.gz", f"{name}/labs.parquet"]
+    entry.rename(cache / f"{name}-{'0' * len(name)}.joblib.gz")
+    mpvaa.read(source, cache_dir=plant(cache, *others))
     assert set(contents(cache)) == {entry.name, *others}
-    assert not (cache / name).exists()
-
-    entry.unlink()
-    mpvaa.read(source, cache_dir=plant(cache, *old_entry, f"{name}/mine.txt"))
-    assert set(contents(cache)) == {entry.name, *others, f"{name}/mine.txt"}
-
-    entry.unlink()
-    mpvaa.read(source, cache_dir=plant(cache, f"{name}/labs.parquet"))
-    assert (cache / name / "labs.parquet").exists()
 
 
 def test_two_processes_share_one_entry(source, cache, reads):

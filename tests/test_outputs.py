@@ -31,13 +31,10 @@ def test_eval_refuses_to_overwrite_a_users_file(model, tmp_path, capsys, no_embe
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("ledger", ["with a ledger", "from before ledgers"])
-def test_eval_replaces_its_own_files_and_leaves_the_rest(run, tmp_path, ledger):
+def test_eval_replaces_its_own_files_and_leaves_the_rest(run, tmp_path):
     out = tmp_path / "paper"
     mine = contents(plant(out, "figures/figure1.png", "figures/figure2.pdf", "figures/task_mine.png", "tables/a.csv"))
     assert cli("eval", run, *HEART, "--out", out) == 0
-    if ledger == "from before ledgers":
-        (out / LEDGER_FILE).unlink()
     assert cli("eval", run, "--tasks", "--out", out) == 0
     assert json.loads((out / "metrics.json").read_text())["tasks"] == {}
     assert not list(out.glob("figures/task_heart*"))
@@ -45,7 +42,7 @@ def test_eval_replaces_its_own_files_and_leaves_the_rest(run, tmp_path, ledger):
 
 
 def test_a_file_that_the_user_edits_becomes_theirs(tmp_path):
-    output = OutputFolder(epath.Path(tmp_path), lambda folder: [])
+    output = OutputFolder(epath.Path(tmp_path))
     for name in ("figures/a", "figures/b", "figures/c", "d"):
         output.write(name, "first")
         output.write(name, "second")
@@ -136,7 +133,6 @@ def test_synth_replaces_only_its_own_cohort(tmp_path):
     assert set(contents(theirs).values()) == {b"mine"}
     ours = tmp_path / "ours"
     assert cli("synth", ours, "--patients", 5) == cli("synth", ours, "--patients", 6) == 0
-    (ours / LEDGER_FILE).unlink()
     assert cli("synth", ours, "--patients", 7) == 0
     assert len(pd.read_csv(ours / "PATIENTS.csv")) == 7
     edited = contents(plant(ours, "LABEVENTS.csv"))

@@ -155,23 +155,23 @@ def test_training_can_start_from_another_run_and_grow_the_vocabulary(model, tmp_
     np.testing.assert_allclose(grown.embed(old, view="lab"), model.embed(old, view="lab"), atol=1e-4)
 
 
-@pytest.mark.parametrize(("name", "twin"), [("default", "sketch"), ("demo", "sketch-demo"), ("tpu", "sketch-tpu")])
-@pytest.mark.parametrize("setting", [{"train": {"cuts": "random"}}, {"graph": {"scope": "patient"}}], ids=str)
-def test_a_setting_of_the_history_network_brings_back_a_configs_earlier_meaning(name, twin, setting):
-    assert mpvaa.load_config(name).recipe == "timeline"
-    with pytest.warns(mpvaa.DataWarning, match="Only the history network has") as caught:
-        config = mpvaa.load_config(name, seed=2, **setting)
-    assert len(caught) == 1
-    assert config == mpvaa.load_config(twin, seed=2, **setting)
-    assert config.recipe == "history"
+@pytest.mark.parametrize("name", ["default", "demo", "tpu"])
+@pytest.mark.parametrize(
+    "setting", [{"train": {"cuts": "random"}}, {"graph": {"scope": "patient"}}, {"recipe": "history"}], ids=str
+)
+def test_no_setting_swaps_the_network(name, setting):
+    for source in (name, mpvaa.load_config(name)):
+        with pytest.raises(mpvaa.InputError, match="start from sketch"):
+            mpvaa.load_config(source, **setting)
 
 
-def test_the_command_that_made_a_history_run_still_resumes_it(sketch, folder, tmp_path):
+def test_a_history_run_resumes_under_its_own_settings_alone(sketch, folder, tmp_path, capsys):
     run = shutil.copytree(sketch.path, tmp_path / "run", ignore=shutil.ignore_patterns("eval"))
     before = contents(run)
-    assert cli("train", "--data", folder, "--config", TINY, "--out", run) == 0
+    assert cli("train", "--data", folder, "--config", TINY, "--out", run) == 2
+    assert "Leave out --config" in capsys.readouterr().err
     assert contents(run) == before
-    assert cli("train", "--data", folder, "--config", TINY, "--out", run, "--set", "train.epochs=7") == 0
+    assert cli("train", "--data", folder, "--out", run, "--set", "train.epochs=7") == 0
     assert RunFolder(run).config.recipe == "history"
     assert RunFolder(run).log()[-1]["epoch"] == 7
 

@@ -14,7 +14,7 @@ import mpvaa_jax as mpvaa
 from mpvaa_jax.cli import results, settings
 from mpvaa_jax.config import RuntimeConfig, load_config
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.files import check_output_file
+from mpvaa_jax.files import OutputFolder, check_output_file
 from mpvaa_jax.progress import reporter
 from mpvaa_jax.records.sources import read_folder
 from mpvaa_jax.records.synthetic import write_synthetic
@@ -71,13 +71,13 @@ def eval(args: argparse.Namespace) -> None:
     Raises:
         InputError: The run, the records, the labels, a setting or the output folder is refused.
     """
-    from mpvaa_jax.evaluation.outputs import output_folder, output_names
+    from mpvaa_jax.evaluation.outputs import output_names
     from mpvaa_jax.runs.folder import RunFolder
 
     is_predictor = settings.is_predictor(args)
     run = RunFolder(args.run) if is_predictor else RunFolder.open(args.run)
     folder = RunFolder(args.out).path if args.out else run.path / "eval"
-    output_folder(folder).check(output_names({}))
+    OutputFolder(folder).check(output_names({}))
     run.log()  # A damaged log is refused before the records are read.
     config, cohort = settings.config_and_cohort(args, "eval")
     options = dataclasses.asdict(config.eval)

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from mpvaa_jax.errors import InputError
+
+NAME_A_HISTORY_CONFIG = "For the history network, start from sketch, sketch-demo, sketch-tpu or paper."
 _HISTORY_KEYS = frozenset(
     {
         "views.age_edges",
@@ -78,3 +81,10 @@ def with_exact_epochs(changes: dict[str, Any]) -> dict[str, Any]:
     if "train.epochs" in changes:
         return {"train.min_steps": 0} | changes
     return changes
+
+
+def laid_over(base: Mapping[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Merges settings by dotted key, and refuses to put the history network under the timeline network's settings."""
+    if base.get("recipe") == "timeline" and changes.get("recipe") == "history":
+        raise InputError(f"recipe=history would keep the timeline network's settings. {NAME_A_HISTORY_CONFIG}")
+    return dict(base) | with_exact_epochs(changes)

@@ -15,8 +15,7 @@ def load_config(source: "str | os.PathLike[str] | Config" = "default", **changes
     Args:
         source: The name of a built-in config (such as `default`, `sketch` or `paper`), a `Config`, or a TOML file. A
             file is laid over the config that it names in `extends`, or else over `default`.
-        **changes: `seed`, `recipe`, and a table of new values for any section. A setting that only the history
-            network has turns `default`, `demo` or `tpu` into its twin for that network, with a warning.
+        **changes: `seed`, `recipe`, and a table of new values for any section.
 
     Returns:
         The config.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mpvaa_jax.config.files import read_settings
-from mpvaa_jax.config.keys import flatten, history_settings, with_exact_epochs
+from mpvaa_jax.config.keys import NAME_A_HISTORY_CONFIG, flatten, history_settings, laid_over
 from mpvaa_jax.config.limits import check_limits
 from mpvaa_jax.config.sections import (
     DataConfig,
@@ -25,10 +25,7 @@ from mpvaa_jax.config.sections import (
     ViewsConfig,
 )
 from mpvaa_jax.config.values import Seed, Setting, settings_of
-from mpvaa_jax.errors import InputError, unknown, warn
-
-_TWIN = "_twin"
-"""The attribute that holds the settings of `Config.history_twin`. It is no field, so it is not compared or stored."""
+from mpvaa_jax.errors import InputError, unknown
 
 
 @dataclass(frozen=True)
@@ -86,9 +83,6 @@ class Config:
     def replace(self, changes: Mapping[str, Any]) -> "Config":
         """Changes some settings. Setting `train.epochs` alone also sets `train.min_steps` to 0.
 
-        A setting that only the history network has, given over a config of the timeline network, goes over
-        `history_twin()` instead, with a warning.
-
         Args:
             changes: The new values, under dotted keys or in nested tables.
 
@@ -97,42 +91,14 @@ class Config:
 
         Raises:
             InputError: A key is unknown, a value has the wrong type, is out of bounds or is above its entry in
-                `LIMITS`, or two settings do not go together.
+                `LIMITS`, a setting belongs to the other network, or two settings do not go together.
         """
-        changes = with_exact_epochs(flatten(changes))
-        if self.recipe != "timeline":
-            return self._replace_within_limits(changes)
-        if _asks_for_history(changes):
-            return self.history_twin()._replace_within_limits(changes)
-        return self._replace_within_limits(changes)._with_twin(self._twin_settings() | changes)
-
-    def history_twin(self) -> "Config":
-        """Gives what the same files and changes mean for the history network.
-
-        That is the config with `sketch`, `sketch-demo` and `sketch-tpu` in place of `default`, `demo` and `tpu`. A run
-        of the history network resumes under it.
-
-        Returns:
-            That config. It is still of the timeline network if `recipe` was set to that by name.
-
-        Examples:
-            >>> mpvaa.load_config("default", seed=3).history_twin() == mpvaa.load_config("sketch", seed=3)
-            True
-        """
-        if self.recipe != "timeline":
-            return self
-        return Config()._replace_without_limits(self._twin_settings())
-
-    def _twin_settings(self) -> dict[str, Any]:
-        """Gives the settings of `history_twin`. Without a record of them, they are what differs from `default`."""
-        if _TWIN in vars(self):
-            return vars(self)[_TWIN]
-        default = Config.from_stored(read_settings("default")).flat()
-        return read_settings("sketch") | {key: value for key, value in self.flat().items() if value != default[key]}
-
-    def _with_twin(self, settings: dict[str, Any]) -> "Config":
-        vars(self)[_TWIN] = settings
-        return self
+        changed = self._replace_without_limits(changes)
+        before = self.flat()
+        new_values = {key: value for key, value in changed.flat().items() if value != before[key]}
+        check_limits(new_values)
+        _check_network_has(changed.recipe, new_values)
+        return changed
 
     @classmethod
     def from_file(cls, source: str, changes: Mapping[str, Any]) -> "Config":
@@ -148,14 +114,11 @@ class Config:
         Raises:
             InputError: There is no such config, its file is not TOML or extends itself, or a setting is refused.
         """
-        changes = with_exact_epochs(flatten(changes))
-        settings = read_settings(source)
-        twin = read_settings(source, twins=True)
-        asked_for = {key: settings[key] for key in history_settings(settings)} | changes
-        inherits_timeline = settings.get("recipe") == "timeline" and "recipe" not in twin
-        if inherits_timeline and _asks_for_history(asked_for):
-            return cls().replace(twin | changes)
-        return cls().replace(settings | changes)._with_twin(twin | changes)
+        settings = laid_over(read_settings(source), flatten(changes))
+        config = cls().replace(settings)
+        # A setting that is given at its default value is refused too, since it would do nothing.
+        _check_network_has(config.recipe, {key: settings[key] for key in history_settings(settings)})
+        return config
 
     @classmethod
     def from_stored(cls, settings: Mapping[str, Any]) -> "Config":
@@ -173,17 +136,9 @@ class Config:
         """
         return cls()._replace_without_limits(settings)
 
-    def _replace_within_limits(self, changes: Mapping[str, Any]) -> "Config":
-        changed = self._replace_without_limits(changes)
-        before = self.flat()
-        new_values = {key: value for key, value in changed.flat().items() if value != before[key]}
-        check_limits(new_values)
-        _check_network_has(changed.recipe, new_values)
-        return changed
-
     def _replace_without_limits(self, changes: Mapping[str, Any]) -> "Config":
         values = self.flat()
-        for key, value in with_exact_epochs(flatten(changes)).items():
+        for key, value in laid_over({"recipe": self.recipe}, flatten(changes)).items():
             if key not in SETTINGS:
                 raise unknown("config key", key, SETTINGS)
             values[key] = SETTINGS[key].convert(value)
@@ -216,19 +171,6 @@ def _unflatten(values: Mapping[str, Any]) -> Config:
     return Config(seed=values["seed"], recipe=values["recipe"], **sections)
 
 
-def _asks_for_history(changes: Mapping[str, Any]) -> bool:
-    """Says whether changes to a config of the timeline network call for the history network, and warns if they do."""
-    if "recipe" in changes:
-        return changes["recipe"] == "history"
-    keys = history_settings(changes)
-    if keys:
-        warn(
-            f"Only the history network has {', '.join(keys)}, so this uses that network: `sketch`, `sketch-demo` or "
-            "`sketch-tpu` in place of `default`, `demo` or `tpu`. Name that config to be rid of this notice."
-        )
-    return bool(keys)
-
-
 def _check_network_has(recipe: RecipeName, new_values: Mapping[str, Any]) -> None:
     """Refuses a setting of the other network, which would do nothing."""
     if recipe == "timeline":
@@ -236,7 +178,8 @@ def _check_network_has(recipe: RecipeName, new_values: Mapping[str, Any]) -> Non
     else:
         foreign = [key for key in new_values if key.startswith("timeline.")]
     if foreign:
-        raise InputError(f"The {recipe} network has no such setting as {foreign[0]}={new_values[foreign[0]]!r}.")
+        setting = f"{foreign[0]}={new_values[foreign[0]]!r}"
+        raise InputError(f"The {recipe} network has no such setting as {setting}. {NAME_A_HISTORY_CONFIG}")
 
 
 def _check_rules_between_settings(config: Config) -> None:

@@ -1,18 +1,13 @@
 """Where an evaluation's files go, and what they are called."""
 
-import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-
-from etils import epath
 
 from mpvaa_jax.baselines import BASELINES
 from mpvaa_jax.evaluation.labels.ranking import NDCG_METRICS
 from mpvaa_jax.evaluation.methods import ABLATIONS
 from mpvaa_jax.evaluation.tasks import TASKS
 from mpvaa_jax.evaluation.tasks.stays import STAY_TASKS
-from mpvaa_jax.files import OutputFolder
-from mpvaa_jax.pages import is_own_page
 
 METRICS_FILE = "metrics.json"
 REPORT_FILE = "report.html"
@@ -83,33 +78,3 @@ def output_names(methods: Mapping[str, Iterable[str]]) -> list[str]:
         names += [f"figures/{figure}.{suffix}" for suffix in FIGURE_FORMATS]
     names += [f"predictions/{task}.parquet" for task in methods if task not in TASKS or task in STAY_TASKS]
     return names
-
-
-def _written_without_a_ledger(folder: epath.Path) -> list[str]:
-    """Lists the files that go with the folder's metrics.json, if an evaluation wrote that."""
-    try:
-        results = json.loads((folder / METRICS_FILE).read_bytes())
-    except (OSError, ValueError):
-        return []
-    if not isinstance(results, dict) or not {"tasks", "against_mpvaa", "verdicts"} <= results.keys():
-        return []
-    names = output_names(results["tasks"])
-    # Predictions for the labels of earlier evaluations stay in the folder, and are known by their last column.
-    for file in (folder / "predictions").glob("*.parquet"):
-        if b"predicted_boolean_probability" in file.read_bytes() and (folder / "scores").exists():
-            names.append(f"predictions/{file.name}")
-    if not is_own_page(folder / REPORT_FILE):
-        names.remove(REPORT_FILE)
-    return names
-
-
-def output_folder(path: epath.Path) -> OutputFolder:
-    """Opens the folder that an evaluation writes to.
-
-    Args:
-        path: The folder, which need not exist yet.
-
-    Returns:
-        A folder that replaces only what an evaluation wrote.
-    """
-    return OutputFolder(path, _written_without_a_ledger)

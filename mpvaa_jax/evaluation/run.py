@@ -19,13 +19,13 @@ from mpvaa_jax.evaluation.comparison import Comparison, Entry
 from mpvaa_jax.evaluation.digests import weights_digest
 from mpvaa_jax.evaluation.floors import FLOORS
 from mpvaa_jax.evaluation.methods import list_entries, of_run
-from mpvaa_jax.evaluation.outputs import METRICS_FILE, output_folder, output_names
+from mpvaa_jax.evaluation.outputs import METRICS_FILE, output_names
 from mpvaa_jax.evaluation.predictions import write_predictions
 from mpvaa_jax.evaluation.report import write_report
 from mpvaa_jax.evaluation.sampling import in_memory
 from mpvaa_jax.evaluation.selection import name_label_tables, select_methods, select_tasks
 from mpvaa_jax.evaluation.summary import Scores, summarise
-from mpvaa_jax.files import PathLike, check_writable
+from mpvaa_jax.files import OutputFolder, PathLike, check_writable
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.runs.folder import RunFolder, model_params
 from mpvaa_jax.splits import split_patients
@@ -65,7 +65,7 @@ def evaluate_model(
     run = RunFolder.open(model.path)
     folder = _results_folder(model, run, config, out)
     log = run.log()
-    output = output_folder(folder)
+    output = OutputFolder(folder)
     output.check(output_names({}))
     check_writable(folder / "scores")
     compared = select_methods(compare, user_methods)

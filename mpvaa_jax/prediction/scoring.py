@@ -13,7 +13,7 @@ from mpvaa_jax.config import Config
 from mpvaa_jax.embedding.asking import Request
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.evaluation import figures
-from mpvaa_jax.evaluation.outputs import METRICS_FILE, REPORT_FILE, output_folder
+from mpvaa_jax.evaluation.outputs import METRICS_FILE, REPORT_FILE
 from mpvaa_jax.evaluation.selection import name_label_tables
 from mpvaa_jax.files import OutputFolder, PathLike
 from mpvaa_jax.prediction.asking import requests
@@ -139,7 +139,7 @@ def evaluate_predictor(
     if not tables:
         raise InputError("A predictor is scored on labels. Give --labels.")
     folder = out or (predictor.path and f"{predictor.path}/eval")
-    output = output_folder(RunFolder(folder).path) if folder else None
+    output = OutputFolder(RunFolder(folder).path) if folder else None
     if output:
         output.check([METRICS_FILE, REPORT_FILE])
     results: dict[str, Any] = {"kind": predictor.head.kind.name, "synthetic": cohort.synthetic}

@@ -5,7 +5,6 @@ everything that makes an entry stale. joblib stores the tables, and gzip's check
 is damaged or still being written.
 """
 
-import contextlib
 import dataclasses
 import gzip
 import hashlib
@@ -30,8 +29,6 @@ _SUFFIX = ".joblib.gz"
 _NOTES_AT_ONCE = 1 << 10
 """Pickling text makes several copies of it, so the notes are stored this many at a time."""
 _NOTE_TABLES = ("notes", "other_notes")
-_PARQUET_TABLES = ("visits", "codes", "labs", "notes", "spans", "links", "sources")
-"""The tables in an entry of version 0.1, which was a folder of Parquet files and a cohort.json."""
 
 
 def cache_root(options: DataConfig) -> Path:
@@ -176,15 +173,7 @@ def _block_starts(notes: pd.DataFrame) -> range:
 
 
 def _remove_entries(root: Path, name: str) -> None:
-    """Deletes the entries of one folder and set of options, in either layout, and nothing else."""
+    """Deletes the entries of one folder and set of options, and nothing else."""
     any_key = "[0-9a-f]" * len(name)
     for path in root.glob(f"{name}-{any_key}{_SUFFIX}"):
         path.unlink(missing_ok=True)
-    folder = root / name
-    if folder.is_symlink() or not (folder / "cohort.json").is_file():
-        return
-    for table in _PARQUET_TABLES:
-        (folder / f"{table}.parquet").unlink(missing_ok=True)
-    (folder / "cohort.json").unlink(missing_ok=True)
-    with contextlib.suppress(OSError):  # It stays if the user has put files in it.
-        folder.rmdir()

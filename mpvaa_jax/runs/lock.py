@@ -77,7 +77,7 @@ def is_claim(path: epath.Path) -> bool:
         path: A file in the folder.
 
     Returns:
-        Whether it is named as `leased` names them, or as version 0.1 did.
+        Whether it is named as `leased` names them, or as the lock of a local folder is.
     """
     return re.fullmatch(rf"{re.escape(LOCK_FILE)}(?:-[0-9a-f]{{32}})?", path.name) is not None
 

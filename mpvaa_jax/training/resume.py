@@ -14,31 +14,6 @@ from mpvaa_jax.runs.items import Item
 _MAY_CHANGE = ("data.", "runtime.", "eval.", "fit.", "train.epochs", "train.min_steps", "train.checkpoint_every")
 
 
-def under_stored_recipe(run: RunFolder, config: Config) -> Config:
-    """Reads a config of the timeline network as its twin, if the run or its donor is of the history network.
-
-    Args:
-        run: The run folder, which need not exist yet.
-        config: The settings that were asked for.
-
-    Returns:
-        The settings to train with.
-
-    Raises:
-        InputError: The run's or the donor's folder cannot be read.
-    """
-    if config.recipe != "timeline":
-        return config
-    if run.started and run.holds_results:
-        return config.history_twin() if RunFolder.open(run.path).config.recipe == "history" else config
-    if config.train.init_from and RunFolder.open(config.train.init_from).config.recipe == "history":
-        twin = config.history_twin()
-        if twin.recipe == "history":
-            warn("train.init_from names a run of the history network, so this run uses that network too.")
-        return twin
-    return config
-
-
 def latest_checkpoint(run: RunFolder) -> tuple[int, Item | None]:
     """Finds the checkpoint to resume from.
 
@@ -109,6 +84,11 @@ def check_resumable(run: RunFolder, cohort: Cohort, config: Config) -> bool:
     """
     run.check_model_files()
     run.log()  # A damaged log is refused now, and not after the cohort is encoded.
+    if run.config.recipe != config.recipe:
+        raise InputError(
+            f"{run.path} cannot resume, because it is a run of the {run.config.recipe} network. "
+            "Leave out --config to go on with its own settings, or choose a new --out."
+        )
     stored: dict[str, Any] = run.config.flat()
     changed = [
         f"{key} was {stored[key]!r} and is now {value!r}"

@@ -29,7 +29,6 @@ from mpvaa_jax.training.resume import (
     check_resumable,
     latest_checkpoint,
     repair_best,
-    under_stored_recipe,
 )
 from mpvaa_jax.training.start import check_run_folder, prepare
 from mpvaa_jax.training.state import first_state, resumed_state
@@ -63,7 +62,6 @@ def train_run(
         Interrupted: A signal asked the run to stop. Its last step is saved.
     """
     topology = hardware.connect(config.runtime)
-    config = under_stored_recipe(run, config)
     if config.runtime.tensorboard:
         check_tensorboard()
     if recipe_class(config).needs_codes and cohort.shard_count > 1:

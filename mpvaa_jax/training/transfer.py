@@ -31,7 +31,8 @@ def open_donor(config: Config) -> RunFolder | None:
     donor = RunFolder.open(config.train.init_from)
     if donor.config.recipe != config.recipe:
         raise InputError(
-            f"train.init_from: that run has recipe={donor.config.recipe!r}, and this one {config.recipe!r}."
+            f"train.init_from: that run has recipe={donor.config.recipe!r}, and this one {config.recipe!r}. "
+            "Name a config of its network: sketch or paper for history, and default for timeline."
         )
     donor_settings = donor.config.flat()
     # A map of codes is stored with the model, so what counts is its content and not its path.

@@ -34,7 +34,7 @@ def check_outputs(out: PathLike) -> OutputFolder:
     Raises:
         InputError: A file of someone else's has one of the names, or the folder cannot be written.
     """
-    output = OutputFolder(RunFolder(out).path, lambda folder: [])
+    output = OutputFolder(RunFolder(out).path)
     output.check([_SUMMARY_FILE, _PAGE_FILE, *(f"{name}.csv" for name in (*_INDEXED_TABLES, *_OTHER_TABLES))])
     return output
 

@@ -1,6 +1,5 @@
 """Writes a synthetic cohort as CSV files, without overwriting anyone's records."""
 
-import re
 from pathlib import Path
 
 from etils import epath
@@ -29,7 +28,7 @@ def write_synthetic(folder: Path, patients: int, seed: int, subtypes: int | None
     is_marked = (folder / SYNTHETIC_MARKER).exists()
     if not is_marked and _is_occupied(folder):
         raise InputError(f"{folder} is not empty, and holds no synthetic cohort to replace. Choose a new folder.")
-    output = OutputFolder(epath.Path(folder), _written_without_a_ledger)
+    output = OutputFolder(epath.Path(folder))
     output.check(_file_names())
     tables = synthetic_tables(patients, seed, subtypes)
     output.write(SYNTHETIC_MARKER, _MARKER_TEXT.format(patients=patients, seed=seed))
@@ -44,12 +43,3 @@ def _is_occupied(folder: Path) -> bool:
 def _file_names() -> list[str]:
     smallest_cohort = synthetic_tables(patients=1, seed=0)
     return [SYNTHETIC_MARKER, *(f"{name}.csv" for name in smallest_cohort)]
-
-
-def _written_without_a_ledger(folder: epath.Path) -> list[str]:
-    """Users mark their own synthetic records with a file of the same name, so its text must be ours too."""
-    marker = folder / SYNTHETIC_MARKER
-    our_text = _MARKER_TEXT.format(patients=r"\d+", seed=r"\d+").encode()
-    if marker.exists() and re.fullmatch(our_text, marker.read_bytes()):
-        return _file_names()
-    return []
