@@ -1,9 +1,10 @@
-"""Writes docs/api.md from the docstrings of the public names. `make reference` runs it."""
+"""Writes docs/api.md from the docstrings of the names in docs/api.toml. `make reference` runs it."""
 
 import functools
 import importlib
 import inspect
 import logging
+import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,7 @@ from typing import Any
 import griffe
 
 PAGE = Path(__file__).with_name("api.md")
-PACKAGES = (
-    "mpvaa_jax",
-    "mpvaa_jax.embedding",
-    "mpvaa_jax.model",
-    "mpvaa_jax.views",
-    "mpvaa_jax.splits",
-    "mpvaa_jax.cli",
-)
+PUBLIC = tomllib.loads(PAGE.with_suffix(".toml").read_text())
 INTRODUCTION = """# API reference
 
 This page lists every public name, and `make reference` makes it from the docstrings.
@@ -68,11 +62,9 @@ def _signature(function: Any) -> str:
     return str(inspect.Signature(parameters)).replace("=Ellipsis", "=...")
 
 
-def _members(name: str, source: griffe.Class, kind: type) -> Iterator[str]:
-    """The fields, properties and methods that a class and its bases in this package describe."""
-    for member in source.all_members.values():
-        if not member.docstring or (member.name.startswith("_") and member.name != "__call__"):
-            continue
+def _members(name: str, source: griffe.Class, kind: type, members: list[str]) -> Iterator[str]:
+    """Describes some fields, properties and methods of a class."""
+    for member in (source.all_members[member] for member in members):
         signature = _signature(getattr(kind, member.name)) if member.is_function else ""
         yield f"#### `{name}.{member.name}{signature}`\n\n{_description(member.docstring.value)}"
 
@@ -82,7 +74,7 @@ def _sources() -> Any:
     return griffe.load("mpvaa_jax", search_paths=[PAGE.parent.parent], allow_inspection=False)
 
 
-def _entry(name: str, value: Any) -> Iterator[str]:
+def _entry(name: str, value: Any, members: list[str]) -> Iterator[str]:
     if not callable(value):
         yield f"### `{name}`\n\nIt is `{value!r}`."
         return
@@ -90,26 +82,19 @@ def _entry(name: str, value: Any) -> Iterator[str]:
     signature = "" if inspect.isclass(value) else _signature(value)
     yield f"### `{name}{signature}`\n\n{_description(source.docstring.value)}"
     if inspect.isclass(value):
-        yield from _members(name, source, value)
+        yield from _members(name, source, value, members)
 
 
 def reference() -> str:
-    """Makes the page.
-
-    Returns:
-        Its Markdown. A name that several packages offer is listed under the first.
-    """
+    """Makes the page's Markdown."""
     # The types are in the signatures, and griffe would warn that the docstrings lack them.
     logging.getLogger("griffe").setLevel(logging.ERROR)
     blocks = [INTRODUCTION.strip()]
-    listed = set()
-    for package in PACKAGES:
+    for package, names in PUBLIC.items():
         module = importlib.import_module(package)
         blocks.append(f"## `{package}`")
-        for name in module.__all__:
-            if name not in listed:
-                blocks.extend(_entry(name, getattr(module, name)))
-            listed.add(name)
+        for name, members in names.items():
+            blocks.extend(_entry(name, getattr(module, name), members))
     return "\n\n".join(blocks) + "\n"
 
 

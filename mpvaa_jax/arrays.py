@@ -12,14 +12,7 @@ T = TypeVar("T")
 
 
 def one_behind(items: Iterable[T]) -> Iterator[T]:
-    """Yields each item only once the one after it has been made, so that a device always has work waiting.
-
-    Args:
-        items: The items, each of which starts some work as it is made.
-
-    Yields:
-        The same items.
-    """
+    """Yields each item only once the one after it has been made, so that a device always has work waiting."""
     for item, _ in itertools.pairwise(itertools.chain(items, [None])):
         yield cast(T, item)
 
@@ -27,11 +20,7 @@ def one_behind(items: Iterable[T]) -> Iterator[T]:
 def offsets(counts: Int[np.ndarray, " runs"]) -> Int[np.ndarray, " runs+1"]:
     """Finds the bounds of runs that lie end to end in a flat array.
 
-    Args:
-        counts: The length of each run, [runs].
-
-    Returns:
-        Where each run starts, followed by the total, [runs + 1]. Run `i` is `flat[first[i]:first[i + 1]]`.
+    Returns where each run starts, followed by the total, [runs + 1]. Run `i` is `flat[first[i]:first[i + 1]]`.
 
     Examples:
         >>> offsets(np.array([2, 0, 3]))
@@ -45,12 +34,8 @@ def spans(
 ) -> tuple[Int[np.ndarray, " total"], Int[np.ndarray, " total"]]:
     """Lists every index of every `range(start, stop)`, without a Python loop.
 
-    Args:
-        starts: The first index of each range, [runs].
-        stops: One past the last index of each range, [runs]. A range may be empty.
-
-    Returns:
-        For each index, the number of its range and the index itself, each [total], range by range.
+    `stops` is one past the last index of each range, [runs]. A range may be empty. Returns for each index, the number
+    of its range and the index itself, each [total], range by range.
 
     Examples:
         >>> spans(np.array([10, 4, 7]), np.array([12, 4, 10]))
@@ -66,13 +51,6 @@ def spans(
 def round_up(value: float, multiple: int) -> int:
     """Rounds a size up to a multiple, and never down to nothing.
 
-    Args:
-        value: The size that is needed.
-        multiple: The step between the sizes that are allowed.
-
-    Returns:
-        The smallest positive multiple that is at least `value`.
-
     Examples:
         >>> round_up(130, 128), round_up(128, 128), round_up(0, 128)
         (256, 128, 128)
@@ -84,12 +62,7 @@ def round_up(value: float, multiple: int) -> int:
 def hash_ids(ids: Iterable[str], salt: str = "") -> UInt64[np.ndarray, " ids"]:
     """Hashes ids in a way that is the same on every machine and in every release.
 
-    Args:
-        ids: The ids. Each one's hash does not depend on the others.
-        salt: Text that is hashed with each id, so that different uses get unrelated hashes.
-
-    Returns:
-        The hashes, [ids], as a read-only array.
+    Each id's hash does not depend on the others.
 
     Examples:
         >>> hash_ids(["a", "b"])[1:] == hash_ids(["b"])
@@ -105,13 +78,6 @@ def hash_ids(ids: Iterable[str], salt: str = "") -> UInt64[np.ndarray, " ids"]:
 def pair_keys(major: Int[np.ndarray, "*shape"], minor: Int[np.ndarray, "*shape"]) -> Int[np.ndarray, "*shape"]:
     """Joins two numbers into one key, so that pairs can be sorted, searched and told apart as single values.
 
-    Args:
-        major: Numbers from 0 to 2**31 - 1, which the keys sort by first.
-        minor: Numbers from 0 to 2**32 - 1, of the same shape, which break ties.
-
-    Returns:
-        One 64-bit key for each pair.
-
     Examples:
         >>> keys = pair_keys(np.array([1, 0]), np.array([2, 7]))
         >>> split_pair_keys(np.sort(keys))
@@ -123,11 +89,7 @@ def pair_keys(major: Int[np.ndarray, "*shape"], minor: Int[np.ndarray, "*shape"]
 def split_pair_keys(keys: Int[np.ndarray, "*shape"]) -> tuple[Int[np.ndarray, "*shape"], Int[np.ndarray, "*shape"]]:
     """Undoes `pair_keys`.
 
-    Args:
-        keys: What `pair_keys` gave.
-
-    Returns:
-        The major numbers and the minor numbers, each of the keys' shape.
+    Returns the major numbers and the minor numbers, each of the keys' shape.
     """
     return keys >> 32, keys & 0xFFFFFFFF
 
@@ -136,13 +98,6 @@ def time_keys(owner: Int[np.ndarray, " rows"], time: Float[np.ndarray, " rows"])
     """Joins a patient's or a visit's number and a time into one key, which sorts by the number and then the time.
 
     The key is a complex number, because NumPy orders those by their real part and then their imaginary part.
-
-    Args:
-        owner: Whose each time is, [rows].
-        time: Finite times, [rows].
-
-    Returns:
-        The keys, [rows].
 
     Examples:
         >>> keys = time_keys(np.array([0, 0, 1]), np.array([5.0, 9.0, 2.0]))
@@ -155,10 +110,6 @@ def time_keys(owner: Int[np.ndarray, " rows"], time: Float[np.ndarray, " rows"])
 def split_time_keys(keys: Complex[np.ndarray, " rows"]) -> tuple[Int[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
     """Undoes `time_keys`.
 
-    Args:
-        keys: What `time_keys` gave, [rows].
-
-    Returns:
-        The owners and the times, each [rows].
+    Returns the owners and the times, each [rows].
     """
     return keys.real.astype(np.int64), keys.imag

@@ -20,12 +20,7 @@ class ReadError(TrainingError, OSError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal stopped training, after a checkpoint was saved.
-
-    Args:
-        message: What to tell the user.
-        signal: The number of the signal, which is kept as an attribute.
-    """
+    """A signal stopped training, after a checkpoint was saved."""
 
     def __init__(self, message: str, signal: int) -> None:
         super().__init__(message)
@@ -37,24 +32,14 @@ class DataWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Issues a `DataWarning`, which points at the caller of the function that warns.
-
-    Args:
-        message: What was left out, cut short or replaced.
-    """
+    """Issues a `DataWarning`, which points at the caller of the function that warns."""
     warnings.warn(message, DataWarning, stacklevel=3)
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
     """Words the error for a name that is not among the known ones.
 
-    Args:
-        what: The kind of thing that was named.
-        name: The name that was given.
-        known: The names that are valid.
-
-    Returns:
-        The error, to be raised. It suggests the nearest valid name, or lists them if none is near.
+    Returns the error, to be raised. It suggests the nearest valid name, or lists them if none is near.
 
     Examples:
         >>> print(unknown("view", "labs", ["dem", "lab", "notes"]))

@@ -24,23 +24,14 @@ _LEDGER = pydantic.TypeAdapter(dict[str, list[str]])
 
 
 def in_bucket(path: PathLike) -> bool:
-    """Tells an address such as `gs://bucket/runs` from a local path.
-
-    Args:
-        path: Either kind of path.
-
-    Returns:
-        Whether it is an address.
-    """
+    """Tells an address such as `gs://bucket/runs` from a local path."""
     return "://" in str(path)
 
 
 def write_atomically(path: epath.Path, content: str | bytes) -> None:
     """Writes a file so that a reader, or a kill, finds either the old content or the whole of the new.
 
-    Args:
-        path: The file. Its folder is made if it is missing.
-        content: Text, which is written as UTF-8, or bytes.
+    The file's folder is made if it is missing.
     """
     with writing_atomically(path) as file:
         file.write(content.encode() if isinstance(content, str) else content)
@@ -50,12 +41,8 @@ def write_atomically(path: epath.Path, content: str | bytes) -> None:
 def writing_atomically(path: epath.Path, scratch: epath.Path | None = None) -> Iterator[IO[bytes]]:
     """Does what `write_atomically` does, for content that comes bit by bit.
 
-    Args:
-        path: The file. Its folder is made if it is missing.
-        scratch: A folder on the same disk that holds the file until it is whole, in place of its own.
-
-    Yields:
-        An open file. A local one takes the place of `path` if the block ends without an error.
+    The file's folder is made if it is missing. Yields an open file. A local one takes the place of `path` if the block
+    ends without an error.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     if in_bucket(path):  # A bucket's objects appear whole.
@@ -72,14 +59,7 @@ def writing_atomically(path: epath.Path, scratch: epath.Path | None = None) -> I
 
 
 def files_under(path: Path) -> Iterator[Path]:
-    """Walks a folder and its subfolders, through links.
-
-    Args:
-        path: A folder, or a single file.
-
-    Yields:
-        Each file.
-    """
+    """Walks a folder and its subfolders, through links."""
     if path.is_file():
         yield path
     for folder, _, names in os.walk(path, followlinks=True):
@@ -87,14 +67,7 @@ def files_under(path: Path) -> Iterator[Path]:
 
 
 def check_writable(folder: PathLike) -> None:
-    """Checks that files can be made in a folder. It leaves nothing behind.
-
-    Args:
-        folder: The folder, which need not exist yet.
-
-    Raises:
-        InputError: The folder, or the nearest one above it that exists, is read-only or is a file.
-    """
+    """Checks that files can be made in a folder. It leaves nothing behind."""
     if in_bucket(folder):
         return
     wanted = Path(folder).absolute()
@@ -108,14 +81,8 @@ def check_writable(folder: PathLike) -> None:
 def check_output_file(path: PathLike, inputs: Iterable[PathLike], is_earlier_output: Callable[[Path], bool]) -> None:
     """Checks that a command may write the one file that it was told to.
 
-    Args:
-        path: The output file.
-        inputs: The files and folders that the command reads.
-        is_earlier_output: Says whether a file is of the kind that the command writes. Only such a file, or an
-            empty one, may be replaced inside an input folder.
-
-    Raises:
-        InputError: The file is an input under any name, is a folder, or cannot be written.
+    `is_earlier_output` says whether a file is of the kind that the command writes. Only such a file, or an empty one,
+    may be replaced inside an input folder.
     """
     if in_bucket(path):
         return
@@ -141,9 +108,6 @@ class OutputFolder:
 
     A ledger in the folder holds a digest of each file written here. A file is the program's own only while it
     has such a digest, so one that the user has edited is theirs.
-
-    Args:
-        path: The folder, which need not exist yet.
     """
 
     def __init__(self, path: epath.Path) -> None:
@@ -166,14 +130,7 @@ class OutputFolder:
         return name in ledger and file.exists() and not file.is_dir() and _digest(file.read_bytes()) in ledger[name]
 
     def check(self, names: Iterable[str]) -> None:
-        """Checks that some files can be written without harm.
-
-        Args:
-            names: Their paths, relative to the folder.
-
-        Raises:
-            InputError: One of them exists and is not the program's own, or its folder cannot be written.
-        """
+        """Checks that some files can be written without harm."""
         check_writable(self.path)
         ledger = self._ledger()
         for name in names:
@@ -186,15 +143,7 @@ class OutputFolder:
                 )
 
     def write(self, name: str, content: str | bytes) -> None:
-        """Writes one file, and lists it in the ledger.
-
-        Args:
-            name: Its path, relative to the folder.
-            content: Text, which is written as UTF-8, or bytes.
-
-        Raises:
-            InputError: As `check` does.
-        """
+        """Writes one file, and lists it in the ledger."""
         self.check([name])
         data = content.encode() if isinstance(content, str) else content
         ledger = self._ledger()
@@ -204,12 +153,7 @@ class OutputFolder:
         self._store(self._ledger() | {name: [_digest(data)]})
 
     def remove_others(self, subfolder: str, kept: Iterable[str]) -> None:
-        """Deletes the program's own files that lie directly in a subfolder.
-
-        Args:
-            subfolder: Its path, relative to the folder.
-            kept: The files to spare, by their paths relative to the folder.
-        """
+        """Deletes the program's own files that lie directly in a subfolder."""
         ledger = self._ledger()
         for name in ledger.keys() - set(kept):
             if os.path.dirname(name) == subfolder and self._is_own(name, ledger):

@@ -12,22 +12,14 @@ class Reporter:
     """Receives progress, and shows nothing. The command line's subclasses draw bars or write lines."""
 
     def say(self, message: str) -> None:
-        """Reports what the program is doing.
-
-        Args:
-            message: A sentence for the user.
-        """
+        """Reports what the program is doing."""
 
     @contextlib.contextmanager
     def task(self, title: str, total: int) -> Iterator[Advance]:
         """Follows a piece of work for as long as the context is open.
 
-        Args:
-            title: The name of the work.
-            total: How much there is, in any unit, such as steps or patients.
-
-        Yields:
-            The function to call after each part. The work done counts what an earlier launch did, if this one resumes.
+        Yields the function to call after each part. The work done counts what an earlier launch did, if this one
+        resumes.
         """
         yield lambda done, status: None
 
@@ -37,20 +29,13 @@ _current = contextvars.ContextVar("reporter", default=_SILENT)
 
 
 def reporter() -> Reporter:
-    """Finds where progress goes.
-
-    Returns:
-        The reporter of the innermost `reporting` context, or a silent one outside any.
-    """
+    """Finds where progress goes."""
     return _current.get()
 
 
 @contextlib.contextmanager
 def reporting(to: Reporter) -> Iterator[None]:
     """Sends progress to a reporter for as long as the context is open.
-
-    Args:
-        to: The reporter.
 
     Examples:
         >>> class Printer(Reporter):

@@ -1,9 +1,38 @@
 """The rules for source code that ruff lacks. `python tests/style.py PATH...` lists what breaks them."""
 
 import ast
+import functools
+import importlib
+import inspect
 import re
 import sys
+import tomllib
 from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+CONTRACTS = ("recipes/protocol.py", "evaluation/kinds/base.py", "evaluation/labels/base.py")
+"""The files whose classes a developer implements. They are described as the public API is."""
+
+
+@functools.cache
+def public_names():
+    """The file and the qualified name of each function, class and method that docs/api.toml lists."""
+    found = set()
+    for package, names in tomllib.loads((ROOT / "docs" / "api.toml").read_text()).items():
+        for name, members in names.items():
+            value = getattr(importlib.import_module(package), name)
+            owners = [(base, member) for member in members for base in value.__mro__ if member in vars(base)]
+            places = [(value, name)] * callable(value) + [
+                (base, f"{base.__name__}.{member}") for base, member in owners
+            ]
+            found |= {(Path(inspect.getfile(sys.modules[owner.__module__])).resolve(), full) for owner, full in places}
+    return found
+
+
+def is_public(path, name):
+    own_name = name.rpartition(".")[2]
+    is_contract = path.as_posix().endswith(CONTRACTS) and not name.startswith("_") and not own_name.startswith("_")
+    return is_contract or (path.resolve(), name) in public_names()
 
 
 def _own_nodes(function):
@@ -44,24 +73,33 @@ def _function_problems(function, docstring):
         yield "needs Raises"
 
 
-def _docstring_problems(scope):
+def _class_problems(node, docstring):
+    constructors = [member for member in node.body if getattr(member, "name", "") == "__init__"]
+    if not docstring:
+        yield "has no docstring"
+    elif constructors and _described(docstring) != _parameters(constructors[0]):
+        yield f"must describe {_parameters(constructors[0])} under Args"
+
+
+def _docstring_problems(scope, is_listed, prefix=""):
     for node in scope.body:
-        if isinstance(node, ast.FunctionDef) and (node.name == "__call__" or not node.name.startswith("_")):
-            yield from ((node, problem) for problem in _function_problems(node, ast.get_docstring(node)))
-        elif isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
-            docstring = ast.get_docstring(node)
-            constructors = [member for member in node.body if getattr(member, "name", "") == "__init__"]
-            if not docstring:
-                yield node, "has no docstring"
-            elif constructors and _described(docstring) != _parameters(constructors[0]):
-                yield node, f"must describe {_parameters(constructors[0])} under Args"
-            yield from _docstring_problems(node)
+        if not isinstance(node, ast.FunctionDef | ast.ClassDef):
+            continue
+        docstring = ast.get_docstring(node)
+        if is_listed(prefix + node.name):
+            check = _class_problems if isinstance(node, ast.ClassDef) else _function_problems
+            yield from ((node, problem) for problem in check(node, docstring))
+        elif re.search(r"^(Args|Returns|Yields|Raises):$", docstring or "", re.MULTILINE):
+            yield node, "is not public, and needs only a sentence"
+        if isinstance(node, ast.ClassDef):
+            yield from _docstring_problems(node, is_listed, f"{node.name}.")
 
 
-def problems(path):
-    """Lists missing or outdated docstrings, and statements that assign several values at once."""
+def problems(path, is_public=is_public):
+    """Lists missing, outdated or needless docstrings, and statements that assign several values at once."""
     module = ast.parse(path.read_text())
-    found = [f"{path}:{node.lineno}: {node.name} {problem}" for node, problem in _docstring_problems(module)]
+    of_docstrings = _docstring_problems(module, functools.partial(is_public, path))
+    found = [f"{path}:{node.lineno}: {node.name} {problem}" for node, problem in of_docstrings]
     if not ast.get_docstring(module):
         found.append(f"{path}:1: the module has no docstring")
     for node in ast.walk(module):

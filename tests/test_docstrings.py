@@ -29,9 +29,13 @@ def test_the_style_rules_notice_what_is_missing(tmp_path):
         '"""A module."""\ndef f(x) -> int:\n    """Does it."""\n    a, b = 1, 2\n    raise ValueError\nclass C: ...\n'
     )
     (tmp_path / "bad.py").write_text(source)
-    found = " ".join(style.problems(tmp_path / "bad.py"))
+    found = " ".join(style.problems(tmp_path / "bad.py", is_public=lambda path, name: True))
     for complaint in ("describe ['x']", "needs Returns", "needs Raises", "C has no docstring", "its own assignment"):
         assert complaint in found
+    (tmp_path / "inner.py").write_text(
+        '"""A module."""\ndef f(x):\n    """Does it.\n\n    Args:\n        x: It.\n    """\n'
+    )
+    assert "needs only a sentence" in style.problems(tmp_path / "inner.py")[0]
 
 
 def example_modules():

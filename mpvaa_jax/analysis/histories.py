@@ -16,62 +16,26 @@ from mpvaa_jax.records.moments import MomentTable, patients_of_moments
 
 
 def is_whole(at: Any) -> bool:
-    """Says whether `at` asks for each patient's whole history.
-
-    Args:
-        at: What the user gave.
-
-    Returns:
-        Whether it is "patients" or None.
-    """
+    """Says whether `at` asks for each patient's whole history."""
     return at is None or (isinstance(at, str) and at == "patients")
 
 
 def is_time(at: Any) -> bool:
-    """Tells a single time from a word or a table.
-
-    Args:
-        at: What the user gave.
-
-    Returns:
-        Whether it is a date, a number, or text that starts with a digit and is not a file's name.
-    """
+    """Tells a single time from a word or a table."""
     if isinstance(at, str):
         return at[:1].isdigit() and not os.path.exists(at)
     return isinstance(at, datetime.date | np.datetime64 | numbers.Real)
 
 
 def at_for(patient_ids: Any, at: Any) -> Any:
-    """Turns a single time into a table that gives it to some patients.
-
-    Args:
-        patient_ids: The patients.
-        at: What the user gave.
-
-    Returns:
-        What `Model.embed` takes as `at`.
-    """
+    """Turns a single time into a table that gives it to some patients."""
     if is_time(at):
         return pd.DataFrame({"patient_id": list(patient_ids), "time": at})
     return "patients" if at is None else at
 
 
 def one_history(model: Model, cohort: Cohort, patient: str, at: Any) -> Batches:
-    """Packs one history of one patient.
-
-    Args:
-        model: The model.
-        cohort: Records that hold the patient.
-        patient: The patient's id.
-        at: "patients", a time, or a table that has one row for the patient.
-
-    Returns:
-        Batches of that history alone.
-
-    Raises:
-        InputError: The cohort lacks the patient, the table has no row for them or several, or the model can read
-            nothing by then.
-    """
+    """Packs one history of one patient."""
     alone = cohort.select([patient])
     if is_whole(at):
         return model.batches(alone)

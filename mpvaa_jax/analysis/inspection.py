@@ -106,22 +106,17 @@ def _commonest(cohort: Cohort, codes: pd.DataFrame, counts_by_kind: dict[str, pd
 def describe(cohort: Cohort, config: ViewsConfig) -> dict[str, Any]:
     """Summarises a cohort, so that mistakes in reading it show before any training.
 
-    Args:
-        cohort: The records.
-        config: Says how long a history may be, and how codes are looked for in notes.
+    Returns what `mpvaa inspect --json` prints. Its sizes count all that the timeline network is given. It also has:
 
-    Returns:
-        What `mpvaa inspect --json` prints. Its sizes count all that the timeline network is given. It also has:
-
-        - `lengths`: quantiles of the visits of a patient, and of the codes of a visit and of a patient.
-        - `coverage`: the shares of patients and visits that have labs, notes and demographics, and of codes that
-          have a name or a mention in their visit's notes.
-        - `commonest`: the commonest codes of each kind.
-        - `notable`: counts of records that are kept, but that a user may not expect.
-        - `rows` and `dropped`: how many rows each table had, and how many were left out for each reason.
-        - `timeline_only`: how many rows the timeline network reads and `paper` and `sketch` do not, for each reason.
-        - `unread`: the files that look like tables and were not read.
-        - `doubts`: the warnings of the reading, each with the setting that settles it.
+    - `lengths`: quantiles of the visits of a patient, and of the codes of a visit and of a patient.
+    - `coverage`: the shares of patients and visits that have labs, notes and demographics, and of codes that
+      have a name or a mention in their visit's notes.
+    - `commonest`: the commonest codes of each kind.
+    - `notable`: counts of records that are kept, but that a user may not expect.
+    - `rows` and `dropped`: how many rows each table had, and how many were left out for each reason.
+    - `timeline_only`: how many rows the timeline network reads and `paper` and `sketch` do not, for each reason.
+    - `unread`: the files that look like tables and were not read.
+    - `doubts`: the warnings of the reading, each with the setting that settles it.
 
     Examples:
         >>> summary = describe(mpvaa.read("data/records"), ViewsConfig())

@@ -25,26 +25,14 @@ _AREAS = (6, 260)
 
 
 def colours_of(contributions: pd.Series) -> np.ndarray:
-    """Colours contributions by their sign.
-
-    Args:
-        contributions: The contributions.
-
-    Returns:
-        Blue for each that raises the score, and red for the others.
-    """
+    """Colours contributions by their sign."""
     return np.where(contributions >= 0, _RAISING_COLOUR, _LOWERING_COLOUR)
 
 
 def lanes_of(events: pd.DataFrame, cohort: Cohort) -> list[tuple[str, pd.DataFrame]]:
     """Picks the keys whose events add most either way, and gathers all others in a last lane.
 
-    Args:
-        events: `Explanation.events`.
-        cohort: The patient's records.
-
-    Returns:
-        Each lane's name and events, the strongest lane first.
+    Returns each lane's name and events, the strongest lane first.
     """
     strongest = events.groupby("code").contribution.sum().abs().nlargest(_MOST_LANES).index
     lanes = []
@@ -93,16 +81,7 @@ def _draw_time_axis(panel: Axes, cohort: Cohort, cut: float, first: float) -> fl
 
 
 def draw_lanes(lanes: list[tuple[str, pd.DataFrame]], cohort: Cohort, cut: float) -> Figure:
-    """Draws each lane's events at their times, and beside them what the lane adds in all.
-
-    Args:
-        lanes: What `lanes_of` gave.
-        cohort: The patient's records.
-        cut: The time at which the history ends.
-
-    Returns:
-        The figure.
-    """
+    """Draws each lane's events at their times, and beside them what the lane adds in all."""
     figure = Figure((11, 0.9 + 0.42 * len(lanes)), layout="constrained")
     timeline, totals = figure.subplots(1, 2, sharey=True, width_ratios=(4, 1))
     tables = [rows.assign(position=axis_dates.date2num(rows.time) if cohort.dated else rows.time) for _, rows in lanes]

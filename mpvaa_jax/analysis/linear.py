@@ -20,16 +20,8 @@ _LINEARITY_TOLERANCE = 1e-4
 def predictor_score(predictor: Predictor, vector: Vector, class_name: str | None) -> tuple[Vector, float, str, str]:
     """Picks the score of a predictor that is to be explained.
 
-    Args:
-        predictor: The predictor.
-        vector: The patient's vector, [width].
-        class_name: One of its classes. None stands for its only output, or its likeliest class.
-
-    Returns:
-        The score's weights, [width], its intercept, its name, and the prediction as a sentence.
-
-    Raises:
-        InputError: The predictor has no such class.
+    `class_name` is one of its classes. None stands for its only output, or its likeliest class. Returns the score's
+    weights, [width], its intercept, its name, and the prediction as a sentence.
     """
     kind, weights, bias = predictor.head
     (expected,) = kind.expected(predictor.head.scores(vector[None]))
@@ -48,15 +40,7 @@ def predictor_score(predictor: Predictor, vector: Vector, class_name: str | None
 def weights_and_intercept(probe: Any, width: int) -> tuple[Vector, float]:
     """Reads a weight vector, or a fitted linear estimator or pipeline.
 
-    Args:
-        probe: The weights or the estimator.
-        width: The width of the patient vectors.
-
-    Returns:
-        The weights, [width], and the intercept.
-
-    Raises:
-        InputError: The probe has the wrong shape, or is not linear.
+    Returns the weights, [width], and the intercept.
     """
     predict = getattr(probe, "predict", None)
     score = getattr(probe, "decision_function", predict)

@@ -147,21 +147,7 @@ def write_page(
     events: pd.DataFrame,
     prediction: str,
 ) -> None:
-    """Draws an explanation, and writes it as one HTML file. The keyword arguments are an `Explanation`'s fields.
-
-    Args:
-        path: The file to write.
-        model: The model that is explained.
-        batches: Batches of the explained history alone.
-        subject: What the score is, which is the page's title.
-        score: The number that is explained.
-        baseline: The score of an empty history.
-        codes: Each item's contribution, indexed by its place in the history.
-        visits: Each visit's contribution.
-        views: Each view's contribution.
-        events: Each single event's contribution.
-        prediction: What a predictor says, or nothing.
-    """
+    """Draws an explanation, and writes it as one HTML file. The keyword arguments are an `Explanation`'s fields."""
     cohort = batches.timeline.cohort
     explainer = model.recipe.explainer(batches)
     wording = explainer.wording

@@ -100,16 +100,7 @@ def shapley_values(
 ) -> Float[np.ndarray, " rows"]:
     """Estimates what each event of one history adds to the dot product of its vector with a direction.
 
-    Args:
-        model: The model that embeds the history.
-        history: Batches of that history alone.
-        items: What the model reads of it, which must be something.
-        direction: The weights of the score, [width].
-        orders: How many walks to average over.
-        seed: The seed of their orders.
-
-    Returns:
-        The estimate for each of `items.rows`, [rows]. They add up to the dot product, however few the walks.
+    Returns the estimate for each of `items.rows`, [rows]. They add up to the dot product, however few the walks.
     """
     joins_at, steps = _draw_walks(items, orders, seed)
     partial_histories = _partial_histories(model, history, items, joins_at, steps)

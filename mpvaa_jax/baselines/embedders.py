@@ -32,14 +32,7 @@ class KnownVisits:
     bounds: Int[np.ndarray, " bounds"]
 
     def history_means(self, vectors: Float[np.ndarray, "visits width"]) -> Float[np.ndarray, "cuts width"]:
-        """Averages the visits of each history.
-
-        Args:
-            vectors: A vector for each visit, [visits, width].
-
-        Returns:
-            A vector for each history, [cuts, width].
-        """
+        """Averages the visits of each history."""
         sums = np.add.reduceat(vectors, self.bounds[:-1])
         visit_counts = np.diff(self.bounds)
         return sums / visit_counts[:, None]
@@ -57,12 +50,7 @@ def _known_visits(timeline: Timeline, cuts: Cuts) -> KnownVisits:
 def from_known_visits(study: Study, embed: Callable[[KnownVisits], Float[np.ndarray, "cuts width"]]) -> Embedder:
     """Makes an embedder that works through its cuts a few thousand at a time, which bounds its memory.
 
-    Args:
-        study: The cohort that the cuts will refer to.
-        embed: Gives the vectors of some histories, [cuts, width].
-
-    Returns:
-        The embedder. Each of its cuts must have a code.
+    `embed` gives the vectors of some histories, [cuts, width]. Returns the embedder. Each of its cuts must have a code.
     """
 
     def embed_chunk(cuts: Cuts) -> Float[np.ndarray, "cuts width"]:
@@ -76,13 +64,5 @@ def from_known_visits(study: Study, embed: Callable[[KnownVisits], Float[np.ndar
 
 
 def from_code_vectors(study: Study, vectors: Float[np.ndarray, "codes width"]) -> Embedder:
-    """Makes an embedder for which a visit is the sum of its codes, and a history is the mean of its visits.
-
-    Args:
-        study: The cohort that the cuts will refer to.
-        vectors: A vector for each code of `study.timeline.vocabulary`, [codes, width].
-
-    Returns:
-        The embedder.
-    """
+    """Makes an embedder for which a visit is the sum of its codes, and a history is the mean of its visits."""
     return from_known_visits(study, lambda known: known.history_means(known.codes @ vectors))

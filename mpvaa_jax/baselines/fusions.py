@@ -19,12 +19,7 @@ def view_tables(study: Study, width: int) -> Float[np.ndarray, "codes views widt
 
     The tables are fitted once for each width and seed.
 
-    Args:
-        study: The cohort and its split.
-        width: The width of each view's vectors.
-
-    Returns:
-        The vectors, [codes, views, width]. Each has length 1, so that the views count equally.
+    Returns the vectors, [codes, views, width]. Each has length 1, so that the views count equally.
     """
     seed = study.config.seed
     steps = max(1, study.config.eval.baseline_steps // _BASELINE_STEPS_PER_GRAPH_STEP)
@@ -37,53 +32,25 @@ def view_tables(study: Study, width: int) -> Float[np.ndarray, "codes views widt
 
 
 def concatenate_views(tables: Float[np.ndarray, "codes views width"]) -> Float[np.ndarray, "codes views*width"]:
-    """Puts each code's vectors side by side.
-
-    Args:
-        tables: What `view_tables` gave, [codes, views, width].
-
-    Returns:
-        One row for each code, [codes, views * width].
-    """
+    """Puts each code's vectors side by side."""
     return tables.reshape(len(tables), -1)
 
 
 def concat(study: Study) -> Embedder:
-    """Fits CONCAT, in which a code is its views' vectors side by side. Each view gets an equal share of the width.
-
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        The fitted method.
-    """
+    """Fits CONCAT, in which a code is its views' vectors side by side. Each view gets an equal share of the width."""
     view_width = math.ceil(study.width / len(VIEWS))
     concatenated = concatenate_views(view_tables(study, view_width))
     return from_code_vectors(study, concatenated[:, : study.width])
 
 
 def avg(study: Study) -> Embedder:
-    """Fits AVG, in which a code is the mean of its views' vectors.
-
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        The fitted method.
-    """
+    """Fits AVG, in which a code is the mean of its views' vectors."""
     tables = view_tables(study, study.width)
     return from_code_vectors(study, tables.mean(axis=1))
 
 
 def svd(study: Study) -> Embedder:
-    """Fits SVD, in which a code is the start of its row of U, where U S Vᵀ is the concatenated table.
-
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        The fitted method.
-    """
+    """Fits SVD, in which a code is the start of its row of U, where U S Vᵀ is the concatenated table."""
     concatenated = concatenate_views(view_tables(study, study.width))
     left_vectors = np.linalg.svd(concatenated, full_matrices=False).U
     return from_code_vectors(study, left_vectors[:, : study.width])

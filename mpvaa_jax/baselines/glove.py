@@ -23,15 +23,7 @@ _LEARNING_RATE = 0.01
 def loss(
     weights: Weights, batch: tuple[Int[Array, " pairs"], Int[Array, " pairs"], Float[Array, " pairs"]]
 ) -> Float[Array, ""]:
-    """Scores how well two codes' dot product and biases give the log of how often they share a visit.
-
-    Args:
-        weights: The tables `target` and `context`, [codes, width], and `target_bias` and `context_bias`, [codes].
-        batch: The target codes, the context codes and their counts, each [pairs].
-
-    Returns:
-        The mean squared error, in which rare pairs count less.
-    """
+    """Scores how well two codes' dot product and biases give the log of how often they share a visit."""
     target, context, count = batch
     dot_product = (weights["target"][target] * weights["context"][context]).sum(axis=-1)
     predicted = dot_product + weights["target_bias"][target] + weights["context_bias"][context]
@@ -40,19 +32,7 @@ def loss(
 
 
 def fit_glove(study: Study, occurrences: sparse.csr_array) -> Float[np.ndarray, "columns width"]:
-    """Fits a vector to each column of a matrix, from how often the columns occur together.
-
-    Args:
-        study: Gives the width, the seed and the number of steps.
-        occurrences: How often each training visit has each thing to embed, such as a code, [visits, columns].
-
-    Returns:
-        The sum of each column's target and context vectors, [columns, width].
-
-    Raises:
-        InputError: No two columns occur together.
-        TrainingError: The loss is not finite.
-    """
+    """Fits a vector to each column of a matrix, from how often the columns occur together."""
     counts = (occurrences.T @ occurrences).tocoo()
     pairs = np.flatnonzero(counts.row != counts.col)
     if not len(pairs):
@@ -77,33 +57,11 @@ def fit_glove(study: Study, occurrences: sparse.csr_array) -> Float[np.ndarray, 
 
 
 def glove_vectors(study: Study) -> Float[np.ndarray, "codes width"]:
-    """Gives GloVe's code vectors, which are fitted once for each seed.
-
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        The vectors, [codes, width].
-
-    Raises:
-        InputError: No training visit has two codes.
-        TrainingError: The loss is not finite.
-    """
+    """Gives GloVe's code vectors, which are fitted once for each seed."""
     visits = Visits.of(study)
     return study.once(("glove", study.config.seed), lambda: fit_glove(study, visits.training_codes()))
 
 
 def glove(study: Study) -> Embedder:
-    """Fits GloVe, with a visit as the window.
-
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        The fitted method.
-
-    Raises:
-        InputError: No training visit has two codes.
-        TrainingError: The loss is not finite.
-    """
+    """Fits GloVe, with a visit as the window."""
     return from_code_vectors(study, glove_vectors(study))

@@ -44,16 +44,9 @@ def _prefix_path(key: str) -> list[str]:
 def ancestry(keys: list[str], hierarchy: str) -> Int[np.ndarray, "codes depth"]:
     """Numbers the nodes of the hierarchy, and lists each code's.
 
-    Args:
-        keys: The codes, each as `kind/system/code`.
-        hierarchy: Files of code groups, as `read_groups` takes them, or "" for none. A code that they list gets its
-            groups as ancestors, in place of its prefixes. Every code's last ancestor is its kind.
-
-    Returns:
-        Each code's own node, then its ancestors', then -1 as padding, [codes, depth]. The codes are the first nodes.
-
-    Raises:
-        InputError: The hierarchy cannot be read.
+    `hierarchy` names files of code groups, as `read_groups` takes them, or "" for none. A code that they list gets its
+    groups as ancestors, in place of its prefixes. Every code's last ancestor is its kind. Returns each code's own node,
+    then its ancestors', then -1 as padding, [codes, depth]. The codes are the first nodes.
 
     Examples:
         The first two codes share the prefixes 4 and 42, and their kind.
@@ -78,15 +71,7 @@ def ancestry(keys: list[str], hierarchy: str) -> Int[np.ndarray, "codes depth"]:
 
 
 def code_vectors(weights: Weights, nodes: Int[np.ndarray, "codes depth"]) -> Float[Array, "codes width"]:
-    """Mixes the basic vectors of each code and its ancestors, by attention.
-
-    Args:
-        weights: The `basic` vectors, [nodes, width], and the attention's `child`, `ancestor` and `score` weights.
-        nodes: What `ancestry` gave, [codes, depth].
-
-    Returns:
-        The codes' vectors, [codes, width].
-    """
+    """Mixes the basic vectors of each code and its ancestors, by attention."""
     basic = jnp.asarray(weights["basic"])
     as_child = dense(weights["child"], basic)[nodes[:, :1]]
     as_ancestor = dense(weights["ancestor"], basic)[nodes]
@@ -112,18 +97,7 @@ def _initial_weights(study: Study, nodes: Int[np.ndarray, "codes depth"], gru: n
 
 
 def gram(study: Study) -> Embedder:
-    """Fits GRAM. The GRU serves only to train the code vectors, from which histories are embedded.
-
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        The fitted method.
-
-    Raises:
-        InputError: The hierarchy cannot be read, or no training or no validation visit has a next visit.
-        TrainingError: The loss is not finite.
-    """
+    """Fits GRAM. The GRU serves only to train the code vectors, from which histories are embedded."""
     visits = Visits.of(study)
     nodes = ancestry(study.timeline.vocabulary.codes, study.config.eval.hierarchy)
     gru = nn.RNN(nn.GRUCell(study.width, recurrent_kernel_init=RECURRENT_INIT))

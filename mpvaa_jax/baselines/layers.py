@@ -19,16 +19,7 @@ _NORM_EPSILON = 1e-12
 
 
 def dense_weights(rng: np.random.Generator, inputs: int, outputs: int) -> Weights:
-    """Draws the initial weights of a dense layer.
-
-    Args:
-        rng: The source of the draws.
-        inputs: The width of the layer's input.
-        outputs: The width of its output.
-
-    Returns:
-        The kernel `w`, [inputs, outputs], whose variance is 1 / inputs, and the bias `b`, [outputs], which is zero.
-    """
+    """Draws the initial weights of a dense layer."""
     return {
         "w": rng.standard_normal((inputs, outputs), np.float32) * inputs**-0.5,
         "b": np.zeros(outputs, np.float32),
@@ -36,15 +27,7 @@ def dense_weights(rng: np.random.Generator, inputs: int, outputs: int) -> Weight
 
 
 def dense(weights: Weights, inputs: Float[Any, "*batch inputs"]) -> Float[Any, "*batch outputs"]:
-    """Applies a dense layer.
-
-    Args:
-        weights: The layer's weights, laid out as `dense_weights` gives them.
-        inputs: A JAX array, a NumPy array or a sparse matrix, [*batch, inputs].
-
-    Returns:
-        The layer's output, [*batch, outputs].
-    """
+    """Applies a dense layer."""
     return inputs @ weights["w"] + weights["b"]
 
 
@@ -62,55 +45,23 @@ def recurrent_weights(network: nn.Module, seed: int, *inputs: Any) -> Any:
 
     NumPy makes them orthogonal, because on a CPU two of JAX's batched QR factorisations at once can deadlock its
     threads.
-
-    Args:
-        network: A network whose cells were made with `recurrent_kernel_init=RECURRENT_INIT`.
-        seed: The seed of the draws.
-        *inputs: Arguments for the network, of which only the shapes matter.
-
-    Returns:
-        The network's variables, as NumPy arrays.
     """
     variables = jax.jit(network.init)(jax.random.key(seed), *inputs)
     return traverse_util.path_aware_map(_orthogonal_if_recurrent, jax.device_get(variables))
 
 
 def small_uniform_vectors(rng: np.random.Generator, count: int, width: int) -> Float[np.ndarray, "count width"]:
-    """Draws the vectors that GloVe and word2vec start from.
-
-    Args:
-        rng: The source of the draws.
-        count: How many vectors to draw.
-        width: Their width.
-
-    Returns:
-        Entries that are uniform within ±0.5 / √width, [count, width].
-    """
+    """Draws the vectors that GloVe and word2vec start from."""
     return (rng.random((count, width), np.float32) - 0.5) / width**0.5
 
 
 def unit_rows(vectors: Float[Any, "*batch width"]) -> Float[Any, "*batch width"]:
-    """Scales vectors to length 1. A zero vector stays zero.
-
-    Args:
-        vectors: A JAX or NumPy array, [*batch, width].
-
-    Returns:
-        An array of the same kind, [*batch, width].
-    """
+    """Scales vectors to length 1. A zero vector stays zero."""
     squared_lengths = (vectors * vectors).sum(axis=-1, keepdims=True)
     return vectors / (squared_lengths + _NORM_EPSILON) ** 0.5
 
 
 def next_visit_loss(logits: Float[Array, "visits codes"], next_codes: Float[Array, "visits codes"]) -> Float[Array, ""]:
-    """Scores a forecast against a target that is spread evenly over the next visit's codes.
-
-    Args:
-        logits: The forecast, [visits, codes].
-        next_codes: The next visits as multi-hot rows, each with at least one code, [visits, codes].
-
-    Returns:
-        The mean cross-entropy.
-    """
+    """Scores a forecast against a target that is spread evenly over the next visit's codes."""
     targets = next_codes / next_codes.sum(-1, keepdims=True)
     return optax.softmax_cross_entropy(logits, targets).mean()

@@ -98,18 +98,7 @@ def _whole_batches(rows: Int[np.ndarray, "cuts visits"]) -> Int[np.ndarray, "bat
 
 
 def lstm_ae(study: Study) -> Embedder:
-    """Fits LSTM-AE, the only baseline whose vectors depend on the order of the visits.
-
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        The fitted method.
-
-    Raises:
-        InputError: No training visit, or no validation visit, has a code.
-        TrainingError: The loss is not finite.
-    """
+    """Fits LSTM-AE, the only baseline whose vectors depend on the order of the visits."""
     visits = Visits.of(study)
     code_vectors = concatenate_views(view_tables(study, study.width))
 

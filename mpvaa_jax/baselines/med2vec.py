@@ -26,16 +26,7 @@ _EPSILON_NEAR_ONE = 1e-6
 def visit_vectors(
     weights: Weights, codes: Float[Any, "visits codes"], demographics: Float[Any, "visits features"]
 ) -> Float[Array, "visits width"]:
-    """Encodes visits with two layers, of which the second also reads the demographics.
-
-    Args:
-        weights: The dense layers `codes` and `visit`.
-        codes: The visits' multi-hot codes, dense or sparse, [visits, codes].
-        demographics: Their multi-hot demographics, [visits, features].
-
-    Returns:
-        Vectors with no negative entry, [visits, width].
-    """
+    """Encodes visits with two layers, of which the second also reads the demographics."""
     hidden = jax.nn.relu(dense(weights["codes"], codes))
     with_demographics = jnp.concatenate([hidden, demographics], axis=-1)
     return jax.nn.relu(dense(weights["visit"], with_demographics))
@@ -47,17 +38,7 @@ def visit_loss(
     demographics: Float[Array, "visits features"],
     neighbours: Float[Array, "visits 2 codes"],
 ) -> Float[Array, ""]:
-    """Scores a visit's softmax over the codes by its binary cross-entropy with each neighbour, as Choi et al. do.
-
-    Args:
-        weights: The dense layers `codes`, `visit` and `out`.
-        codes: The visits' multi-hot codes, [visits, codes].
-        demographics: Their multi-hot demographics, [visits, features].
-        neighbours: The multi-hot codes of the previous and the next visit, or zeros for none, [visits, 2, codes].
-
-    Returns:
-        The mean over the neighbours that exist.
-    """
+    """Scores a visit's softmax over the codes by its binary cross-entropy with each neighbour, as Choi et al. do."""
     logits = dense(weights["out"], visit_vectors(weights, codes, demographics))
     probabilities = jax.nn.softmax(logits)[:, None]
     present_terms = neighbours * jnp.log(probabilities + _EPSILON_NEAR_ZERO)
@@ -68,31 +49,14 @@ def visit_loss(
 
 
 def code_loss(weights: Weights, target: Int[Array, " pairs"], context: Int[Array, " pairs"]) -> Float[Array, ""]:
-    """Scores skip-gram on the non-negative part of the first layer's weights.
-
-    Args:
-        weights: Holds the dense layer `codes`, whose kernel has a row for each code.
-        target: Some codes, [pairs].
-        context: For each, another code of its visit, [pairs].
-
-    Returns:
-        The mean cross-entropy of the context code, under a softmax over all codes.
-    """
+    """Scores skip-gram on the non-negative part of the first layer's weights."""
     vectors = jax.nn.relu(weights["codes"]["w"])
     logits = vectors[target] @ vectors.T
     return optax.softmax_cross_entropy_with_integer_labels(logits, context).mean()
 
 
 def loss(weights: Weights, batch: tuple[Array, ...]) -> Float[Array, ""]:
-    """Adds the visit loss and the code loss.
-
-    Args:
-        weights: The dense layers `codes`, `visit` and `out`.
-        batch: The three arrays of `visit_loss`, and then the two of `code_loss`.
-
-    Returns:
-        The sum.
-    """
+    """Adds the visit loss and the code loss."""
     codes, demographics, neighbours, target, context = batch
     return visit_loss(weights, codes, demographics, neighbours) + code_loss(weights, target, context)
 
@@ -107,18 +71,7 @@ def _demographics_on_admission(study: Study) -> sparse.csr_array:
 
 
 def med2vec(study: Study) -> Embedder:
-    """Fits Med2Vec. A history is the mean of its visits' vectors.
-
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        The fitted method.
-
-    Raises:
-        InputError: Among the training or the validation visits, none has a next visit, or none has two codes.
-        TrainingError: The loss is not finite.
-    """
+    """Fits Med2Vec. A history is the mean of its visits' vectors."""
     visits = Visits.of(study)
     demographics = _demographics_on_admission(study)
 

@@ -35,16 +35,7 @@ def _encode_views(weights: Weights, tables: Tables) -> list[Float[Array, "codes 
 
 
 def meta_embedding(kind: Kind, weights: Weights, tables: Tables) -> Float[Array, "codes meta"]:
-    """Joins each code's views into one vector.
-
-    Args:
-        kind: Which autoencoder it is.
-        weights: Its `encoders`, a dense layer for each view.
-        tables: The codes' vectors in each view, [codes, views, width].
-
-    Returns:
-        The meta-embeddings, scaled to length 1, [codes, meta].
-    """
+    """Joins each code's views into one vector."""
     encodings = _encode_views(weights, tables)
     if kind == "aaeme":
         return unit_rows(sum(encodings))
@@ -52,16 +43,7 @@ def meta_embedding(kind: Kind, weights: Weights, tables: Tables) -> Float[Array,
 
 
 def loss(kind: Kind, weights: Weights, tables: Tables) -> Float[Array, ""]:
-    """Scores how well the decoders rebuild the views. DAEME also pulls the views' encodings together.
-
-    Args:
-        kind: Which autoencoder it is.
-        weights: Its `encoders` and `decoders`, each a list with a dense layer for each view.
-        tables: The codes' vectors in each view, [codes, views, width].
-
-    Returns:
-        The sum of the squared errors, averaged over the codes.
-    """
+    """Scores how well the decoders rebuild the views. DAEME also pulls the views' encodings together."""
     if kind == "daeme":
         decoder_inputs = _encode_views(weights, tables)
     else:
@@ -101,45 +83,15 @@ def _fit_autoencoder(kind: Kind, study: Study) -> Embedder:
 
 
 def daeme(study: Study) -> Embedder:
-    """Fits the decoupled autoencoded meta-embedding.
-
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        The fitted method.
-
-    Raises:
-        TrainingError: The loss is not finite.
-    """
+    """Fits the decoupled autoencoded meta-embedding."""
     return _fit_autoencoder("daeme", study)
 
 
 def caeme(study: Study) -> Embedder:
-    """Fits the concatenated autoencoded meta-embedding.
-
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        The fitted method.
-
-    Raises:
-        TrainingError: The loss is not finite.
-    """
+    """Fits the concatenated autoencoded meta-embedding."""
     return _fit_autoencoder("caeme", study)
 
 
 def aaeme(study: Study) -> Embedder:
-    """Fits the averaged autoencoded meta-embedding.
-
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        The fitted method.
-
-    Raises:
-        TrainingError: The loss is not finite.
-    """
+    """Fits the averaged autoencoded meta-embedding."""
     return _fit_autoencoder("aaeme", study)

@@ -74,13 +74,8 @@ class Study:
     def once(self, key: Any, make: Callable[[], _Value]) -> _Value:
         """Computes a value the first time that it is asked for, and keeps it in `shared`.
 
-        Args:
-            key: Names the value. Studies with different seeds may have the same `shared`, so the key of a value
-                that depends on the seed must hold the seed.
-            make: Computes the value.
-
-        Returns:
-            The value that is kept under `key`.
+        `key` names the value. Studies with different seeds may have the same `shared`, so the key of a value that
+        depends on the seed must hold the seed. `make` computes the value.
         """
         if key not in self.shared:
             self.shared[key] = make()

@@ -33,13 +33,6 @@ _MOST_PAIRS = 32_768
 def pairs_per_step(examples: int, fewest: int) -> int:
     """Sizes a batch of code pairs, so that a large cohort's examples are gone over as often as a small one's.
 
-    Args:
-        examples: How many examples there are to train on.
-        fewest: The smallest batch that is worth a step.
-
-    Returns:
-        A hundredth of the examples, but at least `fewest` and at most 32,768.
-
     Examples:
         >>> [pairs_per_step(examples, fewest=512) for examples in (10**3, 10**6, 10**9)]
         [512, 10000, 32768]
@@ -54,22 +47,7 @@ def _validation_loss(loss: Loss, weights: Weights, sample: Sample) -> float:
 
 
 def fit(study: Study, loss: Loss, weights: Weights, sample: Sample, learning_rate: float = 0.003) -> Weights:
-    """Trains some weights for `eval.baseline_steps` steps.
-
-    Args:
-        study: Gives the number of steps and the seed.
-        loss: What to minimise.
-        weights: The weights to start from.
-        sample: Draws the training and the validation batches.
-        learning_rate: Adam's rate at the first step.
-
-    Returns:
-        The weights that had the lowest validation loss, as NumPy arrays.
-
-    Raises:
-        InputError: `sample` has nothing to draw from.
-        TrainingError: The lowest validation loss is not finite.
-    """
+    """Trains some weights for `eval.baseline_steps` steps."""
     steps = study.config.eval.baseline_steps
     validate_every = max(1, steps // _VALIDATIONS)
     rng = np.random.default_rng(study.config.seed)

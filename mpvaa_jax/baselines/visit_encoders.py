@@ -19,16 +19,7 @@ from mpvaa_jax.baselines.visits import Visits
 
 
 def encode(weights: Weights, codes: Float[Any, "visits codes"], activations: int) -> Float[Any, "visits width"]:
-    """Turns visits into vectors.
-
-    Args:
-        weights: The table `codes`, [codes, width], and the dense layer `second`, which only NL-MLP uses.
-        codes: The visits' multi-hot codes, dense or sparse, [visits, codes].
-        activations: How many ReLUs the encoder has: 0 for LIN, 1 for NL-One and 2 for NL-MLP.
-
-    Returns:
-        The vectors, [visits, width].
-    """
+    """Turns visits into vectors."""
     vectors = codes @ weights["codes"]
     if activations >= 1:
         vectors = jax.nn.relu(vectors)
@@ -75,48 +66,15 @@ def _fit_encoder(study: Study, activations: int) -> Embedder:
 
 
 def lin(study: Study) -> Embedder:
-    """Fits LIN, in which a visit is the sum of its codes' vectors.
-
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        The fitted method.
-
-    Raises:
-        InputError: No training visit has two codes, or no training or no validation visit has a next visit.
-        TrainingError: The loss is not finite.
-    """
+    """Fits LIN, in which a visit is the sum of its codes' vectors."""
     return _fit_encoder(study, activations=0)
 
 
 def nl_one(study: Study) -> Embedder:
-    """Fits NL-One, which passes the sum of a visit's code vectors through a ReLU.
-
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        The fitted method.
-
-    Raises:
-        InputError: No training visit has two codes, or no training or no validation visit has a next visit.
-        TrainingError: The loss is not finite.
-    """
+    """Fits NL-One, which passes the sum of a visit's code vectors through a ReLU."""
     return _fit_encoder(study, activations=1)
 
 
 def nl_mlp(study: Study) -> Embedder:
-    """Fits NL-MLP, which adds a dense layer and a second ReLU to NL-One.
-
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        The fitted method.
-
-    Raises:
-        InputError: No training visit has two codes, or no training or no validation visit has a next visit.
-        TrainingError: The loss is not finite.
-    """
+    """Fits NL-MLP, which adds a dense layer and a second ReLU to NL-One."""
     return _fit_encoder(study, activations=2)

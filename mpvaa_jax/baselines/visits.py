@@ -18,9 +18,6 @@ Requirement = Literal["a code", "a next visit", "two codes"]
 class Visits:
     """Every visit's codes and neighbours. A visit is known by its row in `cohort.visits`, and -1 is no visit.
 
-    Args:
-        study: The cohort and its split.
-
     Attributes:
         codes: A sparse matrix with 1 where a visit has a code, [visits, codes].
         code_count: How many codes the vocabulary has.
@@ -45,41 +42,17 @@ class Visits:
 
     @classmethod
     def of(cls, study: Study) -> "Visits":
-        """Gives a study's visits, which are built once for all its methods.
-
-        Args:
-            study: The cohort and its split.
-
-        Returns:
-            The visits.
-        """
+        """Gives a study's visits, which are built once for all its methods."""
         return study.once("visits", lambda: cls(study))
 
     def training_codes(self) -> sparse.csr_array:
-        """Selects the training patients' visits that have a code.
-
-        Returns:
-            Their rows of `codes`, [training visits, codes].
-        """
+        """Selects the training patients' visits that have a code."""
         return self.codes[self._of_part["train"]]
 
     def draw(
         self, rng: np.random.Generator, part: str, size: int, having: Requirement = "a code"
     ) -> Int[np.ndarray, " size"]:
-        """Draws visits, with replacement.
-
-        Args:
-            rng: The source of the draws.
-            part: Whose visits to draw: "train" or "validation".
-            size: How many to draw.
-            having: What each must have.
-
-        Returns:
-            The visits, [size].
-
-        Raises:
-            InputError: No visit of that part has what is required.
-        """
+        """Draws visits, with replacement."""
         if (part, having) not in self._candidates:
             self._candidates[part, having] = self._find_candidates(part, having)
         candidates = self._candidates[part, having]
@@ -104,16 +77,7 @@ class Visits:
     ) -> tuple[Int[np.ndarray, " size"], Int[np.ndarray, " size"]]:
         """Draws pairs of different codes that share a visit. Its codes have no order, so the whole visit is the window.
 
-        Args:
-            rng: The source of the draws.
-            part: Whose visits to draw from: "train" or "validation".
-            size: How many pairs to draw.
-
-        Returns:
-            The target codes and their context codes, each [size].
-
-        Raises:
-            InputError: No visit of that part has two codes.
+        Returns the target codes and their context codes, each [size].
         """
         rows = self.draw(rng, part, size, having="two codes")
         lengths = self._lengths(rows)
@@ -126,11 +90,7 @@ class Visits:
     def multi_hot(self, rows: Int[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape codes"]:
         """Writes some visits' codes out as dense rows.
 
-        Args:
-            rows: The visits, in any shape.
-
-        Returns:
-            1 where a visit has a code, [*shape, codes]. Visit -1 has none.
+        Returns 1 where a visit has a code, [*shape, codes]. Visit -1 has none.
         """
         dense_rows = self.codes[rows.ravel()].toarray().reshape(*rows.shape, -1)
         dense_rows[rows < 0] = 0
@@ -139,12 +99,7 @@ class Visits:
     def leading_up_to(self, rows: Int[np.ndarray, " batch"], length: int) -> Int[np.ndarray, "batch length"]:
         """Lists the latest visits of the histories that end at some visits.
 
-        Args:
-            rows: Each history's last visit, [batch].
-            length: How many visits to list for each.
-
-        Returns:
-            The visits in order of time, [batch, length]. A shorter history is padded at the front with -1.
+        Returns the visits in order of time, [batch, length]. A shorter history is padded at the front with -1.
         """
         latest_first = [rows]
         for _ in range(length - 1):

@@ -20,15 +20,7 @@ _LEARNING_RATE = 0.01
 def loss(
     weights: Weights, batch: tuple[Int[Array, " pairs"], Int[Array, " pairs"], Int[Array, "pairs negatives"]]
 ) -> Float[Array, ""]:
-    """Scores how well a code tells another code of its visit from codes that were drawn at random.
-
-    Args:
-        weights: The tables `target` and `context`, each [codes, width].
-        batch: The target codes and their context codes, each [pairs], and the random codes, [pairs, negatives].
-
-    Returns:
-        The logistic loss of a pair and its negatives, averaged over the pairs.
-    """
+    """Scores how well a code tells another code of its visit from codes that were drawn at random."""
     target, context, negatives = batch
     target_vectors = weights["target"][target]
     context_logits = (target_vectors * weights["context"][context]).sum(axis=-1)
@@ -37,31 +29,13 @@ def loss(
 
 
 def noise_distribution(counts: Float[np.ndarray, " codes"]) -> Float[np.ndarray, " codes"]:
-    """Says how often each code is drawn as a negative.
-
-    Args:
-        counts: How many training visits have each code, [codes].
-
-    Returns:
-        Probabilities in proportion to the counts to the power 3/4, which favours rare codes, [codes].
-    """
+    """Says how often each code is drawn as a negative."""
     flattened = counts**_NOISE_POWER
     return flattened / flattened.sum()
 
 
 def word2vec(study: Study) -> Embedder:
-    """Fits word2vec. A code's vector is its target vector.
-
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        The fitted method.
-
-    Raises:
-        InputError: No training visit, or no validation visit, has two codes.
-        TrainingError: The loss is not finite.
-    """
+    """Fits word2vec. A code's vector is its target vector."""
     visits = Visits.of(study)
     counts = visits.training_codes().sum(axis=0).astype(float)
     noise = noise_distribution(counts)

@@ -48,12 +48,7 @@ class Cuts:
 def patients_of(cohort: Cohort, cuts: Cuts) -> Int[np.ndarray, " cuts"]:
     """Says whose some histories are.
 
-    Args:
-        cohort: The records.
-        cuts: Where the histories end.
-
-    Returns:
-        Each one's place in `cohort.patient_ids`, or -1 for an id that the cohort lacks, [cuts].
+    Returns each one's place in `cohort.patient_ids`, or -1 for an id that the cohort lacks, [cuts].
     """
     if cuts.patient is not None:
         return cuts.patient
@@ -61,15 +56,7 @@ def patients_of(cohort: Cohort, cuts: Cuts) -> Int[np.ndarray, " cuts"]:
 
 
 def has_code(cohort: Cohort, cuts: Cuts) -> Bool[np.ndarray, " cuts"]:
-    """Says which histories hold a code. Only those can be built and embedded.
-
-    Args:
-        cohort: The records.
-        cuts: Where the histories end.
-
-    Returns:
-        Whether any code of each history's visits was known by its cut's time, [cuts].
-    """
+    """Says which histories hold a code. Only those can be built and embedded."""
     earliest_in_visit = np.full(len(cohort.visits), np.inf)
     np.minimum.at(earliest_in_visit, cohort.codes.visit.to_numpy(), cohort.codes.time.to_numpy())
     earliest_so_far = pd.Series(earliest_in_visit).groupby(cohort.visit_patient).cummin().to_numpy()
@@ -79,11 +66,7 @@ def has_code(cohort: Cohort, cuts: Cuts) -> Bool[np.ndarray, " cuts"]:
 def next_visits(cohort: Cohort) -> Int[np.ndarray, " visits"]:
     """Finds the first visit with a code that starts at or after each visit's end, while the patient lives.
 
-    Args:
-        cohort: The records.
-
-    Returns:
-        The next visit, as a row of `cohort.visits`, or -1, [visits].
+    Returns the next visit, as a row of `cohort.visits`, or -1, [visits].
     """
     return first_visits_after(cohort, cohort.coded)
 
@@ -91,12 +74,7 @@ def next_visits(cohort: Cohort) -> Int[np.ndarray, " visits"]:
 def first_visits_after(cohort: Cohort, eligible: Bool[np.ndarray, " visits"]) -> Int[np.ndarray, " visits"]:
     """Finds each visit's next visit of some kind. One that began before its end, or after a death, is not next.
 
-    Args:
-        cohort: The records.
-        eligible: Which visits are of that kind, [visits].
-
-    Returns:
-        The patient's first such visit that starts at or after each one's end, or -1, [visits].
+    Returns the patient's first such visit that starts at or after each one's end, or -1, [visits].
     """
     patient = cohort.visit_patient
     candidates = np.flatnonzero(eligible & ~cohort.after_death)
@@ -109,15 +87,7 @@ def first_visits_after(cohort: Cohort, eligible: Bool[np.ndarray, " visits"]) ->
 
 
 def with_nested_visits(cohort: Cohort, cuts: Cuts) -> Cuts:
-    """Extends histories to the visits that began before their cut's time, though after their cut's visit did.
-
-    Args:
-        cohort: The records.
-        cuts: Where the histories end.
-
-    Returns:
-        The cuts at the same times, each with its patient's last visit that began before then, if that is a later one.
-    """
+    """Extends histories to the visits that began before their cut's time, though after their cut's visit did."""
     patient = patients_of(cohort, cuts)
     starts = time_keys(cohort.visit_patient, cohort.visits.start.to_numpy())
     last_begun = np.searchsorted(starts, time_keys(patient, cuts.time)) - 1
@@ -125,15 +95,7 @@ def with_nested_visits(cohort: Cohort, cuts: Cuts) -> Cuts:
 
 
 def is_after_death(cohort: Cohort, cuts: Cuts) -> Bool[np.ndarray, " cuts"]:
-    """Says which histories are cut after their patient died, and after the end of the visit that they died in.
-
-    Args:
-        cohort: The records.
-        cuts: Where the histories end.
-
-    Returns:
-        The answers, [cuts].
-    """
+    """Says which histories are cut after their patient died, and after the end of the visit that they died in."""
     last_moment = np.append(cohort.death, np.inf)
     while_alive = ~cohort.after_death
     np.maximum.at(last_moment, cohort.visit_patient[while_alive], cohort.visits.end.to_numpy()[while_alive])
@@ -141,27 +103,13 @@ def is_after_death(cohort: Cohort, cuts: Cuts) -> Bool[np.ndarray, " cuts"]:
 
 
 def at_visits(cohort: Cohort) -> Cuts:
-    """Cuts at the end of each visit that has a code.
-
-    Args:
-        cohort: The records.
-
-    Returns:
-        The cuts, in the order of `cohort.visits`.
-    """
+    """Cuts at the end of each visit that has a code."""
     visit = np.flatnonzero(cohort.coded)
     return Cuts(visit, cohort.visits.end.to_numpy()[visit])
 
 
 def at_patients(cohort: Cohort) -> Cuts:
-    """Cuts at each patient's latest discharge from a visit that has a code.
-
-    Args:
-        cohort: The records.
-
-    Returns:
-        One cut for each patient who has a code, in the order of `cohort.patient_ids`.
-    """
+    """Cuts at each patient's latest discharge from a visit that has a code."""
     cuts = at_visits(cohort)
     first_of_patient = np.flatnonzero(np.diff(cohort.visit_patient[cuts.visit], prepend=-1))
     last_visit = np.maximum.reduceat(cuts.visit, first_of_patient)
@@ -173,15 +121,7 @@ def at_patients(cohort: Cohort) -> Cuts:
 def at_moments(cohort: Cohort, moments: pd.DataFrame) -> Cuts:
     """Cuts at the moments that a table lists.
 
-    Args:
-        cohort: The records.
-        moments: What `read_moments` gives: the column `patient_id`, and either `visit_id` or `time`.
-
-    Returns:
-        One cut for each row. Some may have no visit or no code, which `has_code` tells.
-
-    Raises:
-        InputError: A row gives a visit to a patient whose visit it is not.
+    Returns one cut for each row. Some may have no visit or no code, which `has_code` tells.
     """
     if "visit_id" in moments:
         visit = _listed_visits(cohort, moments)
@@ -214,16 +154,8 @@ def _at_listed_times(cohort: Cohort, moments: pd.DataFrame) -> Cuts:
 def cuts_at(cohort: Cohort, at: TableLike) -> tuple[Cuts, pd.Index]:
     """Finds the histories that a user asks for, and warns about those that have no code.
 
-    Args:
-        cohort: The records.
-        at: "patients", "visits", or a table (a file or a DataFrame) of visits, or of patients and times.
-
-    Returns:
-        The cuts that have a code, and an id for each: `patient_id`, along with `visit_id` or `time` unless
-        `at` is "patients".
-
-    Raises:
-        InputError: `at` is another word, or a table that is unreadable or wrong, or no history has a code.
+    Returns the cuts that have a code, and an id for each: `patient_id`, along with `visit_id` or `time` unless `at` is
+    "patients".
 
     Examples:
         >>> cuts, ids = cuts_at(mpvaa.read("data/records"), "visits")
@@ -246,16 +178,7 @@ def cuts_at(cohort: Cohort, at: TableLike) -> tuple[Cuts, pd.Index]:
 def every_cut_at(timeline: Timeline, at: TableLike) -> tuple[Cuts, pd.Index]:
     """Finds the histories that a user asks for, whether they have a code or not, and warns about unknown ids.
 
-    Args:
-        timeline: The encoded cohort.
-        at: "patients", for each at their last event; "visits", for each at its end or, if it is open, at its last
-            event; or a table (a file or a DataFrame) of visits, or of patients and times.
-
-    Returns:
-        The cuts in the order asked for, and an id for each, as `cuts_at` gives them.
-
-    Raises:
-        InputError: `at` is another word, or a table that is unreadable or wrong, or no id is in the cohort.
+    Returns the cuts in the order asked for, and an id for each, as `cuts_at` gives them.
     """
     cohort = timeline.cohort
     check_word(at)
@@ -270,29 +193,14 @@ def every_cut_at(timeline: Timeline, at: TableLike) -> tuple[Cuts, pd.Index]:
 def known_cuts_at(timeline: Timeline, moments: pd.DataFrame) -> tuple[Cuts, pd.Index]:
     """Does what `every_cut_at` does, for a table that has been read.
 
-    Args:
-        timeline: The encoded cohort.
-        moments: What `read_moments` gives.
-
-    Returns:
-        The cuts in the table's order, and an id for each.
-
-    Raises:
-        InputError: A row gives a visit to a patient whose visit it is not, or no id is in the cohort.
+    Returns the cuts in the table's order, and an id for each.
     """
     name = "visit_id" if "visit_id" in moments else "time"
     return _known(timeline.cohort, every_cut_at_moments(timeline, moments), name, moments[name].array)
 
 
 def check_known(is_known: Bool[np.ndarray, " cuts"]) -> None:
-    """Warns of the requested histories whose ids the cohort lacks.
-
-    Args:
-        is_known: Which it has, [cuts].
-
-    Raises:
-        InputError: It has none.
-    """
+    """Warns of the requested histories whose ids the cohort lacks."""
     if not is_known.any():
         raise InputError(f"None of the {len(is_known):,} requested histories is in the cohort. Check the ids.")
     if not is_known.all():
@@ -316,15 +224,7 @@ def _known(cohort: Cohort, cuts: Cuts, name: str, moment: Any) -> tuple[Cuts, pd
 def every_cut_at_moments(timeline: Timeline, moments: pd.DataFrame) -> Cuts:
     """Cuts at the moments that a table lists. An open visit is cut at its last event.
 
-    Args:
-        timeline: The encoded cohort.
-        moments: What `read_moments` gives: the column `patient_id`, and either `visit_id` or `time`.
-
-    Returns:
-        One cut for each row, whose patient is -1 if the cohort lacks the id.
-
-    Raises:
-        InputError: A row gives a visit to a patient whose visit it is not.
+    Returns one cut for each row, whose patient is -1 if the cohort lacks the id.
     """
     cohort = timeline.cohort
     if "visit_id" in moments:
@@ -370,14 +270,7 @@ def _at_visit_ends(timeline: Timeline, visit: Int[np.ndarray, " cuts"]) -> Cuts:
 
 
 def check_word(at: TableLike) -> None:
-    """Refuses a word that is neither "patients" nor "visits", and is unlikely to be a file's name.
-
-    Args:
-        at: What the user gave.
-
-    Raises:
-        InputError: It is such a word.
-    """
+    """Refuses a word that is neither "patients" nor "visits", and is unlikely to be a file's name."""
     if isinstance(at, str) and at.isalpha() and at not in ("patients", "visits"):
         raise InputError(f"`at` must be patients, visits or a table of times, not {at!r}.")
 

@@ -78,13 +78,7 @@ def incidence(
 ) -> sparse.csr_array:
     """Builds a sparse matrix of zeros and ones.
 
-    Args:
-        rows: The row of each entry that is 1, [entries].
-        columns: Its column, [entries]. An entry that is listed twice is still 1.
-        shape: The matrix's shape.
-
-    Returns:
-        The matrix, in float32.
+    `columns` is its column, [entries]. An entry that is listed twice is still 1.
 
     Examples:
         >>> incidence(np.array([0, 0, 1]), np.array([2, 2, 0]), (2, 3)).toarray().tolist()
@@ -97,11 +91,7 @@ def incidence(
 def binary(matrix: sparse.sparray) -> sparse.csr_array:
     """Sets every stored entry of a sparse matrix to 1.
 
-    Args:
-        matrix: The matrix. One that is already in CSR form is changed in place.
-
-    Returns:
-        The matrix, in CSR form.
+    A matrix that is already in CSR form is changed in place.
     """
     matrix = matrix.tocsr()
     matrix.data[:] = 1
@@ -117,17 +107,6 @@ def build_graphs(
     contexts: Pairs,
 ) -> Graphs:
     """Builds the graph of each of some histories.
-
-    Args:
-        visit_history: Each visit's history, in rising order, [visits].
-        token_visit: Each token's visit, in rising order, [tokens].
-        token_concept: Each token's concept, numbered across histories in order of first occurrence, [tokens].
-        dem: Visits, paired with their demographic features.
-        lab: Visits, paired with their lab features.
-        contexts: Tokens, paired with the note terms near their mentions.
-
-    Returns:
-        The graphs.
 
     Examples:
         One history has two visits. Concepts 0 and 1 are in the first alone, and concept 2 is in both.

@@ -45,12 +45,7 @@ class Histories:
 def visits_of(timeline: Timeline, cuts: Cuts) -> tuple[Int[np.ndarray, " visits"], Int[np.ndarray, " visits"]]:
     """Lists the visits of each history, from the patient's first to the cut's.
 
-    Args:
-        timeline: The encoded cohort.
-        cuts: Where the histories end.
-
-    Returns:
-        For each visit of each history, the cut's number and the row in `cohort.visits`, each [visits].
+    Returns for each visit of each history, the cut's number and the row in `cohort.visits`, each [visits].
     """
     return spans(timeline.first_visit[cuts.visit], cuts.visit + 1)
 
@@ -58,15 +53,7 @@ def visits_of(timeline: Timeline, cuts: Cuts) -> tuple[Int[np.ndarray, " visits"
 def count_matrix(timeline: Timeline, cuts: Cuts, facts: Facts, columns: int, fade: float = 1.0) -> sparse.csr_array:
     """Counts in how many visits each history has each code or feature. `views.max_tokens` does not apply.
 
-    Args:
-        timeline: The encoded cohort.
-        cuts: Where the histories end.
-        facts: The codes or features of each visit. Only those known by a cut's time count.
-        columns: How many codes or features there are.
-        fade: A visit counts this many times as much as the one after it, and the latest counts 1.
-
-    Returns:
-        The counts, [cuts, columns].
+    `facts` is the codes or features of each visit. Only those known by a cut's time count.
     """
     cut, visit = visits_of(timeline, cuts)
     place, fact = facts.known(visit, cuts.time[cut])
@@ -76,27 +63,13 @@ def count_matrix(timeline: Timeline, cuts: Cuts, facts: Facts, columns: int, fad
 
 
 def token_bounds(timeline: Timeline, cuts: Cuts) -> Int[np.ndarray, " cuts"]:
-    """Bounds the length of each history from above, without building it.
-
-    Args:
-        timeline: The encoded cohort.
-        cuts: Where the histories end.
-
-    Returns:
-        How many tokens each history's visits have, [cuts], counting those that were not yet known at the cut
-        and those beyond `views.max_tokens`.
-    """
+    """Bounds the length of each history from above, without building it."""
     first_token = timeline.tokens.first
     return first_token[cuts.visit + 1] - first_token[timeline.first_visit[cuts.visit]]
 
 
 def warn_about_long(timeline: Timeline, cuts: Cuts) -> None:
-    """Warns if any history is longer than `views.max_tokens`, and so loses its earliest visits.
-
-    Args:
-        timeline: The encoded cohort.
-        cuts: Where the histories end.
-    """
+    """Warns if any history is longer than `views.max_tokens`, and so loses its earliest visits."""
     lengths = token_bounds(timeline, cuts)
     limit = timeline.config.max_tokens
     too_long = np.count_nonzero(lengths > limit)
@@ -115,14 +88,8 @@ def select_tokens(
     A history keeps the latest visits that fit in `views.max_tokens`; a latest visit that alone is longer keeps
     its first codes.
 
-    Args:
-        timeline: The encoded cohort.
-        cuts: Where the histories end.
-        keep: Leaves out more tokens, before the limit is applied.
-
-    Returns:
-        Each token's cut, its row in `cohort.visits` and its row in `timeline.tokens`, each [tokens], sorted in
-        that order.
+    Returns each token's cut, its row in `cohort.visits` and its row in `timeline.tokens`, each [tokens], sorted in that
+    order.
     """
     cut, visit = visits_of(timeline, cuts)
     # A token's `place` is its visit's place in those two arrays.
@@ -154,17 +121,9 @@ def build_histories(
 ) -> Histories:
     """Builds all the tables of some histories at once.
 
-    Args:
-        timeline: The encoded cohort.
-        cuts: Where the histories end. Every cut must have a code.
-        graphs: Whether to build each history's graph: the tables of groups, classes, edges and pairs.
-        following: What `next_visits` gives, [visits]. With it, the codes of each history's next visit come along
-            as the table of targets.
-        keep: Leaves out some tokens. Each history must keep at least one.
-        hidden: The codes to read as if the vocabulary lacked them, [codes].
-
-    Returns:
-        One history for each cut, in the same order.
+    `cuts` says where the histories end. Every cut must have a code. `following` is what `next_visits` gives, [visits].
+    With it, the codes of each history's next visit come along as the table of targets. `keep` leaves out some tokens.
+    Each history must keep at least one.
     """
     if hidden is None:
         hidden = np.zeros(len(timeline.vocabulary.codes), bool)

@@ -32,13 +32,7 @@ _TARGETS = Layout._fields.index("targets")
 def windows(timeline: Timeline, cuts: Cuts, multiple: int = 1) -> Iterator[slice]:
     """Splits cuts into runs that are small enough to build at once.
 
-    Args:
-        timeline: The encoded cohort.
-        cuts: Where the histories end.
-        multiple: Every run but the last has a multiple of this many cuts, so that no batch is split.
-
-    Yields:
-        Slices that cover `cuts` in order. The last one's stop may be past the end.
+    Yields slices that cover `cuts` in order. The last one's stop may be past the end.
     """
     lengths = np.minimum(token_bounds(timeline, cuts), timeline.config.max_tokens)
     tokens_so_far = np.cumsum(lengths)
@@ -57,9 +51,6 @@ class Profile:
     Attributes:
         mean: What a history takes of each limit on average, in the order of a Layout's fields.
         largest: The most that any history takes of each limit, in the same order.
-
-    Raises:
-        ValueError: A list has the wrong length or an impossible size, as that of a damaged file may.
     """
 
     mean: list[float]
@@ -88,14 +79,8 @@ class Profile:
     ) -> "Profile":
         """Builds some histories and measures them.
 
-        Args:
-            timeline: The encoded cohort.
-            cuts: Where the histories end. Every cut must have a code.
-            training: Which patients are for training, [patients]. The targets are sized on all of their visits.
-            graphs: Whether the histories have graphs.
-
-        Returns:
-            The sizes.
+        `cuts` says where the histories end. Every cut must have a code. `training` says which patients are for
+        training, [patients]. The targets are sized on all of their visits.
         """
         window_sizes = [
             layout_sizes(build_histories(timeline, cuts[window], graphs=graphs)) for window in windows(timeline, cuts)
@@ -111,15 +96,7 @@ class Profile:
         return cls(mean.tolist(), largest.tolist())
 
     def layout(self, tokens: int, *, room: float = 1.0) -> Layout:
-        """Shapes a row for typical histories, so that its tokens run out before its other tables do.
-
-        Args:
-            tokens: How many tokens the row holds.
-            room: A history this many times as large as the largest must fit too, as far as the tokens allow.
-
-        Returns:
-            The row's limits.
-        """
+        """Shapes a row for typical histories, so that its tokens run out before its other tables do."""
         limits = {}
         for name, mean, largest in zip(Layout._fields, self.mean, self.largest, strict=True):
             typical = tokens * mean / self.mean_tokens
@@ -138,13 +115,6 @@ class Profile:
 
 def widen(layout: Layout, sizes: Int[np.ndarray, "histories limits"]) -> Layout:
     """Makes room for histories that are too large for a row. Doubling keeps the number of shapes small.
-
-    Args:
-        layout: The usual limits.
-        sizes: What each history takes of each limit, as `layout_sizes` gives it, [histories, limits].
-
-    Returns:
-        The layout, with each limit doubled until every history fits a row by itself.
 
     Examples:
         >>> sizes = np.array([[1, 30, 9, 8, 1, 1, 1, 1, 0]])

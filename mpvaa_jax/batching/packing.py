@@ -152,14 +152,7 @@ class Batch(NamedTuple):
 
 
 def layout_sizes(histories: Histories) -> Int[np.ndarray, "histories limits"]:
-    """Measures histories against a Layout's limits.
-
-    Args:
-        histories: The histories.
-
-    Returns:
-        What each takes of each limit, [histories, limits]: one slot, and then its size in each table.
-    """
+    """Measures histories against a Layout's limits."""
     slots = np.ones(len(histories), int)
     return np.column_stack([slots, histories.sizes])
 
@@ -167,12 +160,7 @@ def layout_sizes(histories: Histories) -> Int[np.ndarray, "histories limits"]:
 def first_fit(sizes: Int[np.ndarray, "histories limits"], layout: Layout) -> list[Int[np.ndarray, " _chosen"]]:
     """Shares histories out among rows, filling one row at a time with the longest that still fit.
 
-    Args:
-        sizes: What `layout_sizes` gives, [histories, limits]. Every history must fit a row, which `widen` sees to.
-        layout: The limits of a row.
-
-    Returns:
-        For each row, the numbers of its histories, in rising order.
+    `sizes` is what `layout_sizes` gives, [histories, limits]. Every history must fit a row, which `widen` sees to.
 
     Examples:
         Histories of 3, 7, 5 and 4 tokens go in rows of 10. No other limit is reached here.
@@ -190,13 +178,7 @@ def fill_rows(
 ) -> list[Int[np.ndarray, " _chosen"]]:
     """Does what `first_fit` does, for rows with any limits.
 
-    Args:
-        sizes: How much of each limit each history takes, [histories, limits]. Every history must fit a row.
-        limits: The limits of a row.
-        length: Says which histories are the longest, [histories].
-
-    Returns:
-        For each row, the numbers of its histories, in rising order.
+    `sizes` says how much of each limit each history takes, [histories, limits]. Every history must fit a row.
     """
     waiting = np.argsort(-length, kind="stable")
     rows = []
@@ -234,14 +216,7 @@ def pack(
 ) -> Batch:
     """Packs some histories into one row.
 
-    Args:
-        histories: The histories to choose from.
-        chosen: The numbers of those to pack, slot by slot, [chosen]. Together they must fit the layout.
-        index: What `Batch.index` calls each of them, [chosen].
-        layout: The shape of the row.
-
-    Returns:
-        The row, as NumPy arrays.
+    `chosen` is the numbers of those to pack, slot by slot, [chosen]. Together they must fit the layout.
     """
     tables = PaddedTables(histories, chosen, layout._asdict())
     slot_index = pad(index, layout.slots, fill=-1)
@@ -284,14 +259,7 @@ def _edges(
 
 
 def blank(layout: Layout) -> Batch:
-    """Makes a row that holds no history.
-
-    Args:
-        layout: The shape of the row.
-
-    Returns:
-        A row that is all padding.
-    """
+    """Makes a row that holds no history."""
     no_histories = Histories(columns={}, sizes=np.zeros((0, len(TABLES)), int), patient=np.zeros(0, np.uint32))
     none_chosen = np.zeros(0, int)
     return pack(no_histories, none_chosen, none_chosen, layout)
@@ -300,11 +268,7 @@ def blank(layout: Layout) -> Batch:
 def stack(batches: Sequence[Any]) -> Any:
     """Stacks batches of one layout, field by field.
 
-    Args:
-        batches: Arrays of one shape, or NamedTuples of them, such as rows or stacks of rows.
-
-    Returns:
-        One of the same type, whose arrays have a new first axis. A single batch is not copied.
+    Returns one of the same type, whose arrays have a new first axis. A single batch is not copied.
     """
     first = batches[0]
     if isinstance(first, tuple):

@@ -15,15 +15,6 @@ def pad(
 ) -> Shaped[np.ndarray, " length *rest"]:
     """Lengthens an array's first axis.
 
-    Args:
-        values: The array, [used, ...].
-        length: The length to reach, which is at least `used`.
-        fill: What the new places hold.
-        dtype: The type of the result.
-
-    Returns:
-        The values and then the padding, [length, ...].
-
     Examples:
         >>> pad(np.array([5, 6]), 4, fill=-1).tolist()
         [5, 6, -1, -1]
@@ -36,13 +27,7 @@ def pad(
 
 
 class PaddedTables:
-    """The tables of the histories that share a row, each padded to its limit as it is read.
-
-    Args:
-        histories: The histories to choose from.
-        chosen: The numbers of those in the row, slot by slot, [chosen].
-        limits: The length of each table in the row, and the number of `slots`.
-    """
+    """The tables of the histories that share a row, each padded to its limit as it is read."""
 
     def __init__(self, histories: Histories, chosen: Int[np.ndarray, " chosen"], limits: Mapping[str, int]) -> None:
         self._columns = histories.columns
@@ -62,14 +47,7 @@ class PaddedTables:
     ) -> Shaped[np.ndarray, "limit ..."]:
         """Reads one column. One that the histories were built without is all padding.
 
-        Args:
-            name: The column, as `table.column`.
-            points_to: The table whose rows the column holds, if any. They are renumbered to places in this row.
-            fill: What the padding holds.
-            dtype: The type of the result.
-
-        Returns:
-            The column, [limit], or [limit, views] for `pairs.weight`.
+        `points_to` is the table whose rows the column holds, if any. They are renumbered to places in this row.
         """
         table, _, _ = name.partition(".")
         if name in self._columns:
@@ -85,21 +63,10 @@ class PaddedTables:
     def slots(self, table: str) -> Int[np.ndarray, " limit"]:
         """Says which history each row of a table belongs to.
 
-        Args:
-            table: The table.
-
-        Returns:
-            Each row's slot, [limit]. Padding points one past the last slot.
+        Returns each row's slot, [limit]. Padding points one past the last slot.
         """
         return pad(self._slots[table], self._limits[table], fill=self._limits["slots"])
 
     def used(self, table: str) -> Int[np.ndarray, ""]:
-        """Counts a table's rows that are not padding.
-
-        Args:
-            table: The table.
-
-        Returns:
-            The count, as an array with no axes.
-        """
+        """Counts a table's rows that are not padding."""
         return np.array(len(self._rows[table]), np.int32)

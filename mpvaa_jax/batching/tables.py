@@ -60,14 +60,7 @@ class Tables(NamedTuple):
 
 
 def token_table(tokens: Tokens) -> Tables:
-    """Makes the table of tokens.
-
-    Args:
-        tokens: The histories' tokens.
-
-    Returns:
-        Each token's `code`, its `visit`, and its `repeats`: how many tokens of its history have that code.
-    """
+    """Makes the table of tokens."""
     concept_counts = np.bincount(tokens.concept)
     columns = {
         "tokens.code": tokens.code,
@@ -78,15 +71,7 @@ def token_table(tokens: Tokens) -> Tables:
 
 
 def visit_table(visits: Visits, history_count: int) -> Tables:
-    """Makes the table of visits.
-
-    Args:
-        visits: The histories' visits.
-        history_count: How many histories there are.
-
-    Returns:
-        Each visit's `recency`: how many visits of its history come after it.
-    """
+    """Makes the table of visits."""
     visit_counts = np.bincount(visits.history, minlength=history_count)
     latest_visit = offsets(visit_counts)[1:] - 1
     recency = latest_visit[visits.history] - np.arange(len(visits.history))
@@ -96,13 +81,7 @@ def visit_table(visits: Visits, history_count: int) -> Tables:
 def known_features(timeline: Timeline, cuts: Cuts, visits: Visits) -> dict[View, Pairs]:
     """Finds the features of each visit that were known when its history was cut.
 
-    Args:
-        timeline: The encoded cohort.
-        cuts: Where the histories end.
-        visits: The histories' visits.
-
-    Returns:
-        For each view, places in `visits` paired with the numbers of features within that view.
+    Returns for each view, places in `visits` paired with the numbers of features within that view.
     """
     cut_time = cuts.time[visits.history]
     features = {}
@@ -114,17 +93,7 @@ def known_features(timeline: Timeline, cuts: Cuts, visits: Visits) -> dict[View,
 
 
 def feature_table(timeline: Timeline, visits: Visits, features: dict[View, Pairs]) -> Tables:
-    """Makes the table of features, in which the three views are together.
-
-    Args:
-        timeline: The encoded cohort.
-        visits: The histories' visits.
-        features: What `known_features` gives.
-
-    Returns:
-        Each feature's `visit`, its `view`, its `id` among the features of all views, and its `weight`: 1 / √n,
-        where the visit has n features in that view.
-    """
+    """Makes the table of features, in which the three views are together."""
     first_id = offsets(np.array(timeline.vocabulary.feature_counts))
     visit_by_view = []
     id_by_view = []
@@ -149,18 +118,7 @@ def feature_table(timeline: Timeline, visits: Visits, features: dict[View, Pairs
 
 
 def graph_tables(timeline: Timeline, cuts: Cuts, tokens: Tokens, visits: Visits, features: dict[View, Pairs]) -> Tables:
-    """Makes the tables of the histories' graphs.
-
-    Args:
-        timeline: The encoded cohort.
-        cuts: Where the histories end.
-        tokens: The histories' tokens.
-        visits: The histories' visits.
-        features: What `known_features` gives.
-
-    Returns:
-        The fields of `Graphs` as the tables of groups, classes, edges and pairs, and each token's `group` and `class`.
-    """
+    """Makes the tables of the histories' graphs."""
     dem_visit, dem_feature = features["dem"]
     is_published = dem_feature < demographics.dice_features(timeline.config)
     dem = (dem_visit[is_published], dem_feature[is_published])
@@ -195,16 +153,7 @@ def graph_tables(timeline: Timeline, cuts: Cuts, tokens: Tokens, visits: Visits,
 def target_table(
     timeline: Timeline, next_visit: Int[np.ndarray, " histories"], hidden: Bool[np.ndarray, " codes"]
 ) -> Tables:
-    """Makes the table of what each history is trained to predict.
-
-    Args:
-        timeline: The encoded cohort.
-        next_visit: Each history's next visit, as a row of `cohort.visits`, or -1, [histories].
-        hidden: The codes to read as the unknown code, [codes].
-
-    Returns:
-        Every `code` of each next visit, whenever it became known.
-    """
+    """Makes the table of what each history is trained to predict."""
     with_next_visit = np.flatnonzero(next_visit >= 0)
     any_time = np.full(len(with_next_visit), np.inf)
     place, fact = timeline.tokens.known(next_visit[with_next_visit], any_time)

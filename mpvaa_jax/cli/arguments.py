@@ -6,8 +6,7 @@ import argparse
 def parser() -> argparse.ArgumentParser:
     """Declares every command and its flags.
 
-    Returns:
-        The parser. It stores the name of the chosen command as `command`.
+    Returns the parser. It stores the name of the chosen command as `command`.
     """
     root = argparse.ArgumentParser(
         prog="mpvaa", description="One vector a patient from health records, without labels."

@@ -32,16 +32,7 @@ def _on_every_host(runtime: RuntimeConfig) -> Iterator[None]:
 
 
 def train(args: argparse.Namespace) -> None:
-    """Trains a model, or resumes the run in `--out`.
-
-    Args:
-        args: The parsed arguments.
-
-    Raises:
-        InputError: A setting, the records or the folder is refused.
-        TrainingError: Training diverged, or checkpoints could not be read or saved.
-        Interrupted: A signal asked the run to stop. Its last step is saved.
-    """
+    """Trains a model, or resumes the run in `--out`."""
     from mpvaa_jax.cli.demo import train_on_synthetic_records
     from mpvaa_jax.runs.folder import RunFolder, new_run_path
     from mpvaa_jax.training.start import check_run_folder
@@ -63,14 +54,7 @@ def train(args: argparse.Namespace) -> None:
 
 
 def eval(args: argparse.Namespace) -> None:
-    """Scores a run's vectors beside the floors, or a predictor as it is. It writes a report, and prints tables.
-
-    Args:
-        args: The parsed arguments.
-
-    Raises:
-        InputError: The run, the records, the labels, a setting or the output folder is refused.
-    """
+    """Scores a run's vectors beside the floors, or a predictor as it is. It writes a report, and prints tables."""
     from mpvaa_jax.evaluation.outputs import output_names
     from mpvaa_jax.runs.folder import RunFolder
 
@@ -90,16 +74,7 @@ def eval(args: argparse.Namespace) -> None:
 
 
 def fit(args: argparse.Namespace) -> None:
-    """Fits and saves a predictor, or goes on with the one in `--out`.
-
-    Args:
-        args: The parsed arguments.
-
-    Raises:
-        InputError: The run, the records, the labels, a setting or the output folder is refused.
-        TrainingError: Fine-tuning diverged, or a checkpoint could not be read or saved.
-        Interrupted: A signal asked fine-tuning to stop. Its last step is saved.
-    """
+    """Fits and saves a predictor, or goes on with the one in `--out`."""
     config, cohort = settings.config_and_cohort(args, "eval", "fit")
     options = dataclasses.asdict(config.eval) | dataclasses.asdict(config.fit)
     predictor = mpvaa.fit(mpvaa.restore(args.run), cohort, args.labels, args.out, finetune=args.finetune, **options)
@@ -107,14 +82,7 @@ def fit(args: argparse.Namespace) -> None:
 
 
 def predict(args: argparse.Namespace) -> None:
-    """Writes a predictor's predictions to a file.
-
-    Args:
-        args: The parsed arguments.
-
-    Raises:
-        InputError: The predictor, the records, `--at` or the output file is refused.
-    """
+    """Writes a predictor's predictions to a file."""
     from mpvaa_jax.prediction.predictor import FROM_HISTORY
     from mpvaa_jax.prediction.tables import check_predictions_path, is_prediction_table, write_predictions
 
@@ -129,14 +97,7 @@ def predict(args: argparse.Namespace) -> None:
 
 
 def cluster(args: argparse.Namespace) -> None:
-    """Finds subtypes, writes their tables and their page, and prints what sets each apart.
-
-    Args:
-        args: The parsed arguments.
-
-    Raises:
-        InputError: The run, the records, the labels, `--k`, `--at` or the output folder is refused.
-    """
+    """Finds subtypes, writes their tables and their page, and prints what sets each apart."""
     _, cohort = settings.config_and_cohort(args)
     model = mpvaa.restore(args.run)
     subtypes = mpvaa.cluster(model, cohort, k=args.k, labels=args.labels, at=args.at, out=args.out, seed=args.seed)
@@ -144,14 +105,7 @@ def cluster(args: argparse.Namespace) -> None:
 
 
 def embed(args: argparse.Namespace) -> None:
-    """Writes a cohort's vectors to a file.
-
-    Args:
-        args: The parsed arguments.
-
-    Raises:
-        InputError: The run, the records, `--at`, `--view` or the output file is refused.
-    """
+    """Writes a cohort's vectors to a file."""
     from mpvaa_jax.embedding.tables import check_table_path, is_vector_table, write_vectors
     from mpvaa_jax.training.vectors import embedded_together
 
@@ -167,14 +121,7 @@ def embed(args: argparse.Namespace) -> None:
 
 
 def inspect(args: argparse.Namespace) -> None:
-    """Prints what would be read from a folder of records.
-
-    Args:
-        args: The parsed arguments.
-
-    Raises:
-        InputError: The records or a setting is refused.
-    """
+    """Prints what would be read from a folder of records."""
     from mpvaa_jax.analysis.inspection import describe
 
     config = settings.for_reading(args, load_config(args.config or "default"), "views")
@@ -186,14 +133,7 @@ def inspect(args: argparse.Namespace) -> None:
 
 
 def prepare(args: argparse.Namespace) -> None:
-    """Writes a folder of records as a store, or goes on with an unfinished one.
-
-    Args:
-        args: The parsed arguments.
-
-    Raises:
-        InputError: The records, a setting or the output folder is refused.
-    """
+    """Writes a folder of records as a store, or goes on with an unfinished one."""
     from mpvaa_jax.preparing.steps import prepare_store
 
     config = settings.for_reading(args, load_config(args.config or "default"))
@@ -203,15 +143,7 @@ def prepare(args: argparse.Namespace) -> None:
 
 
 def plan(args: argparse.Namespace) -> None:
-    """Prints what a run would cost.
-
-    Args:
-        args: The parsed arguments.
-
-    Raises:
-        InputError: The records, a setting, the devices or the topology is refused.
-        TrainingError: The step does not compile for the topology.
-    """
+    """Prints what a run would cost."""
     import jax
 
     from mpvaa_jax.cli.demo import synthetic_cohort
@@ -230,27 +162,13 @@ def plan(args: argparse.Namespace) -> None:
 
 
 def synth(args: argparse.Namespace) -> None:
-    """Writes a synthetic cohort as MIMIC-III tables.
-
-    Args:
-        args: The parsed arguments.
-
-    Raises:
-        InputError: A number is out of range, or a user's file would be overwritten.
-    """
+    """Writes a synthetic cohort as MIMIC-III tables."""
     write_synthetic(Path(args.folder), args.patients, args.seed, args.subtypes)
     print(f"Wrote {args.patients:,} synthetic patients to {args.folder}, as MIMIC-III tables")
 
 
 def similar(args: argparse.Namespace) -> None:
-    """Prints a patient's nearest patients, or a code's nearest codes.
-
-    Args:
-        args: The parsed arguments.
-
-    Raises:
-        InputError: The run, the records or `--top` is refused, or there is no such patient or code.
-    """
+    """Prints a patient's nearest patients, or a code's nearest codes."""
     if args.top < 1:
         raise InputError(f"--top must be at least 1, not {args.top}.")
     cohort = None
@@ -264,14 +182,7 @@ def similar(args: argparse.Namespace) -> None:
 
 
 def explain(args: argparse.Namespace) -> None:
-    """Prints which events, visits and views drive a prediction or a vector, and writes a page if `--out` asks.
-
-    Args:
-        args: The parsed arguments.
-
-    Raises:
-        InputError: The run, the records, `--top` or the output file is refused, or there is no such patient.
-    """
+    """Prints which events, visits and views drive a prediction or a vector, and writes a page if `--out` asks."""
     if args.top < 0:
         raise InputError(f"--top must be 0 or more, not {args.top}.")
     if args.out:
@@ -291,14 +202,7 @@ def explain(args: argparse.Namespace) -> None:
 
 
 def export(args: argparse.Namespace) -> None:
-    """Writes a folder for sharing, from a run or a predictor.
-
-    Args:
-        args: The parsed arguments.
-
-    Raises:
-        InputError: The run or the output folder is refused.
-    """
+    """Writes a folder for sharing, from a run or a predictor."""
     restore: Any = mpvaa.restore_predictor if settings.is_predictor(args) else mpvaa.restore
     exported = mpvaa.export(restore(args.run), args.out, min_patients=args.min_patients)
     print(f"Wrote {exported!r} to {args.out}. Read its README.md before you share it.")

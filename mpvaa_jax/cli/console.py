@@ -19,12 +19,6 @@ def _escaped(character: str) -> str:
 def printable(text: object) -> str:
     r"""Makes text from the data safe to print, so that it cannot steer the terminal.
 
-    Args:
-        text: Text, or anything that `str` takes.
-
-    Returns:
-        The text, with every control character but the newline written as its escape.
-
     Examples:
         >>> print(printable("red\x1b[31m"))
         red\x1b[31m
@@ -43,13 +37,7 @@ def _format_cell(value: object) -> str:
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
-    """Prints a table on standard output, with columns of numbers aligned right. One without rows prints nothing.
-
-    Args:
-        title: The line above the table.
-        header: The name of each column.
-        rows: The values of each row.
-    """
+    """Prints a table on standard output, with columns of numbers aligned right. One without rows prints nothing."""
     cells = [list(row) for row in rows]
     if not cells:
         return

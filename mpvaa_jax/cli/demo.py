@@ -26,14 +26,7 @@ def _copy_files(source: epath.Path, target: epath.Path) -> None:
 
 
 def synthetic_cohort(config: Config) -> Cohort:
-    """Makes the cohort that a run without records would train on.
-
-    Args:
-        config: The settings.
-
-    Returns:
-        The cohort.
-    """
+    """Makes the cohort that a run without records would train on."""
     with tempfile.TemporaryDirectory() as scratch:
         write_synthetic(Path(scratch), _DEMO_PATIENTS, seed=0)
         return read_records(scratch, config.replace({"data.cache": False}))
@@ -42,17 +35,7 @@ def synthetic_cohort(config: Config) -> Cohort:
 def train_on_synthetic_records(config: Config, run: RunFolder) -> tuple[Cohort, Model]:
     """Starts a run on new synthetic records, or resumes it on the copy that it kept.
 
-    Args:
-        config: The settings.
-        run: The run folder, which need not exist yet.
-
-    Returns:
-        The cohort, and the trained model.
-
-    Raises:
-        InputError: The folder is in use, or holds a run of other settings.
-        TrainingError: Training diverged, or checkpoints could not be read or saved.
-        Interrupted: A signal asked the run to stop. Its last step is saved.
+    Returns the cohort, and the trained model.
     """
     kept_copy = run.path / SYNTHETIC_COPY
     with tempfile.TemporaryDirectory() as scratch:

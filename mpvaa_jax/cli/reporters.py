@@ -19,11 +19,7 @@ _SECONDS_BETWEEN_LINES = 20.0
 
 
 class BarReporter(Reporter):
-    """Draws a bar for each task, with the time left.
-
-    Args:
-        console: A terminal.
-    """
+    """Draws a bar for each task, with the time left."""
 
     def __init__(self, console: Console) -> None:
         self._console = console
@@ -52,8 +48,7 @@ class LineReporter(Reporter):
 
     A task's line reads `2024-01-31 12:00:00 Training: 1,200/5,000, 12.5/s, 0:05:04 left, loss 0.731`.
 
-    Args:
-        console: A file or a pipe. Its clocks are the ones that are read.
+    `console` is a file or a pipe. Its clocks are the ones that are read.
     """
 
     def __init__(self, console: Console) -> None:

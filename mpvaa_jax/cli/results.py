@@ -20,27 +20,14 @@ _FURTHER_METRICS = ("auprc", "auroc@32", "brier", "mae", "ndcg@5", "ndcg@25")
 
 
 def print_trained(model: "Model", folder: str, out: str | None, *, synthetic: bool) -> None:
-    """Says where a trained model is, and which command comes next.
-
-    Args:
-        model: The model.
-        folder: Its run folder.
-        out: That folder as the user wrote it, if they named one.
-        synthetic: Whether it was trained on synthetic records.
-    """
+    """Says where a trained model is, and which command comes next."""
     outcome = "Trained on synthetic records" if synthetic else "Trained"
     print(f"{outcome}: {folder} holds {model!r} and the patients' vectors.")
     print(f"Next: mpvaa eval {out or folder}")
 
 
 def print_evaluation(metrics: dict[str, Any], folder: str, *, synthetic: bool) -> None:
-    """Prints a table for each task, what was skipped, and where the files are.
-
-    Args:
-        metrics: What `mpvaa.evaluate` returned.
-        folder: Where it wrote its files.
-        synthetic: Whether the records are synthetic.
-    """
+    """Prints a table for each task, what was skipped, and where the files are."""
     if synthetic:
         print(_SYNTHETIC)
     for task, methods in metrics["tasks"].items():
@@ -70,12 +57,7 @@ def _with_interval(score: dict[str, float]) -> str:
 
 
 def print_fitted(predictor: "Predictor", folder: str) -> None:
-    """Says where a predictor is, how it did on test patients, and which command comes next.
-
-    Args:
-        predictor: The predictor.
-        folder: Its folder, as the user wrote it.
-    """
+    """Says where a predictor is, how it did on test patients, and which command comes next."""
     description = predictor.description
     print(f"{folder} holds {predictor!r}.")
     if description.synthetic:
@@ -90,13 +72,7 @@ def print_fitted(predictor: "Predictor", folder: str) -> None:
 
 
 def print_predictor_scores(metrics: dict[str, Any], folder: str, *, synthetic: bool) -> None:
-    """Prints how a predictor did on each table of labels, how much its model knew, and where the files are.
-
-    Args:
-        metrics: What `mpvaa.evaluate` returned for the predictor.
-        folder: Where it wrote its files.
-        synthetic: Whether the records are synthetic.
-    """
+    """Prints how a predictor did on each table of labels, how much its model knew, and where the files are."""
     if synthetic:
         print(_SYNTHETIC)
     for task, methods in metrics["tasks"].items():
@@ -112,12 +88,7 @@ def print_predictor_scores(metrics: dict[str, Any], folder: str, *, synthetic: b
 
 
 def print_subtypes(subtypes: "Subtypes", folder: str) -> None:
-    """Prints whether there are stable clusters, what sets each apart, and where the files are.
-
-    Args:
-        subtypes: What `mpvaa.cluster` returned.
-        folder: Where it wrote its files.
-    """
+    """Prints whether there are stable clusters, what sets each apart, and where the files are."""
     print(subtypes.verdict)
     print_frame("Clusters" if subtypes.stable else "The division that was tried", subtypes.clusters)
     if len(subtypes.outcomes):
@@ -126,11 +97,7 @@ def print_subtypes(subtypes: "Subtypes", folder: str) -> None:
 
 
 def print_description(description: dict[str, Any]) -> None:
-    """Prints what was read from a folder of records, as a line of totals and several tables.
-
-    Args:
-        description: What `analysis.inspection.describe` returned.
-    """
+    """Prints what was read from a folder of records, as a line of totals and several tables."""
     data_format = description["format"]
     if description["synthetic"]:
         data_format += " (synthetic)"
@@ -171,12 +138,7 @@ def _in_words(key: str) -> str:
 
 
 def print_explanation(explanation: "Explanation", top: int) -> None:
-    """Prints a score, and what each view, visit and code adds to it.
-
-    Args:
-        explanation: What `mpvaa.explain` returned.
-        top: How many codes to list.
-    """
+    """Prints a score, and what each view, visit and code adds to it."""
     summary = (
         f"{explanation.subject}: {explanation.score:.3f}, "
         f"which is {explanation.baseline:.3f} plus the contributions in any one table"
@@ -196,9 +158,7 @@ def print_explanation(explanation: "Explanation", top: int) -> None:
 def print_frame(title: str, frame: pd.DataFrame) -> None:
     """Prints a DataFrame as a table.
 
-    Args:
-        title: The line above the table.
-        frame: The rows. Its index becomes the first columns, and a long list in a cell is cut short.
+    The index becomes the first columns, and a long list in a cell is cut short.
     """
     table = frame.reset_index()
     rows = [map(_shortened, row) for row in table.astype(object).to_numpy()]
@@ -216,11 +176,7 @@ def _shortened(cell: object) -> object:
 
 
 def print_plan(plan: dict[str, Any]) -> None:
-    """Prints what a run would cost, and what to change.
-
-    Args:
-        plan: What `plan_run` gave.
-    """
+    """Prints what a run would cost, and what to change."""
     shape = ", ".join(f"{size:,} {name}" for name, size in plan["row_shape"].items())
     lines = {
         "Devices": f"{plan['devices']} on {plan['hosts']} host(s)",

@@ -49,17 +49,7 @@ def _requested_changes(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def launch(args: argparse.Namespace) -> RuntimeConfig:
-    """Reads how the hosts of a command that does not train find each other.
-
-    Args:
-        args: The parsed arguments.
-
-    Returns:
-        The default `runtime.*` settings, under the flags for several hosts.
-
-    Raises:
-        InputError: A flag is refused.
-    """
+    """Reads how the hosts of a command that does not train find each other."""
     return (
         Config().replace({key: value for key, value in _requested_changes(args).items() if key in _LAUNCH_KEYS}).runtime
     )
@@ -70,8 +60,7 @@ def keep_to_this_host(runtime: RuntimeConfig) -> None:
 
     It must be called before JAX starts a backend. It does nothing if the user has set one of these variables.
 
-    Args:
-        runtime: The `runtime.*` settings. It does nothing if they ask for several hosts.
+    `runtime` is the `runtime.*` settings. It does nothing if they ask for several hosts.
     """
     is_slice = "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
     is_alone = not (runtime.distributed or runtime.coordinator)
@@ -83,14 +72,7 @@ def keep_to_this_host(runtime: RuntimeConfig) -> None:
 def for_new_run(args: argparse.Namespace) -> Config:
     """Works out the config of a run that has not been started.
 
-    Args:
-        args: The parsed arguments.
-
-    Returns:
-        `--config` under `--set` and the other flags. By default it is `default` with `--data`, and else `demo`.
-
-    Raises:
-        InputError: A setting is refused.
+    Returns `--config` under `--set` and the other flags. By default it is `default` with `--data`, and else `demo`.
     """
     default_name = "default" if args.data else "demo"
     return load_config(args.config or default_name).replace(_requested_changes(args))
@@ -99,15 +81,7 @@ def for_new_run(args: argparse.Namespace) -> Config:
 def for_training(args: argparse.Namespace, run: "RunFolder") -> Config:
     """Works out the config of `mpvaa train`.
 
-    Args:
-        args: The parsed arguments.
-        run: The run folder. If it holds a run and there is no `--config`, the run's settings are the base.
-
-    Returns:
-        The base config under `--set` and the other flags.
-
-    Raises:
-        InputError: A setting is refused, or there are several hosts and no `--out`.
+    `run` is the run folder. If it holds a run and there is no `--config`, the run's settings are the base.
     """
     from mpvaa_jax.runs.folder import RunFolder
 
@@ -124,19 +98,7 @@ def for_training(args: argparse.Namespace, run: "RunFolder") -> Config:
 
 
 def for_reading(args: argparse.Namespace, base: Config, *sections: str) -> Config:
-    """Works out the config of a command that does not train.
-
-    Args:
-        args: The parsed arguments.
-        base: The config to start from.
-        *sections: The sections that the command may change, besides `data`.
-
-    Returns:
-        `base`, with those sections taken from `--config` if it is given, under `--set` and the other flags.
-
-    Raises:
-        InputError: A setting is refused, or belongs to another section.
-    """
+    """Works out the config of a command that does not train."""
     prefixes = tuple(f"{section}." for section in ("data", *sections))
     changes = _requested_changes(args)
     if "distributed" in args:
@@ -152,17 +114,7 @@ def for_reading(args: argparse.Namespace, base: Config, *sections: str) -> Confi
 
 
 def training_records(run: "RunFolder") -> str:
-    """Finds the records that a run trained on.
-
-    Args:
-        run: The run folder.
-
-    Returns:
-        The folder of the records.
-
-    Raises:
-        InputError: The run does not say where they are, or they are no longer there.
-    """
+    """Finds the records that a run trained on."""
     source = run.source
     if source.get("built_in") and (run.path / SYNTHETIC_COPY).exists():
         return str(run.path / SYNTHETIC_COPY)
@@ -175,18 +127,7 @@ def training_records(run: "RunFolder") -> str:
 
 
 def read_records(path: str, config: Config) -> Cohort:
-    """Reads a folder of records, and reports what was read and what was left out.
-
-    Args:
-        path: The folder.
-        config: The settings, of which `data.*` matter.
-
-    Returns:
-        The cohort.
-
-    Raises:
-        InputError: The folder holds no data set, or one that cannot be read.
-    """
+    """Reads a folder of records, and reports what was read and what was left out."""
     cohort = read_folder(path, config.data)
     reporter().say(f"Read {cohort!r}.")
     for reason, count in cohort.dropped.items():
@@ -207,14 +148,7 @@ def _for_other_records(stored: Config) -> Config:
 
 
 def is_predictor(args: argparse.Namespace) -> bool:
-    """Says whether a command was given a predictor in place of a run.
-
-    Args:
-        args: The parsed arguments.
-
-    Returns:
-        Whether that folder holds one, finished or not.
-    """
+    """Says whether a command was given a predictor in place of a run."""
     from mpvaa_jax.prediction.folder import PredictorFolder
 
     return PredictorFolder(args.run).is_started
@@ -244,17 +178,7 @@ def _run_config_and_records(args: argparse.Namespace, *sections: str) -> tuple["
 
 
 def input_paths(args: argparse.Namespace) -> list[str]:
-    """Lists what the output of a command on a run must not replace.
-
-    Args:
-        args: The parsed arguments.
-
-    Returns:
-        The files and folders that the command reads, or that the run was made from.
-
-    Raises:
-        InputError: The run or a setting is refused, or the run's records cannot be found.
-    """
+    """Lists what the output of a command on a run must not replace."""
     run, config, records = _run_config_and_records(args)
     optional = [args.config, config.data.lexicon, config.data.annotations, config.split.file, run.source.get("path")]
     optional += config.views.grouping.split(os.pathsep)
@@ -264,15 +188,7 @@ def input_paths(args: argparse.Namespace) -> list[str]:
 def config_and_cohort(args: argparse.Namespace, *sections: str) -> tuple[Config, Cohort]:
     """Reads the records for a command on a run: those in `--data`, or else those that the run trained on.
 
-    Args:
-        args: The parsed arguments.
-        *sections: The sections that the command may change, besides `data`.
-
-    Returns:
-        The command's config, and the cohort.
-
-    Raises:
-        InputError: The run, a setting or the records are refused.
+    Returns the command's config, and the cohort.
     """
     run, config, records = _run_config_and_records(args, *sections)
     run.check_model_files()

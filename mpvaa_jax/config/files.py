@@ -30,15 +30,7 @@ def _find_file(source: str, relative_to: Path) -> Path:
 def read_settings(source: str, *, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
     """Reads a file's settings, over those of the files that it extends.
 
-    Args:
-        source: The name of a built-in config, or a TOML file.
-        extended_by: The files that led here, to which `source` is relative.
-
-    Returns:
-        The values by dotted key, unchecked.
-
-    Raises:
-        InputError: There is no such config, or its file is not TOML or extends itself.
+    Returns the values by dotted key, unchecked.
     """
     folder = extended_by[-1].parent if extended_by else Path()
     path = _find_file(source, folder)

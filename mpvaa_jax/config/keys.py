@@ -35,12 +35,6 @@ _HISTORY_KEYS = frozenset(
 def history_settings(settings: Mapping[str, Any]) -> list[str]:
     """Picks out the settings that only the history network has.
 
-    Args:
-        settings: Values by dotted key.
-
-    Returns:
-        Their keys.
-
     Examples:
         >>> history_settings({"train.cuts": "all", "train.epochs": 3, "graph.scope": "patient"})
         ['train.cuts', 'graph.scope']
@@ -53,12 +47,7 @@ def history_settings(settings: Mapping[str, Any]) -> list[str]:
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Turns nested tables into one.
 
-    Args:
-        values: Values, and tables of values. Keys may be dotted already.
-        prefix: What to put before every key.
-
-    Returns:
-        The values by dotted key.
+    Keys may be dotted already. Returns the values by dotted key.
     """
     flat: dict[str, Any] = {}
     for key, value in values.items():
@@ -72,11 +61,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def with_exact_epochs(changes: dict[str, Any]) -> dict[str, Any]:
     """Sees to it that whoever sets the epochs alone gets just that many.
 
-    Args:
-        changes: New values by dotted key.
-
-    Returns:
-        The changes, with `train.min_steps` at 0 if they set `train.epochs` and not that.
+    Returns the changes, with `train.min_steps` at 0 if they set `train.epochs` and not that.
     """
     if "train.epochs" in changes:
         return {"train.min_steps": 0} | changes

@@ -32,14 +32,7 @@ LIMITS = {
 
 
 def check_limits(settings: Mapping[str, Any]) -> None:
-    """Refuses settings that could only fail once the work had started.
-
-    Args:
-        settings: Some or all of the settings, by dotted key.
-
-    Raises:
-        InputError: A value is above its entry in `LIMITS`, or `data.date_format` is not a pattern.
-    """
+    """Refuses settings that could only fail once the work had started."""
     for key, limit in LIMITS.items():
         if settings.get(key, 0) > limit:
             raise InputError(f"{key} must be at most {limit:,}, not {settings[key]:,}.")

@@ -35,14 +35,8 @@ def load_config(source: "str | os.PathLike[str] | Config" = "default", **changes
 def parse_settings(assignments: Iterable[str]) -> dict[str, Any]:
     """Parses the arguments of `--set`. The keys and values are checked later, by `Config.replace`.
 
-    Args:
-        assignments: `section.key=value` strings. A value is TOML, but text needs no quotes and a list no brackets.
-
-    Returns:
-        The values by dotted key.
-
-    Raises:
-        InputError: An assignment has no `=`.
+    `assignments` is `section.key=value` strings. A value is TOML, but text needs no quotes and a list no brackets.
+    Returns the values by dotted key.
 
     Examples:
         >>> parse_settings(["model.width=64", "model.views=dem,lab"])

@@ -284,12 +284,6 @@ class TrainConfig:
     def epochs_for(self, epoch_steps: int) -> int:
         """Counts the epochs to train for. A small cohort gets more, up to a limit, to reach `min_steps`.
 
-        Args:
-            epoch_steps: How many steps an epoch has.
-
-        Returns:
-            The number of epochs.
-
         Examples:
             >>> TrainConfig(epochs=2, min_steps=500).epochs_for(100)
             5

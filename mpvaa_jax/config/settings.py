@@ -102,18 +102,7 @@ class Config:
 
     @classmethod
     def from_file(cls, source: str, changes: Mapping[str, Any]) -> "Config":
-        """Does the work of `load_config` for a name or a file.
-
-        Args:
-            source: The name of a built-in config, or a TOML file.
-            changes: The new values, under dotted keys or in nested tables.
-
-        Returns:
-            The config.
-
-        Raises:
-            InputError: There is no such config, its file is not TOML or extends itself, or a setting is refused.
-        """
+        """Does the work of `load_config` for a name or a file."""
         settings = laid_over(read_settings(source), flatten(changes))
         config = cls().replace(settings)
         # A setting that is given at its default value is refused too, since it would do nothing.
@@ -124,15 +113,7 @@ class Config:
     def from_stored(cls, settings: Mapping[str, Any]) -> "Config":
         """Rebuilds the config that a run stored. The limits on new settings do not apply, so that every run opens.
 
-        Args:
-            settings: The content of the run's config.json. A setting that it lacks gets its default.
-
-        Returns:
-            The config.
-
-        Raises:
-            InputError: A key is unknown, a value has the wrong type or is out of bounds, or two settings do not
-                go together.
+        `settings` is the content of the run's config.json. A setting that it lacks gets its default.
         """
         return cls()._replace_without_limits(settings)
 

@@ -128,15 +128,8 @@ class Setting:
     def convert(self, value: Any) -> Any:
         """Gives a value the declared type.
 
-        Args:
-            value: A value of that type. A NumPy scalar may stand for Python's, a whole number for a float, a path,
-                a date or a whole number for text, and a lone value for a list.
-
-        Returns:
-            The value in plain Python types, with a list as a tuple.
-
-        Raises:
-            InputError: The value has another type, or is out of bounds.
+        `value` is a value of that type. A NumPy scalar may stand for Python's, a whole number for a float, a path, a
+        date or a whole number for text, and a lone value for a list.
         """
         if self.is_list:
             items = value if isinstance(value, list | tuple) else [value]
@@ -146,14 +139,7 @@ class Setting:
         return self._validate(value, strict=True)
 
     def check_bounds(self, value: Any) -> None:
-        """Checks a value that was put straight into a section, where it is kept with whatever type it has.
-
-        Args:
-            value: The value.
-
-        Raises:
-            InputError: The setting has bounds, and the value is not within them.
-        """
+        """Checks a value that was put straight into a section, where it is kept with whatever type it has."""
         if self._has_bounds:
             # Any kind of number or sequence will do, but text must not be read as a number.
             self._validate(value, strict=isinstance(value, str))
@@ -198,12 +184,7 @@ class Setting:
 def settings_of(section: type, prefix: str) -> dict[str, Setting]:
     """Lists the settings that a dataclass declares.
 
-    Args:
-        section: The dataclass.
-        prefix: What its keys start with, such as `model.`.
-
-    Returns:
-        Each field's declaration, by dotted key.
+    Returns each field's declaration, by dotted key.
     """
     annotations = typing.get_type_hints(section, include_extras=True)
     return {prefix + name: Setting(prefix + name, annotation) for name, annotation in annotations.items()}

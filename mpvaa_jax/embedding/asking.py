@@ -33,30 +33,17 @@ class Request(NamedTuple):
     places: Int[np.ndarray, " cuts"]
 
     def take(self, rows: slice) -> "Request":
-        """Selects histories.
-
-        Args:
-            rows: Which to take.
-
-        Returns:
-            Those histories.
-        """
+        """Selects histories."""
         return Request(self.timeline, self.cuts[rows], self.ids[rows], self.places[rows])
 
 
 class ShardRequests:
     """What is asked of a store, for a recipe that reads the stream.
 
-    Args:
-        recipe: The model's recipe.
-        timeline: The store in the model's vocabulary. None of its tables is built.
-        at: Where the histories end, as for `Model.embed`.
+    `timeline` is the store in the model's vocabulary. None of its tables is built.
 
     Attributes:
         count: How many histories get a vector.
-
-    Raises:
-        InputError: `at` cannot be read, or names no history of the cohort.
     """
 
     def __init__(self, recipe: Recipe, timeline: Timeline, at: TableLike) -> None:
@@ -80,17 +67,7 @@ class ShardRequests:
             check_known(is_known)
 
     def of_shards(self, numbers: range) -> Iterator[Request]:
-        """Goes through some shards, and then warns about what the model could not use of them.
-
-        Args:
-            numbers: The shards' numbers.
-
-        Yields:
-            The request of each that has any history.
-
-        Raises:
-            InputError: A file is damaged, or a row gives a visit to a patient whose visit it is not.
-        """
+        """Goes through some shards, and then warns about what the model could not use of them."""
         cohort = self._timeline.cohort
         keys = Counter[str]()
         instants = 0

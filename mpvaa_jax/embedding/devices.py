@@ -21,15 +21,6 @@ def on_any_device(function: Callable[..., T], params: Params, batch: AnyBatch, *
     """Calls a pure function of one batch so that it gives the same on any device, and under any sharding.
 
     Products are in full float32, which by default a TPU rounds to bfloat16 and a GPU to TF32.
-
-    Args:
-        function: The function.
-        params: The network's parameters, as JAX arrays.
-        batch: The batch, as JAX arrays.
-        *others: Its other arguments, which are trees of arrays.
-
-    Returns:
-        Its result.
     """
     batch_type = jax.typeof(batch.index)
     if batch_type.sharding.mesh.manual_axes:
@@ -47,11 +38,7 @@ def on_any_device(function: Callable[..., T], params: Params, batch: AnyBatch, *
 def devices_for(histories: int) -> int | None:
     """Decides whether to spread some histories over the devices.
 
-    Args:
-        histories: How many there are.
-
-    Returns:
-        How many devices this host has, or None if one will do.
+    Returns how many devices this host has, or None if one will do.
     """
     devices = jax.local_device_count()
     return devices if devices > 1 and histories >= _FEWEST_HISTORIES_A_DEVICE * devices else None
@@ -60,12 +47,8 @@ def devices_for(histories: int) -> int | None:
 def on_local_devices(function: Callable[[Params, AnyBatch, Any], Any], params: Params) -> Callable[..., Any]:
     """Maps a function over this host's devices. Unlike `pmap`, it does not wait for other hosts.
 
-    Args:
-        function: Takes the parameters, one batch, and a key or None, and gives an array.
-        params: The parameters, which are copied to each device once.
-
-    Returns:
-        A compiled function of a stack of batches, [devices, ...], and the key. It gives a stack of results.
+    `function` takes the parameters, one batch, and a key or None, and gives an array. Returns a compiled function of a
+    stack of batches, [devices, ...], and the key. It gives a stack of results.
     """
     mesh = Mesh(np.array(jax.local_devices()), _AXIS)
     shared = PartitionSpec()

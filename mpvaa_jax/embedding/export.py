@@ -125,19 +125,7 @@ def _card(model: Model, fewest: int, *, synthetic: bool) -> str:
 
 
 def export_model(model: Model, out: PathLike, min_patients: int) -> Model:
-    """Does the work of `mpvaa.export` for a model.
-
-    Args:
-        model: The model.
-        out: A new or empty folder, which may be in a bucket.
-        min_patients: As for `mpvaa.export`.
-
-    Returns:
-        The model in the new folder.
-
-    Raises:
-        InputError: The folder is not empty or cannot be written, or `min_patients` leaves nothing to read.
-    """
+    """Does the work of `mpvaa.export` for a model."""
     target = check_new_folder(out)
     source = RunFolder(model.path).source if model.path else {}
     with new_folder(target, last="run.json") as folder:
@@ -147,17 +135,7 @@ def export_model(model: Model, out: PathLike, min_patients: int) -> Model:
 
 
 def write_export(model: Model, folder: Path, min_patients: int, *, synthetic: bool) -> None:
-    """Writes the files of an export.
-
-    Args:
-        model: The model.
-        folder: A new local folder.
-        min_patients: As for `mpvaa.export`.
-        synthetic: Whether the model trained on synthetic records.
-
-    Raises:
-        InputError: `min_patients` is below 1, or leaves nothing to read.
-    """
+    """Writes the files of an export."""
     if min_patients < 1:
         raise InputError(f"min_patients must be at least 1, not {min_patients}.")
     vocabulary = _without_rare(model.vocabulary, min_patients)

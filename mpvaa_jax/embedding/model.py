@@ -73,18 +73,7 @@ class Model:
 
     @classmethod
     def restore(cls, path: PathLike) -> "Model":
-        """Opens the model of a run folder or of an export.
-
-        Args:
-            path: The folder.
-
-        Returns:
-            The model with the best parameters, or with the latest if those are damaged.
-
-        Raises:
-            InputError: The folder is no run folder, is from a newer release, or holds no model that is whole.
-            OSError: The storage failed.
-        """
+        """Opens the model of a run folder or of an export."""
         run = RunFolder.open(path)
         run.check_model_files()
         stored = run.model_item()
@@ -167,14 +156,7 @@ class Model:
         return dataclasses.replace(self, path=str(target))
 
     def write_into(self, run: RunFolder) -> None:
-        """Writes what `restore` needs, and nothing about patients. Most callers want `save`.
-
-        Args:
-            run: A folder that holds no other model.
-
-        Raises:
-            InputError: A parameter is not finite, or they do not go with the vocabulary.
-        """
+        """Writes what `restore` needs, and nothing about patients. Most callers want `save`."""
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(self.params)):
             raise InputError("Some of the model's parameters are not finite, so it is not saved.")
         if not self.recipe.vocabulary_axes.fit(self.params, self.vocabulary):
@@ -248,17 +230,7 @@ class Model:
         return on_any_device(self.recipe.states, params, batch)
 
     def timeline(self, cohort: Cohort) -> Timeline:
-        """Encodes a cohort in this model's vocabulary, and warns about what the model cannot use. It loads a store.
-
-        Args:
-            cohort: The records.
-
-        Returns:
-            The encoded cohort, for `batches_at`.
-
-        Raises:
-            InputError: `cohort` is not a Cohort.
-        """
+        """Encodes a cohort in this model's vocabulary, and warns about what the model cannot use. It loads a store."""
         if not isinstance(cohort, Cohort):
             raise InputError(f"Expected a Cohort, not {type(cohort).__name__}. Use mpvaa.read or Cohort.from_frames.")
         timeline = encode(cohort.whole(), self.vocabulary, self.config.views)
@@ -268,28 +240,15 @@ class Model:
     def cuts_at(self, timeline: Timeline, at: TableLike) -> tuple[Cuts, pd.Index]:
         """Finds the histories that are asked for and that this model can embed, and warns about any others.
 
-        Args:
-            timeline: What `model.timeline` gave.
-            at: Where the histories end, as for `embed`.
-
-        Returns:
-            The cuts, and an id for each.
-
-        Raises:
-            InputError: `at` cannot be read, or names no history that gets a vector.
+        Returns the cuts, and an id for each.
         """
         return cuts_at(timeline.cohort, at) if self.recipe.needs_codes else every_cut_at(timeline, at)
 
     def batches_at(self, timeline: Timeline, cuts: Cuts, ids: pd.Index | None = None) -> Batches:
         """Packs the histories of a cohort that is already encoded.
 
-        Args:
-            timeline: What `model.timeline` gave.
-            cuts: Where the histories end. Each must be of a known patient, and for the history network have a code.
-            ids: A name for each cut. By default they are numbered.
-
-        Returns:
-            The batches.
+        `cuts` says where the histories end. Each must be of a known patient, and for the history network have a code.
+        `ids` is a name for each cut. By default they are numbered.
         """
         ids = pd.RangeIndex(len(cuts)) if ids is None else ids
         return self.recipe.batches(timeline, cuts, ids)
@@ -344,12 +303,7 @@ class Model:
     def collect(self, batches: Batches, compute: Callable[[AnyBatch], Any]) -> Shaped[np.ndarray, "histories ..."]:
         """Calls a function on every batch, and gathers its rows for the slots that are filled.
 
-        Args:
-            batches: The batches.
-            compute: Gives an array of shape [slots, ...] for a batch, after an axis of devices if they have one.
-
-        Returns:
-            One row for each history, [histories, ...], in the order of `batches.ids`.
+        `compute` gives an array of shape [slots, ...] for a batch, after an axis of devices if they have one.
         """
         rows = np.zeros(0)
         done = 0
@@ -366,14 +320,7 @@ class Model:
         return rows
 
     def vectors(self, batches: Batches) -> Float[np.ndarray, "histories width"]:
-        """Computes the vectors of some batches, with λ at 0.5.
-
-        Args:
-            batches: Batches without an axis of devices.
-
-        Returns:
-            The vectors, [histories, width], in the order of `batches.ids`.
-        """
+        """Computes the vectors of some batches, with λ at 0.5."""
         return self.collect(batches, lambda batch: self._compiled_apply(self.params, batch, None))
 
     def embed(
@@ -451,16 +398,7 @@ class Model:
     def pieces_of(
         self, requests: Iterable[Request], view: str | None = None, key: PRNGKeyArray | None = None
     ) -> Iterator[Piece]:
-        """Does the work of `pieces`, for histories that are already cut.
-
-        Args:
-            requests: The histories, a shard at a time.
-            view: The view whose pooled vector to give, as for `embed`.
-            key: A PRNG key, as for `embed`.
-
-        Yields:
-            The pieces.
-        """
+        """Does the work of `pieces`, for histories that are already cut."""
         rows = block_rows(self.width)
         for request in requests:
             for first in range(0, len(request.places), rows):

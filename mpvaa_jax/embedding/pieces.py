@@ -28,14 +28,7 @@ class Piece(NamedTuple):
 
 
 def block_rows(width: int) -> int:
-    """Says how many vectors to hold in memory at once.
-
-    Args:
-        width: How many entries each has.
-
-    Returns:
-        As many as take 64 MB.
-    """
+    """Says how many vectors to hold in memory at once."""
     return max(1, _BLOCK_BYTES // (4 * width))
 
 
@@ -51,12 +44,8 @@ def _ids_in_order(tables: Sequence[pd.DataFrame]) -> pd.Index:
 def join_in_memory(pieces: Iterator[Piece], count: int) -> tuple[Float[np.ndarray, "count width"], pd.Index]:
     """Puts pieces together as they come.
 
-    Args:
-        pieces: At least one piece. Between them they fill every row.
-        count: How many rows there are.
-
-    Returns:
-        The vectors, [count, width], and a name for each.
+    `pieces` is at least one piece. Between them they fill every row. Returns the vectors, [count, width], and a name
+    for each.
     """
     vectors = np.zeros((0, 0), np.float32)
     tables: list[pd.DataFrame] = []
@@ -72,13 +61,7 @@ def join_in_memory(pieces: Iterator[Piece], count: int) -> tuple[Float[np.ndarra
 
 
 def write_pieces(pieces: Iterable[Piece], folder: epath.Path, host: int) -> None:
-    """Writes each piece as it comes: its vectors as raw float32, and then its ids and places as Parquet.
-
-    Args:
-        pieces: This host's pieces.
-        folder: A scratch folder that all hosts share.
-        host: This host's number.
-    """
+    """Writes each piece as it comes: its vectors as raw float32, and then its ids and places as Parquet."""
     for number, piece in enumerate(pieces):
         (folder / f"{host}-{number}.float32").write_bytes(piece.vectors.tobytes())
         (folder / f"{host}-{number}.parquet").write_bytes(_id_table(piece).to_parquet())
@@ -86,9 +69,6 @@ def write_pieces(pieces: Iterable[Piece], folder: epath.Path, host: int) -> None
 
 class WrittenPieces:
     """Reads back what `write_pieces` wrote on all hosts.
-
-    Args:
-        folder: The scratch folder.
 
     Attributes:
         folder: That folder.
@@ -106,11 +86,7 @@ class WrittenPieces:
         self.width = self._files[0].stat().length // (4 * len(tables[0])) if tables else 0
 
     def blocks(self) -> Iterator[Float[np.ndarray, "_rows width"]]:
-        """Merges the pieces.
-
-        Yields:
-            The vectors in the order of `ids`, some rows at a time.
-        """
+        """Merges the pieces."""
         row_bytes = 4 * self.width
         for first in range(0, len(self.ids), block_rows(self.width)):
             block = np.zeros((min(block_rows(self.width), len(self.ids) - first), self.width), np.float32)

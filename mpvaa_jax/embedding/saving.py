@@ -14,17 +14,7 @@ from mpvaa_jax.runs.folder import RunFolder
 
 
 def check_new_folder(out: PathLike) -> epath.Path:
-    """Checks that a folder can be written without harm.
-
-    Args:
-        out: The folder, which may be in a bucket.
-
-    Returns:
-        Its absolute path.
-
-    Raises:
-        InputError: It is not empty, or cannot be written.
-    """
+    """Checks that a folder can be written without harm."""
     target = RunFolder(out).path
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{out} already exists and is not empty. Choose a new folder.")
@@ -36,12 +26,7 @@ def check_new_folder(out: PathLike) -> epath.Path:
 def new_folder(target: epath.Path, last: str) -> Iterator[Path]:
     """Gives a local folder to fill, which takes the target's place if the block ends without an error.
 
-    Args:
-        target: What `check_new_folder` gave.
-        last: The name of the file that marks the folder as whole. A bucket cannot rename, and gets that file last.
-
-    Yields:
-        The folder to fill.
+    `last` is the name of the file that marks the folder as whole. A bucket cannot rename, and gets that file last.
     """
     if in_bucket(target):
         with tempfile.TemporaryDirectory() as scratch:

@@ -24,28 +24,14 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 def vector_table(vectors: Float[np.ndarray, "rows width"], ids: pd.Index) -> pd.DataFrame:
     """Puts vectors in the kind of table that users get.
 
-    Args:
-        vectors: The vectors, [rows, width].
-        ids: A name for each row.
-
-    Returns:
-        A table with the float32 columns e0, e1 and so on.
+    Returns a table with the float32 columns e0, e1 and so on.
     """
     columns = [f"e{number}" for number in range(vectors.shape[1])]
     return pd.DataFrame(vectors.astype(np.float32, copy=False), ids, columns, copy=False)
 
 
 def store_embeddings(run: RunFolder, step: int, table: pd.DataFrame) -> None:
-    """Saves the patients' vectors in a run folder, in place of any earlier ones.
-
-    Args:
-        run: The run folder.
-        step: The step of the parameters that made them.
-        table: The vectors, indexed by patient id.
-
-    Raises:
-        TrainingError: The save failed.
-    """
+    """Saves the patients' vectors in a run folder, in place of any earlier ones."""
     # Orbax refuses arrays of strings, so the ids are the bytes of a JSON list.
     ids = np.frombuffer(json.dumps(table.index.tolist()).encode(), np.uint8)
     run.embeddings.replace(step, {"vectors": table.to_numpy(), "patient_ids": ids})
@@ -91,11 +77,7 @@ def _as_text(cell: object) -> object:
 def spreadsheet_csv(table: pd.DataFrame) -> str:
     """Writes a table as CSV that is safe to open in a spreadsheet.
 
-    Args:
-        table: The table. Its index is left out.
-
-    Returns:
-        The CSV, in which text that would run as a formula starts with an apostrophe.
+    The index is left out.
 
     Examples:
         >>> spreadsheet_csv(pd.DataFrame({"id": ["=1+1", "-7"]})).split()
@@ -111,27 +93,13 @@ def spreadsheet_csv(table: pd.DataFrame) -> str:
 
 
 def check_table_path(path: PathLike) -> None:
-    """Checks that `write_vectors` can write a file of this name.
-
-    Args:
-        path: The file.
-
-    Raises:
-        InputError: It is a folder, or its ending names no format.
-    """
+    """Checks that `write_vectors` can write a file of this name."""
     if Path(path).suffix.lower() not in _SUFFIXES or Path(path).is_dir():
         raise InputError(f"--out must be a file whose name ends in {', '.join(_SUFFIXES)}, not {path}.")
 
 
 def is_vector_table(path: Path) -> bool:
-    """Recognises a file that `write_vectors` wrote.
-
-    Args:
-        path: A file whose name ends in .parquet, .csv or .npz.
-
-    Returns:
-        Whether it has the columns or the arrays of a table of vectors.
-    """
+    """Recognises a file that `write_vectors` wrote."""
     try:
         if path.suffix.lower() == ".npz":
             with zipfile.ZipFile(path) as arrays:
@@ -188,14 +156,7 @@ def write_vectors(
 ) -> None:
     """Writes vectors to a file a block at a time, in the format that its ending names. The file appears whole.
 
-    Args:
-        ids: A name for each vector. They become the leading columns, or in .npz the arrays beside `vectors`.
-        blocks: The vectors in float32, in at least one block, in the order of `ids`.
-        path: A file whose name ends in .parquet, .csv or .npz.
-        scratch: A folder beside it, to hold the file until it is whole.
-
-    Raises:
-        InputError: It has another ending.
+    `ids` is a name for each vector. They become the leading columns, or in .npz the arrays beside `vectors`.
     """
     check_table_path(path)
     write = {".csv": _write_csv, ".parquet": _write_parquet, ".npz": _write_npz}[Path(path).suffix.lower()]

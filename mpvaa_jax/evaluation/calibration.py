@@ -15,14 +15,7 @@ _STEEPEST = 100.0
 
 
 def spread(scores: Float[np.ndarray, "..."]) -> float:
-    """Measures the scale of some scores, to divide by.
-
-    Args:
-        scores: The scores, with a row for each case.
-
-    Returns:
-        The root of their mean variance over the cases, or 1 if they do not vary.
-    """
+    """Measures the scale of some scores, to divide by."""
     deviation = float(np.sqrt(scores.var(axis=0).mean()))
     return deviation if deviation > 1e-9 * (1 + np.abs(scores).max()) else 1.0
 
@@ -47,12 +40,7 @@ def _logistic_line(
 def platt_line(scores: Float[np.ndarray, " cases"], labels: Bool[np.ndarray, " cases"]) -> tuple[float, float]:
     """Fits Platt's calibration, whose targets lie a little inside 0 and 1 so that few cases never give certainty.
 
-    Args:
-        scores: Higher for a case that is more likely positive, [cases].
-        labels: Which cases are positive, [cases].
-
-    Returns:
-        The slope and the intercept that turn a score into log odds.
+    Returns the slope and the intercept that turn a score into log odds.
     """
     positives = labels.sum()
     negatives = len(labels) - positives
@@ -65,13 +53,8 @@ def calibration_slope(
 ) -> Replicates:
     """Regresses the labels on the predicted log odds. A slope under 1 means that the predictions are too extreme.
 
-    Args:
-        labels: Which cases are positive, [cases].
-        probability: Each one's predicted probability, [cases].
-        weights: The bootstrap, [cases, replicates]. Each replicate takes one Newton step from the sample's own fit.
-
-    Returns:
-        The slopes, [replicates]. A prediction that is the same for every case has the slope 0.
+    `weights` is the bootstrap, [cases, replicates]. Each replicate takes one Newton step from the sample's own fit.
+    Returns the slopes, [replicates]. A prediction that is the same for every case has the slope 0.
     """
     log_odds = logit(probability.clip(_SUREST, 1 - _SUREST))
     if not np.ptp(log_odds):
@@ -90,13 +73,7 @@ def probability_metrics(
 ) -> dict[str, np.ndarray]:
     """Measures predicted probabilities.
 
-    Args:
-        labels: Which cases are positive, [cases].
-        probability: Each one's predicted probability, [cases].
-        weights: The bootstrap, [cases, replicates].
-
-    Returns:
-        The replicates of `brier`, `calibration_slope` and `observed_to_expected`.
+    Returns the replicates of `brier`, `calibration_slope` and `observed_to_expected`.
     """
     return {
         "brier": mean((probability - labels) ** 2, weights),

@@ -22,17 +22,7 @@ def _at_risk(durations: Durations, amounts: Float[np.ndarray, " cases"], times: 
 def cumulative_hazard(
     durations: Durations, events: Events, risk: Float[np.ndarray, " cases"], at: Float[np.ndarray, " times"]
 ) -> Float[np.ndarray, " times"]:
-    """Computes Breslow's estimate of the baseline, which is Nelson and Aalen's if every risk is 0.
-
-    Args:
-        durations: How long each case was followed, [cases].
-        events: Which ended in the event, [cases].
-        risk: Each case's log hazard ratio, [cases].
-        at: The times to estimate it at, [times].
-
-    Returns:
-        The cumulative hazard of a case whose risk is 0, [times].
-    """
+    """Computes Breslow's estimate of the baseline, which is Nelson and Aalen's if every risk is 0."""
     times, counts = np.unique(durations[events], return_counts=True)
     steps = counts / _at_risk(durations, np.exp(risk), times)
     return np.append(0, np.cumsum(steps))[np.searchsorted(times, at, side="right")]
@@ -43,13 +33,7 @@ def cox_loss(
 ) -> tuple[float, Float[np.ndarray, " cases"]]:
     """Computes Cox's negative log partial likelihood, with Breslow's rule for ties.
 
-    Args:
-        durations: How long each case was followed, [cases].
-        events: Which ended in the event, [cases].
-        risk: Each case's log hazard ratio, [cases].
-
-    Returns:
-        The loss, and its gradient with respect to `risk`, [cases].
+    Returns the loss, and its gradient with respect to `risk`, [cases].
     """
     risk = (risk - risk.max()).clip(-600)
     loss = (np.log(_at_risk(durations, np.exp(risk), durations[events])) - risk[events]).sum()
@@ -61,14 +45,7 @@ def kaplan_meier(
 ) -> Float[np.ndarray, " times"]:
     """Estimates the share of cases that last beyond some times.
 
-    Args:
-        durations: How long each case was followed, [cases].
-        events: Which ended in the event, [cases].
-        at: The times, [times].
-        of_censoring: Whether to estimate instead the share that is not yet censored. At a tie, events come first.
-
-    Returns:
-        The shares, [times].
+    `of_censoring` says whether to estimate instead the share that is not yet censored. At a tie, events come first.
     """
     times, counts = np.unique(durations[events != of_censoring], return_counts=True)
     at_risk = _at_risk(durations, np.ones(len(durations)), times)
@@ -79,16 +56,7 @@ def kaplan_meier(
 
 
 def outcome_weights(durations: Durations, events: Events, horizon: float) -> Float[np.ndarray, " cases"]:
-    """Weighs each case whose outcome by a horizon is known by the inverse of its chance of being so.
-
-    Args:
-        durations: How long each case was followed, [cases].
-        events: Which ended in the event, [cases].
-        horizon: The duration by which the event counts.
-
-    Returns:
-        The weights, which are 0 for a case that was censored by then, [cases].
-    """
+    """Weighs each case whose outcome by a horizon is known by the inverse of its chance of being so."""
     # At a tie events come first, so an event only had to escape the censoring before its time.
     last_chance = np.minimum(np.nextafter(durations, -np.inf), horizon)
     uncensored = kaplan_meier(durations, events, last_chance, of_censoring=True)
@@ -101,14 +69,8 @@ def concordance(
 ) -> Replicates:
     """Computes Harrell's C: of the pairs whose order is known, the share in which the earlier has the higher risk.
 
-    Args:
-        durations: How long each case was followed, [cases].
-        events: Which ended in the event, [cases].
-        risk: Higher for a case whose event is expected sooner, [cases]. A tie counts as half.
-        weights: The bootstrap, [cases, replicates].
-
-    Returns:
-        The index, [replicates]. It is NaN in a replicate that has no such pair.
+    `risk` is higher for a case whose event is expected sooner, [cases]. A tie counts as half. Returns the index,
+    [replicates]. It is NaN in a replicate that has no such pair.
     """
     ordered = np.zeros(weights.shape[1])
     pairs = np.zeros(weights.shape[1])

@@ -54,12 +54,8 @@ def _count_events(study: Study) -> dict[str, int]:
 def describe_cohort(study: Study) -> dict[str, Any]:
     """Counts what was read, left out and kept. If the run needs codes, visits and patients need one to count.
 
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        The `cohort` section of metrics.json. Its `returning` has the paper's Tables 1 and 2, for the patients with
-        two or more visits.
+    Returns the `cohort` section of metrics.json. Its `returning` has the paper's Tables 1 and 2, for the patients with
+    two or more visits.
     """
     cohort = study.cohort
     visit_counts = np.bincount(cohort.visit_patient[cohort.coded], minlength=len(study.parts))
@@ -89,12 +85,7 @@ def _whole_records(study: Study) -> Cuts:
 def map_patients(study: Study, embed: Embedder) -> pd.DataFrame:
     """Places a sample of patients on the first two principal components of their vectors.
 
-    Args:
-        study: The cohort and its split.
-        embed: Gives dense vectors for cuts of that cohort.
-
-    Returns:
-        A row for each patient in the sample, with `x` and `y`, and with `age` and `visits` to colour them by.
+    Returns a row for each patient in the sample, with `x` and `y`, and with `age` and `visits` to colour them by.
     """
     cohort = study.cohort
     cuts = _whole_records(study)

@@ -44,14 +44,7 @@ class Entry:
     boosted: bool = False
 
     def applies_to(self, task: Task) -> bool:
-        """Says whether the entry can be scored on a task.
-
-        Args:
-            task: The task.
-
-        Returns:
-            False if the entry is boosted and the task's kind of label has no boosting.
-        """
+        """Says whether the entry can be scored on a task."""
         return task.labels.supports_boosting or not self.boosted
 
 
@@ -66,11 +59,6 @@ def _distinct_cuts(cohort: Cohort, tasks: list[Task]) -> tuple[Cuts, list[np.nda
 
 class Comparison:
     """Scores entries on a fixed set of tasks.
-
-    Args:
-        study: The cohort, its split and the settings.
-        tasks: The tasks.
-        folder: Where finished scores are kept, one JSON file for each entry and task.
 
     Attributes:
         scorers: Each task's scorer, by the task's name.
@@ -114,11 +102,7 @@ class Comparison:
     def kept(self, entry: Entry) -> dict[str, Score]:
         """Reads the scores that an earlier evaluation finished. A damaged file counts as missing.
 
-        Args:
-            entry: The method and its seed.
-
-        Returns:
-            The scores that there are, by task.
+        Returns the scores that there are, by task.
         """
         if entry.identity is None:
             return {}
@@ -133,11 +117,7 @@ class Comparison:
     def score(self, entry: Entry) -> dict[str, Score]:
         """Scores an entry on every task that it applies to. The method is trained only if some score is not kept.
 
-        Args:
-            entry: The method and its seed.
-
-        Returns:
-            The scores, by task.
+        Returns the scores, by task.
         """
         scores = self.kept(entry)
         tasks = [scorer.task for scorer in self.scorers.values()]

@@ -10,12 +10,6 @@ import numpy as np
 def digest(*values: Any) -> str:
     """Hashes values in order.
 
-    Args:
-        *values: Arrays, which count by their bytes, and anything else, which counts by its `repr`.
-
-    Returns:
-        16 hexadecimal digits.
-
     Examples:
         >>> digest("counts", np.arange(3)) == digest("counts", np.arange(4))
         False
@@ -30,13 +24,6 @@ def digest(*values: Any) -> str:
 
 
 def weights_digest(params: Any) -> str:
-    """Hashes a model's parameters.
-
-    Args:
-        params: A tree of arrays.
-
-    Returns:
-        16 hexadecimal digits.
-    """
+    """Hashes a model's parameters."""
     arrays = [np.asarray(leaf) for leaf in jax.tree.leaves(params)]
     return digest(*arrays)

@@ -40,14 +40,7 @@ def panels(
 ) -> tuple[Figure, list[Axes]]:
     """Starts a figure with one row of panels.
 
-    Args:
-        count: How many panels.
-        height: The figure's height, in inches.
-        width: Each panel's width, in inches.
-        sharey: Whether the panels share their vertical axis.
-
-    Returns:
-        The figure, and its panels from left to right.
+    Returns the figure, and its panels from left to right.
     """
     figure = Figure((width * count, height), layout="constrained")
     grid = figure.subplots(1, count, squeeze=False, sharey=sharey)
@@ -55,16 +48,7 @@ def panels(
 
 
 def intervals(metrics: Metrics, methods: Sequence[str], names: Sequence[str]) -> Figure:
-    """Draws one panel for each metric, with each method's value and interval, and a line at the run's value.
-
-    Args:
-        metrics: One task's intervals, which include those of "mpvaa".
-        methods: The methods to show, from top to bottom.
-        names: The metrics to show, from left to right.
-
-    Returns:
-        The figure.
-    """
+    """Draws one panel for each metric, with each method's value and interval, and a line at the run's value."""
     figure, axes = panels(len(names), height=0.9 + 0.23 * len(methods), sharey=True)
     for axis, name in zip(axes, names, strict=True):
         draw_intervals(axis, metrics, methods, name)
@@ -72,14 +56,7 @@ def intervals(metrics: Metrics, methods: Sequence[str], names: Sequence[str]) ->
 
 
 def draw_intervals(axis: Axes, metrics: Metrics, methods: Sequence[str], name: str) -> None:
-    """Draws one panel of `intervals`.
-
-    Args:
-        axis: The panel.
-        metrics: One task's intervals, which include those of "mpvaa".
-        methods: The methods to show, from top to bottom.
-        name: The metric to show.
-    """
+    """Draws one panel of `intervals`."""
     axis.axvline(metrics["mpvaa"][name]["value"], color=COLOURS["mpvaa"], linewidth=0.6, linestyle=":")
     for place, method in enumerate(methods):
         interval = metrics[method][name]
@@ -92,12 +69,7 @@ def draw_intervals(axis: Axes, metrics: Metrics, methods: Sequence[str], name: s
 
 
 def draw_calibration(axis: Axes, curves: Mapping[str, Any]) -> None:
-    """Draws what was observed against what was predicted, with any legend beside the panel.
-
-    Args:
-        axis: The panel.
-        curves: What `Kind.calibration_curves` gave.
-    """
+    """Draws what was observed against what was predicted, with any legend beside the panel."""
     for name, (predicted, observed) in curves.items():
         axis.plot(predicted, observed, "o-", markersize=3, label=name)
     (first, *_), _ = next(iter(curves.values()))
@@ -133,15 +105,7 @@ def _draw_map(figure: Figure, axis: Axes, patients: pd.DataFrame, colour_by: str
 
 
 def training(log: list[dict[str, Any]], patients: pd.DataFrame) -> Figure:
-    """Draws the loss of each phase that logged a curve, and the map of patients by age and by number of visits.
-
-    Args:
-        log: The records of the run's training log.
-        patients: What `map_patients` gave.
-
-    Returns:
-        The figure.
-    """
+    """Draws the loss of each phase that logged a curve, and the map of patients by age and by number of visits."""
     by_title = {title: [record for record in log if record["phase"] == phase] for phase, title in _PHASES.items()}
     curves = {title: records for title, records in by_title.items() if len({row["step"] for row in records}) > 1}
     figure, (*losses, by_age, by_visits) = panels(len(curves) + 2)

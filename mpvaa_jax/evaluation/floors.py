@@ -31,13 +31,10 @@ def _visit_counts(timeline: Timeline, cuts: Cuts) -> Int[np.ndarray, " cuts"]:
 def count_vectors(study: Study, cuts: Cuts) -> sparse.csr_array:
     """Describes each history by counting what is in it.
 
-    Args:
-        study: The cohort and its split. Training patients decide which codes and lab results have a column.
-        cuts: Where the histories end. One without a visit gets a vector of zeros.
-
-    Returns:
-        The vectors, [cuts, width]. The columns are log(1 + count) / sqrt(visits) of each code and then of each lab
-        result, the share of visits with each demographic feature, and log(visits).
+    `study` is the cohort and its split. Training patients decide which codes and lab results have a column. `cuts` says
+    where the histories end. One without a visit gets a vector of zeros. Returns the vectors, [cuts, width]. The columns
+    are log(1 + count) / sqrt(visits) of each code and then of each lab result, the share of visits with each
+    demographic feature, and log(visits).
     """
     timeline = study.timeline
     has_visit = cuts.visit >= 0
@@ -63,12 +60,5 @@ def count_vectors(study: Study, cuts: Cuts) -> sparse.csr_array:
 
 
 def counts(study: Study) -> Embedder:
-    """Offers `count_vectors` as a method.
-
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        A function from cuts to their count vectors.
-    """
+    """Offers `count_vectors` as a method."""
     return functools.partial(count_vectors, study)

@@ -40,16 +40,6 @@ ABLATIONS = (*PAPER_ABLATIONS, "no-graph", "no-dem", "no-lab", "no-notes", "mean
 def ablated(config: Config, name: str) -> Config:
     """Makes the one change to a config that an ablation stands for.
 
-    Args:
-        config: The run's own config.
-        name: One of `ABLATIONS`, or "mpvaa" for no change.
-
-    Returns:
-        The changed config.
-
-    Raises:
-        InputError: The change does not suit the config, as when it removes the only view.
-
     Examples:
         >>> ablated(mpvaa.Config(), "no-lab").model.views
         ('dem', 'notes')
@@ -86,15 +76,7 @@ def _of_model(model: Model, cohort: Cohort) -> Embedder:
 
 
 def of_run(model: Model, study: Study) -> Embedder:
-    """Offers the model that is being evaluated as a method. A study encodes its cohort for it only once.
-
-    Args:
-        model: The trained model.
-        study: The cohort and its split.
-
-    Returns:
-        A function from cuts to the model's vectors.
-    """
+    """Offers the model that is being evaluated as a method. A study encodes its cohort for it only once."""
     return study.once("mpvaa", lambda: _of_model(model, study.cohort))
 
 
@@ -108,13 +90,6 @@ def retrained(name: str, folder: epath.Path) -> Method:
     """Makes a method that trains the run's own config again, on the same split, with one change.
 
     Each is a run of its own, and resumes like one.
-
-    Args:
-        name: One of `ABLATIONS`, or "mpvaa" to change only the seed.
-        folder: The folder that holds such runs.
-
-    Returns:
-        The method.
     """
 
     def method(study: Study) -> Embedder:
@@ -157,14 +132,8 @@ def list_entries(
 ) -> dict[str, list[Entry]]:
     """Lists every method that an evaluation could score. Nothing is trained yet.
 
-    Args:
-        model: The model that is being evaluated. It stands for "mpvaa" at the first seed.
-        config: Its config, with the `eval` settings.
-        runs_folder: Where the ablations and the other seeds of "mpvaa" are trained.
-        user_methods: The user's own methods by name, each as `of_user` takes it.
-
-    Returns:
-        Each method's entries, one for each seed, in the order of the report.
+    `model` is the model that is being evaluated. It stands for "mpvaa" at the first seed. Returns each method's
+    entries, one for each seed, in the order of the report.
     """
     seeds = range(config.seed, config.seed + config.eval.seeds)
     run_settings = _run_settings(config)

@@ -29,13 +29,7 @@ _ROLES = 3
 def bootstrap_weights(patient: Int[np.ndarray, " cases"], replicates: int, seed: int) -> Weights:
     """Draws patients with replacement, each with all their cases.
 
-    Args:
-        patient: Whose each case is, [cases].
-        replicates: How many samples to draw.
-        seed: The seed of the draws.
-
-    Returns:
-        How many times each case was drawn, [cases, 1 + replicates]. Column 0 is the sample itself, all ones.
+    Returns how many times each case was drawn, [cases, 1 + replicates]. Column 0 is the sample itself, all ones.
     """
     patients, patient_of_case = np.unique(patient, return_inverse=True)
     count = len(patients)
@@ -79,14 +73,9 @@ def ranking_quality(
 ) -> tuple[Replicates, Replicates]:
     """Measures how well scores put the positive cases above the negative ones.
 
-    Args:
-        labels: Which cases are positive, [cases].
-        scores: Higher for a case that is more likely positive, [cases].
-        weights: The bootstrap, [cases, replicates]. Without it there is one replicate, the sample itself.
-
-    Returns:
-        AUROC and average precision, each [replicates]. AUROC is NaN in a replicate that lacks either class, and
-        average precision in one that lacks positives.
+    `weights` is the bootstrap, [cases, replicates]. Without it there is one replicate, the sample itself. Returns AUROC
+    and average precision, each [replicates]. AUROC is NaN in a replicate that lacks either class, and average precision
+    in one that lacks positives.
 
     Examples:
         >>> auroc, _ = ranking_quality(np.array([True, False, True, False]), np.array([4.0, 3.0, 2.0, 1.0]))
@@ -112,12 +101,7 @@ def auroc_by_column(
 ) -> Float[np.ndarray, " probes"]:
     """Computes the AUROC of several probes at once, from the ranks of the positive cases.
 
-    Args:
-        labels: Which cases are positive, [cases]. Both classes must occur.
-        scores: Each probe's scores, [cases, probes].
-
-    Returns:
-        Each probe's AUROC, [probes].
+    `labels` says which cases are positive, [cases]. Both classes must occur.
     """
     positives = labels.sum()
     mean_rank = rankdata(scores, axis=0)[labels].mean(axis=0)
@@ -132,14 +116,7 @@ def auroc_over_draws(
 ) -> Replicates:
     """Averages AUROC over few-shot draws, in replicates that resample both the cases and the draws.
 
-    Args:
-        labels: Which cases are positive, [cases].
-        scores: The scores of each draw's probe, [cases, draws].
-        weights: The bootstrap of the cases, [cases, replicates].
-        draw_weights: How many times each draw counts in each replicate, [draws, replicates].
-
-    Returns:
-        The mean AUROC, [replicates]. It is NaN in a replicate that lacks either class.
+    Returns the mean AUROC, [replicates]. It is NaN in a replicate that lacks either class.
     """
     positive_weights = weights[labels]
     negative_weights = weights[~labels]
@@ -162,29 +139,13 @@ def auroc_over_draws(
 
 
 def mean(values: Shaped[np.ndarray, " cases"], weights: Weights) -> Replicates:
-    """Averages a value of each case in every replicate.
-
-    Args:
-        values: Numbers or booleans, [cases].
-        weights: The bootstrap, [cases, replicates].
-
-    Returns:
-        The weighted means, [replicates].
-    """
+    """Averages a value of each case in every replicate."""
     totals = values.astype(np.float32) @ weights
     return totals.astype(float) / weights.sum(axis=0)
 
 
 def best_threshold(labels: Bool[np.ndarray, " cases"], scores: Float[np.ndarray, " cases"]) -> float:
-    """Finds the score above which calling a case positive is most often right.
-
-    Args:
-        labels: Which cases are positive, [cases].
-        scores: Higher for a case that is more likely positive, [cases].
-
-    Returns:
-        A threshold halfway between two scores, or an infinite one if it is best to call every case the same.
-    """
+    """Finds the score above which calling a case positive is most often right."""
     levels, level = np.unique(scores, return_inverse=True)
     midpoints = (levels[:-1] + levels[1:]) / 2
     thresholds = np.concatenate([[-np.inf], midpoints, [np.inf]])
@@ -199,13 +160,8 @@ def top_hits(scores: Float[np.ndarray, "cases codes"], truth: sparse.csr_array) 
 
     Ties fall by the scores and the columns alone, and never by the truth.
 
-    Args:
-        scores: Higher for a code that is more likely true, [cases, codes].
-        truth: Nonzero for the true codes, [cases, codes].
-
-    Returns:
-        The hits, best-scored code first, [cases, ranks]. There are as many ranks as the largest of `CUTOFFS`, or as
-        there are codes if those are fewer.
+    Returns the hits, best-scored code first, [cases, ranks]. There are as many ranks as the largest of `CUTOFFS`, or as
+    there are codes if those are fewer.
     """
     ranks = min(max(CUTOFFS), scores.shape[1])
     top_codes = np.sort(np.argpartition(-scores, ranks - 1, axis=1)[:, :ranks], axis=1)
@@ -220,14 +176,6 @@ def ndcg(
 ) -> Float[np.ndarray, " cases"]:
     """Computes the normalised discounted cumulative gain (Eqs. 22-23), with binary relevance.
 
-    Args:
-        hits: What `top_hits` gave, [cases, ranks].
-        relevant: How many true codes each case has, at least 1, [cases].
-        cutoff: How many ranks count.
-
-    Returns:
-        Each case's gain as a share of the best possible, [cases].
-
     Examples:
         >>> ndcg(np.array([[True, False, False], [False, False, True]]), np.array([1, 1]), cutoff=3)
         array([1. , 0.5])
@@ -241,12 +189,8 @@ def ndcg(
 def interval(replicates: Replicates) -> Interval:
     """Sums up a metric's replicates as its value and its 95% percentile interval.
 
-    Args:
-        replicates: The value on the sample itself, and then on each drawn one, [replicates]. Drawn values that are
-            not finite are left out, and if none is left the interval is the value alone.
-
-    Returns:
-        `value`, `low` and `high`, rounded.
+    `replicates` is the value on the sample itself, and then on each drawn one, [replicates]. Drawn values that are not
+    finite are left out, and if none is left the interval is the value alone.
 
     Examples:
         >>> interval(np.array([0.5, 0.4, np.nan, 0.6]))

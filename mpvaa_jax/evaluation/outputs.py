@@ -40,14 +40,7 @@ class PaperFigure:
         return f"figure{self.number}"
 
     def can_be_drawn(self, methods: Mapping[str, Iterable[str]]) -> bool:
-        """Says whether any of its rivals is scored on its task.
-
-        Args:
-            methods: The names of the methods that are scored, by task.
-
-        Returns:
-            Whether one is.
-        """
+        """Says whether any of its rivals is scored on its task."""
         return any(method in self.rivals for method in methods.get(self.task, ()))
 
 
@@ -60,14 +53,7 @@ PAPER_FIGURES = (
 
 
 def output_names(methods: Mapping[str, Iterable[str]]) -> list[str]:
-    """Lists the files that an evaluation may write.
-
-    Args:
-        methods: The names of the methods that are scored, by task.
-
-    Returns:
-        The files' names, relative to the evaluation's folder.
-    """
+    """Lists the files that an evaluation may write."""
     figures = ["training"]
     figures += [f"task_{task}" for task in methods]
     figures += [figure.name for figure in PAPER_FIGURES if figure.can_be_drawn(methods)]

@@ -20,14 +20,7 @@ _PLAIN_INTEGER = r"-?[1-9]\d{0,17}|0"
 
 
 def subject_ids(patient_ids: pd.Series) -> Shaped[np.ndarray, " cases"]:
-    """Gives the ids as integers, as MEDS has them, unless that would change one.
-
-    Args:
-        patient_ids: The ids, as text.
-
-    Returns:
-        The integers or the text, [cases].
-    """
+    """Gives the ids as integers, as MEDS has them, unless that would change one."""
     if patient_ids.str.fullmatch(_PLAIN_INTEGER).all():
         return patient_ids.to_numpy(np.int64)
     return patient_ids.to_numpy(object)
@@ -37,15 +30,6 @@ def write_predictions(output: OutputFolder, cohort: Cohort, tasks: list[Task], s
     """Writes `predictions/<task>.parquet`, with a row for each test case, for a user's labels and the tasks of a stay.
 
     Records without dates get no such file, and nor does a kind of label without prediction columns.
-
-    Args:
-        output: The evaluation's folder.
-        cohort: The records that were evaluated on.
-        tasks: The tasks that were scored.
-        scores: Their scores, of which those of "mpvaa" at its first seed are used.
-
-    Raises:
-        InputError: A file would replace one that is not the program's own.
     """
     if not cohort.dated:
         return

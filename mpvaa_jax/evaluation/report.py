@@ -102,16 +102,7 @@ def write_report(
 ) -> None:
     """Writes the figures, the tables and the page.
 
-    Args:
-        output: The evaluation's folder.
-        results: What metrics.json holds.
-        tasks: The tasks that were scored. Their labels draw their figures.
-        scores: The scores behind the results.
-        log: The records of the run's training log.
-        patient_map: What `map_patients` gave.
-
-    Raises:
-        InputError: A file would replace one that is not the program's own.
+    `tasks` is the tasks that were scored. Their labels draw their figures.
     """
     metrics = results["tasks"]
     files = _FigureFiles(output)

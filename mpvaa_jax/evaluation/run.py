@@ -43,22 +43,9 @@ def evaluate_model(
 ) -> dict[str, Any]:
     """Scores a model beside the floors and any other methods, and writes metrics.json, the predictions and the report.
 
-    Args:
-        model: A model that has a run folder.
-        cohort: The records to evaluate on.
-        config: The model's config, with the `eval` settings to use.
-        out: The folder to write to. None stands for `RUN/eval`.
-        task_names: The built-in tasks to score. None stands for all of them.
-        labels: The user's own labels, as `select_tasks` takes them.
-        compare: The baselines and ablations to train and score, or "all". Others are shown if their scores are kept.
-        user_methods: The user's own methods by name, each as `of_user` takes it.
-
-    Returns:
-        What metrics.json holds.
-
-    Raises:
-        InputError: The model has no run folder, a name is unknown, the user's labels or vectors are unusable, or an
-            output would replace a file that is not the program's own.
+    `out` is the folder to write to. None stands for `RUN/eval`. `task_names` is the built-in tasks to score. None
+    stands for all of them. `compare` is the baselines and ablations to train and score, or "all". Others are shown if
+    their scores are kept. Returns what metrics.json holds.
     """
     if model.path is None:
         raise InputError("This model has no run folder, which evaluation needs for its split. Use mpvaa.train.")
@@ -123,16 +110,7 @@ def _results_folder(model: Model, run: RunFolder, config: Config, out: PathLike 
 
 
 def split_as_trained(run: RunFolder | None, cohort: Cohort, config: Config) -> Shaped[np.ndarray, " patients"]:
-    """Splits a cohort. The stored split comes first, so whoever the model trained on is never a test case.
-
-    Args:
-        run: The model's run folder, if it has one.
-        cohort: The records.
-        config: The model's config.
-
-    Returns:
-        Each patient's part, [patients].
-    """
+    """Splits a cohort. The stored split comes first, so whoever the model trained on is never a test case."""
     if run and run.source:
         stored_parts = run.parts
     else:

@@ -16,16 +16,8 @@ from mpvaa_jax.records.tables.table import TableLike
 def in_memory(cohort: Cohort, config: Config, label_tables: Iterable[TableLike]) -> Cohort:
     """Loads a store, or if it is too large, a random sample of its patients, which is gathered a shard at a time.
 
-    Args:
-        cohort: The records. Those of a folder are in memory already, and are not sampled.
-        config: The settings, of which `eval.store_rows` and `split.seed` matter.
-        label_tables: The user's own labels. Their patients are drawn before any others.
-
-    Returns:
-        The cohort to evaluate on.
-
-    Raises:
-        InputError: A table of labels cannot be read, or a file of the store is damaged.
+    The records of a folder are in memory already, and are not sampled. `label_tables` is the user's own labels. Their
+    patients are drawn before any others.
     """
     if not isinstance(cohort, StoredCohort):
         return cohort

@@ -76,26 +76,11 @@ class Scorer:
         )
 
     def vectors(self, vectors: Vectors, *, boosted: bool = False) -> Score:
-        """Scores a method's vectors through a probe.
-
-        Args:
-            vectors: A row for each of the task's cases, [cases, width].
-            boosted: Whether the probe is gradient boosting, which the task's labels must support.
-
-        Returns:
-            The score.
-        """
+        """Scores a method's vectors through a probe."""
         return self.task.labels.score_vectors(vectors, self.trial, boosted=boosted)
 
     def unfitted(self, floor: str) -> Score:
-        """Scores a floor that has no vectors.
-
-        Args:
-            floor: "history" or "frequency".
-
-        Returns:
-            The score.
-        """
+        """Scores a floor that has no vectors."""
         if floor == "history":
             return self.task.labels.score_history(self.trial)
         return self.task.labels.score_frequency(self.trial)

@@ -25,18 +25,7 @@ def _as_list(names: Iterable[str] | str) -> list[str]:
 
 
 def select_methods(compare: Sequence[str] | str, user_names: Iterable[str]) -> list[str]:
-    """Checks the names of the methods to compare with, and expands "all".
-
-    Args:
-        compare: Names of baselines and ablations. "all" stands for those in the paper.
-        user_names: The names that the user gave to their own methods.
-
-    Returns:
-        The names in `compare`, and those that "all" stands for.
-
-    Raises:
-        InputError: A name in `compare` is unknown, or a user's method has the name of a built-in one.
-    """
+    """Checks the names of the methods to compare with, and expands "all"."""
     names = _as_list(compare)
     known = ["all", *BASELINES, *ABLATIONS]
     for name in names:
@@ -51,14 +40,7 @@ def select_methods(compare: Sequence[str] | str, user_names: Iterable[str]) -> l
 
 
 def default_name(source: TableLike) -> str:
-    """Names a table of labels after its file.
-
-    Args:
-        source: The file, or a DataFrame.
-
-    Returns:
-        The file's name without its ending, or "labels".
-    """
+    """Names a table of labels after its file."""
     if isinstance(source, pd.DataFrame):
         return "labels"
     return Path(str(source).removesuffix(".gz")).stem
@@ -67,14 +49,7 @@ def default_name(source: TableLike) -> str:
 def name_label_tables(labels: Any) -> dict[str, TableLike]:
     """Gives each of the user's tables of labels the name that its task will have.
 
-    Args:
-        labels: The labels, as `select_tasks` takes them.
-
-    Returns:
-        The tables by name.
-
-    Raises:
-        InputError: A name is repeated, or is no file name.
+    Returns the tables by name.
     """
     if labels is None:
         return {}
@@ -98,17 +73,8 @@ def name_label_tables(labels: Any) -> dict[str, TableLike]:
 def select_tasks(study: Study, names: Sequence[str] | str | None, labels: Any) -> tuple[list[Task], dict[str, str]]:
     """Makes the tasks that were asked for, as far as the cohort supports them.
 
-    Args:
-        study: The cohort and its split.
-        names: The built-in tasks to make. None stands for all of them.
-        labels: The user's own labels, each of which adds a task: None, a file or a DataFrame, a list of those, or a
-            mapping from names to them.
-
-    Returns:
-        The tasks, and the reason for each one that is skipped, by its name.
-
-    Raises:
-        InputError: A task's name is unknown, or a table of labels has a bad name or cannot be read.
+    `names` is the built-in tasks to make. None stands for all of them. Returns the tasks, and the reason for each one
+    that is skipped, by its name.
     """
     label_tables = name_label_tables(labels)
     for name in label_tables.keys() & set(_as_list(names or [])) & set(STAY_TASKS):

@@ -21,12 +21,6 @@ _SECTIONS = ("tasks", "differences", "against_mpvaa", "verdicts", "groups", "see
 def verdict(difference: dict[str, Any]) -> str:
     """Puts a difference into words. It is better or worse only if its interval leaves out 0.
 
-    Args:
-        difference: A method's metric less another's, with `low` and `high`.
-
-    Returns:
-        "better than", "worse than" or "level with".
-
     Examples:
         >>> verdict({"value": 0.02, "low": -0.01, "high": 0.05})
         'level with'
@@ -121,12 +115,8 @@ def _summarise_task(scorer: Scorer, scores: dict[str, list[Score]]) -> dict[str,
 def summarise(scorers: dict[str, Scorer], scores: Scores) -> dict[str, Any]:
     """Sums up every task's scores. With several seeds, each bootstrap replicate is the mean over them.
 
-    Args:
-        scorers: Each task's scorer, by the task's name.
-        scores: The scores. Every task must have those of "mpvaa" and of at least one floor.
-
-    Returns:
-        The sections of metrics.json that have an entry for each task, by section and then by task.
+    Every task must have the scores of "mpvaa" and of at least one floor. Returns the sections of metrics.json that have
+    an entry for each task, by section and then by task.
     """
     results: dict[str, Any] = {section: {} for section in _SECTIONS}
     for task, scorer in scorers.items():

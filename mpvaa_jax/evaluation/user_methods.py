@@ -17,13 +17,9 @@ from mpvaa_jax.records.tables import dates
 def of_user(name: str, given: Any) -> Method:
     """Wraps what a user passed in `methods=`.
 
-    Args:
-        name: The method's name, for messages.
-        given: A DataFrame like `model.embed(cohort, at="visits")`, a function `(cohort, at)` that gives one, or an
-            object with such an `embed`. If the object has `fit`, that is called first with the training patients.
-
-    Returns:
-        The method. Its embedder raises `InputError` unless it gets exactly one finite vector for every case.
+    `given` is a DataFrame like `model.embed(cohort, at="visits")`, a function `(cohort, at)` that gives one, or an
+    object with such an `embed`. If the object has `fit`, that is called first with the training patients. Returns the
+    method. Its embedder raises `InputError` unless it gets exactly one finite vector for every case.
     """
 
     def method(study: Study) -> Embedder:

@@ -26,12 +26,6 @@ def _row_by_row(combine: Callable[[Array, Array], Array], table: _Table, start: 
 def cumulative_sum(table: _Table) -> _Table:
     """Adds up each row and all before it.
 
-    Args:
-        table: Whole numbers, [rows, columns].
-
-    Returns:
-        The sums, [rows, columns].
-
     Examples:
         >>> cumulative_sum(jnp.array([[1, 5], [2, -1], [3, 0]])).tolist()
         [[1, 5], [3, 4], [6, 4]]
@@ -43,12 +37,6 @@ def cumulative_sum(table: _Table) -> _Table:
 
 def cumulative_max(table: _Table) -> _Table:
     """Takes the highest entry of each row and all before it.
-
-    Args:
-        table: Whole numbers, [rows, columns].
-
-    Returns:
-        The maxima, [rows, columns].
 
     Examples:
         >>> cumulative_max(jnp.array([[1, -5], [3, -7], [2, 0]])).tolist()

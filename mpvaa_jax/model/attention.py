@@ -40,12 +40,6 @@ class Compute:
 def bounds(segment: Int[AnyArray, " tokens"]) -> Pattern:
     """Finds where each token's sequence starts and ends. A sequence is a run of equal segment ids.
 
-    Args:
-        segment: Each token's sequence, [tokens].
-
-    Returns:
-        The places of the first and the last token of each token's sequence, each [tokens].
-
     Examples:
         >>> first, last = bounds(np.array([0, 0, 0, 1, 1]))
         >>> first.tolist(), last.tolist()

@@ -35,14 +35,7 @@ class Pattern(NamedTuple):
     last: Int[Array, "*blocks tokens"]
 
     def sees(self, keys: Int[Array, " keys"]) -> Bool[Array, "tokens keys"]:
-        """Makes the mask for some keys.
-
-        Args:
-            keys: The keys' places, [keys].
-
-        Returns:
-            Whether each query sees each of them, [tokens, keys].
-        """
+        """Makes the mask for some keys."""
         return (self.first[:, None] <= keys[None]) & (keys[None] <= self.last[:, None])
 
 
@@ -74,15 +67,7 @@ def blocked_attention(
 ) -> Float[Array, "tokens heads depth"]:
     """Computes eq. 4 a block at a time. It has a gradient in reverse mode only.
 
-    Args:
-        query: Q, [tokens, heads, depth].
-        key: K, [tokens, heads, depth].
-        value: V, [tokens, heads, depth].
-        pattern: Which keys each query sees.
-        block: How many tokens a block has. It need not divide their number.
-
-    Returns:
-        Each token's weighted mean of the values that it sees, [tokens, heads, depth].
+    `block` says how many tokens a block has. It need not divide their number.
     """
     tokens, heads, depth = query.shape
     padding = -tokens % block

@@ -125,16 +125,7 @@ class CausalAttention(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[AnyArray, "places width"], order: Order, moments: int) -> Float[Array, "places width"]:
-        """Attends from each place to itself and to the moments that it follows.
-
-        Args:
-            x: The places' states, [places, width].
-            order: Which moments each follows.
-            moments: How many of the places are moments.
-
-        Returns:
-            The attended vectors, [places, width].
-        """
+        """Attends from each place to itself and to the moments that it follows."""
         places, width = x.shape
         projected = nn.Dense(3 * width, use_bias=False, dtype=self.dtype, name="query_key_value")(x)
         query, key, value = (part.reshape(places, self.heads, -1) for part in jnp.split(projected, 3, axis=1))
@@ -173,16 +164,7 @@ class CausalLayer(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[AnyArray, "places width"], order: Order, moments: int) -> Float[Array, "places width"]:
-        """Applies one layer.
-
-        Args:
-            x: The places' states, [places, width].
-            order: Which moments each follows.
-            moments: How many of the places are moments.
-
-        Returns:
-            The new states, [places, width].
-        """
+        """Applies one layer."""
         width = x.shape[1]
         attention = CausalAttention(self.heads, self.window, self.dtype, name="attention")
         attended = x + attention(nn.RMSNorm(name="attention_norm")(x), order, moments)
@@ -223,13 +205,7 @@ def running_max_and_mean(
 ) -> tuple[Float[Array, "places width"], Float[Array, "places width"]]:
     """Computes eqs. 11 and 12 at every place, over itself and all of the moments that it follows.
 
-    Args:
-        x: The places' states, [places, width].
-        order: Which moments each follows.
-        moments: How many of the places are moments.
-
-    Returns:
-        The running max and the running mean, each [places, width].
+    Returns the running max and the running mean, each [places, width].
 
     Examples:
         One patient has two moments, and a query that follows only the first.

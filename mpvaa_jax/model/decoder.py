@@ -30,14 +30,8 @@ class DecoderLayer(Layer):
     ) -> Tokens:
         """Applies self-attention, multi-view attention and the feed-forward network.
 
-        Args:
-            x: The tokens' states, [tokens, width].
-            segment: Each token's sequence, or -1 for padding, [tokens].
-            gate: The softmax of eq. 19 for each token's sequence, [tokens, width]. If it is
-                [tokens, memories, width], it is itself what the tokens attend to.
-
-        Returns:
-            The tokens' new states, [tokens, width].
+        `gate` is the softmax of eq. 19 for each token's sequence, [tokens, width]. If it is [tokens, memories, width],
+        it is itself what the tokens attend to.
         """
         bias = _OFFSET_BIAS if self.offset else nn.initializers.zeros
         attended = self.attention("attention", causal=True)(x, segment)  # As eq. 7.

@@ -31,44 +31,19 @@ class Layer(nn.Module):
     compute: Compute = Compute()
 
     def attention(self, name: str, *, causal: bool) -> MultiHeadAttention:
-        """Makes an attention sublayer with this layer's settings.
-
-        Args:
-            name: Its name among the parameters.
-            causal: Whether a token sees no later token.
-
-        Returns:
-            The sublayer.
-        """
+        """Makes an attention sublayer with this layer's settings."""
         return MultiHeadAttention(self.heads, causal, self.window, self.compute, name=name)
 
     def add_and_norm(
         self, name: str, x: Float[AnyArray, "tokens width"], change: Tokens, bias: Initializer = nn.initializers.zeros
     ) -> Tokens:
-        """Computes LayerNorm(x + change), which is eqs. 8, 10, 15 and 17.
-
-        Args:
-            name: The norm's name among the parameters.
-            x: A sublayer's input, [tokens, width].
-            change: The sublayer's output, to which dropout applies, [tokens, width].
-            bias: How the norm's bias starts.
-
-        Returns:
-            The normalised sum, [tokens, width].
-        """
+        """Computes LayerNorm(x + change), which is eqs. 8, 10, 15 and 17."""
         change = nn.Dropout(self.dropout, deterministic=not self.has_rng("dropout"))(change)
         norm = nn.LayerNorm(dtype=self.compute.dtype, bias_init=bias, use_fast_variance=False, name=name)
         return norm(x + change)
 
     def feed_forward(self, x: Tokens) -> Tokens:
-        """Applies the feed-forward network and its norm: eqs. 9-10 in the encoder, and 16-17 in the decoder.
-
-        Args:
-            x: The tokens' states, [tokens, width].
-
-        Returns:
-            Their new states, [tokens, width].
-        """
+        """Applies the feed-forward network and its norm: eqs. 9-10 in the encoder, and 16-17 in the decoder."""
         width = x.shape[-1]
         expand = nn.Dense(self.feedforward * width, dtype=self.compute.dtype, name="expand")
         contract = nn.Dense(width, dtype=self.compute.dtype, name="contract")
@@ -85,13 +60,7 @@ class EncoderLayer(Layer):
     ) -> Tokens:
         """Applies self-attention and then the feed-forward network.
 
-        Args:
-            x: The tokens' states, [tokens, width].
-            segment: Each token's sequence, or -1 for padding, [tokens]. None means one sequence.
-            counts: How many equal tokens each token stands for, [tokens].
-
-        Returns:
-            The tokens' new states, [tokens, width].
+        `segment` is each token's sequence, or -1 for padding, [tokens]. None means one sequence.
         """
         attended = self.attention("attention", causal=False)(x, segment, counts=counts)  # Eq. 7.
         states = self.add_and_norm("attention_norm", x, attended)  # Eq. 8.
@@ -147,15 +116,7 @@ class Encoder(Layer):
 
 
 def sinusoids(position: Int[AnyArray, " tokens"], width: int) -> Tokens:
-    """Makes the Transformer's position vectors, for the `mpvaa-sin` ablation.
-
-    Args:
-        position: Each token's place in its sequence, [tokens].
-        width: How many features a vector has.
-
-    Returns:
-        Sines in the even features and cosines in the odd ones, [tokens, width].
-    """
+    """Makes the Transformer's position vectors, for the `mpvaa-sin` ablation."""
     feature = jnp.arange(width)[None]
     angle = position[:, None] / _WAVELENGTH_BASE ** (2 * (feature // 2) / width)
     return jnp.where(feature % 2 == 0, jnp.sin(angle), jnp.cos(angle))

@@ -22,15 +22,7 @@ _LARGEST_SPLASH_BLOCK = 512
 
 
 def why_not_fused(dtype: Any, depth: int) -> str:
-    """Checks whether the device has a kernel for some heads.
-
-    Args:
-        dtype: The type of the activations.
-        depth: How many features a head has.
-
-    Returns:
-        The reason why it has none, or "" if it has one.
-    """
+    """Checks whether the device has a kernel for some heads."""
     platform = target_platform()
     if platform not in ("gpu", "tpu"):
         return "they need a GPU or a TPU"
@@ -65,17 +57,7 @@ def _cudnn(query: _Heads, key: _Heads, value: _Heads, pattern: Pattern) -> Float
 
 @jax.custom_vjp
 def cudnn_attention(query: _Heads, key: _Heads, value: _Heads, pattern: Pattern) -> Float[Array, "tokens heads depth"]:
-    """Computes eq. 4 with cuDNN. Under `vmap` it goes row by row, since JAX's own rule for that garbles the mask.
-
-    Args:
-        query: Q, [tokens, heads, depth].
-        key: K, [tokens, heads, depth].
-        value: V, [tokens, heads, depth].
-        pattern: Which keys each query sees.
-
-    Returns:
-        Each token's weighted mean of the values that it sees, [tokens, heads, depth].
-    """
+    """Computes eq. 4 with cuDNN. Under `vmap` it goes row by row, since JAX's own rule for that garbles the mask."""
     return jax.custom_batching.sequential_vmap(_cudnn)(query, key, value, pattern)
 
 
@@ -105,17 +87,7 @@ def splash_attention(
 ) -> Float[Array, "tokens heads depth"]:
     """Computes eq. 4 with Pallas's splash attention.
 
-    Args:
-        query: Q, [tokens, heads, depth].
-        key: K, [tokens, heads, depth].
-        value: V, [tokens, heads, depth].
-        sequence: A number below `tokens` for each token, [tokens]. A token sees those with the same number.
-        causal: Whether a token sees no later token.
-        window: How many places a token sees on each side, or 0 for no limit.
-        interpret: Whether to emulate the kernel, which works on a CPU.
-
-    Returns:
-        Each token's weighted mean of the values that it sees, [tokens, heads, depth].
+    `sequence` is a number below `tokens` for each token, [tokens]. A token sees those with the same number.
     """
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 

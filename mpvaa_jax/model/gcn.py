@@ -19,15 +19,6 @@ def two_layers(
     """Computes Â ReLU(Â X W0) W1, which is eq. 3 before its softmax, for several views of one graph.
 
     A node may stand for several nodes that have the same neighbours, since eq. 3 gives those the same vector.
-
-    Args:
-        projected: X W0, summed over the nodes that each node stands for, [nodes, views, width].
-        adjacency: Â, with its self-edges.
-        size: How many nodes each node stands for, [nodes].
-        w1: Each view's W1, in the type that the product is to be computed in, [views, width, width].
-
-    Returns:
-        The nodes' vectors in float32, [nodes, views, width].
     """
     hidden = nn.relu(propagate(projected, adjacency))
     propagated = propagate(hidden * size[:, None, None], adjacency)

@@ -15,14 +15,6 @@ def edge_loss(
     """Computes the cross-entropy of predicting each edge from the inner product of its ends.
 
     Edges and absent edges weigh half each, however many there are of each.
-
-    Args:
-        z: The nodes' vectors, [nodes, views, width].
-        linked: The weight of each pair as an edge, or 0, [nodes, nodes].
-        unlinked: The weight of each pair as an absent edge, or 0, [nodes, nodes].
-
-    Returns:
-        The mean loss over the views.
     """
     views = z.shape[1]
     scores = jnp.einsum("ivd,jvd->vij", z, z)

@@ -98,25 +98,11 @@ _multiply.defvjp(_multiply_forward, _multiply_backward)
 def gather_sum(nodes: Nodes, edges: Edges, receivers: int) -> Float[Array, "receivers views width"]:
     """Sums weighted vectors along edges that lead from one set of nodes to another.
 
-    Args:
-        nodes: The senders' vectors, [nodes, views, width].
-        edges: The edges, with a weight for each view, or one that the views share.
-        receivers: How many nodes the other set has.
-
-    Returns:
-        Each receiver's sum, [receivers, views, width]. It is float32, since in bfloat16 a hub's sum would stall.
+    Returns each receiver's sum, [receivers, views, width]. It is float32, since in bfloat16 a hub's sum would stall.
     """
     return _multiply(_product_between_sets, len(nodes), receivers, nodes.astype(jnp.float32), edges)
 
 
 def propagate(nodes: Nodes, edges: Edges) -> Nodes:
-    """Passes messages once inside a graph, which multiplies the nodes' vectors by its weighted adjacency matrix.
-
-    Args:
-        nodes: The nodes' vectors, [nodes, views, width].
-        edges: The graph's edges, with a weight for each view, or one that the views share.
-
-    Returns:
-        Each node's weighted sum of its senders' vectors, in float32, [nodes, views, width].
-    """
+    """Passes messages once inside a graph, which multiplies the nodes' vectors by its weighted adjacency matrix."""
     return _multiply(_product_within_graph, len(nodes), len(nodes), nodes.astype(jnp.float32), edges)

@@ -10,20 +10,13 @@ _target = contextvars.ContextVar("platform", default="")
 
 
 def target_platform() -> str:
-    """Names the kind of device.
-
-    Returns:
-        "cpu", "gpu" or "tpu": that of the innermost `tracing_for` context, or else JAX's default.
-    """
+    """Names the kind of device."""
     return _target.get() or jax.default_backend()
 
 
 @contextlib.contextmanager
 def tracing_for(platform: str) -> Iterator[None]:
     """Makes the networks compute as on another kind of device. Functions that were traced before are not affected.
-
-    Args:
-        platform: "cpu", "gpu" or "tpu".
 
     Examples:
         >>> with tracing_for("tpu"):

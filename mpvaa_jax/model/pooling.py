@@ -16,15 +16,7 @@ SIDE_BY_SIDE: tuple[Pooling, ...] = ("concat", "slots")
 
 
 def draw_mix(key: PRNGKeyArray, patient: UInt32[AnyArray, " slots"]) -> Float[Array, " slots"]:
-    """Draws λ of eq. 13 for each patient, so that it depends on nobody else in the batch.
-
-    Args:
-        key: The key of the draw.
-        patient: A hash of each patient's id, [slots].
-
-    Returns:
-        Uniform numbers from 0 to 1, [slots].
-    """
+    """Draws λ of eq. 13 for each patient, so that it depends on nobody else in the batch."""
 
     def draw(patient_hash: AnyArray) -> Array:
         return jax.random.uniform(jax.random.fold_in(key, patient_hash))

@@ -29,24 +29,12 @@ _SIGNATURE = b"Made by mpvaa-jax, for research."
 
 
 def style() -> AbstractContextManager[None]:
-    """Gives figures the look that all pages share.
-
-    Returns:
-        A context, inside which figures must be both drawn and saved.
-    """
+    """Gives figures the look that all pages share."""
     return matplotlib.rc_context(_STYLE)
 
 
 def picture(figure: Figure, format: str) -> bytes:
-    """Saves a figure to memory, and fixes its layout as it is.
-
-    Args:
-        figure: The finished figure.
-        format: A format that matplotlib writes, such as "png" or "pdf".
-
-    Returns:
-        The content of the picture's file.
-    """
+    """Saves a figure to memory, and fixes its layout as it is."""
     buffer = io.BytesIO()
     figure.savefig(buffer, format=format, dpi=_DOTS_PER_INCH)
     figure.set_layout_engine("none")  # The layout is settled, and working it out again is slow.
@@ -55,13 +43,6 @@ def picture(figure: Figure, format: str) -> bytes:
 
 def shortened(name: str, most: int = 32) -> str:
     """Fits a name from the data on one line of a figure.
-
-    Args:
-        name: The name.
-        most: The most characters to keep.
-
-    Returns:
-        The name, or its start and an ellipsis.
 
     Examples:
         >>> shortened("congestive heart failure", 12)
@@ -74,12 +55,6 @@ def shortened(name: str, most: int = 32) -> str:
 def data_address(png: bytes) -> str:
     """Makes an address that holds a picture itself, so that a page needs no other file.
 
-    Args:
-        png: The content of a PNG file.
-
-    Returns:
-        A value for an image's `src`.
-
     Examples:
         >>> data_address(b"PNG")
         'data:image/png;base64,UE5H'
@@ -88,27 +63,12 @@ def data_address(png: bytes) -> str:
 
 
 def is_own_page(path: Path | epath.Path) -> bool:
-    """Says whether a file is a page that `render` made.
-
-    Args:
-        path: The file, which need not exist.
-
-    Returns:
-        Whether it exists and has the words at the foot of every page.
-    """
+    """Says whether a file is a page that `render` made."""
     return path.exists() and _SIGNATURE in path.read_bytes()
 
 
 def render(template: str, **values: Any) -> str:
-    """Fills in a template. All text is escaped, and the filter `number` writes 1234 as 1,234.
-
-    Args:
-        template: The name of a file in this package, such as "report.html".
-        **values: Every name that the template uses.
-
-    Returns:
-        The page's HTML.
-    """
+    """Fills in a template. All text is escaped, and the filter `number` writes 1234 as 1,234."""
     loader = jinja2.PackageLoader(__name__, ".")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["number"] = "{:,}".format

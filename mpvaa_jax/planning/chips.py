@@ -28,14 +28,7 @@ class Chip(NamedTuple):
     accelerator_type: str
 
     def hosts_for(self, chips: int) -> int:
-        """Counts the hosts of a slice.
-
-        Args:
-            chips: How many chips it has.
-
-        Returns:
-            How many hosts they are on.
-        """
+        """Counts the hosts of a slice."""
         is_slice = chips > self.most_on_one_host and chips % _CHIPS_A_HOST_OF_A_SLICE == 0
         return chips // _CHIPS_A_HOST_OF_A_SLICE if is_slice else 1
 
@@ -51,14 +44,7 @@ CHIPS = {
 def parse_topology(topology: str) -> tuple[str, int]:
     """Reads the name of a TPU slice.
 
-    Args:
-        topology: The kind of chip and the slice's shape.
-
-    Returns:
-        The kind, which is a key of `CHIPS`, and how many chips there are.
-
-    Raises:
-        InputError: The name has another form, or the kind is unknown.
+    Returns the kind, which is a key of `CHIPS`, and how many chips there are.
 
     Examples:
         >>> parse_topology("v5e:2x4")

@@ -56,12 +56,7 @@ class Step:
     def lowered(self, devices: Sequence[Any], platform: str) -> tuple[Lowered, Lowered]:
         """Traces the step.
 
-        Args:
-            devices: The devices to lay it on.
-            platform: The kind of device whose way of computing to use.
-
-        Returns:
-            What `Stepper.lowered` gives.
+        Returns what `Stepper.lowered` gives.
         """
         with tracing_for(platform):
             recipe = recipe_class(self.config)(self.config, self.vocabulary, self.profile)
@@ -89,11 +84,8 @@ class Estimate(NamedTuple):
 def count_cycles(program: str) -> tuple[int, int]:
     """Adds up the estimates in the text of a program that was compiled for a TPU.
 
-    Args:
-        program: The text. Only its entry computation counts, since a fusion's estimate covers its parts.
-
-    Returns:
-        The cycles of all operations, and those of attention.
+    Only the program's entry computation counts, since a fusion's estimate covers its parts. Returns the cycles of all
+    operations, and those of attention.
     """
     _, _, entry = program.partition("\nENTRY ")
     cycles = attention_cycles = 0
@@ -105,14 +97,7 @@ def count_cycles(program: str) -> tuple[int, int]:
 
 
 def estimate(lowered: Lowered) -> Estimate:
-    """Compiles a program.
-
-    Args:
-        lowered: The program, on the devices that it is for.
-
-    Returns:
-        What the compiler says of it.
-    """
+    """Compiles a program."""
     compiled = lowered.compile()
     memory: Any = compiled.memory_analysis()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
@@ -133,11 +118,7 @@ def _isolation() -> list[str]:
 
 
 def check_compiler() -> None:
-    """Checks that a step can be compiled for a TPU here.
-
-    Raises:
-        InputError: libtpu is not installed, or cannot be kept from the network.
-    """
+    """Checks that a step can be compiled for a TPU here."""
     if importlib.util.find_spec("libtpu") is None:
         raise InputError("--topology needs the TPU's compiler, libtpu: pip install 'mpvaa-jax[tpu]'.")
     _isolation()
@@ -146,16 +127,7 @@ def check_compiler() -> None:
 def compile_for(step: Step, topology: str) -> tuple[Estimate, Estimate]:
     """Compiles a step for a TPU slice, in a process of its own. It takes a few minutes.
 
-    Args:
-        step: The step.
-        topology: The slice, such as `v5e:2x4`.
-
-    Returns:
-        The estimates of one round, and of the update that ends a step.
-
-    Raises:
-        InputError: libtpu cannot be kept from the network.
-        TrainingError: The compiler failed, as it does if the step does not fit a chip's memory.
+    Returns the estimates of one round, and of the update that ends a step.
     """
     kind, _ = parse_topology(topology)
     variables = {

@@ -135,16 +135,7 @@ def _advice(plan: dict[str, Any], config: Config, chip: Chip, feed_seconds: floa
 def check_devices(devices: int | None, hosts: int | None, topology: str) -> tuple[Chip, int, int]:
     """Checks what a plan is asked about.
 
-    Args:
-        devices: How many devices there are on all hosts, if that was said.
-        hosts: How many hosts they are on, if that was said.
-        topology: A TPU slice, or "".
-
-    Returns:
-        The kind of chip, and how many devices and hosts there are.
-
-    Raises:
-        InputError: The numbers do not agree, or the step cannot be compiled for a TPU here.
+    Returns the kind of chip, and how many devices and hosts there are.
     """
     kind, chips = parse_topology(topology) if topology else (_USUAL_CHIP, 1 if devices is None else devices)
     if devices not in (None, chips):
@@ -162,19 +153,9 @@ def plan_run(
 ) -> dict[str, Any]:
     """Plans a run. It trains nothing, and writes no run folder.
 
-    Args:
-        cohort: The records.
-        config: The settings.
-        devices: How many devices there are on all hosts. By default it is the topology's number, or 1.
-        hosts: How many hosts they are on. By default it is as on a TPU slice.
-        topology: A TPU slice to compile the step for, such as `v5e:2x4`.
-
-    Returns:
-        The figures that docs/accelerators.md explains, by name.
-
-    Raises:
-        InputError: The numbers do not agree, libtpu is needed and missing, or the settings do not suit the records.
-        TrainingError: The step does not compile.
+    `devices` says how many devices there are on all hosts. By default it is the topology's number, or 1. `hosts` says
+    how many hosts they are on. By default it is as on a TPU slice. Returns the figures that docs/accelerators.md
+    explains, by name.
     """
     chip, devices, hosts = check_devices(devices, hosts, topology)
     recipe_type = recipe_class(config)

@@ -38,15 +38,7 @@ class Asked(NamedTuple):
 def read_asked(cohort: Cohort, at: TableLike) -> Asked:
     """Lists the rows that a user asks for.
 
-    Args:
-        cohort: The records.
-        at: "patients", "visits", or a table of `patient_id` with `time` or `visit_id`.
-
-    Returns:
-        The rows. A MEDS table keeps its boolean_value, which meds-evaluation needs beside the predictions.
-
-    Raises:
-        InputError: `cohort` is not a Cohort, `at` is another word, or the table cannot be read.
+    Returns the rows. A MEDS table keeps its boolean_value, which meds-evaluation needs beside the predictions.
     """
     if not isinstance(cohort, Cohort):
         raise InputError(f"Expected a Cohort, not {type(cohort).__name__}. Use mpvaa.read or Cohort.from_frames.")
@@ -87,16 +79,7 @@ def _every_visit(cohort: Cohort) -> pd.DataFrame:
 def readable_cuts(model: Model, timeline: Timeline, moments: pd.DataFrame) -> tuple[Cuts, Int[np.ndarray, " cuts"]]:
     """Cuts the histories of which a model can read anything.
 
-    Args:
-        model: The model.
-        timeline: The encoded cohort.
-        moments: The rows, as `Asked` has them.
-
-    Returns:
-        The cuts, and the number of each one's row.
-
-    Raises:
-        InputError: A row gives a visit to a patient whose visit it is not.
+    Returns the cuts, and the number of each one's row.
     """
     cohort = timeline.cohort
     if "time" not in moments and "visit_id" not in moments:
@@ -118,16 +101,7 @@ def readable_cuts(model: Model, timeline: Timeline, moments: pd.DataFrame) -> tu
 def requests(model: Model, cohort: Cohort, moments: pd.DataFrame) -> Iterator[Request]:
     """Goes through a cohort a shard at a time, and then warns about what the model could not use of it.
 
-    Args:
-        model: The model.
-        cohort: The records.
-        moments: The rows, as `Asked` has them.
-
-    Yields:
-        The histories in each shard of which the model can read anything. Their `places` are rows of `moments`.
-
-    Raises:
-        InputError: The cohort has none of the ids, or a row gives a visit to a patient whose visit it is not.
+    Yields the histories in each shard of which the model can read anything. Their `places` are rows of `moments`.
     """
     if model.recipe.needs_codes:
         cohort = cohort.whole()

@@ -31,20 +31,7 @@ _ONE_IN = 3
 
 
 def labels_from(source: TableLike, cohort: Cohort, config: EvalConfig, kind: str) -> LabelTable:
-    """Reads a table of labels, or makes those of a built-in task.
-
-    Args:
-        source: A file or a DataFrame, or one of `STAY_TASKS` if no file has that name.
-        cohort: The records.
-        config: The `eval.*` settings.
-        kind: The kind of label, or "auto".
-
-    Returns:
-        The labels.
-
-    Raises:
-        InputError: The table cannot be read, or the records cannot support the task.
-    """
+    """Reads a table of labels, or makes those of a built-in task."""
     if not (isinstance(source, str) and source in STAY_TASKS) or os.path.exists(source):
         return read_labels(source, cohort, kind)
     if kind not in ("auto", "binary"):
@@ -86,25 +73,11 @@ class Cases:
         return cohort.patient_ids[patients_of(cohort, self.cuts)]
 
     def rows(self, part: str) -> Int[np.ndarray, " rows"]:
-        """Finds the cases of one part of the split.
-
-        Args:
-            part: "train", "validation" or "test".
-
-        Returns:
-            Their numbers, [rows].
-        """
+        """Finds the cases of one part of the split."""
         return np.flatnonzero(self.part == part)
 
     def examples(self, part: str) -> Examples:
-        """Gives the cases of one part of the split.
-
-        Args:
-            part: "train", "validation" or "test".
-
-        Returns:
-            Their vectors and labels.
-        """
+        """Gives the cases of one part of the split."""
         return Examples(self.vectors[self.rows(part)], self.truth[self.rows(part)])
 
 
@@ -138,17 +111,7 @@ def _checked_split(kind: Kind, truth: np.ndarray, part: np.ndarray, patient_ids:
 def gather_cases(model: Model, cohort: Cohort, table: LabelTable, config: Config) -> Cases:
     """Embeds the labelled rows, splits them as the model's run did, and warns of any that cannot be used.
 
-    Args:
-        model: The model.
-        cohort: The records. Of a store, the labelled patients are loaded.
-        table: The labels.
-        config: The model's config, with the `eval.*` settings to use.
-
-    Returns:
-        The cases.
-
-    Raises:
-        InputError: The cases are too few, or a row gives a visit to a patient whose visit it is not.
+    Of a store, the labelled patients are loaded.
     """
     flow = {"rows read": len(table.moments), "with a label": int(table.has_label.sum())}
     if not table.has_label.any():

@@ -32,11 +32,7 @@ def _known_keys(vocabulary: Vocabulary) -> set[str]:
 
 
 class Coverage:
-    """Counts the events in some histories, and those whose kind or size is new to a model.
-
-    Args:
-        vocabulary: The model's vocabulary.
-    """
+    """Counts the events in some histories, and those whose kind or size is new to a model."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._known = _known_keys(vocabulary)
@@ -47,14 +43,7 @@ class Coverage:
         self._names: dict[str, str] = {}
 
     def counting(self, requests: Iterable[Request]) -> Iterator[Request]:
-        """Counts each event once that is in any of some histories.
-
-        Args:
-            requests: The histories, a shard at a time.
-
-        Yields:
-            The same requests.
-        """
+        """Counts each event once that is in any of some histories."""
         for request in requests:
             self._add(request)
             yield request
@@ -84,10 +73,9 @@ class Coverage:
     def summary(self) -> dict[str, Any]:
         """Sums up the counts.
 
-        Returns:
-            `known_share` of all the events; `kinds`, with the `events` and `distinct` keys of each kind and how many
-            of both are known; the commonest `unknown` keys; and those that are `shifted`, because over a fifth of
-            their numbers lie beyond nearly all of those in training.
+        Returns `known_share` of all the events; `kinds`, with the `events` and `distinct` keys of each kind and how
+        many of both are known; the commonest `unknown` keys; and those that are `shifted`, because over a fifth of
+        their numbers lie beyond nearly all of those in training.
         """
         table = pd.DataFrame({"key": list(self._events), "events": list(self._events.values())}).astype({"key": str})
         table = table.assign(kind=[key.partition("/")[0] for key in table.key], known=table.key.isin(self._known))
@@ -110,14 +98,7 @@ class Coverage:
         }
 
     def check(self, *, allow_unknown: bool) -> None:
-        """Warns of the items whose numbers are unlike training's.
-
-        Args:
-            allow_unknown: Whether to go on although most of the events are unknown to the model.
-
-        Raises:
-            InputError: Most are, and that is not allowed.
-        """
+        """Warns of the items whose numbers are unlike training's."""
         summary = self.summary()
         if summary["unknown"] and summary["known_share"] < _LEAST_KNOWN_SHARE and not allow_unknown:
             raise InputError(

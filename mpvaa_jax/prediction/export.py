@@ -22,19 +22,7 @@ does not say who those are.
 
 
 def export_predictor(predictor: Predictor, out: PathLike, min_patients: int) -> Predictor:
-    """Writes a predictor with its model exported, and without the hashes of its patients and records.
-
-    Args:
-        predictor: The predictor.
-        out: A new or empty folder, which may be in a bucket.
-        min_patients: As for `mpvaa.export`.
-
-    Returns:
-        The predictor in the new folder.
-
-    Raises:
-        InputError: The folder is not empty or cannot be written, or `min_patients` leaves nothing to read.
-    """
+    """Writes a predictor with its model exported, and without the hashes of its patients and records."""
     target = check_new_folder(out)
     description = dataclasses.replace(predictor.description, test={}, records="", identity="")
     with new_folder(target, last=PREDICTOR_FILE) as path:

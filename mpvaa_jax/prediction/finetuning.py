@@ -164,21 +164,7 @@ def _save(checkpoints: Series, state: State, best: Params, progress: _Progress) 
 
 
 def fine_tune(start: Tuned, cases: Cases, config: Config, checkpoints: Series | None) -> Tuned:
-    """Fine-tunes on all of this host's devices, or goes on from a checkpoint.
-
-    Args:
-        start: The model, with its calibrated probe as the head.
-        cases: The labelled cases.
-        config: The settings, of which `seed` and `fit.*` matter.
-        checkpoints: Where the states are saved, or None to save none.
-
-    Returns:
-        The weights with the lowest validation loss after calibration, which may be those that it started from.
-
-    Raises:
-        TrainingError: It diverged, or a checkpoint could not be read or saved.
-        Interrupted: A signal asked it to stop. Its last step is saved.
-    """
+    """Fine-tunes on all of this host's devices, or goes on from a checkpoint."""
     tuner = _Tuner(start, cases, config)
     state, best, progress = _begin(tuner, checkpoints)
     stepper = Stepper(tuner.phase, config.seed)

@@ -39,15 +39,7 @@ def measure(
 ) -> dict[str, Interval]:
     """Scores predictions, with intervals from resampling the patients.
 
-    Args:
-        kind: The kind of label.
-        truth: The cases' labels, [cases, columns].
-        expected: Their predictions, [cases, predictions].
-        patient_ids: Whose each case is.
-        config: The settings, of which `eval.bootstraps` and `split.seed` matter.
-
-    Returns:
-        Each metric's interval.
+    Returns each metric's interval.
     """
     patient, _ = pd.factorize(patient_ids)
     weights = bootstrap_weights(patient, config.eval.bootstraps, config.split.seed)
@@ -86,24 +78,7 @@ def _test_metrics(tuned: Tuned, cases: Cases, config: Config) -> dict[str, Inter
 def fit_predictor(
     model: Model, cohort: Cohort, labels: TableLike, config: Config, out: PathLike | None, *, finetune: bool
 ) -> Predictor:
-    """Fits a predictor, or goes on with the one in `out`.
-
-    Args:
-        model: The model.
-        cohort: The records.
-        labels: The labels, as `labels_from` takes them.
-        config: The model's config, with the `eval.*` and `fit.*` settings to use.
-        out: The predictor's folder, or None to save nothing.
-        finetune: Whether to train the network too.
-
-    Returns:
-        The predictor.
-
-    Raises:
-        InputError: The labels cannot be read or are too few, or the folder holds something else or is in use.
-        TrainingError: Fine-tuning diverged, or a checkpoint could not be read or saved.
-        Interrupted: A signal asked fine-tuning to stop. Its last step is saved.
-    """
+    """Fits a predictor, or goes on with the one in `out`."""
     if not isinstance(model, Model):
         raise InputError(f"Expected a Model, not {type(model).__name__}. Use mpvaa.restore.")
     folder = None if out is None else PredictorFolder(out)

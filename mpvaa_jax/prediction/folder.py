@@ -65,8 +65,7 @@ class _Stored:
 class PredictorFolder:
     """Reads and writes one predictor's files.
 
-    Args:
-        path: The folder, local or in a bucket. It need not exist yet.
+    `path` is the folder, local or in a bucket. It need not exist yet.
 
     Attributes:
         path: The folder, as an absolute path.
@@ -92,14 +91,7 @@ class PredictorFolder:
         return self.is_finished or (self.path.is_dir() and (self.path / _STARTED_FILE).exists())
 
     def check_free_for(self, identity: str) -> None:
-        """Checks that a fit would destroy nothing here.
-
-        Args:
-            identity: A hash of all that the fit depends on.
-
-        Raises:
-            InputError: The folder holds anything but that same fit, or cannot be written.
-        """
+        """Checks that a fit would destroy nothing here."""
         if not self.is_started:
             if self.path.exists() and (not self.path.is_dir() or not all(map(is_claim, self.path.iterdir()))):
                 raise InputError(f"{self.path} is not empty, and holds no predictor. Choose a new --out.")
@@ -116,35 +108,18 @@ class PredictorFolder:
             )
 
     def start(self, identity: str) -> None:
-        """Marks the folder as that of one fit.
-
-        Args:
-            identity: A hash of all that the fit depends on.
-        """
+        """Marks the folder as that of one fit."""
         self._files.write(_STARTED_FILE, {"identity": identity})
 
     def write(
         self, model: Model, head: Head, fitted: UInt64[np.ndarray, " patients"], description: Description
     ) -> None:
-        """Writes a predictor, with predictor.json last, and then deletes what its fit had left.
-
-        Args:
-            model: Its model.
-            head: Its head.
-            fitted: A hash of the id of each patient that it was fitted on, [patients].
-            description: The rest.
-        """
+        """Writes a predictor, with predictor.json last, and then deletes what its fit had left."""
         model.write_into(RunFolder(self.model_path))
         self.write_head(head, fitted, description)
 
     def write_head(self, head: Head, fitted: UInt64[np.ndarray, " patients"], description: Description) -> None:
-        """Does the rest of `write`, in a folder that has its model.
-
-        Args:
-            head: Its head.
-            fitted: A hash of the id of each patient that it was fitted on, [patients].
-            description: The rest.
-        """
+        """Does the rest of `write`, in a folder that has its model."""
         self._head.replace(0, {"weights": head.weights, "bias": head.bias, "fitted": fitted})
         stored = _Stored(head.kind.name, dataclasses.asdict(head.kind), description)
         content = {"format_version": FORMAT_VERSION, "versions": library_versions()} | dataclasses.asdict(stored)
@@ -169,25 +144,13 @@ class PredictorFolder:
         return self._files.read_as(PREDICTOR_FILE, _Stored)
 
     def description(self) -> Description:
-        """Reads predictor.json alone.
-
-        Returns:
-            What it says.
-
-        Raises:
-            InputError: The folder holds no finished predictor, is from a newer release, or the file is damaged.
-        """
+        """Reads predictor.json alone."""
         return self._read_description().description
 
     def read(self) -> tuple[Model, Head, UInt64[np.ndarray, " patients"], Description]:
         """Undoes `write`.
 
-        Returns:
-            What `write` was given.
-
-        Raises:
-            InputError: The folder holds no finished predictor, is from a newer release, or is damaged.
-            OSError: The storage failed.
+        Returns what `write` was given.
         """
         stored = self._read_description()
         if stored.kind not in KINDS:

@@ -24,38 +24,15 @@ class Head(NamedTuple):
 
     @classmethod
     def of_probe(cls, kind: Kind, probe: Probe, width: int) -> "Head":
-        """Reads the weights off a linear probe.
-
-        Args:
-            kind: The kind that fitted it.
-            probe: The probe.
-            width: The width of its vectors.
-
-        Returns:
-            The head, which is not yet calibrated.
-        """
+        """Reads the weights off a linear probe."""
         (bias,) = probe.predict(np.zeros((1, width)))
         return cls(kind, probe.predict(np.eye(width)) - bias, bias)
 
     def scores(self, vectors: Float[np.ndarray, "cases width"]) -> Float[np.ndarray, "cases outputs"]:
-        """Applies the weights.
-
-        Args:
-            vectors: Patient vectors, [cases, width].
-
-        Returns:
-            Their scores, [cases, outputs].
-        """
+        """Applies the weights."""
         return vectors @ self.weights + self.bias
 
     def calibrated(self, validation: Examples) -> "Head":
-        """Calibrates the scores. The calibration is linear, and so becomes part of the weights.
-
-        Args:
-            validation: Cases that the weights were not fitted on.
-
-        Returns:
-            The new head.
-        """
+        """Calibrates the scores. The calibration is linear, and so becomes part of the weights."""
         kind, slope, offset = self.kind.calibrate(self.scores(validation.vectors), validation.truth)
         return Head(kind, self.weights * slope, self.bias * slope + offset)

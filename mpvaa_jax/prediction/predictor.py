@@ -28,14 +28,7 @@ UNKNOWN_PATIENTS = np.uint64(0)
 
 
 def hash_fitted(patient_ids: Iterable[str]) -> UInt64[np.ndarray, " patients"]:
-    """Hashes ids as a predictor stores them.
-
-    Args:
-        patient_ids: The ids.
-
-    Returns:
-        Their hashes, [patients].
-    """
+    """Hashes ids as a predictor stores them."""
     return hash_ids(patient_ids, "fitted")
 
 
@@ -59,18 +52,7 @@ class Predictor:
 
     @classmethod
     def restore(cls, path: PathLike) -> "Predictor":
-        """Opens a predictor's folder.
-
-        Args:
-            path: The folder.
-
-        Returns:
-            The predictor.
-
-        Raises:
-            InputError: The folder holds no finished predictor, is from a newer release, or is damaged.
-            OSError: The storage failed.
-        """
+        """Opens a predictor's folder."""
         folder = PredictorFolder(path)
         return cls(*folder.read(), str(folder.path))
 
@@ -111,12 +93,7 @@ class Predictor:
     ) -> tuple[Float[np.ndarray, "rows predictions"], Bool[np.ndarray, " rows"]]:
         """Does the work of `predict`, for histories that are already cut.
 
-        Args:
-            histories: The histories, whose `places` say which rows they are.
-            rows: How many rows there are, with those that have no history.
-
-        Returns:
-            The predictions, [rows, predictions], and which of them come from a history, [rows].
+        Returns the predictions, [rows, predictions], and which of them come from a history, [rows].
         """
         expected = np.tile(np.array(self.description.base_rate), (rows, 1))
         has_history = np.zeros(rows, bool)

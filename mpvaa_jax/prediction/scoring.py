@@ -121,19 +121,8 @@ def evaluate_predictor(
 ) -> dict[str, Any]:
     """Scores a predictor beside its base rate, and says how much of the records its model knew.
 
-    Args:
-        predictor: The predictor.
-        cohort: The records.
-        labels: Labels of the predictor's kind, as `select_tasks` takes them.
-        config: The model's config, with the `eval.*` settings to use.
-        out: The folder for metrics.json and the report. None stands for `PREDICTOR/eval`, if it has a folder.
-
-    Returns:
-        What metrics.json holds: `tasks`, `cases`, `coverage` and `calibration`, each by the labels' name.
-
-    Raises:
-        InputError: The labels are missing, unreadable, too few or of another kind, the predictor was fitted on some of
-            their patients, or an output would replace a file that is not the program's own.
+    `out` is the folder for metrics.json and the report. None stands for `PREDICTOR/eval`, if it has a folder. Returns
+    what metrics.json holds: `tasks`, `cases`, `coverage` and `calibration`, each by the labels' name.
     """
     tables = name_label_tables(labels)
     if not tables:

@@ -53,18 +53,7 @@ def _work(rows: list[LabelledRow]) -> Work:
 def epoch_steps(
     model: Model, cases: Cases, targets: Float[np.ndarray, "train targets"], config: Config, epoch: int
 ) -> Iterator[Work]:
-    """Packs every training case once, in an order that follows from the seed and the epoch.
-
-    Args:
-        model: The model.
-        cases: The labelled cases.
-        targets: What `Kind.loss_targets` gave for the training cases, [train, targets].
-        config: The settings, of which `seed` and `fit.batch_size` matter.
-        epoch: The epoch's number, from 0.
-
-    Yields:
-        Each step's work.
-    """
+    """Packs every training case once, in an order that follows from the seed and the epoch."""
     cuts = cases.cuts[cases.rows("train")]
     order = np.random.default_rng([config.seed, epoch]).permutation(len(cuts))
     row_size = max(1, config.fit.batch_size // max(_FEWEST_ROWS, jax.local_device_count()))

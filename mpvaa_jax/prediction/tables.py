@@ -18,27 +18,13 @@ _MEDS_COLUMNS = {"subject_id", "prediction_time", "predicted_boolean_probability
 
 
 def check_predictions_path(path: PathLike) -> None:
-    """Checks that `write_predictions` can write a file of this name.
-
-    Args:
-        path: The file.
-
-    Raises:
-        InputError: Its ending names no format.
-    """
+    """Checks that `write_predictions` can write a file of this name."""
     if Path(path).suffix.lower() not in _SUFFIXES:
         raise InputError(f"--out must be a file whose name ends in {' or '.join(_SUFFIXES)}, not {path}.")
 
 
 def is_prediction_table(path: Path) -> bool:
-    """Recognises a file that `write_predictions` wrote.
-
-    Args:
-        path: A file whose name ends in .parquet or .csv.
-
-    Returns:
-        Whether its last column is a prediction.
-    """
+    """Recognises a file that `write_predictions` wrote."""
     try:
         is_csv = path.suffix.lower() == ".csv"
         columns = list(pd.read_csv(path, nrows=0)) if is_csv else pyarrow.parquet.read_schema(path).names
@@ -52,13 +38,6 @@ def write_predictions(predictions: pd.DataFrame, path: PathLike) -> None:
 
     meds-evaluation refuses any column that it does not know. So for binary predictions with MEDS's keys, Parquet has
     no `predicted_from_history`, and lists the rows where it is false in its metadata, as `rows_without_history`.
-
-    Args:
-        predictions: What `Predictor.predict` gave.
-        path: A file whose name ends in .parquet or .csv.
-
-    Raises:
-        InputError: It has another ending.
     """
     check_predictions_path(path)
     if Path(path).suffix.lower() == ".csv":

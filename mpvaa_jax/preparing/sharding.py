@@ -95,20 +95,7 @@ def _write_by_shard(batches: pa.RecordBatchReader, folder: Path, spool: Spool) -
 
 
 def sort_into_shards(folder: Path, spools: Sequence[Spool], shard_rows: int, *, by_note: bool) -> int:
-    """Writes each shard's rows of each copied file to a file of their own. Rows of nobody's go to shard 0.
-
-    Args:
-        folder: The folder that holds the copies, and gets the new files.
-        spools: The copies.
-        shard_rows: About how many rows a shard gets.
-        by_note: Whether annotations refer to the notes, so that notes with one id must be in one shard.
-
-    Returns:
-        How many shards there are, which is at least 1.
-
-    Raises:
-        OSError: The disk or the memory is too small.
-    """
+    """Writes each shard's rows of each copied file to a file of their own. Rows of nobody's go to shard 0."""
     try:
         with _connect(folder) as connection:
             return _sort(connection, folder, spools, shard_rows, by_note=by_note)
@@ -141,17 +128,7 @@ def _sort(
 
 
 def shard_rows_of(folder: Path, spools: Sequence[Spool], shard: int, table: str) -> Iterator[Batch]:
-    """Reads back one shard's rows of a table.
-
-    Args:
-        folder: The folder that `sort_into_shards` wrote to.
-        spools: All of the copies.
-        shard: The shard's number.
-        table: The table's name.
-
-    Yields:
-        The rows, part by part and in their order.
-    """
+    """Reads back one shard's rows of a table."""
     pieces = []
     for spool in spools:
         file = _sorted_file(folder, spool, shard)

@@ -45,14 +45,7 @@ class Spool:
         return self.table in _LISTING_VISITS
 
     def columns_of(self, rows: pa.Table) -> Columns:
-        """Gives copied rows their own types back.
-
-        Args:
-            rows: Some rows of the file, as DuckDB gave them.
-
-        Returns:
-            The table's own columns, as they were stored.
-        """
+        """Gives copied rows their own types back."""
         schema = pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(self.schema)))
         return {field.name: _restored(rows[_VALUE + field.name].combine_chunks(), field.type) for field in schema}
 
@@ -84,15 +77,7 @@ def _ids(chunk: Chunk, names: list[str], table: str) -> pa.Array:
 def spool_table(table: ShardTable, folder: Path) -> list[Spool]:
     """Copies the columns of a table that its reader wants.
 
-    Args:
-        table: The table, which the reader has been through once without rows.
-        folder: Where the copies go.
-
-    Returns:
-        The files. Each has the columns part, row, weight, patient, visit and note, and then the table's own.
-
-    Raises:
-        InputError: A file is damaged, or an id has lost digits.
+    Returns the files. Each has the columns part, row, weight, patient, visit and note, and then the table's own.
     """
     spools: dict[pa.Schema, Spool] = {}
     writers: dict[pa.Schema, pyarrow.parquet.ParquetWriter] = {}

@@ -70,21 +70,7 @@ def _checked_store(out: PathLike, root: Path) -> Path:
 
 
 def prepare_store(path: PathLike, out: PathLike, options: DataConfig, shard_rows: int) -> Path:
-    """Writes a folder of records as a store, or goes on with an unfinished one. A finished one returns at once.
-
-    Args:
-        path: The folder of records, in any format.
-        out: A new or empty folder, or a store of these records.
-        options: The `data.*` settings.
-        shard_rows: About how many rows of the tables a shard gets.
-
-    Returns:
-        The store, as an absolute path.
-
-    Raises:
-        InputError: The records cannot be read, or `out` holds something else or is in use.
-        OSError: The disk is full.
-    """
+    """Writes a folder of records as a store, or goes on with an unfinished one. A finished one returns at once."""
     if shard_rows < 1:
         raise InputError(f"A shard needs at least 1 row, not {shard_rows}.")
     root = local_folder(path)

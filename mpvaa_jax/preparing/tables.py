@@ -31,23 +31,12 @@ RowSource = Callable[[str], Iterator[Batch]]
 
 
 def no_rows(table: str) -> Iterator[Batch]:
-    """Stands for a shard without patients.
-
-    Args:
-        table: The name of a table.
-
-    Returns:
-        Nothing to iterate over.
-    """
+    """Stands for a shard without patients."""
     return iter(())
 
 
 class ShardTable(Table):
     """A table that gives one shard's rows. How it spells dates and numbers is still settled by all of its rows.
-
-    Args:
-        table: The whole table.
-        folder: The folder, which says whose rows to give.
 
     Attributes:
         wanted: The columns that the reader has asked for, if any of them is an id.
@@ -87,10 +76,6 @@ class ShardTable(Table):
 class ShardFolder(Folder):
     """A data set's folder, to be read once for each shard.
 
-    Args:
-        path: The folder.
-        reading: What its tables share.
-
     Attributes:
         source: Gives the rows of the present shard.
         tables: The tables that the reader has found, by name.
@@ -103,12 +88,7 @@ class ShardFolder(Folder):
         self._found: dict[tuple[str, ...], Table | None] = {}
 
     def turn_to(self, source: RowSource, facts: set[str]) -> None:
-        """Starts the reading of a shard.
-
-        Args:
-            source: Gives its rows.
-            facts: What other shards have shown to hold somewhere in the data set.
-        """
+        """Starts the reading of a shard."""
         self.source = source
         self.reading.rows = Counter()
         self.reading.dropped = Counter()

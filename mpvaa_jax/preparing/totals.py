@@ -20,18 +20,7 @@ from mpvaa_jax.records.tables.zones import ZONES
 def total_facts(store: Path, shards: int, nobody: Records, folder: Folder, doubts: Sequence[str]) -> files.Facts:
     """Adds up the shards' counts, and words the warnings of the whole reading.
 
-    Args:
-        store: The store.
-        shards: How many shards it has.
-        nobody: What the reader gave without any patient's rows. It counts the tables that every shard reads whole.
-        folder: The data set's folder.
-        doubts: The warnings of copying the tables.
-
-    Returns:
-        The names and the counts of the whole cohort.
-
-    Raises:
-        InputError: Nothing could be read, or a reader refused the data set.
+    `nobody` is what the reader gave without any patient's rows. It counts the tables that every shard reads whole.
     """
     counts = {name: Counter(getattr(nobody, name)) for name in ("rows", "dropped", "timeline_only")}
     findings = Findings()
@@ -61,15 +50,7 @@ def total_facts(store: Path, shards: int, nobody: Records, folder: Folder, doubt
 
 
 def write_index(store: Path, shards: int, key: str, options: dict[str, object], facts: files.Facts) -> None:
-    """Lists the patients and takes the fingerprints. The folder is a store from the moment that this returns.
-
-    Args:
-        store: The store.
-        shards: How many shards it has.
-        key: The digest of the files and the settings.
-        options: The `data.*` settings.
-        facts: What `total_facts` gave.
-    """
+    """Lists the patients and takes the fingerprints. The folder is a store from the moment that this returns."""
 
     def shard(number: int) -> Cohort:
         return as_cohort(files.read_shard(files.shard_folder(store, number)), {})

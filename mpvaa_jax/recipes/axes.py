@@ -51,15 +51,7 @@ class VocabularyAxes:
                     yield kind, path, axis
 
     def fit(self, params: Params, vocabulary: Vocabulary) -> bool:
-        """Checks the parameters' sizes against a vocabulary.
-
-        Args:
-            params: A network's parameters.
-            vocabulary: The vocabulary that they should go with.
-
-        Returns:
-            Whether each listed axis is as long as the vocabulary says.
-        """
+        """Checks the parameters' sizes against a vocabulary."""
         by_path: dict[Any, Any] = traverse_util.flatten_dict(params, sep="/")
         axes = self._axes_among(by_path)
         return all(by_path[path].shape[axis] == len(_entry_names(vocabulary, kind)) for kind, path, axis in axes)
@@ -67,15 +59,8 @@ class VocabularyAxes:
     def carry_over(self, params: Params, old: Vocabulary, new: Vocabulary, fresh: Params | None = None) -> Params:
         """Puts parameters in another vocabulary's order.
 
-        Args:
-            params: Parameters that go with `old`.
-            old: Their vocabulary.
-            new: The vocabulary to move them to.
-            fresh: Parameters that go with `new`, from which the entries that `old` lacks are taken. They are
-                needed only if it lacks some.
-
-        Returns:
-            Parameters that go with `new`.
+        `fresh` is parameters that go with `new`, from which the entries that `old` lacks are taken. They are needed
+        only if it lacks some.
         """
         moved: dict[Any, Any] = traverse_util.flatten_dict(params, sep="/")
         fresh_by_path = traverse_util.flatten_dict(fresh or {}, sep="/")

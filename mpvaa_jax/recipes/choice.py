@@ -7,12 +7,5 @@ from mpvaa_jax.recipes.timeline.recipe import TimelineRecipe
 
 
 def recipe_class(config: Config) -> type[Recipe]:
-    """Chooses the recipe that a config describes.
-
-    Args:
-        config: The settings of a run.
-
-    Returns:
-        The recipe's class.
-    """
+    """Chooses the recipe that a config describes."""
     return TimelineRecipe if config.recipe == "timeline" else HistoryRecipe

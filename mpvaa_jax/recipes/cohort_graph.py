@@ -234,17 +234,6 @@ def fit_cohort_graph(
     """Trains a graph autoencoder for each view, on one graph of all of the codes.
 
     Its memory grows with the square of the number of codes.
-
-    Args:
-        timeline: The encoded cohort.
-        training: Which patients may be learned from, [patients].
-        views: The views, in the order that the tables will have.
-        width: How many features a code's vector has in each view.
-        steps: How many steps of Adam each view gets.
-        seed: The seed of the held-out pairs, the initial weights and the samples.
-
-    Returns:
-        Each code's vector in each view, and how well they predict held-out edges.
     """
     rng = np.random.default_rng(seed)
     training_visits = training[timeline.cohort.visit_patient]

@@ -80,34 +80,21 @@ class Explainer(Protocol):
     def items(self) -> Items:
         """Lists what the network reads.
 
-        Returns:
-            The items. A history that keeps none of them has the vector zero.
+        Returns the items. A history that keeps none of them has the vector zero.
         """
 
     def view_terms(self, parts_of: PartsOf) -> dict[str, Float[np.ndarray, " width"]]:
         """Splits the history's vector among the views.
 
-        Args:
-            parts_of: Runs the model.
-
-        Returns:
-            Terms that add up to the vector, by name: each of `model.views`, `ENCODED_CODES`, and any others. A view
-            of which the history has no record is zero.
+        Returns terms that add up to the vector, by name: each of `model.views`, `ENCODED_CODES`, and any others. A view
+        of which the history has no record is zero.
         """
 
     def attention(self, params: Params) -> AttentionMap:
-        """Runs the encoders, and reads their attention.
-
-        Args:
-            params: The network's parameters.
-
-        Returns:
-            The weights, ready to draw.
-        """
+        """Runs the encoders, and reads their attention."""
 
     def graphs(self) -> Histories | None:
         """Builds the history's own graphs of codes (eq. 2), in which each token is an item.
 
-        Returns:
-            The history with its graphs, or None if the network has no such graphs.
+        Returns the history with its graphs, or None if the network has no such graphs.
         """

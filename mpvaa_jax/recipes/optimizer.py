@@ -31,12 +31,7 @@ def _is_matrix(params: Any) -> Any:
 def build_optimizer(config: TrainConfig, steps: int) -> optax.GradientTransformation:
     """Makes AdamW, with clipping before it and with weight decay on matrices alone.
 
-    Args:
-        config: The `train.*` settings.
-        steps: How many steps the schedule spans.
-
-    Returns:
-        The optimizer. Checkpoints store its state by path, so its structure is part of their format.
+    Returns the optimizer. Checkpoints store its state by path, so its structure is part of their format.
     """
     clipping = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
     adam = optax.adamw(_schedule(config, steps), weight_decay=config.weight_decay, mask=_is_matrix)

@@ -32,8 +32,7 @@ _OTHER_NOTE_COLUMNS = {"patient": np.int32, "visit": np.int32, "time": float, "n
 def no_spans() -> pd.DataFrame:
     """Makes a table of spans for notes that have none.
 
-    Returns:
-        The columns of `Records.spans`, without rows.
+    Returns the columns of `Records.spans`, without rows.
     """
     return GrowingTable({"note": np.int32, "start": np.int32, "stop": np.int32, "concept": "category"}).pop_all()
 
@@ -43,13 +42,7 @@ def revisions_table(
 ) -> pd.DataFrame:
     """Makes one table of `Records.revisions`.
 
-    Args:
-        row: Rows of a main table, [rows].
-        visit: The visit of each, or -1, [rows].
-        time: When each became known, [rows].
-
-    Returns:
-        The three as columns.
+    Returns the three as columns.
     """
     return pd.DataFrame({"row": row, "visit": visit, "time": time})
 

@@ -17,12 +17,6 @@ _AGES_DISAGREE_YEARS = 20
 def earliest_by_birth(born: pd.Series) -> pd.Series:
     """Allows for a birth that is a guess, and for an admission on the day before it.
 
-    Args:
-        born: Each patient's recorded birth, or NaN, by patient id.
-
-    Returns:
-        The earliest time that each patient can have, by patient id.
-
     Examples:
         >>> born = pd.Series(dates.seconds(np.array(["1971-07-01", "1970-01-05"], "datetime64[D]")))
         >>> (earliest_by_birth(born) / dates.DAY).tolist()
@@ -37,11 +31,7 @@ def earliest_by_birth(born: pd.Series) -> pd.Series:
 def earliest_by_age(visits: pd.DataFrame) -> pd.Series:
     """Does the same for records without births, from ages, which may be in bands.
 
-    Args:
-        visits: patient_id, start and age.
-
-    Returns:
-        The earliest time that each patient can have, by patient id.
+    `visits` has patient_id, start and age.
     """
     youngest, oldest = PLAUSIBLE["age"]
     age = visits.age.where(visits.age.between(youngest, oldest))

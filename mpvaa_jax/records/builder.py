@@ -46,22 +46,14 @@ _MALFORMED = (
 class Builder:
     """Collects a data set's events chunk by chunk. Rows that it cannot use are counted in `reading.dropped`.
 
-    Args:
-        reading: The reading that is under way.
-        table: The name of the table of visits, for messages.
-        visits: patient_id, visit_id, start, end, start_is_day and end_is_day, and any of a cohort's other visit
-            columns, `INFERRED_COLUMNS`, and `written_type`, which is the type as the records spell it.
-        deaths: patient_id, time and is_day of each recorded death.
-        born: Each patient's birth by id, if the format has births.
-        dated: Whether times are seconds since 1970, and not only an order.
+    `visits` has patient_id, visit_id, start, end, start_is_day and end_is_day, and any of a cohort's other visit
+    columns, `INFERRED_COLUMNS`, and `written_type`, which is the type as the records spell it. `deaths` has patient_id,
+    time and is_day of each recorded death.
 
     Attributes:
         visits: The usable visits, in history order.
         measures: It takes weights and heights.
         results: It takes lab results, and other events that may have a result.
-
-    Raises:
-        InputError: A visit id occurs twice.
     """
 
     def __init__(
@@ -110,16 +102,7 @@ class Builder:
         name: pd.Categorical | None = None,
         source: pd.Categorical | None = None,
     ) -> None:
-        """Adds diagnoses, procedures or medications.
-
-        Args:
-            events: Whose the rows are, and when they happened.
-            kind: diagnosis, procedure or medication, for all rows or for each, [rows].
-            system: The coding system, such as ICD9, for all rows or for each, [rows].
-            code: The codes as they were written, [rows].
-            name: The codes' names, [rows].
-            source: The source values behind mapped codes, [rows].
-        """
+        """Adds diagnoses, procedures or medications."""
         kind, system, name, source = (_for_each_row(column, len(code)) for column in (kind, system, name, source))
         several = split_code_lists(code)
         if several:
@@ -151,13 +134,7 @@ class Builder:
     def add_names(
         self, keys: pd.Categorical | pd.Series, names: pd.Categorical | pd.Series, *, of_rows: bool = False
     ) -> None:
-        """Names codes or lab items. Of several names, the one that most rows have stays.
-
-        Args:
-            keys: Code keys, or `lab/<item>`, [rows].
-            names: Their names, [rows].
-            of_rows: Whether these are patients' rows, and not those of a dictionary.
-        """
+        """Names codes or lab items. Of several names, the one that most rows have stays."""
         pairs = pd.DataFrame({"key": keys, "name": names}).groupby(["key", "name"], observed=True).size()
         written = pd.Series(pairs.index.get_level_values("key"), dtype="string")
         own_keys = written.mask(written.str.startswith("lab/"), item_names(written))
@@ -165,13 +142,7 @@ class Builder:
             self._names.setdefault(key, Counter())[name.replace("\xa0", " ")] += rows * of_rows
 
     def add_notes(self, events: Events, note_id: pd.Categorical, body: pa.Array) -> None:
-        """Adds notes.
-
-        Args:
-            events: Whose the rows are, and when they happened.
-            note_id: The ids by which annotations refer to the notes, [rows].
-            body: The notes' text, [rows].
-        """
+        """Adds notes."""
         notes = pd.Series(body, dtype="string")
         blank = (notes.fillna("").str.strip() == "").to_numpy(bool)
         rows = self._sorter.sort(events, blank, "no text")
@@ -182,18 +153,7 @@ class Builder:
         self._extras.add_notes(events.patient_id[outside], rows.known_of(outside), note_id[outside], notes[outside])
 
     def finish(self, format: str, parts: dict[str, str] | None = None) -> Records:
-        """Joins everything that was added. The builder cannot be used afterwards.
-
-        Args:
-            format: The name of the data set's format.
-            parts: The data set's own split, by patient id.
-
-        Returns:
-            The records, without note concepts.
-
-        Raises:
-            InputError: A visit has more than `data.max_codes_per_visit`.
-        """
+        """Joins everything that was added. The builder cannot be used afterwards."""
         self._midnights.release()
         self.measures.settle()
         pa.default_memory_pool().release_unused()

@@ -34,11 +34,7 @@ _NOTE_TABLES = ("notes", "other_notes")
 def cache_root(options: DataConfig) -> Path:
     """Finds the cache's folder.
 
-    Args:
-        options: The `data.*` settings.
-
-    Returns:
-        `data.cache_dir`, else `$MPVAA_CACHE`, else `mpvaa-jax` in the user's cache folder. It need not exist yet.
+    Returns `data.cache_dir`, else `$MPVAA_CACHE`, else `mpvaa-jax` in the user's cache folder. It need not exist yet.
     """
     user_caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     root = options.cache_dir or os.environ.get("MPVAA_CACHE") or user_caches / "mpvaa-jax"
@@ -51,13 +47,7 @@ def cached(source: Path, options: DataConfig, read: Callable[[], Records]) -> Re
     There is one entry for each folder and set of options, so a stale entry is replaced and never piles up.
     A cache that cannot be used gives a warning, and the folder is read without it.
 
-    Args:
-        source: The data folder, as an absolute path without links.
-        options: The `data.*` settings.
-        read: Reads the folder with those settings.
-
-    Returns:
-        The records.
+    `read` reads the folder with those settings.
     """
     root = cache_root(options)
     if root.is_relative_to(source):
@@ -91,12 +81,7 @@ def _digest(value: object) -> str:
 def file_stamps(source: Path, options: DataConfig) -> list[tuple[str, int, int, int]]:
     """Lists what shows that a data set's files have changed.
 
-    Args:
-        source: The data folder.
-        options: The `data.*` settings, which may name more files.
-
-    Returns:
-        The path, the size and the times of each file.
+    Returns the path, the size and the times of each file.
     """
     inputs = [source, *(Path(file) for file in (options.lexicon, options.annotations) if file)]
     stamps = []

@@ -152,14 +152,7 @@ class Cohort(Records):
         return np.bincount(self.visit_patient, minlength=len(self))
 
     def size(self, table: str) -> int:
-        """Counts the rows of a table, without loading it if the cohort is a store.
-
-        Args:
-            table: Its name, such as `labs`.
-
-        Returns:
-            How many rows it has.
-        """
+        """Counts the rows of a table, without loading it if the cohort is a store."""
         return len(getattr(self, table))
 
     @property
@@ -168,41 +161,17 @@ class Cohort(Records):
         return 1
 
     def shard_patients(self, number: int) -> Int[np.ndarray, " _patients"]:
-        """Says who is in a shard.
-
-        Args:
-            number: The shard's number, from 0.
-
-        Returns:
-            The place in `patient_ids` of each of the shard's own patients, rising.
-        """
+        """Says who is in a shard."""
         return np.arange(len(self))
 
     def shard(self, number: int) -> "Cohort":
-        """Loads a shard.
-
-        Args:
-            number: The shard's number, from 0.
-
-        Returns:
-            Its patients' records, in memory.
-
-        Raises:
-            InputError: A store's file is damaged.
-        """
+        """Loads a shard."""
         return self
 
     def shards(self, title: str = "Reading shards") -> Iterator[tuple[Int[np.ndarray, " _patients"], "Cohort"]]:
         """Goes through the cohort in pieces that fit in memory.
 
-        Args:
-            title: What the progress bar calls the pass, if there are several shards.
-
-        Yields:
-            What `shard_patients` and `shard` give, for each shard.
-
-        Raises:
-            InputError: A store's file is damaged.
+        Yields what `shard_patients` and `shard` give, for each shard.
         """
         shown = reporter() if self.shard_count > 1 else Reporter()
         with shown.task(title, self.shard_count) as advance:
@@ -287,15 +256,7 @@ class Cohort(Records):
 
 
 def as_cohort(records: Records, origin: dict[str, Any]) -> Cohort:
-    """Makes a cohort of what a reader gave.
-
-    Args:
-        records: The tables, which are shared and not copied.
-        origin: The folder and the options that they were read with.
-
-    Returns:
-        The cohort.
-    """
+    """Makes a cohort of what a reader gave."""
     fields = {field.name: getattr(records, field.name) for field in dataclasses.fields(records)}
     fields["origin"] = origin
     return Cohort(**fields)

@@ -18,14 +18,8 @@ def settle_deaths(
 ) -> tuple[pd.Series, dict[str, float]]:
     """Takes each patient's first death that no later visit contradicts, or else their last.
 
-    Args:
-        visits: The usable visits, with patient_id, start, end and died.
-        recorded: patient_id, time and is_day of each recorded death, if the format has them.
-        reading: The reading that is under way.
-        by_date_alone: Which visits do not say how they ended, so that the date of death decides.
-
-    Returns:
-        Whether the patient died in each visit, and each dead patient's time of death by id.
+    `recorded` has patient_id, time and is_day of each recorded death, if the format has them. Returns whether the
+    patient died in each visit, and each dead patient's time of death by id.
     """
     last_start = visits.groupby("patient_id").start.max()
 

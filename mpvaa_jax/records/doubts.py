@@ -43,14 +43,7 @@ _ENDLESS_VISITS = (
 
 
 def count_signs(records: Records, reading: Reading, written_type: pd.Series, sorter: Sorter) -> None:
-    """Counts what `conclude` judges a reading by.
-
-    Args:
-        records: What was read.
-        reading: The reading.
-        written_type: Each visit's type as the records spell it.
-        sorter: What placed the rows.
-    """
+    """Counts what `conclude` judges a reading by."""
     findings = reading.findings
     signs = findings.signs
     tables = (records.codes, records.labs, records.notes, records.events, records.other_notes)
@@ -69,13 +62,7 @@ def count_signs(records: Records, reading: Reading, written_type: pd.Series, sor
 def conclude(records: Records, reading: Reading) -> None:
     """Judges the reading of a whole data set, and warns of all that it leaves in doubt.
 
-    Args:
-        records: What was read. Only its counts of rows are looked at.
-        reading: The reading, with its findings.
-
-    Raises:
-        InputError: Nothing could be read, a reader refused the data set, its zones or its stand-ins for missing
-            numbers are in doubt, or `data.trusted_times` names no table.
+    Of `records`, only the counts of rows are looked at.
     """
     options = reading.options
     findings = reading.findings
@@ -114,11 +101,7 @@ def conclude(records: Records, reading: Reading) -> None:
 
 @contextlib.contextmanager
 def holding_doubts() -> Iterator[list[str]]:
-    """Keeps the warnings inside the block, in place of showing them.
-
-    Yields:
-        A list, which gets each distinct `DataWarning` when the block ends.
-    """
+    """Keeps the warnings inside the block, in place of showing them."""
     doubts: list[str] = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", DataWarning)
@@ -127,25 +110,14 @@ def holding_doubts() -> Iterator[list[str]]:
 
 
 def with_doubts(read: Callable[[], Records]) -> Records:
-    """Runs a reading, and keeps its warnings in place of showing them.
-
-    Args:
-        read: The reading.
-
-    Returns:
-        Its records, with each distinct `DataWarning` in `doubts`.
-    """
+    """Runs a reading, and keeps its warnings in place of showing them."""
     with holding_doubts() as doubts:
         records = read()
     return dataclasses.replace(records, doubts=tuple(doubts))
 
 
 def repeat_doubts(records: Records) -> None:
-    """Shows the warnings of a reading.
-
-    Args:
-        records: What it gave.
-    """
+    """Shows the warnings of a reading."""
     for doubt in records.doubts:
         warn(doubt)
 
@@ -230,14 +202,7 @@ def _long_visits(findings: Findings) -> None:
 
 
 def doubt_about_stays(records: Records) -> str:
-    """Says whether many admissions may be hidden among the visits of other types.
-
-    Args:
-        records: What was read.
-
-    Returns:
-        The doubt of its reading that says so, or nothing.
-    """
+    """Says whether many admissions may be hidden among the visits of other types."""
     return next((doubt for doubt in records.doubts if _MAY_BE_ADMISSIONS in doubt), "")
 
 

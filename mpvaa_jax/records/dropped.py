@@ -8,13 +8,6 @@ from mpvaa_jax.records.tables.reading import Reading
 
 
 def count_dropped(reading: Reading, table: str, reason: str, mask: Bool[np.ndarray, " rows"] | pd.Series) -> None:
-    """Adds some rows to `reading.dropped`. A reason that applies to no row is not listed.
-
-    Args:
-        reading: The reading that is under way.
-        table: The name of the rows' table.
-        reason: Why they are left out, as the user will see it.
-        mask: Which rows are left out, [rows].
-    """
+    """Adds some rows to `reading.dropped`. A reason that applies to no row is not listed."""
     if mask.any():
         reading.dropped[f"{table}: {reason}"] += int(mask.sum())

@@ -16,11 +16,7 @@ _WHOSE = {"patient": "category", "visit": np.int32, "time": float}
 
 
 class Extras:
-    """Gathers `Records.events`, `other_notes`, `other_patients` and `revisions`, chunk by chunk.
-
-    Args:
-        visits: The usable visits, in history order.
-    """
+    """Gathers `Records.events`, `other_notes`, `other_patients` and `revisions`, chunk by chunk."""
 
     def __init__(self, visits: pd.DataFrame) -> None:
         self._visit_patient = text.categorical(np.arange(len(visits)), visits.patient_id)
@@ -31,11 +27,7 @@ class Extras:
     def patients_of(self, visit: Int[np.ndarray, " rows"]) -> pd.Categorical:
         """Says whose some visits are.
 
-        Args:
-            visit: Rows of the visits, or -1, [rows].
-
-        Returns:
-            The patients' ids, missing for -1, [rows].
+        Returns the patients' ids, missing for -1, [rows].
         """
         return self._visit_patient.take(visit, allow_fill=True)
 
@@ -47,15 +39,7 @@ class Extras:
         value: Float[np.ndarray, " rows"] | None = None,
         source: pd.Categorical | None = None,
     ) -> None:
-        """Adds rows to `Records.events`.
-
-        Args:
-            patient: Whose they are, [rows].
-            known: When they became known.
-            key: Their keys, [rows].
-            value: Their numbers, if they have any, [rows].
-            source: The source values behind mapped codes, [rows].
-        """
+        """Adds rows to `Records.events`."""
         self._events.append(
             patient=patient,
             visit=known.visit,
@@ -66,33 +50,18 @@ class Extras:
         )
 
     def add_notes(self, patient: pd.Categorical, known: Known, note_id: pd.Categorical, body: pd.Series) -> None:
-        """Adds rows to `Records.other_notes`.
-
-        Args:
-            patient: Whose they are, [rows].
-            known: When they became known.
-            note_id: The ids by which annotations refer to them, [rows].
-            body: Their text, [rows].
-        """
+        """Adds rows to `Records.other_notes`."""
         self._notes.append(patient=patient, visit=known.visit, time=known.time, note_id=note_id, text=body)
 
     def rename_events(self, change: Callable[[pd.Series], pd.Series]) -> None:
         """Changes the keys of the events so far.
 
-        Args:
-            change: Gives a new key for each distinct one.
+        `change` gives a new key for each distinct one.
         """
         self._events.relabel("key", change)
 
     def revise(self, table: str, differs: Bool[np.ndarray, " rows"], known: Known, first_row: int = 0) -> None:
-        """Notes the rows of a main table whose visit or time there comes from hindsight.
-
-        Args:
-            table: codes, labs or notes.
-            differs: Which of some consecutive rows to revise, [rows].
-            known: The visits and times of all those rows, without hindsight.
-            first_row: Where they start in the table.
-        """
+        """Notes the rows of a main table whose visit or time there comes from hindsight."""
         if differs.any():
             rows = np.flatnonzero(differs)
             revisions = revisions_table(rows + first_row, known.visit[rows], known.time[rows])
@@ -101,8 +70,7 @@ class Extras:
     def finish(self) -> dict[str, Any]:
         """Joins what was added, and numbers its patients.
 
-        Returns:
-            The fields of `Records`, by name.
+        Returns the fields of `Records`, by name.
         """
         events = self._events.pop_all()
         notes = self._notes.pop_all()

@@ -37,14 +37,7 @@ def _row_sum(table: pd.DataFrame, rows_at_once: int = _ROWS_HASHED_AT_ONCE) -> R
 
 
 def main_sums(records: Records) -> Sums:
-    """Hashes the tables that every network reads.
-
-    Args:
-        records: The tables.
-
-    Returns:
-        Each one's sum, by name.
-    """
+    """Hashes the tables that every network reads."""
     return {
         "visits": _row_sum(records.visits),
         "codes": _row_sum(records.codes),
@@ -55,15 +48,7 @@ def main_sums(records: Records) -> Sums:
 
 
 def event_sums(records: Records, stays: pd.DataFrame) -> Sums:
-    """Hashes the tables that only the timeline network reads.
-
-    Args:
-        records: The tables.
-        stays: Their visits without hindsight, indexed by the visits' numbers.
-
-    Returns:
-        Each one's sum, by name.
-    """
+    """Hashes the tables that only the timeline network reads."""
     sums = {
         "stays": _row_sum(stays.reset_index()),
         "events": _row_sum(records.events),
@@ -78,15 +63,7 @@ def event_sums(records: Records, stays: pd.DataFrame) -> Sums:
 
 
 def add_sums(first: Sums, second: Sums) -> Sums:
-    """Adds the sums of two sets of patients.
-
-    Args:
-        first: The sums of some patients.
-        second: Those of others.
-
-    Returns:
-        The sums of all of them.
-    """
+    """Adds the sums of two sets of patients."""
     added = dict(first)
     for name, more in second.items():
         so_far = added.get(name, RowSum())
@@ -95,15 +72,7 @@ def add_sums(first: Sums, second: Sums) -> Sums:
 
 
 def event_digest(sums: Sums, other_patients: tuple[str, ...]) -> str:
-    """Makes one digest of all that only the timeline network reads.
-
-    Args:
-        sums: What `event_sums` gave.
-        other_patients: The ids of the patients who have no visit, sorted.
-
-    Returns:
-        The digest.
-    """
+    """Makes one digest of all that only the timeline network reads."""
     revised = sorted(name for name in sums if name.startswith(_REVISED))
     names = [name for name in sums if name not in revised] + revised
     return hashlib.sha256(repr(([sums[name].digest for name in names], other_patients)).encode()).hexdigest()[:16]

@@ -11,31 +11,21 @@ from mpvaa_jax.records.tables import text
 
 
 class GrowingTable:
-    """Holds each column as a list of pieces, so that joining them needs room for only one more column.
-
-    Args:
-        dtypes: Each column's type: "category", "string" or a NumPy type.
-    """
+    """Holds each column as a list of pieces, so that joining them needs room for only one more column."""
 
     def __init__(self, dtypes: dict[str, Any]) -> None:
         self._dtypes = dtypes
         self._pieces: dict[str, list[Any]] = defaultdict(list)
 
     def append(self, **columns: Any) -> None:
-        """Adds some rows.
-
-        Args:
-            **columns: The values of every column, each [rows].
-        """
+        """Adds some rows."""
         for column, values in columns.items():
             self._pieces[column].append(values)
 
     def relabel(self, column: str, change: Callable[[pd.Series], pd.Series]) -> None:
         """Changes the values of a categorical column, a piece at a time.
 
-        Args:
-            column: Its name.
-            change: Gives a new value for each distinct one.
+        `change` gives a new value for each distinct one.
         """
         pieces = self._pieces[column]
         for place, piece in enumerate(pieces):
@@ -44,8 +34,7 @@ class GrowingTable:
     def pop_all(self) -> pd.DataFrame:
         """Joins the pieces, and lets go of them.
 
-        Returns:
-            The rows in the order that they were added. Categories are those that occur, sorted.
+        Returns the rows in the order that they were added. Categories are those that occur, sorted.
         """
         columns = {column: _join(self._pieces.pop(column, []), dtype) for column, dtype in self._dtypes.items()}
         return pd.DataFrame(columns, copy=False)

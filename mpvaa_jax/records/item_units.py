@@ -50,11 +50,7 @@ _FACT = "an item in a unit: "
 def unit_name(unit: str) -> str | None:
     """Gives a unit its one name.
 
-    Args:
-        unit: The unit as it is written.
-
-    Returns:
-        The name, in lower case, or None if the value says that the unit is not known.
+    Returns the name, in lower case, or None if the value says that the unit is not known.
 
     Examples:
         >>> [unit_name(unit) for unit in ("mm Hg", "UCUM/mm[Hg]", "x10^9/L", "mcg/dL", "UNK")]
@@ -67,24 +63,12 @@ def unit_name(unit: str) -> str | None:
 
 
 def without_unit(key: str, units: Mapping[str, str]) -> str:
-    """Takes the unit off an item's key.
-
-    Args:
-        key: A key such as `lab//glucose [mg/dl]` or `lab//urea`.
-        units: The unit of each key that has one.
-
-    Returns:
-        The key of the item in any unit.
-    """
+    """Takes the unit off an item's key."""
     return key.removesuffix(f" [{units.get(key)}]")
 
 
 class ItemUnits:
-    """Names each number's item with its unit while a data set is read, and in the end only where that is needed.
-
-    Args:
-        reading: The reading that is under way.
-    """
+    """Names each number's item with its unit while a data set is read, and in the end only where that is needed."""
 
     def __init__(self, reading: Reading) -> None:
         self._always = reading.options.split_units
@@ -92,15 +76,7 @@ class ItemUnits:
         self._units: dict[str, str] = {}
 
     def keys(self, key: pd.Categorical, unit: pd.Categorical) -> pd.Categorical:
-        """Names some results.
-
-        Args:
-            key: What was measured, as the key of an event, [rows].
-            unit: Its unit as it is written, or missing, [rows].
-
-        Returns:
-            The keys, each with its unit in brackets, [rows].
-        """
+        """Names some results."""
 
         def join(keys: pd.Series, units: pd.Series) -> pd.Series:
             with_unit = keys + " [" + units + "]"
@@ -114,8 +90,7 @@ class ItemUnits:
     def settle(self) -> dict[str, str]:
         """Takes the unit off each item that the whole data set has in only one.
 
-        Returns:
-            The final key for each that `keys` gave with a unit.
+        Returns the final key for each that `keys` gave with a unit.
         """
         items = {key: without_unit(key, self._units) for key in self._units}
         facts = self._findings.facts
@@ -127,12 +102,5 @@ class ItemUnits:
         }
 
     def unit_of(self, key: str) -> str:
-        """Looks up a unit.
-
-        Args:
-            key: A key that `keys` gave with a unit.
-
-        Returns:
-            That unit.
-        """
+        """Looks up a unit."""
         return self._units[key]

@@ -23,15 +23,7 @@ class Known(NamedTuple):
     """Infinite while it waits for a discharge, `FROM_THE_FIRST` if it is static, and NaN if nothing tells."""
 
     def differs(self, visit: Int[np.ndarray, " rows"], time: Float[np.ndarray, " rows"]) -> Bool[np.ndarray, " rows"]:
-        """Compares the events with what hindsight says of them.
-
-        Args:
-            visit: Their visits with hindsight, [rows].
-            time: Their times with hindsight, [rows].
-
-        Returns:
-            Which have another visit or another time, [rows].
-        """
+        """Compares the events with what hindsight says of them."""
         return (self.visit != visit) | (self.time != time)
 
 
@@ -74,11 +66,7 @@ class _Spans:
 class Knowledge:
     """Says when events became known.
 
-    Args:
-        visits: patient_id and visit_id, in history order.
-        stays: What `make_stays` gives.
-        reach: How long a billing row outside every stay waits to see whether one begins.
-        inferred: Whether the visits were inferred from events, so that an id alone does not announce a stay.
+    `visits` has patient_id and visit_id, in history order.
     """
 
     def __init__(self, visits: pd.DataFrame, stays: pd.DataFrame, *, reach: float, inferred: bool) -> None:
@@ -96,16 +84,7 @@ class Knowledge:
         self._bills_from = np.append(admitted if inferred else np.full(len(stays), -np.inf), np.nan)
 
     def of(self, events: Events, timing: Timing, placement: Placement) -> Known:
-        """Times some events.
-
-        Args:
-            events: The events.
-            timing: What each waits for.
-            placement: Where hindsight puts them.
-
-        Returns:
-            Their visits and times.
-        """
+        """Times some events."""
         has_visit_id = ~events.visit_id.isna()
         has_patient = ~events.patient_id.isna()
         untimed = np.isnan(timing.time)

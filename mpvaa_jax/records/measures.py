@@ -17,14 +17,7 @@ from mpvaa_jax.records.units import PLAUSIBLE, unit_sizes
 
 
 class Measures:
-    """Takes a data set's weights and heights, chunk by chunk.
-
-    Args:
-        reading: The reading that is under way.
-        visits: The usable visits, whose weight_kg and height_cm it fills in.
-        sorter: It places and times the rows.
-        extras: It gets them as events.
-    """
+    """Takes a data set's weights and heights, chunk by chunk."""
 
     def __init__(self, reading: Reading, visits: pd.DataFrame, sorter: Sorter, extras: Extras) -> None:
         self._reading = reading
@@ -45,12 +38,8 @@ class Measures:
     ) -> None:
         """Adds weights or heights. A visit without one takes the median of its own that were known by discharge.
 
-        Args:
-            events: Whose the rows are, and when they happened.
-            column: weight_kg or height_cm.
-            value: The measures, [rows].
-            unit: Their units, [rows]. A row is left out if its unit is not known.
-            carried: Whether they belong to no visit. Each visit then takes the latest that was known by discharge.
+        `unit` is their units, [rows]. A row is left out if its unit is not known. `carried` says whether they belong to
+        no visit. Each visit then takes the latest that was known by discharge.
         """
         size = np.ones(len(value))
         has_value = ~np.isnan(value)

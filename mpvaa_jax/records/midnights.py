@@ -30,11 +30,7 @@ class Midnights:
     def hand_over(self, add: Callable[..., None], events: Events, item: pd.Categorical, columns: Columns) -> None:
         """Passes on some rows now, and keeps those at 00:00 for `release`.
 
-        Args:
-            add: Takes the events, and the columns by name.
-            events: Whose the rows are, and when they happened.
-            item: What each row is, in any unit, [rows].
-            columns: The rest of what the rows say, each [rows].
+        `add` takes the events, and the columns by name.
         """
         time, is_day, may_be_exact = events.when
         evening = np.flatnonzero(~is_day & (time % DAY >= _EVENING_FROM))

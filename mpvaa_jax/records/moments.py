@@ -29,20 +29,12 @@ Convert = Callable[[Chunk], dict[str, object]]
 class MomentTable:
     """A table whose rows are moments, each given as a patient and a time, or as a visit.
 
-    Args:
-        source: A DataFrame, or the path of a table.
-        cohort: The records that the moments are in. Ids and dates are read with the same options as theirs.
-        name: What messages call the table.
-        others: Names that its other columns may have, which help to find its header.
-        timeless: Whether rows may name only a patient.
+    `cohort` is the records that the moments are in. Ids and dates are read with the same options as theirs.
 
     Attributes:
         table: The table.
         header: The names of all its columns.
         key_names: What the table calls those of patient_id, time and visit_id that it has.
-
-    Raises:
-        InputError: The header cannot be read, has no column for the moments, or has times under another name.
     """
 
     def __init__(
@@ -69,15 +61,7 @@ class MomentTable:
     def read(self, columns: Sequence[str] = (), convert: Convert = lambda chunk: {}) -> pd.DataFrame:
         """Reads the rows, without looking at the cohort's tables.
 
-        Args:
-            columns: Other columns that the table must have.
-            convert: Reads those.
-
-        Returns:
-            What `convert` gives, patient_id, and either time or visit_id. With visit_id, patient_id may be missing.
-
-        Raises:
-            InputError: A column, an id or a time is missing, a value cannot be read, or the times' zone is in doubt.
+        Returns what `convert` gives, patient_id, and either time or visit_id. With visit_id, patient_id may be missing.
         """
         required = [*self.key_names.values(), *columns]
         rows = self.table.frame(lambda chunk: convert(chunk) | self._keys(chunk), required)
@@ -111,15 +95,7 @@ class MomentTable:
 def read_moments(source: TableLike, cohort: Cohort) -> pd.DataFrame:
     """Reads the times to embed at, and warns of any that rarely mean what they seem to.
 
-    Args:
-        source: A DataFrame, or the path of a table.
-        cohort: The records that the moments are in.
-
-    Returns:
-        What `MomentTable.read` gives.
-
-    Raises:
-        InputError: A column, an id or a time is missing, or a value cannot be read.
+    Returns what `MomentTable.read` gives.
     """
     moments = MomentTable(source, cohort, "times").read()
     warn_of_instants(check_times(moments, cohort), len(moments), "times")
@@ -129,12 +105,7 @@ def read_moments(source: TableLike, cohort: Cohort) -> pd.DataFrame:
 def patients_of_moments(moments: pd.DataFrame, cohort: Cohort) -> Int[np.ndarray, " moments"]:
     """Says whose some moments are, without loading all of a store.
 
-    Args:
-        moments: What `MomentTable.read` gave.
-        cohort: The records.
-
-    Returns:
-        Each one's place in `cohort.patient_ids`, or -1 if the cohort lacks the id, [moments].
+    Returns each one's place in `cohort.patient_ids`, or -1 if the cohort lacks the id, [moments].
     """
     if "visit_id" not in moments:
         return cohort.patient_ids.get_indexer(moments.patient_id)
@@ -149,15 +120,7 @@ def patients_of_moments(moments: pd.DataFrame, cohort: Cohort) -> Int[np.ndarray
 def check_times(moments: pd.DataFrame, cohort: Cohort) -> int:
     """Checks that the records can say what was known at some times.
 
-    Args:
-        moments: What `MomentTable.read` gave.
-        cohort: The records.
-
-    Returns:
-        How many of the times fall on a coded visit which ends as it starts. Moments that are visits never do.
-
-    Raises:
-        InputError: Events have times of day and visits have none, and a time falls within a visit's last day.
+    Returns how many of the times fall on a coded visit which ends as it starts. Moments that are visits never do.
     """
     if "time" not in moments:
         return 0
@@ -184,10 +147,7 @@ def check_times(moments: pd.DataFrame, cohort: Cohort) -> int:
 def warn_of_instants(count: int, total: int, name: str) -> None:
     """Warns that such a visit is wholly known at its start, which is rarely what a label at that time means.
 
-    Args:
-        count: What `check_times` gave. At 0 there is no warning.
-        total: How many moments there are.
-        name: What the message calls them.
+    `count` is what `check_times` gave. At 0 there is no warning.
     """
     if count:
         warn(

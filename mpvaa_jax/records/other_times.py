@@ -22,14 +22,6 @@ def check_no_other_times(table: Table, header: Sequence[str], unread: Sequence[s
     """Checks a table whose histories run to the end of a visit or of a record.
 
     Its columns may describe the visit or the patient, as those of a table of visits do.
-
-    Args:
-        table: The table.
-        header: The names of all its columns.
-        unread: Those that nothing reads.
-
-    Raises:
-        InputError: One of those is named like a time to predict at, or holds dates.
     """
     has_end = any(re.search(_OF_AN_END, name) for name in header)
     harmless = "|".join([_OF_AN_END, _OF_A_LIFE, *[_OF_A_START] * has_end])

@@ -31,12 +31,10 @@ class Placement(NamedTuple):
 class Placer:
     """Places events by their visit id or, where they have none, by their patient and time.
 
-    Args:
-        visits: patient_id, visit_id, start and end, in history order.
-        left_out: visit_id and barred_from of the visits that were left out, whose events get a reason of their own.
-        join_hours: How far from a visit's start an event outside any visit may be, and still join it.
-            With None, times are only an order, and an event must fall within a visit.
-        earliest: The earliest time that each patient can have, by id.
+    `visits` has patient_id, visit_id, start and end, in history order. `left_out` has visit_id and barred_from of the
+    visits that were left out, whose events get a reason of their own. `join_hours` says how far from a visit's start an
+    event outside any visit may be, and still join it. With None, times are only an order, and an event must fall within
+    a visit.
     """
 
     def __init__(
@@ -62,14 +60,7 @@ class Placer:
         self._last_to_end = np.maximum.accumulate(np.where(ends_last, np.arange(len(visits)), 0))
 
     def place(self, events: Events) -> Placement:
-        """Finds the visits of some events.
-
-        Args:
-            events: The events.
-
-        Returns:
-            Where they are.
-        """
+        """Finds the visits of some events."""
         visit = _find(self._visit_ids, events.visit_id)
         patient = _find(self._patient_ids, events.patient_id)
         no_visit_id = events.visit_id.isna()
@@ -94,28 +85,14 @@ class Placer:
         return Placement(visit, patient, problems, (left_out | wrong_patient) & ~came_first)
 
     def before_birth(self, events: Events) -> Bool[np.ndarray, " rows"]:
-        """Finds the events whose time cannot be their own.
-
-        Args:
-            events: The events.
-
-        Returns:
-            Which are dated before their patient's birth, [rows].
-        """
+        """Finds the events whose time cannot be their own."""
         earliest = self._earliest[_find(self._born_ids, events.patient_id)]
         if events.patient_id.isna().any():
             earliest = np.fmax(earliest, self._earliest_in_visit[_find(self._visit_ids, events.visit_id)])
         return events.when.time < earliest
 
     def without_unknown_visits(self, events: Events) -> Events:
-        """Takes off the visit ids that no visit has.
-
-        Args:
-            events: The events.
-
-        Returns:
-            The same events, which `place` then places by their patient and time.
-        """
+        """Takes off the visit ids that no visit has."""
         visit_id = text.relabel(events.visit_id, lambda ids: ids.where(ids.isin(self._visit_ids)))
         return dataclasses.replace(events, visit_id=visit_id)
 

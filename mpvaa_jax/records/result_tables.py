@@ -30,14 +30,7 @@ _TWO_NUMBERS = r"^(\d+(?:\.\d+)?) ?/ ?(\d+(?:\.\d+)?)$"
 
 
 class ResultTables:
-    """Takes a data set's results, chunk by chunk.
-
-    Args:
-        reading: The reading that is under way.
-        sorter: It places and times the rows.
-        extras: It gets those that are no lab result of a visit.
-        midnights: It holds back those at 00:00.
-    """
+    """Takes a data set's results, chunk by chunk."""
 
     def __init__(self, reading: Reading, sorter: Sorter, extras: Extras, midnights: Midnights) -> None:
         self._reading = reading
@@ -56,15 +49,7 @@ class ResultTables:
         low: Float[np.ndarray, " rows"] | None = None,
         high: Float[np.ndarray, " rows"] | None = None,
     ) -> None:
-        """Adds lab results. A row without one is kept, since the order is an event.
-
-        Args:
-            events: Whose the rows are, and when they happened.
-            item: What was measured, in any letter case, [rows].
-            results: What was found.
-            low: The lower end of the reference range, or NaN, [rows].
-            high: Its upper end, or NaN, [rows].
-        """
+        """Adds lab results. A row without one is kept, since the order is an event."""
         item = text.relabel(item, item_names)
         low, high = (np.full(len(item), np.nan) if end is None else end for end in (low, high))
         words = text_results(results.words, ~np.isnan(results.value))
@@ -109,12 +94,7 @@ class ResultTables:
 
         A result in words is a second event. One such as 120/80 is two numbers, whose keys end in //1 and //2.
 
-        Args:
-            events: Whose the rows are, and when they happened. Every row names its patient.
-            prefix: What their keys start with.
-            code: The rest of each key, [rows].
-            results: What was found.
-            reason: What each row is counted under in `Records.timeline_only`, [rows].
+        `events` says whose the rows are, and when they happened. Every row names its patient.
         """
         no_range = np.full(len(code), np.nan)
         key, value = self._numbers(events.table, prefix, code, results, no_range, no_range)
@@ -142,8 +122,7 @@ class ResultTables:
     def finish(self) -> tuple[pd.DataFrame, dict[str, str]]:
         """Gives the items their final names, here and among the other events.
 
-        Returns:
-            What become `Records.labs` and `Records.units`.
+        Returns what become `Records.labs` and `Records.units`.
         """
         final = self._units.settle()
 

@@ -37,20 +37,7 @@ class Results(NamedTuple):
 
 
 def read_results(chunk: Chunk, value: Float[np.ndarray, " rows"], text_column: str, unit: pd.Categorical) -> Results:
-    """Completes some results from their text, which may be a number, with or without its unit.
-
-    Args:
-        chunk: The rows.
-        value: Their numbers, or NaN, [rows].
-        text_column: The column that has the results as text.
-        unit: Their units, or missing, [rows].
-
-    Returns:
-        The results.
-
-    Raises:
-        InputError: A number could be read two ways.
-    """
+    """Completes some results from their text, which may be a number, with or without its unit."""
     words = chunk.text(text_column, only=np.isnan(value))
     pieces = [_number_and_unit(word) for word in words.categories.tolist()]
     has_number = text.per_row(words, np.array([number is not None for number, _ in pieces], bool), False)
@@ -77,39 +64,17 @@ def _number_and_unit(word: str) -> tuple[str | None, str | None]:
 
 
 def item_names(items: pd.Series) -> pd.Series:
-    """Gives each lab item one spelling.
-
-    Args:
-        items: The items as they were written.
-
-    Returns:
-        The same in lower case, with plain spaces, composed accents and letters of the usual width.
-    """
+    """Gives each lab item one spelling."""
     return items.str.translate(_PLAIN_LETTERS).str.normalize("NFC").str.lower()
 
 
 def as_float32(value: Float[np.ndarray, " rows"]) -> Float[np.ndarray, " rows"]:
-    """Narrows numbers without letting any become infinite.
-
-    Args:
-        value: The numbers, or NaN, [rows].
-
-    Returns:
-        The same in 32 bits, [rows].
-    """
+    """Narrows numbers without letting any become infinite."""
     return np.clip(value, -_LARGEST_VALUE, _LARGEST_VALUE).astype(np.float32)
 
 
 def text_results(words: pd.Categorical, numeric: Bool[np.ndarray, " rows"]) -> pd.Categorical:
-    """Cleans the results that are words.
-
-    Args:
-        words: The results as they were written, [rows].
-        numeric: Which rows have a number, [rows].
-
-    Returns:
-        The results in lower case, and missing where the row has a number or the text is no result.
-    """
+    """Cleans the results that are words."""
 
     def clean(results: pd.Series) -> pd.Series:
         return text.without_missing(results.str.lower()).mask(results.str.fullmatch(_NO_RESULT))
@@ -121,16 +86,7 @@ def text_results(words: pd.Categorical, numeric: Bool[np.ndarray, " rows"]) -> p
 def levels(
     value: Float[np.ndarray, " rows"], low: Float[np.ndarray, " rows"], high: Float[np.ndarray, " rows"]
 ) -> Int[np.ndarray, " rows"]:
-    """Places each value against its reference range, of which one end may be missing.
-
-    Args:
-        value: The results, or NaN, [rows].
-        low: The lower ends, [rows].
-        high: The upper ends, [rows].
-
-    Returns:
-        `LOW`, `NORMAL`, `HIGH` or `NO_RANGE`, [rows].
-    """
+    """Places each value against its reference range, of which one end may be missing."""
     level = np.full(len(value), NO_RANGE, np.int8)
     has_range = ~(np.isnan(low) & np.isnan(high))
     level[~np.isnan(value) & has_range] = NORMAL
@@ -144,13 +100,7 @@ def bounded_results(
 ) -> tuple[Float[np.ndarray, " rows"], Int[np.ndarray, " rows"]]:
     """Places results such as >6 against their reference range, where all that they allow lies on one side of it.
 
-    Args:
-        words: The results that are no numbers, [rows].
-        low: The range's lower ends, or NaN, [rows].
-        high: Its upper ends, or NaN, [rows].
-
-    Returns:
-        The bound and its level, each [rows]. They are NaN and `NO_RANGE` where the range does not settle the level.
+    Returns the bound and its level, each [rows]. They are NaN and `NO_RANGE` where the range does not settle the level.
 
     Examples:
         >>> bounded_results(pd.Categorical([">6", "<=6", ">3"]), np.zeros(3), np.full(3, 6.0))[1].tolist()

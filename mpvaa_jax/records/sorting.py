@@ -35,25 +35,12 @@ class Sorted(NamedTuple):
     """Every row's visit and time without hindsight."""
 
     def known_of(self, rows: Bool[np.ndarray, " rows"]) -> Known:
-        """Selects from `known`.
-
-        Args:
-            rows: Which rows to take, [rows].
-
-        Returns:
-            Their visits and times.
-        """
+        """Selects from `known`."""
         return Known(self.known.visit[rows], self.known.time[rows])
 
 
 class Sorter:
     """Places and times rows, and counts those that the main tables do not get.
-
-    Args:
-        reading: The reading that is under way, which counts the rows that are left out.
-        placer: It places rows with hindsight.
-        knowledge: It times them without.
-        ends: Each visit's end in the table of visits, [visits].
 
     Attributes:
         timeline_only: What becomes `Records.timeline_only`.
@@ -84,17 +71,7 @@ class Sorter:
         *,
         counts_outside: bool = True,
     ) -> Sorted:
-        """Sorts the rows of one chunk.
-
-        Args:
-            events: Whose the rows are, and when they happened.
-            unusable: Which rows say nothing, [rows].
-            reason: What those are counted under.
-            counts_outside: Whether the rows outside visits count as read by the timeline network alone.
-
-        Returns:
-            Where they go.
-        """
+        """Sorts the rows of one chunk."""
         options = self._reading.options
         if options.unknown_visits == "by_time":
             events = self._placer.without_unknown_visits(events)
@@ -123,12 +100,6 @@ class Sorter:
         return Sorted(placed, placement.visit[placed], time[placed], outside, known)
 
     def count(self, table: str, reason: str, mask: Bool[np.ndarray, " rows"] | pd.Series) -> None:
-        """Adds some rows to `timeline_only`.
-
-        Args:
-            table: The name of the rows' table.
-            reason: Why the main tables lack them.
-            mask: Which rows, [rows].
-        """
+        """Adds some rows to `timeline_only`."""
         if mask.any():
             self.timeline_only[f"{table}: {reason}"] += int(mask.sum())

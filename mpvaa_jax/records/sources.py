@@ -34,18 +34,7 @@ _READERS: dict[str, Callable[[Folder], Records]] = {
 
 
 def read_folder(path: str | os.PathLike[str], options: DataConfig) -> Cohort:
-    """Reads a data set in any format, through the cache unless `options.cache` is false, or opens a store.
-
-    Args:
-        path: The local folder that holds the tables.
-        options: The `data.*` settings.
-
-    Returns:
-        The cohort.
-
-    Raises:
-        InputError: The path is no local folder, or its tables are missing or cannot be read.
-    """
+    """Reads a data set in any format, through the cache unless `options.cache` is false, or opens a store."""
     root = local_folder(path)
     options = with_absolute_paths(options)
     if is_store(root):
@@ -59,33 +48,12 @@ def read_folder(path: str | os.PathLike[str], options: DataConfig) -> Cohort:
 
 
 def format_of(root: Path, options: DataConfig) -> str:
-    """Says which format to read a folder as.
-
-    Args:
-        root: The data set's folder.
-        options: The `data.*` settings.
-
-    Returns:
-        `data.format`, or else the format that is detected.
-
-    Raises:
-        InputError: As `detect_format` does.
-    """
+    """Says which format to read a folder as."""
     return detect_format(Folder(root, Reading(options))) if options.format == "auto" else options.format
 
 
 def detect_format(folder: Folder) -> str:
-    """Tells a data set's format from the tables that it has.
-
-    Args:
-        folder: The data set's folder.
-
-    Returns:
-        One of plain, mimic3, mimic4, meds and omop.
-
-    Raises:
-        InputError: The folder has the tables of none of them. The message says what it does hold.
-    """
+    """Tells a data set's format from the tables that it has."""
     format_name = _format_by_tables(folder)
     if format_name:
         return format_name
@@ -123,17 +91,7 @@ def _format_by_tables(folder: Folder) -> str | None:
 
 
 def local_folder(path: str | os.PathLike[str]) -> Path:
-    """Finds a data folder.
-
-    Args:
-        path: What the user gave.
-
-    Returns:
-        The absolute path, without links.
-
-    Raises:
-        InputError: It is no folder on this machine.
-    """
+    """Finds a data folder."""
     if in_bucket(path):
         raise InputError(f"Data is read from local folders, not from {path}. Copy it here, or mount the bucket.")
     root = Path(path).expanduser().resolve()
@@ -145,14 +103,7 @@ def local_folder(path: str | os.PathLike[str]) -> Path:
 
 
 def with_absolute_paths(options: DataConfig) -> DataConfig:
-    """Makes the options mean the same in any working folder, since the cohort and the cache keep them.
-
-    Args:
-        options: The `data.*` settings.
-
-    Returns:
-        The same, with absolute paths.
-    """
+    """Makes the options mean the same in any working folder, since the cohort and the cache keep them."""
     if options.lexicon:
         options = dataclasses.replace(options, lexicon=os.path.abspath(options.lexicon))
     if options.annotations:
@@ -163,15 +114,7 @@ def with_absolute_paths(options: DataConfig) -> DataConfig:
 def read_tables(folder: Folder, format_name: str) -> Records:
     """Runs a format's reader, and marks the concepts in the notes.
 
-    Args:
-        folder: The data set's folder, which may give the rows of only some patients.
-        format_name: One of plain, mimic3, mimic4, meds and omop.
-
-    Returns:
-        The records. What is in doubt about them is in `folder.reading.findings`, for `finish_reading`.
-
-    Raises:
-        InputError: A table or a column is missing, or a value cannot be read.
+    Returns the records. What is in doubt about them is in `folder.reading.findings`, for `finish_reading`.
     """
     return add_concepts(_READERS[format_name](folder), folder.reading)
 
@@ -179,15 +122,7 @@ def read_tables(folder: Folder, format_name: str) -> Records:
 def finish_reading(records: Records, folder: Folder) -> Records:
     """Judges the reading of a whole data set, and warns of all that it leaves in doubt.
 
-    Args:
-        records: What was read. Only its counts of rows are looked at.
-        folder: The data set's folder, with the findings of all of its patients.
-
-    Returns:
-        The records, with what the folder itself says of them.
-
-    Raises:
-        InputError: Nothing could be read, or a reader refused the data set.
+    Of `records`, only the counts of rows are looked at.
     """
     conclude(records, folder.reading)
     passed_over = folder.passed_over()

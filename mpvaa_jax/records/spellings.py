@@ -19,17 +19,8 @@ _GENDERS = {
 def one_of(chunk: Chunk, column: str, spellings: Mapping[str, str | None], expected: str) -> pd.Categorical:
     """Reads a column whose values must come from a list, in any letter case.
 
-    Args:
-        chunk: The rows.
-        column: The column's name.
-        spellings: What each lower-case spelling stands for. None stands for a missing value.
-        expected: The allowed values in words, for the error message.
-
-    Returns:
-        What each row stands for, [rows]. An empty cell is missing.
-
-    Raises:
-        InputError: A value is not among the spellings.
+    `spellings` says what each lower-case spelling stands for. None stands for a missing value. Returns what each row
+    stands for, [rows]. An empty cell is missing.
     """
     values = text.relabel(chunk.ids(column), lambda labels: labels.str.lower())
     unknown = ~values.isin(list(spellings)) & ~values.isna()
@@ -39,16 +30,5 @@ def one_of(chunk: Chunk, column: str, spellings: Mapping[str, str | None], expec
 
 
 def genders(chunk: Chunk, column: str) -> pd.Categorical:
-    """Reads a column of genders.
-
-    Args:
-        chunk: The rows.
-        column: The column's name.
-
-    Returns:
-        M, F or a missing value, [rows].
-
-    Raises:
-        InputError: A value is no known spelling of a gender.
-    """
+    """Reads a column of genders."""
     return one_of(chunk, column, _GENDERS, "M, F, male, female, other or unknown")

@@ -19,16 +19,8 @@ _OTHER_NAMES = "The patients of these splits are test patients: {values}. To pla
 def read_split(table: Table, *, any_name: bool = False) -> dict[str, str]:
     """Reads a split. A row without a part is skipped.
 
-    Args:
-        table: patient_id or subject_id, and split or part.
-        any_name: Whether a part may have another name, as in MEDS. Its patients are then held out for the test,
-            unless another row gives them a known part.
-
-    Returns:
-        One of `PARTS` for each patient id.
-
-    Raises:
-        InputError: A column or an id is missing, a part is unknown, or a patient is in two parts.
+    `any_name` says whether a part may have another name, as in MEDS. Its patients are then held out for the test,
+    unless another row gives them a known part. Returns one of `PARTS` for each patient id.
 
     Examples:
         >>> frame = pd.DataFrame({"subject_id": [7, 8], "split": ["tuning", "held_out"]})

@@ -41,18 +41,7 @@ def find_stand_ins(
 ) -> Bool[np.ndarray, " rows"]:
     """Finds the stand-ins that `data.missing_values` lists, and the usual ones that their row's range rules out.
 
-    Args:
-        item: What was measured, [rows].
-        value: The results, or NaN, [rows].
-        low: The lower end of each one's reference range, or NaN, [rows].
-        high: Its upper end, or NaN, [rows].
-        reading: The reading that is under way. It counts the other rows, for `check_stand_ins`.
-
-    Returns:
-        Which results stand for none, [rows].
-
-    Raises:
-        InputError: The setting is malformed.
+    `reading` counts the other rows, for `check_stand_ins`.
     """
     listed = _listed(reading)
     item = text.relabel(item, lambda names: names.str.lower())
@@ -86,14 +75,7 @@ def _count(
 
 
 def check_stand_ins(signs: Counter[str]) -> None:
-    """Refuses a data set in which a usual stand-in recurs far from all the other numbers of its item.
-
-    Args:
-        signs: What `find_stand_ins` counted in the whole data set.
-
-    Raises:
-        InputError: It has such an item.
-    """
+    """Refuses a data set in which a usual stand-in recurs far from all the other numbers of its item."""
     by_item: dict[str, Counter[str]] = {}
     for name, count in sorted(signs.items()):
         if name.startswith(_SIGN):

@@ -21,21 +21,17 @@ INFERRED_COLUMNS = ["first_seen", "admitted", "discharged", "open", "settled", "
 def make_stays(visits: pd.DataFrame, written: pd.DataFrame, *, dated: bool) -> pd.DataFrame:
     """Describes each visit without hindsight.
 
-    Args:
-        visits: The usable visits in history order, before any weight or height is filled in.
-        written: The visits as the reader gave them, in which `end` may be blank. With `INFERRED_COLUMNS`, those
-            take the place of start, admitted, end, open, settled, age and gender in the result.
-        dated: Whether times are seconds since 1970, and not only an order.
+    `written` is the visits as the reader gave them, in which `end` may be blank. With `INFERRED_COLUMNS`, those take
+    the place of start, admitted, end, open, settled, age and gender in the result.
 
-    Returns:
-        A row for each visit, with these columns:
+    Returns a row for each visit, with these columns:
 
-        - `start` is when the visit first shows in the records, and `age` and `gender` are what was known then.
-        - `admitted` is when it began as a stay, and its type became known. It is NaN if it never did.
-        - `end` is its discharge, or NaN. `weight_kg` and `height_cm` are its own columns, which are known then.
-        - `open` says that a discharge is still to come.
-        - `settled` is when the rows that wait for its discharge become known. It is infinite until then.
-        - `shift`, added to the row's number, orders the visits that start together whenever they may end.
+    - `start` is when the visit first shows in the records, and `age` and `gender` are what was known then.
+    - `admitted` is when it began as a stay, and its type became known. It is NaN if it never did.
+    - `end` is its discharge, or NaN. `weight_kg` and `height_cm` are its own columns, which are known then.
+    - `open` says that a discharge is still to come.
+    - `settled` is when the rows that wait for its discharge become known. It is infinite until then.
+    - `shift`, added to the row's number, orders the visits that start together whenever they may end.
     """
     written = written.iloc[pd.Index(written.visit_id).get_indexer(visits.visit_id)].reset_index(drop=True)
     stays = _inferred(written) if "first_seen" in written else _listed(visits, written)
@@ -49,12 +45,7 @@ def make_stays(visits: pd.DataFrame, written: pd.DataFrame, *, dated: bool) -> p
 def tie_ranks(visit_id: pd.Series, lasts: Bool[np.ndarray, " visits"]) -> Int[np.ndarray, " visits"]:
     """Orders visits that begin together without asking when they will end.
 
-    Args:
-        visit_id: The visits' ids, [visits].
-        lasts: Which of them go on after the moment at which they begin, [visits].
-
-    Returns:
-        Each one's rank, [visits]. Those that are over at once come first, and then the ids decide.
+    Returns each one's rank, [visits]. Those that are over at once come first, and then the ids decide.
     """
     digits = visit_id.str.len().where(visit_id.str.isdecimal(), 0).to_numpy(int)
     alphabetical, _ = pd.factorize(visit_id, sort=True)

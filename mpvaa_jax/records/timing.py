@@ -45,14 +45,7 @@ class Events:
     """Which rows describe their patient from the first. They have neither a time nor a visit."""
 
     def take(self, rows: Int[np.ndarray, " taken"]) -> "Events":
-        """Selects or repeats rows.
-
-        Args:
-            rows: The row that each new one is, [taken].
-
-        Returns:
-            Those rows.
-        """
+        """Selects or repeats rows."""
         return dataclasses.replace(
             self,
             visit_id=self.visit_id[rows],
@@ -77,11 +70,8 @@ class Timing(NamedTuple):
     def known(self, discharge: Float[np.ndarray, " rows"]) -> Float[np.ndarray, " rows"]:
         """Says when the rows became known.
 
-        Args:
-            discharge: That of each row's visit, [rows]. It is NaN without a visit, and infinite while one is open.
-
-        Returns:
-            The times, or NaN where nothing tells, [rows].
+        `discharge` is that of each row's visit, [rows]. It is NaN without a visit, and infinite while one is open.
+        Returns the times, or NaN where nothing tells, [rows].
         """
         time = self.time
         if self.is_day.any():
@@ -95,12 +85,6 @@ class Timing(NamedTuple):
 def is_billing_code(keys: pd.Categorical) -> Bool[np.ndarray, " rows"]:
     """Says which codes are assigned after the care that they describe: every diagnosis, and all of a billing system.
 
-    Args:
-        keys: Keys of the form `kind/system/code`, [rows].
-
-    Returns:
-        Which are such codes, [rows].
-
     Examples:
         >>> is_billing_code(pd.Categorical(["diagnosis//x", "procedure/CPT4/99213", "procedure/SNOMED/1"]))
         array([ True,  True, False])
@@ -109,15 +93,7 @@ def is_billing_code(keys: pd.Categorical) -> Bool[np.ndarray, " rows"]:
 
 
 def timing_of(events: Events, options: DataConfig) -> Timing:
-    """Decides what each row waits for.
-
-    Args:
-        events: What the reader says of the rows.
-        options: The settings, of which `trusted_times` matters.
-
-    Returns:
-        Their timing.
-    """
+    """Decides what each row waits for."""
     time, is_day, may_be_exact = events.when
     waits = np.isnan(time)
     if events.table in options.trusted_times:

@@ -41,16 +41,7 @@ _SIZES = {
 def unit_sizes(unit: pd.Categorical, measure: str, reading: Reading) -> Float[np.ndarray, " rows"]:
     """Looks up units, and notes those that are not known for a warning.
 
-    Args:
-        unit: Each row's unit, in any letter case, or missing, [rows].
-        measure: weight_kg or height_cm.
-        reading: The reading that is under way, with `data.units`.
-
-    Returns:
-        How many kilograms or centimetres each is, or NaN, [rows].
-
-    Raises:
-        InputError: `data.units` maps a unit to one that is not known.
+    Returns how many kilograms or centimetres each is, or NaN, [rows].
 
     Examples:
         >>> unit_sizes(pd.Categorical(["G", "UCUM/kg", "cm", None]), "weight_kg", Reading()).tolist()

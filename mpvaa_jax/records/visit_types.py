@@ -47,14 +47,8 @@ _TYPES |= _spelled("cms place of service/", _PLACES)
 def visit_type_spellings(reading: Reading) -> dict[str, str | None]:
     """Lists what each spelling stands for.
 
-    Args:
-        reading: The reading that is under way. Its `data.visit_type_rules` come first.
-
-    Returns:
-        The type of each spelling in lower case, or None for one that is understood and gives none.
-
-    Raises:
-        InputError: A rule is malformed.
+    The rules of `data.visit_type_rules` come first. Returns the type of each spelling in lower case, or None for one
+    that is understood and gives none.
     """
     rules = reading.rules("visit_type_rules", "8870=inpatient")
     for meant in rules.values():
@@ -65,16 +59,6 @@ def visit_type_spellings(reading: Reading) -> dict[str, str | None]:
 
 def visit_types(written: pd.Categorical, reading: Reading) -> pd.Categorical:
     """Reads types, and notes those that are not understood for a warning.
-
-    Args:
-        written: Each visit's type as the records have it, or missing, [visits].
-        reading: The reading that is under way.
-
-    Returns:
-        inpatient, emergency, outpatient or a missing value, [visits].
-
-    Raises:
-        InputError: A rule is malformed.
 
     Examples:
         >>> list(visit_types(pd.Categorical(["Visit/IP", "8870", "CMS Place of Service/11"]), Reading()))

@@ -42,16 +42,8 @@ _LONGEST_VISIT_YEARS = 30
 def join_patients(visits: pd.DataFrame, patients: pd.DataFrame, table: Table) -> pd.DataFrame:
     """Adds each patient's columns to their visits. A visit whose patient is not listed stays, and is counted.
 
-    Args:
-        visits: The visits, with patient_id.
-        patients: The patients, with patient_id. Exact copies of a row do no harm.
-        table: The table that the visits were read from.
-
-    Returns:
-        The visits in the same order, with the columns of both.
-
-    Raises:
-        InputError: A patient has two rows that disagree.
+    `patients` is the patients, with patient_id. Exact copies of a row do no harm. Returns the visits in the same order,
+    with the columns of both.
     """
     patients = patients.drop_duplicates()
     repeated = patients.patient_id[patients.patient_id.duplicated()]
@@ -67,12 +59,8 @@ def with_whole_last_days(visits: pd.DataFrame, reading: Reading) -> pd.DataFrame
 
     Where a start and an end are both dates, all of a day counts as one moment, and nothing moves.
 
-    Args:
-        visits: start, end, start_is_day and end_is_day, and perhaps `stays.INFERRED_COLUMNS`.
-        reading: The reading that is under way.
-
-    Returns:
-        The visits with those ends.
+    `visits` has start, end, start_is_day and end_is_day, and perhaps `stays.INFERRED_COLUMNS`. Returns the visits with
+    those ends.
     """
     end = visits.end
     moves = visits.end_is_day
@@ -88,13 +76,8 @@ def with_whole_last_days(visits: pd.DataFrame, reading: Reading) -> pd.DataFrame
 def without_stand_in_dates(visits: pd.DataFrame, earliest: pd.Series, reading: Reading) -> pd.DataFrame:
     """Blanks each start before a birth, and each date such as 1900-01-01 or 2099-12-31 that makes a visit endless.
 
-    Args:
-        visits: patient_id, start and end, and perhaps `stays.INFERRED_COLUMNS`.
-        earliest: The earliest time that each patient can have, by id.
-        reading: The reading that is under way.
-
-    Returns:
-        The visits without those dates.
+    `visits` has patient_id, start and end, and perhaps `stays.INFERRED_COLUMNS`. Returns the visits without those
+    dates.
     """
 
     def is_turn_of_year(times: pd.Series) -> np.ndarray:
@@ -116,17 +99,9 @@ def without_stand_in_dates(visits: pd.DataFrame, earliest: pd.Series, reading: R
 def tidy_visits(visits: pd.DataFrame, table: str, reading: Reading) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Leaves out unusable visits and impossible values, and sorts the rest by patient and time.
 
-    Args:
-        visits: patient_id, visit_id and start, and any of a cohort's other visit columns.
-        table: The name of their table, for messages.
-        reading: The reading that is under way, which counts what is left out.
-
-    Returns:
-        The visits with all of a cohort's visit columns. Then the visit_id of those left out, with `barred_from`, which
-        is the start of one whose type the user excludes, and otherwise infinite.
-
-    Raises:
-        InputError: A visit id occurs twice.
+    `visits` has patient_id, visit_id and start, and any of a cohort's other visit columns. Returns the visits with all
+    of a cohort's visit columns. Then the visit_id of those left out, with `barred_from`, which is the start of one
+    whose type the user excludes, and otherwise infinite.
     """
     _check_unique_ids(visits, table)
     visits = visits.reindex(columns=list(_COLUMNS))

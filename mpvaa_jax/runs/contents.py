@@ -30,15 +30,7 @@ class _Source(pydantic.BaseModel):
 
 
 def damaged_file(path: epath.Path, problem: str) -> InputError:
-    """Words the error for a file whose content is wrong.
-
-    Args:
-        path: The file.
-        problem: What is wrong with it.
-
-    Returns:
-        The error, to be raised.
-    """
+    """Words the error for a file whose content is wrong."""
     return InputError(f"{path} is damaged ({problem}). Put back a good copy.")
 
 
@@ -50,19 +42,7 @@ def _first_problem(error: pydantic.ValidationError) -> str:
 
 
 def validate(path: epath.Path, content: Any, kind: type[T]) -> T:
-    """Checks that what a JSON file holds has the shape of a type.
-
-    Args:
-        path: The file, for the error.
-        content: Its parsed content.
-        kind: Any type that pydantic can validate, such as a dataclass.
-
-    Returns:
-        The content as that type.
-
-    Raises:
-        InputError: It has another shape.
-    """
+    """Checks that what a JSON file holds has the shape of a type."""
     try:
         return pydantic.TypeAdapter(kind).validate_python(content)
     except pydantic.ValidationError as error:
@@ -70,29 +50,14 @@ def validate(path: epath.Path, content: Any, kind: type[T]) -> T:
 
 
 def check_source(path: epath.Path, content: Any) -> None:
-    """Checks the content of patients/source.json.
-
-    Args:
-        path: The file, for the error.
-        content: Its parsed content.
-
-    Raises:
-        InputError: The fingerprint is missing, or it or the records' path has the wrong shape.
-    """
+    """Checks the content of patients/source.json."""
     validate(path, content, _Source)
 
 
 def read_parts(path: epath.Path) -> dict[str, str]:
     """Reads patients/split.csv.
 
-    Args:
-        path: The file.
-
-    Returns:
-        The part of the split that each patient is in, by patient id.
-
-    Raises:
-        InputError: The file is not such a table.
+    Returns the part of the split that each patient is in, by patient id.
     """
     try:
         table = pd.read_csv(io.BytesIO(path.read_bytes()), dtype=str, keep_default_na=False)
@@ -107,14 +72,7 @@ def read_parts(path: epath.Path) -> dict[str, str]:
 def read_log(path: epath.Path) -> list[dict[str, Any]]:
     """Reads metrics.jsonl.
 
-    Args:
-        path: The file.
-
-    Returns:
-        One record for each line, with `step`, `phase` and the numbers that were logged.
-
-    Raises:
-        InputError: A line is not such a record.
+    Returns one record for each line, with `step`, `phase` and the numbers that were logged.
     """
     records = []
     for number, line in enumerate(path.read_bytes().splitlines(), start=1):

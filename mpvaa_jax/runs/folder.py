@@ -29,11 +29,7 @@ T = TypeVar("T")
 
 
 def new_run_path() -> str:
-    """Names a run after the time. The folder is not made.
-
-    Returns:
-        A free path such as `runs/20240131-120000`, with `-2`, `-3` and so on after it if that one is taken.
-    """
+    """Names a run after the time. The folder is not made."""
     stem = time.strftime("runs/%Y%m%d-%H%M%S")
     path = stem
     number = 1
@@ -46,8 +42,7 @@ def new_run_path() -> str:
 def library_versions() -> dict[str, str]:
     """Looks up the versions that a run records.
 
-    Returns:
-        The version of this package and of each library that its results depend on, by name.
+    Returns the version of this package and of each library that its results depend on, by name.
     """
     versions = {}
     for name in _LIBRARIES:
@@ -61,11 +56,7 @@ def library_versions() -> dict[str, str]:
 def model_params(item: Item) -> dict[str, Any]:
     """Picks the parameters that stand for the model from a stored item.
 
-    Args:
-        item: A checkpoint, or an item of `best/`.
-
-    Returns:
-        The moving average of the weights if the item has one, and otherwise the weights.
+    Returns the moving average of the weights if the item has one, and otherwise the weights.
     """
     return item["average" if "average" in item else "params"]
 
@@ -73,8 +64,7 @@ def model_params(item: Item) -> dict[str, Any]:
 class RunFolder:
     """Reads and writes one run's files. Reading one that is missing or damaged raises an `InputError` that names it.
 
-    Args:
-        path: The folder, local or in a bucket. It need not exist yet; `open` is for one that must hold a run.
+    `path` is the folder, local or in a bucket. It need not exist yet; `open` is for one that must hold a run.
 
     Attributes:
         path: The folder, as an absolute path.
@@ -94,17 +84,7 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: PathLike) -> "RunFolder":
-        """Opens a run that has been started.
-
-        Args:
-            path: Its folder.
-
-        Returns:
-            The run folder.
-
-        Raises:
-            InputError: The folder is missing, is not a run's, or has a newer format than this release reads.
-        """
+        """Opens a run that has been started."""
         run = cls(path)
         if not run.started:
             problem = "is not a run folder: it has no run.json" if run.path.exists() else "does not exist"
@@ -132,53 +112,20 @@ class RunFolder:
     def model_item(self) -> tuple[int, Item] | None:
         """Reads the item that stands for the run's model: the best, or else the latest checkpoint.
 
-        Returns:
-            Its step and its content, or None if the run has no whole item of either kind.
-
-        Raises:
-            ReadError: The storage failed.
+        Returns its step and its content, or None if the run has no whole item of either kind.
         """
         return self.best.latest() or self.checkpoints.latest()
 
     def damaged(self, name: str, problem: str) -> InputError:
-        """Words the error for a file whose content is wrong.
-
-        Args:
-            name: The file, relative to the folder.
-            problem: What is wrong with it.
-
-        Returns:
-            The error, to be raised.
-        """
+        """Words the error for a file whose content is wrong."""
         return contents.damaged_file(self.path / name, problem)
 
     def read_as(self, name: str, kind: type[T]) -> T:
-        """Reads a JSON file, and checks its shape.
-
-        Args:
-            name: The file, relative to the folder.
-            kind: Any type that pydantic can validate, such as a dataclass.
-
-        Returns:
-            The content as that type.
-
-        Raises:
-            InputError: The file is missing, is not JSON, or has another shape.
-        """
+        """Reads a JSON file, and checks its shape."""
         return contents.validate(self.path / name, self.read(name), kind)
 
     def read(self, name: str) -> Any:
-        """Reads a JSON file.
-
-        Args:
-            name: The file, relative to the folder.
-
-        Returns:
-            Its content.
-
-        Raises:
-            InputError: The file is missing, or is not JSON.
-        """
+        """Reads a JSON file."""
         try:
             return json.loads((self.path / name).read_bytes())
         except FileNotFoundError:
@@ -187,22 +134,11 @@ class RunFolder:
             raise InputError(f"{self.path / name} is damaged: it is not valid JSON.") from None
 
     def write(self, name: str, value: Any) -> None:
-        """Writes a JSON file, atomically.
-
-        Args:
-            name: The file, relative to the folder.
-            value: Its content, in which every number is finite.
-        """
+        """Writes a JSON file, atomically."""
         write_atomically(self.path / name, json.dumps(value, indent=1, allow_nan=False) + "\n")
 
     def write_model(self, config: Config, vocabulary: Vocabulary, profile: AnyProfile) -> None:
-        """Writes the files that describe the model. run.json goes last, so a folder that has it has the rest.
-
-        Args:
-            config: The settings.
-            vocabulary: The codes and features.
-            profile: The sizes that fix the shape of batches.
-        """
+        """Writes the files that describe the model. run.json goes last, so a folder that has it has the rest."""
         self.write("config.json", dataclasses.asdict(config))
         self.write("vocabulary.json", dataclasses.asdict(vocabulary))
         self.write("shapes.json", dataclasses.asdict(profile))
@@ -210,11 +146,7 @@ class RunFolder:
 
     @property
     def config(self) -> Config:
-        """The settings. They are read each time, since a resumed run may change them.
-
-        Raises:
-            InputError: config.json is damaged, or holds a setting that this release refuses.
-        """
+        """The settings. They are read each time, since a resumed run may change them."""
         settings = self.read_as("config.json", dict[str, Any])
         try:
             return Config.from_stored(settings)
@@ -223,11 +155,7 @@ class RunFolder:
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
-        """The codes and features.
-
-        Raises:
-            InputError: vocabulary.json is damaged, or its parts do not agree.
-        """
+        """The codes and features."""
         vocabulary = self.read_as("vocabulary.json", Vocabulary)
         problem = vocabulary.inconsistency()
         if problem:
@@ -240,44 +168,24 @@ class RunFolder:
         return self.read_as("shapes.json", recipe_class(self.config).profile_type)
 
     def check_model_files(self) -> None:
-        """Reads the small files that describe the model, so that a damaged one is refused before any work.
-
-        Raises:
-            InputError: One of them is missing or damaged.
-        """
+        """Reads the small files that describe the model, so that a damaged one is refused before any work."""
         for name in ("config", "vocabulary", "profile"):
             getattr(self, name)
 
     def check_params(self, params: dict[str, Any]) -> None:
-        """Checks that vocabulary.json goes with a checkpoint.
-
-        Args:
-            params: The checkpoint's parameters.
-
-        Raises:
-            InputError: They were made for other numbers of codes or features.
-        """
+        """Checks that vocabulary.json goes with a checkpoint."""
         axes = recipe_class(self.config).vocabulary_axes
         if not axes.fit(params, self.vocabulary):
             raise self.damaged("vocabulary.json", "it has other numbers of codes or features than the checkpoint")
 
     def write_patients(self, parts: pd.Series, source: dict[str, Any]) -> None:
-        """Writes the files about the patients, which a folder made for sharing lacks.
-
-        Args:
-            parts: The part of the split that each patient is in, named `part` and indexed by `patient_id`.
-            source: Where the records came from, and their fingerprint.
-        """
+        """Writes the files about the patients, which a folder made for sharing lacks."""
         write_atomically(self.path / _SPLIT_FILE, parts.to_csv(lineterminator="\n"))
         self.write(_SOURCE_FILE, source)
 
     @property
     def parts(self) -> dict[str, str]:
-        """The part of the split that each patient is in, by patient id.
-
-        Raises:
-            InputError: patients/split.csv is missing or damaged.
-        """
+        """The part of the split that each patient is in, by patient id."""
         path = self.path / _SPLIT_FILE
         if not path.exists():
             raise InputError(f"{self.path} has no {_SPLIT_FILE}, so it cannot tell who the model trained on.")
@@ -296,20 +204,12 @@ class RunFolder:
     def log(self) -> list[dict[str, Any]]:
         """Reads the training log.
 
-        Returns:
-            One record for each line of metrics.jsonl, or none if the file is missing.
-
-        Raises:
-            InputError: A line is truncated or damaged.
+        Returns one record for each line of metrics.jsonl, or none if the file is missing.
         """
         path = self.path / _LOG_FILE
         return contents.read_log(path) if path.exists() else []
 
     def write_log(self, records: list[dict[str, Any]]) -> None:
-        """Replaces the training log, atomically.
-
-        Args:
-            records: All of its records, each with `step`, `phase` and numbers.
-        """
+        """Replaces the training log, atomically."""
         lines = [json.dumps(record) + "\n" for record in records]
         write_atomically(self.path / _LOG_FILE, "".join(lines))

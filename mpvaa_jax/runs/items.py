@@ -126,8 +126,7 @@ class Series:
     An item that cannot be read is never deleted or overwritten. Where its name is needed, it is renamed to
     `<step>.damaged`.
 
-    Args:
-        folder: Where the items are. It need not exist yet.
+    `folder` says where the items are. It need not exist yet.
     """
 
     def __init__(self, folder: epath.Path) -> None:
@@ -139,11 +138,7 @@ class Series:
         return list(self.folder.iterdir()) if self.folder.exists() else []
 
     def steps(self) -> list[int]:
-        """Lists the steps that have an item, whole or not.
-
-        Returns:
-            The steps, in rising order.
-        """
+        """Lists the steps that have an item, whole or not."""
         numbered = [entry for entry in self._entries() if _STEP_NAME.fullmatch(entry.name)]
         # A bucket cannot rename, so there Orbax saves in place, and marks the item when it is complete.
         saved = [entry for entry in numbered if not in_bucket(entry) or (entry / _COMMIT_MARKER).exists()]
@@ -152,11 +147,7 @@ class Series:
     def latest_first(self) -> Iterator[tuple[int, Item]]:
         """Reads the items from the latest back. A damaged one is passed over with a warning.
 
-        Yields:
-            The step and the content of each whole item.
-
-        Raises:
-            ReadError: The storage failed, which says nothing about the item.
+        Yields the step and the content of each whole item.
         """
         for step in reversed(self.steps()):
             item = _restore_patiently(self.folder / str(step))
@@ -171,25 +162,12 @@ class Series:
     def latest(self) -> tuple[int, Item] | None:
         """Reads the latest whole item. A damaged one is passed over with a warning.
 
-        Returns:
-            Its step and its content, or None if no item is whole.
-
-        Raises:
-            ReadError: The storage failed, which says nothing about the item.
+        Returns its step and its content, or None if no item is whole.
         """
         return next(self.latest_first(), None)
 
     def append(self, step: int, item: Item, *, keep: int) -> None:
-        """Saves an item, and then deletes the oldest of the whole ones before it.
-
-        Args:
-            step: The item's number.
-            item: Its content.
-            keep: How many whole items to leave, counting this one.
-
-        Raises:
-            TrainingError: The save failed. Nothing has then been deleted.
-        """
+        """Saves an item, and then deletes the oldest of the whole ones before it."""
         self._save(step, item)
         earlier = [other for other in self.steps() if other < step and self._is_whole(other)]
         earlier.reverse()
@@ -197,15 +175,7 @@ class Series:
             self._remove(other)
 
     def replace(self, step: int, item: Item) -> None:
-        """Saves an item in place of all the others, so that it is the one that `latest` gives.
-
-        Args:
-            step: The item's number.
-            item: Its content.
-
-        Raises:
-            TrainingError: The save failed. Nothing has then been deleted.
-        """
+        """Saves an item in place of all the others, so that it is the one that `latest` gives."""
         self._save(step, item)
         for other in self.steps():
             if other != step:

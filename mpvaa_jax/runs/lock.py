@@ -27,11 +27,7 @@ def _busy(folder: epath.Path) -> InputError:
 def locked(folder: epath.Path) -> Iterator[None]:
     """Holds a run folder for as long as the context is open. A local one is left with an empty `.lock`.
 
-    Args:
-        folder: The folder, which must exist. It may be in a bucket.
-
-    Raises:
-        InputError: The folder is held already, by another process or by this one.
+    `folder` is the folder, which must exist. It may be in a bucket.
     """
     if in_bucket(folder):
         with leased(folder, _LEASE_SECONDS):
@@ -71,14 +67,7 @@ def _stands(other: epath.Path, own: epath.Path, seconds: float) -> bool:
 
 
 def is_claim(path: epath.Path) -> bool:
-    """Recognises the files that hold a folder in a bucket.
-
-    Args:
-        path: A file in the folder.
-
-    Returns:
-        Whether it is named as `leased` names them, or as the lock of a local folder is.
-    """
+    """Recognises the files that hold a folder in a bucket."""
     return re.fullmatch(rf"{re.escape(LOCK_FILE)}(?:-[0-9a-f]{{32}})?", path.name) is not None
 
 
@@ -88,12 +77,7 @@ def leased(folder: epath.Path, seconds: float) -> Iterator[None]:
 
     Each process writes a claim of its own and only then looks for others, so of any two at least one sees the other.
 
-    Args:
-        folder: The folder.
-        seconds: A claim that stays the same for this long was left by a dead process. No clocks are compared.
-
-    Raises:
-        InputError: Another process is rewriting its claim.
+    A claim that stays the same for `seconds` was left by a dead process. No clocks are compared.
     """
     claim = folder / f"{LOCK_FILE}-{uuid.uuid4().hex}"
     released = threading.Event()

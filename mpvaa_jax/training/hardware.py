@@ -41,17 +41,7 @@ def _join_hosts(runtime: RuntimeConfig) -> None:
 
 
 def connect(runtime: RuntimeConfig) -> Topology:
-    """Sets JAX up for a run. With several hosts, it must be called before anything else starts a backend.
-
-    Args:
-        runtime: The `runtime.*` settings.
-
-    Returns:
-        The devices and hosts that there are.
-
-    Raises:
-        InputError: The settings do not suit the hardware, or do not say which host this is.
-    """
+    """Sets JAX up for a run. With several hosts, it must be called before anything else starts a backend."""
     if runtime.compile_cache:
         jax.config.update("jax_compilation_cache_dir", os.path.expanduser(runtime.compile_cache))
     if (runtime.distributed or runtime.coordinator) and not jax.distributed.is_initialized():
@@ -67,26 +57,14 @@ def connect(runtime: RuntimeConfig) -> Topology:
 
 
 def share_compile_cache(runtime: RuntimeConfig, run: epath.Path) -> None:
-    """Moves a cache in the home folder to the run folder if there are several hosts, as only host 0 writes to it.
-
-    Args:
-        runtime: The `runtime.*` settings.
-        run: The run folder, which all hosts share.
-    """
+    """Moves a cache in the home folder to the run folder if there are several hosts, as only host 0 writes to it."""
     if jax.process_count() > 1 and runtime.compile_cache.startswith("~"):
         jax.config.update("jax_compilation_cache_dir", str(run / "compiled"))
         compilation_cache.reset_cache()
 
 
 def from_every_host(value: int) -> list[int]:
-    """Exchanges one number among the hosts. It returns once every host has called it.
-
-    Args:
-        value: This host's number.
-
-    Returns:
-        Each host's number, in the order of the hosts.
-    """
+    """Exchanges one number among the hosts. It returns once every host has called it."""
     if jax.process_count() == 1:
         return [value]
     return np.ravel(multihost_utils.process_allgather(np.int32(value))).tolist()
@@ -99,14 +77,7 @@ def wait_for_every_host() -> None:
 
 @contextlib.contextmanager
 def failing_together(problem: str) -> Iterator[None]:
-    """Makes every host stop if one fails inside the block. The others would wait for it forever.
-
-    Args:
-        problem: What the other hosts say went wrong.
-
-    Raises:
-        InputError: Another host failed. The host that did raises its own error.
-    """
+    """Makes every host stop if one fails inside the block. The others would wait for it forever."""
     try:
         yield
     except Exception:
@@ -117,24 +88,13 @@ def failing_together(problem: str) -> Iterator[None]:
 
 
 def from_first_host(tree: Any) -> Any:
-    """Gives every host the first one's arrays, since hosts with different processors may round differently.
-
-    Args:
-        tree: This host's arrays.
-
-    Returns:
-        The first host's.
-    """
+    """Gives every host the first one's arrays, since hosts with different processors may round differently."""
     return multihost_utils.broadcast_one_to_all(tree) if jax.process_count() > 1 else tree
 
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[Callable[[], int]]:
-    """Turns SIGTERM and Ctrl-C into a number to poll, inside the block. A second Ctrl-C stops at once.
-
-    Yields:
-        A function that gives the number of the latest signal, or 0 if there has been none.
-    """
+    """Turns SIGTERM and Ctrl-C into a number to poll, inside the block. A second Ctrl-C stops at once."""
     received = 0
 
     def remember(number: int, frame: object) -> None:

@@ -16,15 +16,7 @@ _CHECKPOINTS_KEPT = 2
 
 
 def not_finite(step: int, what: str = "The loss") -> TrainingError:
-    """Words the error for training that has diverged.
-
-    Args:
-        step: The step at which it was found.
-        what: The thing that is not finite, as the subject of a sentence.
-
-    Returns:
-        The error, to be raised.
-    """
+    """Words the error for training that has diverged."""
     return TrainingError(
         f"{what} is not finite at step {step}, so training stopped. The last good checkpoint is kept. "
         "Start a new run with a lower train.learning_rate, or with train.clip_norm set."
@@ -39,11 +31,7 @@ def _finite_on_host(tree: Any, step: int) -> Any:
 
 
 def check_tensorboard() -> None:
-    """Checks that TensorBoard's scalars can be written.
-
-    Raises:
-        InputError: The optional package is not installed.
-    """
+    """Checks that TensorBoard's scalars can be written."""
     if importlib.util.find_spec("tensorboardX") is None:
         raise InputError("runtime.tensorboard needs the extra: pip install 'mpvaa-jax[tensorboard]'.")
 
@@ -51,12 +39,8 @@ def check_tensorboard() -> None:
 class Journal:
     """Records a run's progress. Every host keeps one, and only one of them touches the run folder.
 
-    Args:
-        run: The run folder.
-        step: The step that training resumes from, or -1 for a new run. What was logged after it is dropped,
-            since it is about to be done again.
-        writes: Whether this host is the one that writes.
-        tensorboard: Whether to write scalars for TensorBoard too.
+    `step` is the step that training resumes from, or -1 for a new run. What was logged after it is dropped, since it is
+    about to be done again.
     """
 
     def __init__(self, run: RunFolder, step: int, *, writes: bool, tensorboard: bool) -> None:
@@ -77,13 +61,7 @@ class Journal:
             self._board = SummaryWriter(str(run.path / "tensorboard"), purge_step=step + 1)
 
     def log(self, step: int, phase: str, **values: float) -> None:
-        """Adds a line to the log. It reaches metrics.jsonl at the next `flush` or `checkpoint`.
-
-        Args:
-            step: How many steps are done.
-            phase: The name of the phase.
-            **values: The numbers to record.
-        """
+        """Adds a line to the log. It reaches metrics.jsonl at the next `flush` or `checkpoint`."""
         self._records.append({"step": step, "phase": phase} | values)
         if self._board:
             for name, value in values.items():
@@ -97,28 +75,14 @@ class Journal:
     def save_if_best(self, step: int, params: Params, loss: float | None) -> None:
         """Saves the parameters in `best/` if their validation loss is the lowest so far.
 
-        Args:
-            step: How many steps are done.
-            params: All of the network's parameters, replicated.
-            loss: Their validation loss. Without validation patients it is None, and the latest count as best.
-
-        Raises:
-            TrainingError: A weight is not finite, or the save failed.
+        `loss` is their validation loss. Without validation patients it is None, and the latest count as best.
         """
         if self._writes and (loss is None or loss < self._best_loss):
             self._best_loss = math.inf if loss is None else loss
             self._run.best.replace(step, {"params": _finite_on_host(params, step), "loss": self._best_loss})
 
     def checkpoint(self, step: int, state: State) -> None:
-        """Saves the log, and the state to resume from.
-
-        Args:
-            step: How many steps are done.
-            state: The replicated state.
-
-        Raises:
-            TrainingError: The state is not finite, or the save failed.
-        """
+        """Saves the log, and the state to resume from."""
         if self._writes:
             checkpoint = checkpoint_of(_finite_on_host(state, step))
             self.flush()

@@ -82,21 +82,7 @@ class Loop:
     profile_dir: str
 
     def run(self, phase: Phase, state: State, first_step: int, *, is_last: bool) -> State:
-        """Trains to the end of a phase.
-
-        Args:
-            phase: The phase.
-            state: The state before `first_step`, on the host.
-            first_step: The step to go on from, counted from the start of the run.
-            is_last: Whether this is the run's last phase, which counts epochs and is validated after each.
-
-        Returns:
-            The final state, on the host.
-
-        Raises:
-            TrainingError: A loss or a weight is not finite, or a save failed.
-            Interrupted: A signal asked the run to stop. Its last step is saved.
-        """
+        """Trains to the end of a phase."""
         reporter().say(f"Compiling the step of the {phase.name} phase, which can take a minute or more.")
         stepper = Stepper(phase, self.config.seed)
         state = replicate(state)

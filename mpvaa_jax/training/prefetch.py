@@ -21,14 +21,7 @@ T = TypeVar("T")
 def prefetch(make: Callable[[int], T], steps: Iterable[int], depth: int, threads: int = 1) -> Iterator[T]:
     """Calls a function for each step, on other threads and ahead of need.
 
-    Args:
-        make: Makes a step's work from its number.
-        steps: The numbers.
-        depth: How many steps to keep ready.
-        threads: How many steps may be made at once.
-
-    Yields:
-        What `make` gives, in the order of `steps`.
+    `make` makes a step's work from its number.
 
     Examples:
         >>> list(prefetch(lambda step: step * step, range(4), depth=2))
@@ -67,31 +60,13 @@ def _worker_processes(workers: int) -> Iterator[Run]:
 def worker_count(feed: Feed, runtime: RuntimeConfig) -> int:
     """Counts the steps that are packed at once.
 
-    Args:
-        feed: The source of the steps.
-        runtime: The `runtime.*` settings.
-
-    Returns:
-        `runtime.workers`, but no more than there are cores. It is 1 for a feed that cannot use workers.
+    Returns `runtime.workers`, but no more than there are cores. It is 1 for a feed that cannot use workers.
     """
     return min(runtime.workers, loky.cpu_count()) if feed.packs_on_workers else 1
 
 
 def fed_steps(feed: Feed, steps: range, phase_start: int, runtime: RuntimeConfig) -> Generator[Work, None, None]:
-    """Packs this host's work ahead of need: on a thread, or in `runtime.workers` processes.
-
-    Args:
-        feed: The source of the steps.
-        steps: Their numbers, from the start of the run.
-        phase_start: The number of their phase's first step.
-        runtime: The `runtime.*` settings.
-
-    Yields:
-        Each step's work, which does not depend on how many workers there are.
-
-    Raises:
-        TrainingError: A worker process died.
-    """
+    """Packs this host's work ahead of need: on a thread, or in `runtime.workers` processes."""
     workers = worker_count(feed, runtime)
     if workers == 1:
         yield from prefetch(lambda step: feed.training_work(step, step - phase_start), steps, runtime.prefetch)

@@ -17,15 +17,7 @@ _MAY_CHANGE = ("data.", "runtime.", "eval.", "fit.", "train.epochs", "train.min_
 def latest_checkpoint(run: RunFolder) -> tuple[int, Item | None]:
     """Finds the checkpoint to resume from.
 
-    Args:
-        run: The run folder.
-
-    Returns:
-        Its step and its content, or 0 and None if there is none yet.
-
-    Raises:
-        TrainingError: There are checkpoints, and none can be read. Training would start again unnoticed.
-        InputError: The run's vocabulary does not go with the checkpoint.
+    Returns its step and its content, or 0 and None if there is none yet.
     """
     latest = run.checkpoints.latest()
     steps = run.checkpoints.steps()
@@ -43,14 +35,7 @@ def latest_checkpoint(run: RunFolder) -> tuple[int, Item | None]:
 
 
 def repair_best(run: RunFolder) -> bool:
-    """Fills `best/` from the checkpoint with the lowest validation loss, if it holds nothing whole.
-
-    Args:
-        run: A run that has a whole checkpoint and has ended an epoch, so that it has had best parameters.
-
-    Returns:
-        Whether they had to be replaced.
-    """
+    """Fills `best/` from the checkpoint with the lowest validation loss, if it holds nothing whole."""
     if run.best.latest() is not None:
         return False
     losses = {record["step"]: record["validation_loss"] for record in run.log() if "validation_loss" in record}
@@ -70,17 +55,8 @@ def repair_best(run: RunFolder) -> bool:
 def check_resumable(run: RunFolder, cohort: Cohort, config: Config) -> bool:
     """Checks that a run's files are whole, and that it would go on with the settings and records that it began with.
 
-    Args:
-        run: The run folder.
-        cohort: The records to resume with.
-        config: The settings to resume with.
-
-    Returns:
-        Whether the run may be touched. A finished run whose records an earlier release read differently may not, and
-        a warning says so.
-
-    Raises:
-        InputError: A file is damaged, the folder is an export, or something has changed. The message says what.
+    Returns whether the run may be touched. A finished run whose records an earlier release read differently may not,
+    and a warning says so.
     """
     run.check_model_files()
     run.log()  # A damaged log is refused now, and not after the cohort is encoded.
@@ -141,16 +117,7 @@ def _is_finished(run: RunFolder, config: Config) -> bool:
 
 
 def check_not_shortened(run: RunFolder, config: Config, epoch_steps: int) -> None:
-    """Compares the epochs that are really run, since `train.min_steps` adds some on a small cohort.
-
-    Args:
-        run: The run folder.
-        config: The settings to resume with.
-        epoch_steps: How many steps an epoch has.
-
-    Raises:
-        InputError: These settings give fewer epochs than the stored ones.
-    """
+    """Compares the epochs that are really run, since `train.min_steps` adds some on a small cohort."""
     before = run.config.train.epochs_for(epoch_steps)
     now = config.train.epochs_for(epoch_steps)
     if now < before:

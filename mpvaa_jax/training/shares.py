@@ -22,28 +22,13 @@ def _gather() -> Callable[[Any], Any]:
 
 
 def counts_of(share: Work) -> Int[np.ndarray, " counts"]:
-    """Lists what a host tells the others about its share.
-
-    Args:
-        share: The host's work.
-
-    Returns:
-        Its number of rounds of each size, its tokens, and then its totals.
-    """
+    """Lists what a host tells the others about its share."""
     rounds = np.bincount(np.array(share.sizes, int), minlength=_SIZES)
     return np.array([*rounds, share.tokens, *share.totals.values()], np.int32)
 
 
 def completed(share: Work, counts: Int[np.ndarray, "hosts counts"]) -> Work:
-    """Gives a share the totals of all hosts, and blank rounds, since every host must run the same programs in turn.
-
-    Args:
-        share: This host's work.
-        counts: What `counts_of` gave on each host, [hosts, counts].
-
-    Returns:
-        The step's work.
-    """
+    """Gives a share the totals of all hosts, and blank rounds, since every host must run the same programs in turn."""
     if share.blank_round is None:
         return share
     rounds = []
@@ -55,14 +40,7 @@ def completed(share: Work, counts: Int[np.ndarray, "hosts counts"]) -> Work:
 
 
 def with_other_hosts(works: Iterable[Work]) -> Iterator[Work]:
-    """Completes each share. The hosts exchange a step's counts before the step ahead of it runs, so none waits.
-
-    Args:
-        works: This host's work, step by step.
-
-    Yields:
-        The complete work of each step.
-    """
+    """Completes each share. The hosts exchange a step's counts before the step ahead of it runs, so none waits."""
     if jax.process_count() == 1:
         yield from works
         return

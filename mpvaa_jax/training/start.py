@@ -24,14 +24,7 @@ _STARTING_FILE = ".mpvaa-starting"
 
 
 def check_run_folder(run: RunFolder) -> None:
-    """Checks that training may write in a folder: it is new or empty, or holds a run or the marked start of one.
-
-    Args:
-        run: The folder.
-
-    Raises:
-        InputError: It holds someone's work, or cannot be written.
-    """
+    """Checks that training may write in a folder: it is new or empty, or holds a run or the marked start of one."""
     _check_not_anothers(run)
     check_writable(run.path)
 
@@ -77,9 +70,7 @@ class Start:
     def store(self, run: RunFolder, on_start: Callable[[], None]) -> None:
         """Writes it to a run folder, which is marked meanwhile as this program's own.
 
-        Args:
-            run: The folder, which the caller has locked.
-            on_start: Called once the folder is marked, to put other files in it.
+        `on_start` is called once the folder is marked, to put other files in it.
         """
         cohort = self.timeline.cohort
         (run.path / _STARTING_FILE).write_text("mpvaa is starting a run in this folder.\n")
@@ -94,18 +85,7 @@ class Start:
 
 
 def prepare(cohort: Cohort, config: Config) -> Start:
-    """Splits the patients and fits the vocabulary. It writes nothing, so a mistake found here leaves no folder.
-
-    Args:
-        cohort: The records.
-        config: The settings of the run.
-
-    Returns:
-        What was fitted.
-
-    Raises:
-        InputError: The settings do not suit the records, or the run in `train.init_from`.
-    """
+    """Splits the patients and fits the vocabulary. It writes nothing, so a mistake found here leaves no folder."""
     check_limits(config.flat())
     donor = open_donor(config)
     inherited = donor.parts if donor and donor.source else {}

@@ -25,15 +25,7 @@ class State(NamedTuple):
 
 
 def first_state(phase: Phase, params: Params) -> State:
-    """Makes the state that a phase starts from.
-
-    Args:
-        phase: The phase.
-        params: All of the network's parameters.
-
-    Returns:
-        The state, with a fresh optimizer.
-    """
+    """Makes the state that a phase starts from."""
     trained = {name: weights for name, weights in params.items() if phase.trains(name)}
     frozen = {name: weights for name, weights in params.items() if name not in trained}
     optimizer = jax.jit(phase.optimizer.init)(trained)
@@ -48,11 +40,7 @@ def _leaves_by_path(tree: Any) -> dict[str, Any]:
 def checkpoint_of(state: State) -> dict[str, Any]:
     """Lays a state out as a checkpoint stores it.
 
-    Args:
-        state: A state on the host.
-
-    Returns:
-        A tree of dicts, with the keys `params` and `optimizer`, and `average` if there is one.
+    Returns a tree of dicts, with the keys `params` and `optimizer`, and `average` if there is one.
     """
     checkpoint = {"params": state.params | state.frozen, "optimizer": _leaves_by_path(state.optimizer)}
     if state.average:
@@ -61,15 +49,7 @@ def checkpoint_of(state: State) -> dict[str, Any]:
 
 
 def resumed_state(phase: Phase, checkpoint: dict[str, Any]) -> State:
-    """Undoes `checkpoint_of`.
-
-    Args:
-        phase: The phase that the checkpoint was saved in.
-        checkpoint: What was saved.
-
-    Returns:
-        The state.
-    """
+    """Undoes `checkpoint_of`."""
     state = first_state(phase, checkpoint["params"])
     leaves = [checkpoint["optimizer"][path] for path in _leaves_by_path(state.optimizer)]
     state = state._replace(optimizer=jax.tree.unflatten(jax.tree.structure(state.optimizer), leaves))
@@ -79,37 +59,16 @@ def resumed_state(phase: Phase, checkpoint: dict[str, Any]) -> State:
 
 
 def for_each_device(tree: Any) -> Any:
-    """Repeats each leaf along a new leading axis, as pmap takes its arguments.
-
-    Args:
-        tree: A tree of arrays or numbers.
-
-    Returns:
-        NumPy views of shape [devices, ...].
-    """
+    """Repeats each leaf along a new leading axis, as pmap takes its arguments."""
     devices = jax.local_device_count()
     return jax.tree.map(lambda leaf: np.broadcast_to(leaf, (devices, *np.shape(leaf))), tree)
 
 
 def replicate(tree: Any) -> Any:
-    """Puts a copy of a tree on each of this host's devices.
-
-    Args:
-        tree: A tree of arrays.
-
-    Returns:
-        Device arrays of shape [devices, ...].
-    """
+    """Puts a copy of a tree on each of this host's devices."""
     return jax.pmap(lambda copy: copy, DEVICE_AXIS)(for_each_device(tree))
 
 
 def to_host(tree: Any) -> Any:
-    """Undoes `replicate`.
-
-    Args:
-        tree: A tree of device arrays of shape [devices, ...], which are the same on every device.
-
-    Returns:
-        The first device's copy, as NumPy arrays.
-    """
+    """Undoes `replicate`."""
     return jax.tree.map(lambda leaf: np.array(leaf.addressable_shards[0].data).reshape(leaf.shape[1:]), tree)

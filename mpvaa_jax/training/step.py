@@ -67,10 +67,6 @@ class Stepper:
     """Runs the steps of one phase. This is the only class that knows about pmap.
 
     Every state and accumulator that it takes or gives has a leading axis of devices, as `replicate` makes it.
-
-    Args:
-        phase: The losses and the optimizer.
-        seed: The run's seed, from which each step's keys are folded.
     """
 
     def __init__(self, phase: Phase, seed: int) -> None:
@@ -86,27 +82,13 @@ class Stepper:
         self._mapped_zeros = jax.pmap(self._zeros, DEVICE_AXIS)
 
     def empty_accumulator(self, state: State) -> GradientAccumulator:
-        """Makes the accumulator for a phase's first step. Each step hands on an empty one for the next.
-
-        Args:
-            state: The replicated state.
-
-        Returns:
-            Zeros.
-        """
+        """Makes the accumulator for a phase's first step. Each step hands on an empty one for the next."""
         return self._mapped_zeros(state.params)
 
     def accumulate(self, accumulator: GradientAccumulator, state: State, work: Work, step: int) -> GradientAccumulator:
         """Adds up the gradients and the losses of a step's rounds.
 
-        Args:
-            accumulator: The sums so far. Its buffers are reused, so it cannot be read afterwards.
-            state: The replicated state.
-            work: This host's rounds.
-            step: The step's number from the start of the run, from which its keys are drawn.
-
-        Returns:
-            The new sums, which differ from device to device.
+        `accumulator` is the sums so far. Its buffers are reused, so it cannot be read afterwards.
         """
         totals = for_each_device({name: np.float32(work.totals[name]) for name in self._phase.loss_names})
         steps = for_each_device(np.int32(step))
@@ -126,15 +108,8 @@ class Stepper:
     ) -> tuple[State, GradientAccumulator, StepReport]:
         """Makes one update.
 
-        Args:
-            state: The replicated state. Its buffers are reused, so it cannot be read afterwards.
-            accumulator: An empty accumulator.
-            work: This host's rounds.
-            step: The step's number, from the start of the run.
-            signal: The signal that has asked this host to stop, or 0.
-
-        Returns:
-            The new state, an empty accumulator, and the report.
+        `state` is the replicated state. Its buffers are reused, so it cannot be read afterwards. Returns the new state,
+        an empty accumulator, and the report.
         """
         accumulator = self.accumulate(accumulator, state, work, step)
         phase_step = for_each_device(np.float32(step - self._phase.steps.start))
@@ -143,12 +118,7 @@ class Stepper:
     def score(self, params: Params, works: Iterable[Work]) -> dict[str, float]:
         """Computes the losses with no keys, so with λ at 0.5 and without dropout.
 
-        Args:
-            params: All of the network's parameters, replicated.
-            works: The examples to score.
-
-        Returns:
-            Each loss's mean over all of them, by name.
+        Returns each loss's mean over all of them, by name.
         """
         sums = dict.fromkeys(self._phase.loss_names, 0.0)
         totals = dict.fromkeys(self._phase.loss_names, 0.0)
@@ -162,13 +132,7 @@ class Stepper:
     def lowered(self, devices: Sequence[Any], state: State, rows: Round) -> tuple[Lowered, Lowered]:
         """Lowers a step's two programs for devices that need not exist, as pmap does for those that do.
 
-        Args:
-            devices: All hosts' devices.
-            state: The shapes of one device's state.
-            rows: One device's rows of one round, or their shapes.
-
-        Returns:
-            The program that adds a round's gradients, and the one that ends the step.
+        Returns the program that adds a round's gradients, and the one that ends the step.
         """
         mesh = Mesh(np.array(devices), DEVICE_AXIS)
         spec = PartitionSpec(DEVICE_AXIS)

@@ -46,20 +46,7 @@ def train_run(
 ) -> Model:
     """Starts or resumes a run, and trains it to its end. With several hosts, each calls this.
 
-    Args:
-        cohort: The records.
-        config: The settings.
-        run: The run folder, which need not exist yet.
-        on_start: Called once the folder is this process's own, before a new run is written to it.
-        store_vectors: Whether to store the patients' vectors in the folder.
-
-    Returns:
-        The model that was best on validation patients.
-
-    Raises:
-        InputError: The folder is not a run's, is in use, or holds a run of other settings or records.
-        TrainingError: Training diverged, or checkpoints could not be read or saved.
-        Interrupted: A signal asked the run to stop. Its last step is saved.
+    `on_start` is called once the folder is this process's own, before a new run is written to it.
     """
     topology = hardware.connect(config.runtime)
     if config.runtime.tensorboard:

@@ -17,14 +17,7 @@ _MAY_DIFFER = (
 def open_donor(config: Config) -> RunFolder | None:
     """Opens the run that `train.init_from` names.
 
-    Args:
-        config: The settings of the new run.
-
-    Returns:
-        That run, or None if none is named.
-
-    Raises:
-        InputError: It is no run folder, or its network or its views differ from the new run's.
+    Returns that run, or None if none is named.
     """
     if not config.train.init_from:
         return None
@@ -47,12 +40,7 @@ def open_donor(config: Config) -> RunFolder | None:
 def inherited_groups(donor: RunFolder | None, config: Config) -> Groups:
     """Finds the map of codes that a new run takes over.
 
-    Args:
-        donor: The run that it starts from, if there is one.
-        config: The settings of the new run.
-
-    Returns:
-        The donor's map. It is empty if there is no donor, or if the new run names a map of its own.
+    Returns the donor's map. It is empty if there is no donor, or if the new run names a map of its own.
     """
     if donor is None or config.views.grouping not in ("", donor.config.views.grouping):
         return {}
@@ -64,18 +52,7 @@ def _grown_features(old: dict[str, int], new: dict[str, int]) -> dict[str, int]:
 
 
 def grow_vocabulary(old: Vocabulary, new: Vocabulary) -> Vocabulary:
-    """Adds a new cohort's codes and features after a donor's, which keep their places and their bins.
-
-    Args:
-        old: The donor's vocabulary.
-        new: The vocabulary that was fitted on the new cohort.
-
-    Returns:
-        A vocabulary that has the entries of both.
-
-    Raises:
-        InputError: The two group codes differently, or find the terms of notes differently.
-    """
+    """Adds a new cohort's codes and features after a donor's, which keep their places and their bins."""
     if old.groups != new.groups:
         raise InputError("train.init_from: that run grouped codes by another map. Unset views.grouping to use its own.")
     if old.annotated != new.annotated and old.features["notes"] and new.features["notes"]:

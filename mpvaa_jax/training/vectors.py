@@ -38,19 +38,8 @@ def embedded_together(
 ) -> Iterator[WrittenPieces | None]:
     """Has each host embed its share of a cohort, and write the vectors as it goes. Every host calls it.
 
-    Args:
-        model: The model.
-        cohort: The records.
-        beside: A folder that all hosts share. A scratch folder that only this user can open lies in it for as long
-            as the context is open.
-        at: Where the histories end, as for `Model.embed`.
-        view: The view whose pooled vector to give, as for `Model.embed`.
-
-    Yields:
-        The vectors on host 0, and None on the others.
-
-    Raises:
-        InputError: `at` or `view` is refused, another host failed, or the hosts do not share the folder.
+    `beside` is a folder that all hosts share. A scratch folder that only this user can open lies in it for as long as
+    the context is open. Yields the vectors on host 0, and None on the others.
     """
     host = jax.process_index()
     name = hardware.from_every_host(secrets.randbits(31))[0]

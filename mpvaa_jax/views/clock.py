@@ -38,13 +38,6 @@ def measure_clock(timeline: Timeline, training: Bool[np.ndarray, " patients"]) -
     A moment holds about three of the times at which a patient has events. The long horizon is half of a long record,
     so that a good share of moments have that much record ahead of them. The short one lies midway, on a log scale,
     between that and the usual gap between moments.
-
-    Args:
-        timeline: The encoded cohort.
-        training: Which patients may be learned from, [patients].
-
-    Returns:
-        The clock.
     """
     visit_counts = np.zeros(len(training), int)
     record_hours = np.zeros(len(training))

@@ -46,12 +46,6 @@ def _bin_counts(config: ViewsConfig) -> dict[str, int]:
 def feature_names(config: ViewsConfig) -> list[str]:
     """Names the view's features, which depend on the settings alone.
 
-    Args:
-        config: The settings, which give the edges of the bins.
-
-    Returns:
-        A name of the form `attribute=bin` for each feature, in the order of their numbers.
-
     Examples:
         >>> feature_names(ViewsConfig())[:6]
         ['age=0', 'age=1', 'age=2', 'age=3', 'weight=0', 'weight=1']
@@ -63,14 +57,7 @@ def feature_names(config: ViewsConfig) -> list[str]:
 
 
 def dice_features(config: ViewsConfig) -> int:
-    """Counts the features that go into eq. 2, which are the first ones.
-
-    Args:
-        config: The settings, which give the edges of the bins.
-
-    Returns:
-        The number of bins of age, weight and gender together: nine by default.
-    """
+    """Counts the features that go into eq. 2, which are the first ones."""
     bin_counts = _bin_counts(config)
     return sum(bin_counts[attribute] for attribute in _PUBLISHED)
 
@@ -108,13 +95,8 @@ def _attributes(cohort: Cohort, config: ViewsConfig) -> dict[str, _Attribute]:
 def encode(cohort: Cohort, config: ViewsConfig) -> Facts:
     """Finds each visit's demographic features.
 
-    Args:
-        cohort: The records.
-        config: The settings, which give the edges of the bins.
-
-    Returns:
-        Each visit's features, as places in `feature_names`: one for each attribute that is not missing.
-        The weight and the length of stay become known when the visit ends, and the rest when it starts.
+    Returns each visit's features, as places in `feature_names`: one for each attribute that is not missing. The weight
+    and the length of stay become known when the visit ends, and the rest when it starts.
     """
     attributes = _attributes(cohort, config)
     features = []

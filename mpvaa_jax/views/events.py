@@ -58,25 +58,11 @@ class EventVocabulary:
         return [*self.targets, *_knot_names(self.target_measures)]
 
     def input_names(self, codes: list[str]) -> list[str]:
-        """Names the inputs.
-
-        Args:
-            codes: The vocabulary's codes.
-
-        Returns:
-            The codes, the other tokens, then the first knot of each measure, and so on.
-        """
+        """Names the inputs."""
         return [*codes, *self.patients, *_knot_names(list(self.quantiles))]
 
     def inconsistency(self, codes: list[str]) -> str:
-        """Checks whether the fields contradict each other, as those of a damaged file may.
-
-        Args:
-            codes: The vocabulary's codes.
-
-        Returns:
-            The first contradiction in words, or "" if there is none.
-        """
+        """Checks whether the fields contradict each other, as those of a damaged file may."""
         if not {*self.targets, *self.quantiles} <= {*codes, *self.patients}:
             return "a target or a measure is not among the codes and events"
         if self.targets != sorted(set(self.targets), key=view_order):
@@ -91,14 +77,7 @@ def _knot_names(measures: list[str]) -> list[str]:
 
 
 def view_of(key: str) -> View:
-    """Says which view reads an event.
-
-    Args:
-        key: The event's key.
-
-    Returns:
-        `lab` for labs and for events of their own kind, such as vital signs, `notes` for note terms, and else `dem`.
-    """
+    """Says which view reads an event."""
     kind, _, _ = key.partition("/")
     if kind in ("lab", "event"):
         return "lab"
@@ -108,11 +87,7 @@ def view_of(key: str) -> View:
 def view_order(key: str) -> tuple[int, str]:
     """Sorts keys by view, and then by their text.
 
-    Args:
-        key: An event's key.
-
-    Returns:
-        What to sort by.
+    Returns what to sort by.
     """
     return VIEWS.index(view_of(key)), key
 
@@ -120,11 +95,7 @@ def view_order(key: str) -> tuple[int, str]:
 def ancestors_of(key: str) -> list[str]:
     """Finds an ICD code's category and block, which are its first three and its first two characters.
 
-    Args:
-        key: Any event's key.
-
-    Returns:
-        The keys of up to `ANCESTORS` ancestors. Other events have none.
+    Returns the keys of up to `ANCESTORS` ancestors. Other events have none.
 
     Examples:
         >>> ancestors_of("diagnosis/ICD9/42833"), ancestors_of("lab//sodium")
@@ -139,14 +110,7 @@ def ancestors_of(key: str) -> list[str]:
 
 
 def fit_quantiles(values: Histogram) -> list[float]:
-    """Describes the distribution of one measure.
-
-    Args:
-        values: Its training values.
-
-    Returns:
-        Its entry in `EventVocabulary.quantiles`.
-    """
+    """Describes the distribution of one measure."""
     return values.sorted_at(np.ceil(len(values) * ndtr(_SCORES) - 1).astype(int)).astype(float).tolist()
 
 
@@ -155,14 +119,6 @@ def blur_quantiles(quantiles: list[float], patients: int, fewest: int) -> list[f
 
     A common measure keeps its middle, and its tails go on from there in a straight line. A rare one gets the normal
     curve with its mean and its spread.
-
-    Args:
-        quantiles: A measure's entry in `EventVocabulary.quantiles`.
-        patients: How many patients have a number for it.
-        fewest: How many must lie on each side of a quantile that is kept.
-
-    Returns:
-        The entry to share.
     """
     values = np.array(quantiles)
     if patients < _COMMON_MULTIPLE * fewest:
@@ -180,12 +136,7 @@ def blur_quantiles(quantiles: list[float], patients: int, fewest: int) -> list[f
 def knot_positions(values: Float[np.ndarray, " values"], quantiles: list[float]) -> Float[np.ndarray, " values"]:
     """Places a measure's values along its knots.
 
-    Args:
-        values: The values, [values].
-        quantiles: The measure's entry in `EventVocabulary.quantiles`.
-
-    Returns:
-        Positions from 0 to `KNOTS - 1`, [values]. A value that many share lies midway along their stretch.
+    Returns positions from 0 to `KNOTS - 1`, [values]. A value that many share lies midway along their stretch.
 
     Examples:
         >>> knot_positions(np.array([-1.0, 12.5, 99.0]), list(range(26))).tolist()

@@ -50,14 +50,8 @@ class Facts:
     ) -> "Facts":
         """Builds a table from rows in any order.
 
-        Args:
-            owner: Each row's owner, [rows].
-            value: Each row's value, [rows]. Rows with a negative value are left out.
-            time: When each row became known, [rows].
-            owners: How many owners there are, counting those that have no row.
-
-        Returns:
-            The table. A pair of owner and value that has several rows keeps the earliest time.
+        `value` is each row's value, [rows]. Rows with a negative value are left out.  A pair of owner and value that
+        has several rows keeps the earliest time.
         """
         has_value = value >= 0
         keys = pair_keys(owner[has_value], value[has_value])
@@ -72,26 +66,15 @@ class Facts:
 
     @classmethod
     def empty(cls, owners: int) -> "Facts":
-        """Builds an empty table.
-
-        Args:
-            owners: How many owners there are.
-
-        Returns:
-            A table in which none of them has a fact.
-        """
+        """Builds an empty table."""
         return cls(np.zeros(owners + 1, np.int64), np.zeros(0, np.int32), np.zeros(0))
 
     @classmethod
     def merge(cls, parts: list["Facts"]) -> "Facts":
         """Joins tables that were built a range of owners at a time.
 
-        Args:
-            parts: Tables with the same number of owners. The owners that have facts in each part must come
-                after those of the part before it.
-
-        Returns:
-            One table with the facts of them all.
+        `parts` is tables with the same number of owners. The owners that have facts in each part must come after those
+        of the part before it.
         """
         first = np.sum([part.first for part in parts], axis=0)
         value = np.concatenate([part.value for part in parts])
@@ -109,13 +92,9 @@ class Facts:
     ) -> tuple[Int[np.ndarray, " known"], Int[np.ndarray, " known"]]:
         """Looks up what was known of some owners, each at a time of its own.
 
-        Args:
-            owners: The owners to look up, [asked]. An owner may be listed more than once.
-            by: For each of them, the latest time that counts, [asked].
-
-        Returns:
-            For each fact that was known, its owner's place in `owners` and its row in `value` and `time`,
-            each [known], in the order of `owners`.
+        `owners` is the owners to look up, [asked]. An owner may be listed more than once. Returns for each fact that
+        was known, its owner's place in `owners` and its row in `value` and `time`, each [known], in the order of
+        `owners`.
         """
         place, row = spans(self.first[owners], self.first[owners + 1])
         in_time = self.time[row] <= by[place]

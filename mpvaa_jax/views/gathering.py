@@ -41,15 +41,7 @@ class _Part(NamedTuple):
 
 
 def gather_events(cohort: Cohort, vocabulary: Vocabulary) -> Stream:
-    """Lists every event of a cohort that is known.
-
-    Args:
-        cohort: The records.
-        vocabulary: It gives the grouping of codes, and the terms to look for in notes.
-
-    Returns:
-        The events.
-    """
+    """Lists every event of a cohort that is known."""
     columns, keys = _join(_parts(cohort, vocabulary))
     _time_static_events(columns, len(cohort))
     stays = cohort.known_visits

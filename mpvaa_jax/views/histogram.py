@@ -25,14 +25,7 @@ class Histogram:
 
     @classmethod
     def of(cls, values: Float[np.ndarray, " values"]) -> "Histogram":
-        """Counts some numbers.
-
-        Args:
-            values: The numbers, of which none is NaN, [values].
-
-        Returns:
-            Their histogram.
-        """
+        """Counts some numbers."""
         histogram = cls()
         histogram.add(values)
         return histogram
@@ -42,11 +35,7 @@ class Histogram:
         return self._length
 
     def add(self, values: Float[np.ndarray, " values"]) -> None:
-        """Counts more numbers.
-
-        Args:
-            values: The numbers, of which none is NaN, [values].
-        """
+        """Counts more numbers."""
         distinct, counts = np.unique(values, return_counts=True)
         self._values.append(distinct)
         self._counts.append(counts.astype(np.min_scalar_type(counts.max(initial=0))))
@@ -69,25 +58,14 @@ class Histogram:
         return self._values[0]
 
     def sorted_at(self, ranks: Int[np.ndarray, " ranks"]) -> Float[np.ndarray, " ranks"]:
-        """Looks numbers up as in a sorted list of all that were added.
-
-        Args:
-            ranks: Places in that list, from 0, [ranks].
-
-        Returns:
-            The numbers there, [ranks].
-        """
+        """Looks numbers up as in a sorted list of all that were added."""
         return self.values[np.searchsorted(np.cumsum(self._counts[0], dtype=np.int64), ranks, side="right")]
 
 
 def rows_by_key(key: Int[np.ndarray, " rows"]) -> Iterator[tuple[int, Int[np.ndarray, " _rows"]]]:
     """Groups rows by a small number.
 
-    Args:
-        key: Each row's number, from 0, [rows].
-
-    Yields:
-        Each number that occurs, and the places of its rows, rising.
+    Yields each number that occurs, and the places of its rows, rising.
     """
     by_key = np.argsort(key, kind="stable")
     first = offsets(np.bincount(key))

@@ -36,16 +36,7 @@ _THREADS = 2
 
 
 def own_result_key(key: str, items: Mapping[str, str], *, has_number: bool = True) -> str:
-    """Spells the key of a result as a model knows it. Only a plain number has a unit that its key does not name.
-
-    Args:
-        key: The key of any event.
-        items: What `Vocabulary.own_items` gave.
-        has_number: Whether the event has a number.
-
-    Returns:
-        The key to look up.
-    """
+    """Spells the key of a result as a model knows it. Only a plain number has a unit that its key does not name."""
     item, sign, words = key.partition("=text:")
     has_unit = item.endswith("]") or (has_number and not words)
     return items.get(item, item) + sign + words if has_unit else key
@@ -136,9 +127,7 @@ class LabTally:
     def add(self, cohort: Cohort, training: Bool[np.ndarray, " visits"]) -> None:
         """Counts some patients.
 
-        Args:
-            cohort: Their records. None of them has been counted before.
-            training: Which visits are those of training patients, [visits].
+        `cohort` is their records. None of them has been counted before.
         """
         visit = cohort.labs.visit.to_numpy()
         value = cohort.labs.value.to_numpy()
@@ -160,12 +149,8 @@ class LabTally:
     def fit(self, config: ViewsConfig) -> tuple[dict[str, int], dict[str, list[float]]]:
         """Chooses the view's features and bins.
 
-        Args:
-            config: The settings, of which `lab_bins` and `min_term_patients` are read.
-
-        Returns:
-            The features, sorted by name, each with its number of training patients; and each item's bin edges.
-            All the features of an item's numbers count the patients who have any number for that item.
+        Returns the features, sorted by name, each with its number of training patients; and each item's bin edges. All
+        the features of an item's numbers count the patients who have any number for that item.
         """
         features: dict[str, int] = {}
         edges: dict[str, list[float]] = {}
@@ -237,14 +222,7 @@ class _LabEncoder:
 def encode(cohort: Cohort, features: pd.Index, edges: dict[str, list[float]], items: Mapping[str, str]) -> Facts:
     """Finds each visit's lab features.
 
-    Args:
-        cohort: The records, which need not be those that the view was fitted on.
-        features: The names of the features that `LabTally.fit` chose, in order.
-        edges: The bin edges that `LabTally.fit` chose.
-        items: What `Vocabulary.own_items` gives for the cohort.
-
-    Returns:
-        Each visit's features, as places in `features`. A result that has no feature there is left out.
+    Returns each visit's features, as places in `features`. A result that has no feature there is left out.
     """
     encoder = _LabEncoder(cohort, features, edges, items)
     passes = min(len(cohort.labs) // _PASS_ROWS + 1, _MOST_PASSES)

@@ -19,13 +19,6 @@ _FIXED_NAMES = {
 def event_name(key: str, names: Mapping[str, str]) -> str:
     """Names a kind of event.
 
-    Args:
-        key: Its key.
-        names: A cohort's names.
-
-    Returns:
-        The name, or the bare code if it has none.
-
     Examples:
         >>> event_name("lab//50983", {"lab/50983": "Sodium"}), event_name("patient//F", {})
         ('Sodium', 'female')

@@ -142,16 +142,7 @@ def fit(
 ) -> dict[str, int]:
     """Chooses the view's features: the terms that the most training patients have in their notes.
 
-    Args:
-        cohort: The records.
-        training: Which patients are for training, [patients].
-        phrases: The phrases to read as concepts.
-        config: The settings, of which `min_term_patients` and `max_terms` are read.
-        annotated: Whether only the concepts of the cohort's spans, from a lexicon or annotations, are terms.
-        every_note: Whether notes outside visits count too.
-
-    Returns:
-        The terms, sorted by name, each with its number of training patients.
+    Returns the terms, sorted by name, each with its number of training patients.
     """
     patient_counts = Counter[str]()
     for patients, shard in cohort.shards("Counting the terms of notes"):
@@ -168,15 +159,8 @@ def terms_by_note(
 ) -> tuple[Int[np.ndarray, " pairs"], Int[np.ndarray, " pairs"]]:
     """Finds the distinct terms of every note, inside a visit or not.
 
-    Args:
-        cohort: The records.
-        features: The terms to look for.
-        phrases: The phrases to read as concepts.
-        annotated: Whether the terms are the cohort's own concepts, and not words and phrases.
-
-    Returns:
-        Pairs of a note and a place in `features`, each [pairs]. The notes are numbered through `cohort.notes`
-        and on through `cohort.other_notes`.
+    Returns pairs of a note and a place in `features`, each [pairs]. The notes are numbered through `cohort.notes` and
+    on through `cohort.other_notes`.
     """
     notes, row = _every_note(cohort)
     places = {term: place for place, term in enumerate(features)}
@@ -251,18 +235,8 @@ def encode(
 ) -> tuple[Facts, Facts]:
     """Finds each visit's terms, and each token's context.
 
-    Args:
-        cohort: The records, which need not be those that the view was fitted on.
-        tokens: Each visit's codes.
-        features: The terms that `fit` chose, in order.
-        dictionary: The phrases to read as concepts, each with the codes that it names.
-        links: The columns `concept` and `code`, which tie the cohort's own concepts to the vocabulary's codes.
-        annotated: Whether the terms are the cohort's own concepts, and not words and the dictionary's phrases.
-        window: How many words on each side of a mention are its context.
-
-    Returns:
-        The terms of each visit, and the context of each row of `tokens`. Both hold places in `features`,
-        which are known from the time of the first note that has them.
+    Returns the terms of each visit, and the context of each row of `tokens`. Both hold places in `features`, which are
+    known from the time of the first note that has them.
     """
     concept_codes = _concept_codes(dictionary, links)
     token_keys = pair_keys(tokens.owner, tokens.value)

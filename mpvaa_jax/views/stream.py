@@ -70,8 +70,7 @@ class Stream:
     def key_counts(self) -> dict[str, int]:
         """Counts the events.
 
-        Returns:
-            How many have each key.
+        Returns how many have each key.
         """
         return dict(zip(self.keys, np.bincount(self.key, minlength=len(self.keys)).tolist(), strict=True))
 
@@ -80,13 +79,8 @@ class Stream:
     ) -> Int[np.ndarray, " cuts"]:
         """Finds where some histories end.
 
-        Args:
-            patient: Each history's patient, [cuts].
-            time: The latest time that it holds, [cuts].
-            visit: Its latest visit, or -1, [cuts]. A later visit that starts exactly at `time` is left out.
-
-        Returns:
-            One past each history's last event, [cuts]. The history is the events from `first[patient]` up to there.
+        `visit` is its latest visit, or -1, [cuts]. A later visit that starts exactly at `time` is left out. Returns one
+        past each history's last event, [cuts]. The history is the events from `first[patient]` up to there.
         """
         wanted = time_keys(patient, time)
         before = np.searchsorted(self.time_keys, wanted)

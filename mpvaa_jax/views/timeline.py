@@ -46,11 +46,7 @@ class Timeline:
     def shards(self, title: str) -> Iterator[tuple[Int[np.ndarray, " _patients"], "Timeline"]]:
         """Goes through the cohort in pieces that fit in memory. Any other use of a store's timeline loads all of it.
 
-        Args:
-            title: What the progress bar calls the pass, if the cohort has several shards.
-
-        Yields:
-            The numbers of each shard's patients, and the shard in the same vocabulary.
+        Yields the numbers of each shard's patients, and the shard in the same vocabulary.
         """
         for patients, shard in self.cohort.shards(title):
             yield patients, self if shard is self.cohort else dataclasses.replace(self, cohort=shard)
@@ -123,19 +119,11 @@ class Timeline:
         return hash_ids(self.cohort.patient_ids).astype(np.uint32)
 
     def without_features(self) -> "Timeline":
-        """Empties the three views.
-
-        Returns:
-            A timeline with the same codes, and no demographics, labs or notes.
-        """
+        """Empties the three views."""
         return dataclasses.replace(self, has_features=False)
 
     def warn_about_gaps(self, views: tuple[View, ...]) -> None:
-        """Warns about codes that a trained model does not know, and about its views that are empty here.
-
-        Args:
-            views: The views that the model reads.
-        """
+        """Warns about codes that a trained model does not know, and about its views that are empty here."""
         codes = self.cohort.codes.code
         if len(self.unknown):
             unseen = codes.iloc[self.unknown].nunique()
@@ -155,13 +143,7 @@ class Timeline:
 def encode(cohort: Cohort, vocabulary: Vocabulary, config: ViewsConfig) -> Timeline:
     """Turns a cohort's codes, demographics, labs and notes into a vocabulary's numbers.
 
-    Args:
-        cohort: The records, which need not be those that the vocabulary was fitted on.
-        vocabulary: The codes and features to use. Other codes become code 0, and other features are left out.
-        config: The settings that the vocabulary was fitted with.
-
-    Returns:
-        The encoded cohort.
+    `vocabulary` is the codes and features to use. Other codes become code 0, and other features are left out.
     """
     return Timeline(cohort, vocabulary, config)
 

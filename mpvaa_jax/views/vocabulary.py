@@ -78,11 +78,7 @@ class Vocabulary:
         return tuple(len(self.features[view]) for view in VIEWS)
 
     def inconsistency(self) -> str:
-        """Checks whether the fields contradict each other, as those of a damaged file may.
-
-        Returns:
-            The first contradiction in words, or "" if there is none.
-        """
+        """Checks whether the fields contradict each other, as those of a damaged file may."""
         if self.codes[:1] != [UNKNOWN] or any(key.count("/") < 2 for key in self.codes):
             return f"codes must be keys of the form kind/system/code, and start with {UNKNOWN}"
         if not len(set(self.codes)) == len(self.codes) == len(self.names) == len(self.patients):
@@ -100,11 +96,7 @@ class Vocabulary:
     def own_items(self, units: Mapping[str, str]) -> dict[str, str]:
         """Matches a cohort's items with the model's by their units. One in another unit becomes an unknown item.
 
-        Args:
-            units: The cohort's `units`.
-
-        Returns:
-            The key that the model reads each of those items under.
+        Returns the key that the model reads each of those items under.
         """
         by_unit = self._by_unit
         with_unit = {item for item, _ in by_unit}
@@ -145,14 +137,7 @@ class Vocabulary:
         return {key: stored for key, stored in spellings.items() if key not in listed}
 
     def grouped(self, keys: pd.Index | list[str]) -> pd.Index:
-        """Applies the vocabulary's grouping to some keys, whether it lists them or not.
-
-        Args:
-            keys: Keys of the form `kind/system/code`, as a cohort has them.
-
-        Returns:
-            For each key, its ICD stem's key, or its group's key `kind/GROUP/group`, or else the key itself.
-        """
+        """Applies the vocabulary's grouping to some keys, whether it lists them or not."""
         if self.stored_spellings:
             keys = [self.stored_spellings.get(key, key) for key in keys]
         if not self.icd_stems and not self.groups:
@@ -204,22 +189,7 @@ def fit_vocabulary(
     *,
     every_note: bool = False,
 ) -> Vocabulary:
-    """Fits a vocabulary on the training patients' records.
-
-    Args:
-        cohort: The records.
-        training: Which patients are for training, [patients].
-        config: The settings of the views.
-        groups: Another vocabulary's map, to use in place of reading the files that `views.grouping` names.
-        every_note: Whether notes outside visits count too, as they do for a network that reads them.
-
-    Returns:
-        The vocabulary.
-
-    Raises:
-        InputError: No patient is for training, no code reaches `views.min_count`, or the map of groups
-            cannot be read or lists none of the cohort's codes.
-    """
+    """Fits a vocabulary on the training patients' records."""
     if not training.any():
         raise InputError(
             f"None of the {len(cohort):,} patients is in the training part. Change split.fractions or split.seed."
@@ -260,15 +230,7 @@ def fit_vocabulary(
 
 
 def empty_vocabulary(*, annotated: bool = False, icd_stems: bool = False) -> Vocabulary:
-    """Makes a vocabulary that has only the unknown code.
-
-    Args:
-        annotated: Its `annotated`.
-        icd_stems: Its `icd_stems`.
-
-    Returns:
-        The vocabulary.
-    """
+    """Makes a vocabulary that has only the unknown code."""
     return Vocabulary(
         codes=[UNKNOWN],
         names=[""],

@@ -23,17 +23,7 @@ _BADGE = {"boxstyle": "circle", "facecolor": "white", "linewidth": 1.5}
 
 
 def check_outputs(out: PathLike) -> OutputFolder:
-    """Checks that the files can be written without harm.
-
-    Args:
-        out: The folder, which need not exist yet.
-
-    Returns:
-        A folder that replaces only what the program wrote.
-
-    Raises:
-        InputError: A file of someone else's has one of the names, or the folder cannot be written.
-    """
+    """Checks that the files can be written without harm."""
     output = OutputFolder(RunFolder(out).path)
     output.check([_SUMMARY_FILE, _PAGE_FILE, *(f"{name}.csv" for name in (*_INDEXED_TABLES, *_OTHER_TABLES))])
     return output
@@ -68,18 +58,7 @@ def write_outputs(
     *,
     synthetic: bool,
 ) -> None:
-    """Writes all the files.
-
-    Args:
-        output: What `check_outputs` gave.
-        subtypes: The fields of a `Subtypes`.
-        places: The first four components of the patients to draw, [patients, 4].
-        cluster: Their clusters, [patients].
-        synthetic: Whether the records are synthetic.
-
-    Raises:
-        InputError: A file would replace one that is not the program's own.
-    """
+    """Writes all the files."""
     for name in (*_INDEXED_TABLES, *_OTHER_TABLES):
         table: pd.DataFrame = subtypes[name]
         output.write(f"{name}.csv", spreadsheet_csv(table.reset_index(drop=name in _OTHER_TABLES)))

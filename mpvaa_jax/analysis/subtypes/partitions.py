@@ -51,15 +51,7 @@ class Division(NamedTuple):
 
 
 def nearest_centre(points: Points, centres: Float[np.ndarray, "clusters components"]) -> Int[np.ndarray, " patients"]:
-    """Assigns patients to clusters.
-
-    Args:
-        points: Their places, [patients, components].
-        centres: The clusters' centres, [clusters, components].
-
-    Returns:
-        Each one's cluster, [patients].
-    """
+    """Assigns patients to clusters."""
     return (np.square(centres).sum(axis=1) - 2 * points @ centres.T).argmin(axis=1)
 
 
@@ -79,14 +71,6 @@ def best_overlaps(
 ) -> Float[np.ndarray, " clusters"]:
     """Finds how well each cluster of one division comes back in another.
 
-    Args:
-        first: Each patient's cluster in the one, [patients].
-        second: Each patient's cluster in the other, [patients].
-        clusters: How many clusters both have.
-
-    Returns:
-        For each cluster of the first, its highest Jaccard overlap with one of the second, [clusters].
-
     Examples:
         >>> best_overlaps(np.array([0, 0, 1, 1]), np.array([1, 1, 1, 0]), 2).round(2)
         array([0.67, 0.5 ])
@@ -98,17 +82,7 @@ def best_overlaps(
 
 
 def divide(points: Points, shuffles: Sequence[Points], counts: Sequence[int], seed: int) -> list[Division]:
-    """Divides patients into each of several numbers of clusters.
-
-    Args:
-        points: Their places, at length 1 and in a random order, [patients, components].
-        shuffles: The places that they have in each of several shuffles of their records, each [patients, components].
-        counts: The numbers of clusters to try.
-        seed: The seed of k-means and of the resampling.
-
-    Returns:
-        A division for each number.
-    """
+    """Divides patients into each of several numbers of clusters."""
     rng = np.random.default_rng(seed)
     gaussians = rng.normal(scale=points.std(axis=0), size=(_GAUSSIAN_CLOUDS, *points.shape))
     gaussians /= np.linalg.norm(gaussians, axis=2, keepdims=True)

@@ -20,27 +20,12 @@ def _leading(vectors: Float[np.ndarray, "patients width"], most: int) -> Points:
 
 
 def amount_of_record(shuffled: Float[np.ndarray, "patients width"]) -> Float[np.ndarray, "patients amounts"]:
-    """Describes each patient by what shuffling leaves: chiefly how many visits and events they have.
-
-    Args:
-        shuffled: The mean vector of several shuffles of each patient's record, [patients, width].
-
-    Returns:
-        A constant, and the leading principal components of those vectors, [patients, amounts].
-    """
+    """Describes each patient by what shuffling leaves: chiefly how many visits and events they have."""
     return np.column_stack([np.ones(len(shuffled)), _leading(shuffled, _AMOUNT_COMPONENTS)])
 
 
 def place(vectors: Float[np.ndarray, "patients width"], amount: Float[np.ndarray, "patients amounts"]) -> Points:
-    """Finds the direction in which each patient differs from others with as much record.
-
-    Args:
-        vectors: The patients' vectors, [patients, width].
-        amount: What `amount_of_record` gave, [patients, amounts].
-
-    Returns:
-        Up to 16 principal components of what `amount` does not explain, at length 1, [patients, components].
-    """
+    """Finds the direction in which each patient differs from others with as much record."""
     weights, *_ = np.linalg.lstsq(amount, vectors)
     points = _leading(vectors - amount @ weights, _COMPONENTS)
     lengths = np.linalg.norm(points, axis=1, keepdims=True)

@@ -25,13 +25,6 @@ def shuffled_records(cohort: Cohort, rng: np.random.Generator) -> Cohort:
     """Deals every code, lab result, note and other event to a random place of its kind.
 
     Each patient keeps their demographics, their visits, and the number and the times of their events.
-
-    Args:
-        cohort: The records, in memory.
-        rng: The source of randomness.
-
-    Returns:
-        The shuffled records.
     """
     return dataclasses.replace(
         cohort,

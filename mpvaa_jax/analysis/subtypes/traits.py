@@ -57,12 +57,7 @@ def _against_the_rest(counts: pd.DataFrame, sums: pd.DataFrame, squares: pd.Data
 def find_traits(batches: Batches, cluster: Int[np.ndarray, " histories"]) -> pd.DataFrame:
     """Compares each cluster with the other patients, in who has each kind of event, and in its mean number.
 
-    Args:
-        batches: One history for each patient.
-        cluster: Each history's cluster, [histories].
-
-    Returns:
-        What `Subtypes.traits` holds.
+    Returns what `Subtypes.traits` holds.
     """
     values = _patient_values(batches, cluster)
     sizes = pd.Series(cluster).value_counts().sort_index()
@@ -90,14 +85,7 @@ def find_traits(batches: Batches, cluster: Int[np.ndarray, " histories"]) -> pd.
 
 
 def headline(traits: pd.DataFrame) -> str:
-    """Describes a cluster in a few words.
-
-    Args:
-        traits: Its rows of `Subtypes.traits`.
-
-    Returns:
-        Its three strongest traits.
-    """
+    """Describes a cluster in a few words."""
     words = {("share", True): "", ("share", False): "seldom ", ("mean", True): "high ", ("mean", False): "low "}
     return "; ".join(words[row.measure, row.effect > 0] + row.name for row in traits.head(3).itertuples())
 
@@ -111,15 +99,7 @@ def outcomes_by_cluster(
 ) -> pd.DataFrame:
     """Averages a table of labels in each cluster, with intervals from resampling its patients.
 
-    Args:
-        name: What the labels are called.
-        table: The labels.
-        cluster: The cluster of each row's patient, or -1 if they have none, [rows].
-        patient: A number for each row's patient, [rows].
-        config: The `eval.*` settings.
-
-    Returns:
-        Their rows of `Subtypes.outcomes`.
+    Returns their rows of `Subtypes.outcomes`.
     """
     is_used = table.has_label & (cluster >= 0)
     if not is_used.all():

@@ -18,14 +18,5 @@ KINDS: dict[str, type[Kind]] = {kind.name: kind for kind in (Binary, Multiclass,
 
 
 def kind_of(table: LabelTable, training: Float[np.ndarray, "cases columns"], config: EvalConfig) -> Kind:
-    """Describes the labels of a table.
-
-    Args:
-        table: The labels.
-        training: Those of the training cases, [cases, columns].
-        config: The `eval.*` settings.
-
-    Returns:
-        Their kind, which is not yet calibrated.
-    """
+    """Describes the labels of a table."""
     return KINDS[table.kind].of(table.classes, training, config)

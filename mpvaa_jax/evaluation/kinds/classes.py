@@ -16,27 +16,14 @@ from mpvaa_jax.evaluation.metrics import Replicates, Weights, ranking_quality
 
 
 def rarer_counts(truth: Truth) -> Float[np.ndarray, " columns"]:
-    """Counts the cases that have each class, or that lack it if those are fewer.
-
-    Args:
-        truth: 1 or 0 for each class, [cases, columns].
-
-    Returns:
-        The counts, [columns].
-    """
+    """Counts the cases that have each class, or that lack it if those are fewer."""
     return np.minimum(truth.sum(axis=0), (1 - truth).sum(axis=0))
 
 
 def by_class(measure: Callable[[np.ndarray, np.ndarray], np.ndarray], truth: Truth, expected: Expected) -> np.ndarray:
     """Measures each class against the rest, if some cases have it and some do not.
 
-    Args:
-        measure: Gives replicates, from which cases have a class and from their probabilities.
-        truth: 1 or 0 for each class, [cases, columns].
-        expected: Each class's probability, [cases, predictions].
-
-    Returns:
-        The replicates of each such class, [classes, replicates].
+    `measure` gives replicates, from which cases have a class and from their probabilities.
     """
     return np.array(
         [measure(truth[:, column] == 1, expected[:, column]) for column in np.flatnonzero(rarer_counts(truth))]
@@ -44,14 +31,7 @@ def by_class(measure: Callable[[np.ndarray, np.ndarray], np.ndarray], truth: Tru
 
 
 def macro(replicates: Float[np.ndarray, "classes replicates"]) -> Replicates:
-    """Averages a metric over the classes that each replicate has.
-
-    Args:
-        replicates: Each class's, with NaN where it is undefined, [classes, replicates].
-
-    Returns:
-        The means, [replicates].
-    """
+    """Averages a metric over the classes that each replicate has."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         return np.nanmean(replicates, axis=0)
 

@@ -62,15 +62,8 @@ def boosted_probe(
 ) -> Probe:
     """Fits gradient-boosted trees. Validation cases choose the size of the trees and how many there are.
 
-    Args:
-        vectors: The vectors of training cases, [cases, width]. Dense ones may have NaN for what is missing.
-        labels: Their classes, amounts or rates, [cases].
-        judge: Measures a probe on validation cases.
-        loss: "log_loss" for classes, "squared_error" for amounts, and "poisson" for rates.
-        weights: How much each case counts, [cases]. By default all count alike.
-
-    Returns:
-        A probe that predicts what `logistic_probe` does for classes, an amount, or the log of a rate.
+    `vectors` is the vectors of training cases, [cases, width]. Dense ones may have NaN for what is missing. `weights`
+    says how much each case counts, [cases]. By default all count alike.
     """
     model_class = HistGradientBoostingClassifier if loss == "log_loss" else HistGradientBoostingRegressor
     leaf_cases = int(np.clip(len(labels) // 16, 2, _FULL_LEAF))

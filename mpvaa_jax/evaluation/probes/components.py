@@ -31,15 +31,7 @@ def _column_means(vectors: Vectors) -> Float[np.ndarray, " width"]:
 
 
 def row_blocks(rows: int, width: int) -> list[slice]:
-    """Divides rows into blocks that are small enough to hold as dense arrays.
-
-    Args:
-        rows: How many rows there are.
-        width: How many columns each has.
-
-    Returns:
-        At least one block.
-    """
+    """Divides rows into blocks that are small enough to hold as dense arrays."""
     step = max(1, _ENTRIES_AT_ONCE // max(1, width))
     return [slice(first, first + step) for first in range(0, max(1, rows), step)]
 
@@ -68,11 +60,7 @@ def _strongest_first(
 def principal_directions(vectors: Vectors) -> tuple[Float[np.ndarray, "width rank"], Float[np.ndarray, " rank"]]:
     """Finds the directions along which some vectors vary, strongest first.
 
-    Args:
-        vectors: The vectors, dense or sparse, [cases, width].
-
-    Returns:
-        The directions, [width, rank], and the centred vectors' sum of squares along each, [rank].
+    Returns the directions, [width, rank], and the centred vectors' sum of squares along each, [rank].
     """
     cases, width = vectors.shape
     mean = _column_means(vectors)
@@ -106,14 +94,7 @@ class Components:
 
     @classmethod
     def of(cls, vectors: Vectors) -> "Components":
-        """Finds the components.
-
-        Args:
-            vectors: The training vectors, dense or sparse, [cases, width].
-
-        Returns:
-            All that there are, or the leading 3,000 if cases and columns both exceed 6,000.
-        """
+        """Finds the components."""
         cases, width = vectors.shape
         if sparse.issparse(vectors) and cases < width and cases <= _LARGEST_EXACT_SIDE:
             return cls._by_cases(vectors)
@@ -140,11 +121,6 @@ class Components:
     def __call__(self, vectors: Vectors, most: int | None = None) -> Float[np.ndarray, "cases rank"]:
         """Computes the components of some vectors.
 
-        Args:
-            vectors: The vectors, [cases, width].
-            most: How many of the strongest to give. By default all are given.
-
-        Returns:
-            The centred components, [cases, rank].
+        `most` says how many of the strongest to give. By default all are given.
         """
         return self.inputs(vectors) @ np.ascontiguousarray(self.basis[:, :most]) - self.offset[:most]

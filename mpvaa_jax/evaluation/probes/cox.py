@@ -18,18 +18,7 @@ _MOST_STEPS = 200
 def cox_weights(
     vectors: Vectors, durations: Durations, events: Events, penalty: float, start: Float[np.ndarray, " width"]
 ) -> Float[np.ndarray, " width"]:
-    """Fits Cox regression under one penalty.
-
-    Args:
-        vectors: The cases' vectors, [cases, width].
-        durations: How long each case was followed, [cases].
-        events: Which ended in the event, [cases].
-        penalty: What half of the weights' sum of squares is multiplied by, and added to the sum of losses.
-        start: The weights to start from, [width].
-
-    Returns:
-        The weights, [width].
-    """
+    """Fits Cox regression under one penalty."""
 
     def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
         loss, gradient = cox_loss(durations, events, vectors @ weights)
@@ -47,15 +36,5 @@ def _cox_path(vectors: Vectors, durations: Durations, events: Events, scaling: S
 
 
 def cox_probe(vectors: Vectors, durations: Durations, events: Events, judge: Judge) -> Probe:
-    """Fits Cox regression, with the scaling and the penalty that validation cases prefer.
-
-    Args:
-        vectors: The vectors of training cases, [cases, width].
-        durations: How long each was followed, [cases].
-        events: Which ended in the event, [cases].
-        judge: Measures a probe on validation cases.
-
-    Returns:
-        A probe that predicts log hazard ratios.
-    """
+    """Fits Cox regression, with the scaling and the penalty that validation cases prefer."""
     return best_of((_cox_path(vectors, durations, events, scaling) for scaling in scalings(vectors)), judge)

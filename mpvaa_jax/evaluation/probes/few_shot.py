@@ -47,15 +47,7 @@ def _case_weights(
 
 
 def logistic_paths(vectors: Vectors, labels: Bool[np.ndarray, " cases"]) -> list[np.ndarray]:
-    """Fits logistic regression under every scaling and penalty. The bias, which changes no ranking, is left out.
-
-    Args:
-        vectors: The vectors of a few training cases, [cases, width].
-        labels: Which of them are positive, [cases].
-
-    Returns:
-        For "raw" and then "standardised", the weights of unscaled vectors, [width, penalties].
-    """
+    """Fits logistic regression under every scaling and penalty. The bias, which changes no ranking, is left out."""
     width = vectors.shape[1]
     used = np.unique(vectors.indices) if sparse.issparse(vectors) else np.arange(width)
     dense = vectors[:, used].toarray() if sparse.issparse(vectors) else vectors
@@ -74,17 +66,7 @@ def few_shot_weights(
     validation_vectors: Vectors,
     validation_labels: Bool[np.ndarray, " validation"],
 ) -> Float[np.ndarray, "width 2"]:
-    """Fits on a few cases, and chooses by AUROC on a few more. A tie goes to raw vectors and the stronger penalty.
-
-    Args:
-        vectors: The vectors of the training cases, [cases, width].
-        labels: Which of them are positive, [cases].
-        validation_vectors: The vectors of the cases that choose, [validation, width].
-        validation_labels: Which of those are positive, [validation].
-
-    Returns:
-        The weights of the best probe, and of the best that standardises the vectors, [width, 2].
-    """
+    """Fits on a few cases, and chooses by AUROC on a few more. A tie goes to raw vectors and the stronger penalty."""
     raw, standardised = logistic_paths(vectors, labels)
     weights = np.hstack([raw, standardised])
     quality = auroc_by_column(validation_labels, validation_vectors @ weights)

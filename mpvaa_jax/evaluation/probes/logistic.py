@@ -40,15 +40,6 @@ def _logistic_path(vectors: Vectors, labels: Shaped[np.ndarray, " cases"], scali
 
 
 def logistic_probe(vectors: Vectors, labels: Shaped[np.ndarray, " cases"], judge: Judge) -> Probe:
-    """Fits logistic regression, with the scaling and the penalty that validation cases prefer.
-
-    Args:
-        vectors: The vectors of training cases, [cases, width].
-        labels: Which of them are positive, or each one's class, [cases].
-        judge: Measures a probe on validation cases.
-
-    Returns:
-        A probe that predicts log odds, or the logit of each class that occurs if more than two do.
-    """
+    """Fits logistic regression, with the scaling and the penalty that validation cases prefer."""
     paths = (_logistic_path(vectors, labels, scaling) for scaling in scalings(vectors))
     return best_of(paths, judge)

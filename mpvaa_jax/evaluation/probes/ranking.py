@@ -155,16 +155,7 @@ def _softmax_path(problem: _Problem) -> Iterator[Probe]:
 
 
 def ranking_probe(vectors: Vectors, truth: sparse.csr_array, judge: Judge) -> Probe:
-    """Fits ridge and softmax regression, and keeps the one that validation cases prefer.
-
-    Args:
-        vectors: The vectors of training cases, [cases, width].
-        truth: 1 for each case's true codes, [cases, codes].
-        judge: Measures a probe on validation cases.
-
-    Returns:
-        A probe that predicts a score for every code, [cases, codes].
-    """
+    """Fits ridge and softmax regression, and keeps the one that validation cases prefer."""
     problems = [_Problem.of(vectors, truth, scaling) for scaling in scalings(vectors)]
     ridges = [best_of([_ridge_path(problem)], judge) for problem in problems]
     # Softmax costs twenty times as much, so it takes the scaling that suits ridge.

@@ -22,14 +22,5 @@ def _ridge_path(vectors: Vectors, amounts: Float[np.ndarray, " cases"], scaling:
 
 
 def ridge_probe(vectors: Vectors, amounts: Float[np.ndarray, " cases"], judge: Judge) -> Probe:
-    """Fits ridge regression, with the scaling and the penalty that validation cases prefer.
-
-    Args:
-        vectors: The vectors of training cases, [cases, width].
-        amounts: Their labels, [cases].
-        judge: Measures a probe on validation cases.
-
-    Returns:
-        A probe that predicts amounts.
-    """
+    """Fits ridge regression, with the scaling and the penalty that validation cases prefer."""
     return best_of((_ridge_path(vectors, amounts, scaling) for scaling in scalings(vectors)), judge)

@@ -26,14 +26,7 @@ class Scaling:
     factor: Float[np.ndarray, " width"]
 
     def __call__(self, vectors: Vectors) -> Vectors:
-        """Scales vectors. Sparse ones are not centred, which would fill them in.
-
-        Args:
-            vectors: A method's vectors, [cases, width].
-
-        Returns:
-            The scaled vectors, [cases, width], sparse if those given were.
-        """
+        """Scales vectors. Sparse ones are not centred, which would fill them in."""
         if sparse.issparse(vectors):
             return vectors @ sparse.diags_array(self.factor)
         return (vectors - self.mean) * self.factor
@@ -41,42 +34,19 @@ class Scaling:
     def linear(
         self, weights: Float[np.ndarray, "width ..."], bias: Float[np.ndarray, " codes"] | float, choice: str
     ) -> Probe:
-        """Turns a linear model of scaled vectors into a probe of unscaled ones.
-
-        Args:
-            weights: The model's weights, [width] or [width, codes].
-            bias: Its intercept, a number or [codes].
-            choice: Its settings in words, to which the scaling's name is added.
-
-        Returns:
-            The probe.
-        """
+        """Turns a linear model of scaled vectors into a probe of unscaled ones."""
         return Probe(lambda vectors: self(vectors) @ weights + bias, f"{choice}, {self.name}")
 
 
 def with_short_indices(vectors: sparse.csr_array) -> sparse.csr_array:
-    """Gives sparse vectors 32-bit indices, which are the only ones that scikit-learn's solvers take.
-
-    Args:
-        vectors: A method's vectors, [cases, width].
-
-    Returns:
-        The same vectors.
-    """
+    """Gives sparse vectors 32-bit indices, which are the only ones that scikit-learn's solvers take."""
     indices = vectors.indices.astype(np.int32)
     row_starts = vectors.indptr.astype(np.int32)
     return sparse.csr_array((vectors.data, indices, row_starts), vectors.shape)
 
 
 def scalings(vectors: Vectors) -> list[Scaling]:
-    """Measures the two scalings that every linear probe tries. Both bring the columns' mean variance to 1.
-
-    Args:
-        vectors: The vectors of training cases, [cases, width].
-
-    Returns:
-        "raw", with one common factor for all columns, and "standardised", with a factor for each.
-    """
+    """Measures the two scalings that every linear probe tries. Both bring the columns' mean variance to 1."""
     if sparse.issparse(vectors):
         mean, variance = mean_variance_axis(vectors, axis=0)
     else:

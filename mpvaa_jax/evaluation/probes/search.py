@@ -34,14 +34,8 @@ Judge = Callable[[Probe], float]
 def best_of(paths: Iterable[Iterable[Probe]], judge: Judge, patience: int = 2) -> Probe:
     """Follows each path of probes until it stops improving, and picks the best probe of all.
 
-    Args:
-        paths: Series of probes that fit ever more closely, such as under falling penalties. A path that is a
-            generator fits no more probes than are judged.
-        judge: Measures a probe on validation cases.
-        patience: How many probes in a row may be worse than their path's best before the path is left.
-
-    Returns:
-        The first of the best probes, with its `quality`.
+    `paths` are series of probes that fit ever more closely, such as under falling penalties. A path that is a generator
+    fits no more probes than are judged.
     """
     best: list[Probe] = []
     for path in paths:

@@ -37,14 +37,7 @@ class Columns:
     ) -> "Columns":
         """Picks the keys that the most training patients have.
 
-        Args:
-            stream: The cohort's events.
-            training: Which patients may be learned from, [patients].
-            eligible: Which events count, [events]. The others get no column, whatever their key.
-            most: How many keys to pick at most.
-
-        Returns:
-            The columns.
+        `eligible` says which events count, [events]. The others get no column, whatever their key.
         """
         counted = eligible & training[stream.patient]
         pairs = np.sort(pair_keys(stream.patient[counted], stream.key[counted]))
@@ -56,16 +49,7 @@ class Columns:
         return cls(key, patients[key], np.where(eligible, column_of_key[stream.key], -1))
 
     def ledger(self, stream: Stream, owner: Int[np.ndarray, " events"], owners: int) -> Ledger:
-        """Sorts the events that have a column.
-
-        Args:
-            stream: The cohort's events.
-            owner: Each event's patient or visit, or -1, [events].
-            owners: How many patients or visits there are.
-
-        Returns:
-            The ledger.
-        """
+        """Sorts the events that have a column."""
         return Ledger(owner, self.of_event, stream.value, (owners, len(self)))
 
 
@@ -78,13 +62,7 @@ def _places_by_item(item: Int[np.ndarray, " values"], items: int) -> list[np.nda
 
 
 class NormalScores:
-    """Maps each item's numbers to a standard normal distribution, by their rank among training patients' numbers.
-
-    Args:
-        stream: The cohort's events.
-        training: Which patients may be learned from, [patients].
-        items: The keys that have numbers.
-    """
+    """Maps each item's numbers to a standard normal distribution, by their rank among training patients' numbers."""
 
     def __init__(self, stream: Stream, training: Bool[np.ndarray, " patients"], items: Columns) -> None:
         self._curves = []
@@ -97,15 +75,7 @@ class NormalScores:
     def __call__(
         self, item: Int[np.ndarray, " values"], values: Float[np.ndarray, " values"]
     ) -> Float[np.ndarray, " values"]:
-        """Scores some numbers.
-
-        Args:
-            item: Each number's column among the items, or -1 to leave it as it is, [values].
-            values: The numbers, [values].
-
-        Returns:
-            Their normal scores, [values].
-        """
+        """Scores some numbers."""
         scores = values.copy()
         for places, curve in zip(_places_by_item(item, len(self._curves)), self._curves, strict=True):
             scores[places] = np.interp(values[places], *curve)

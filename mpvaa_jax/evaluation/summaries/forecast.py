@@ -28,14 +28,7 @@ def ridge_weights(
 ) -> Float[np.ndarray, "inputs targets"]:
     """Fits ridge regression, with the penalty that has the least squared error on validation times.
 
-    Args:
-        inputs: The summaries at training times, [times, inputs].
-        targets: What followed them, [times, targets].
-        validation_inputs: The summaries at validation times, [validation, inputs].
-        validation_targets: What followed those, [validation, targets].
-
-    Returns:
-        The weights, [inputs, targets]. The bias is left out, as a probe has its own.
+    Returns the weights, [inputs, targets]. The bias is left out, as a probe has its own.
     """
     mean = inputs.mean(axis=0, dtype=float).astype(np.float32)
     target_mean = targets.mean(axis=0).astype(np.float32)
@@ -88,11 +81,7 @@ def _fit_futures(study: Study, columns: Int[np.ndarray, " inputs"]) -> Iterator[
 def forecast(study: Study) -> Embedder:
     """Fits a ridge to each future of the cohort's clock, at times that are drawn from training patients' records.
 
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        A function from cuts to their forecasts. If no record has a future, there is one column, of zeros.
+    Returns a function from cuts to their forecasts. If no record has a future, there is one column, of zeros.
     """
     summariser = Summariser.of(study)
     columns = summariser.commonest_columns(_MOST_INPUTS)

@@ -22,11 +22,6 @@ _MOST_TIMES_A_PATIENT = 16
 class Future(abc.ABC):
     """One stretch of future: which of the commonest keys occur in it, and at what values.
 
-    Args:
-        study: The cohort and its split.
-        owner: Each event's patient or visit, whichever the stretches belong to, [events].
-        owners: How many of those there are.
-
     Attributes:
         kinds: The kind of each target, such as "diagnosis", "lab" or "lab value", [targets].
     """
@@ -52,13 +47,7 @@ class Future(abc.ABC):
     def sample(self, patients: Bool[np.ndarray, " patients"], most: int, rng: np.random.Generator) -> Cuts:
         """Draws times whose future is in the record. Any other is censored, and is never drawn.
 
-        Args:
-            patients: Whose records to draw from, [patients].
-            most: How many times to draw at most.
-            rng: The source of the draws.
-
-        Returns:
-            The cuts, in the order of their patients. There may be none.
+        Returns the cuts, in the order of their patients. There may be none.
         """
 
     @abc.abstractmethod
@@ -66,15 +55,7 @@ class Future(abc.ABC):
         """Finds the events of each cut's future."""
 
     def targets(self, cuts: Cuts) -> sparse.csr_array:
-        """Says what followed some times.
-
-        Args:
-            cuts: What `sample` gave.
-
-        Returns:
-            1 for each key that occurs, and then the normal score of each item's mean, which is 0 if it has none,
-            [cuts, targets].
-        """
+        """Says what followed some times."""
         stretches = self._stretches(cuts)
         occurs = self._key_ledger.counts(stretches).sign()
         means = self._item_ledger.statistics(stretches)[:, STATISTICS.index("mean") :: len(STATISTICS)]
@@ -83,12 +64,7 @@ class Future(abc.ABC):
 
 
 class Horizon(Future):
-    """The hours that follow a time.
-
-    Args:
-        study: The cohort and its split.
-        hours: How many.
-    """
+    """The hours that follow a time."""
 
     def __init__(self, study: Study, hours: float) -> None:
         stream = study.timeline.stream
@@ -126,11 +102,7 @@ class Horizon(Future):
 
 
 class NextVisit(Future):
-    """The visit that follows a discharge.
-
-    Args:
-        study: The cohort and its split.
-    """
+    """The visit that follows a discharge."""
 
     def __init__(self, study: Study) -> None:
         super().__init__(study, study.timeline.stream.visit, len(study.cohort.visits))
@@ -155,11 +127,7 @@ class NextVisit(Future):
 def futures_of(study: Study) -> list[Future]:
     """Lists the futures of a cohort's clock.
 
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        Each horizon, and then the next visit if patients return. There may be none.
+    Returns each horizon, and then the next visit if patients return. There may be none.
     """
     clock = Summariser.of(study).clock
     futures: list[Future] = [Horizon(study, hours) for hours in clock.horizon_hours]

@@ -28,9 +28,6 @@ class Summariser:
     A summary has the count of each key and the `STATISTICS` of each item, first for the whole history and then for
     its recent window. It ends with how many events both hold, and the time since the last and the first of them.
 
-    Args:
-        study: The cohort and its split.
-
     Attributes:
         stream: The cohort's events.
         clock: Its scale of time.
@@ -61,14 +58,7 @@ class Summariser:
 
     @classmethod
     def of(cls, study: Study) -> "Summariser":
-        """Gives a study's summariser, which is made only once.
-
-        Args:
-            study: The cohort and its split.
-
-        Returns:
-            The summariser.
-        """
+        """Gives a study's summariser, which is made only once."""
         return study.once("summariser", lambda: cls(study))
 
     def _by_column(
@@ -80,24 +70,14 @@ class Summariser:
         return np.concatenate([of_counts, of_statistics, of_counts, of_statistics, np.full(len(_RECENCY), recency)])
 
     def commonest_columns(self, most: int) -> Int[np.ndarray, " columns"]:
-        """Picks the columns whose keys the most training patients have.
-
-        Args:
-            most: How many to pick at most.
-
-        Returns:
-            Their places in a summary, rising, [columns].
-        """
+        """Picks the columns whose keys the most training patients have."""
         return np.sort(np.argsort(-self._patients, kind="stable")[:most])
 
     def raw(self, cuts: Cuts) -> sparse.csr_array:
         """Summarises some histories.
 
-        Args:
-            cuts: Where they end. Each must be of a known patient, and may be empty.
-
-        Returns:
-            The summaries in the records' own units, [cuts, width]. A statistic that is missing is not stored.
+        `cuts` says where they end. Each must be of a known patient, and may be empty. Returns the summaries in the
+        records' own units, [cuts, width]. A statistic that is missing is not stored.
         """
         starts = range(0, max(1, len(cuts)), _CUTS_AT_ONCE)
         chunks = [self._raw_chunk(cuts[first : first + _CUTS_AT_ONCE]) for first in starts]
@@ -134,11 +114,7 @@ class Summariser:
     def for_linear(self, raw: sparse.csr_array) -> Vectors:
         """Puts summaries on scales that suit a linear model.
 
-        Args:
-            raw: What `raw` gave, [cuts, width].
-
-        Returns:
-            The same columns, dense if they are few, with log(1 + count) and normal scores. What is missing is 0.
+        Returns the same columns, dense if they are few, with log(1 + count) and normal scores. What is missing is 0.
         """
         values = self.normal_scores(self._item[raw.indices], raw.data)
         np.log1p(values, out=values, where=self._is_count[raw.indices])
@@ -148,11 +124,7 @@ class Summariser:
     def for_boosting(self, raw: sparse.csr_array) -> Float[np.ndarray, "cuts columns"]:
         """Picks the columns that boosting reads.
 
-        Args:
-            raw: What `raw` gave, [cuts, width].
-
-        Returns:
-            The commonest counts and raw statistics, and the recency, [cuts, columns]. What is missing is NaN.
+        Returns the commonest counts and raw statistics, and the recency, [cuts, columns]. What is missing is NaN.
         """
         columns = self.commonest_columns(MOST_COLUMNS)
         unstored = np.where(self._item[columns] >= 0, np.nan, 0).astype(np.float32)
@@ -163,38 +135,16 @@ class Summariser:
 
 
 def raw_summaries(study: Study, cuts: Cuts) -> sparse.csr_array:
-    """Summarises some histories once for all the floors that ask about them.
-
-    Args:
-        study: The cohort and its split.
-        cuts: Where the histories end.
-
-    Returns:
-        What `Summariser.raw` gives, [cuts, width].
-    """
+    """Summarises some histories once for all the floors that ask about them."""
     key = digest(patients_of(study.cohort, cuts), cuts.visit, cuts.time)
     return study.once(("summaries", key), lambda: Summariser.of(study).raw(cuts))
 
 
 def summaries(study: Study) -> Embedder:
-    """Offers the summaries to a linear probe.
-
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        A function from cuts to what `Summariser.for_linear` gives.
-    """
+    """Offers the summaries to a linear probe."""
     return lambda cuts: Summariser.of(study).for_linear(raw_summaries(study, cuts))
 
 
 def summaries_for_boosting(study: Study) -> Embedder:
-    """Offers the summaries to gradient boosting.
-
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        A function from cuts to what `Summariser.for_boosting` gives.
-    """
+    """Offers the summaries to gradient boosting."""
     return lambda cuts: Summariser.of(study).for_boosting(raw_summaries(study, cuts))

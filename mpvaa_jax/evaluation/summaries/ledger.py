@@ -54,11 +54,7 @@ def _reduce_runs(operation: np.ufunc, values: Float[np.ndarray, " events"], runs
 class Ledger:
     """Events sorted by owner, column and place, so that a stretch's events of one column lie together.
 
-    Args:
-        owner: Each event's patient or visit, or -1 to leave it out, [events].
-        column: Its column, or -1 to leave it out, [events].
-        value: Its number, [events]. Only `statistics` reads it.
-        shape: How many owners and how many columns there are.
+    `value` is its number, [events]. Only `statistics` reads it.
     """
 
     def __init__(
@@ -88,14 +84,7 @@ class Ledger:
         return _Runs(stretch[occurs], self._group_column[group[occurs]], low[occurs], high[occurs])
 
     def counts(self, stretches: Stretches) -> sparse.csr_array:
-        """Counts each column's events.
-
-        Args:
-            stretches: Where to count.
-
-        Returns:
-            The counts, [stretches, columns].
-        """
+        """Counts each column's events."""
         runs = self._runs(stretches)
         shape = (len(stretches.owner), self._columns)
         return sparse.csr_array((runs.high - runs.low, (runs.stretch, runs.column)), shape, np.float32)
@@ -103,12 +92,9 @@ class Ledger:
     def statistics(self, stretches: Stretches) -> sparse.csr_array:
         """Describes each column's numbers.
 
-        Args:
-            stretches: Where to look. It is quickest if their owners rise.
-
-        Returns:
-            The `STATISTICS` of the first column, then of the second and so on, [stretches, columns * statistics].
-            A number is stored even if it is 0, and nothing is stored for a column without events.
+        `stretches` says where to look. It is quickest if their owners rise. Returns the `STATISTICS` of the first
+        column, then of the second and so on, [stretches, columns * statistics]. A number is stored even if it is 0, and
+        nothing is stored for a column without events.
         """
         runs = self._runs(stretches)
         described = [

@@ -67,34 +67,14 @@ class _Diagnoses:
 
 
 def next_diagnoses(study: Study) -> Task:
-    """Asks for all of the next visit's diagnoses.
-
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        The task.
-
-    Raises:
-        Unsupported: There are too few cases.
-    """
+    """Asks for all of the next visit's diagnoses."""
     cases = Cases.with_next_visit(study)
     labels = _Diagnoses(study).label(cases, new_only=False)
     return cases.task("next_diagnoses", "Which diagnoses does the next visit have?", labels)
 
 
 def new_diagnoses(study: Study) -> Task:
-    """Asks for those of the next visit's diagnoses that the patient has not had.
-
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        The task.
-
-    Raises:
-        Unsupported: There are too few cases.
-    """
+    """Asks for those of the next visit's diagnoses that the patient has not had."""
     cases = Cases.with_next_visit(study)
     diagnoses = _Diagnoses(study)
     # Across a change of code system, every diagnosis would look new.

@@ -79,18 +79,7 @@ def _balanced(study: Study, cases: Cases, is_positive: Bool[np.ndarray, " cases"
 
 
 def heart_failure(study: Study) -> Task:
-    """Asks at every visit that another follows.
-
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        The task.
-
-    Raises:
-        Unsupported: No visit has the outcome, or there are too few cases.
-        InputError: `eval.outcome_codes` cannot be read.
-    """
+    """Asks at every visit that another follows."""
     cases = Cases.with_next_visit(study)
     outcome = _find_outcome(study)
     cases.thin()
@@ -98,18 +87,7 @@ def heart_failure(study: Study) -> Task:
 
 
 def heart_failure_incident(study: Study) -> Task:
-    """Asks only while the patient has not had the outcome.
-
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        The task.
-
-    Raises:
-        Unsupported: No visit has the outcome, or there are too few cases.
-        InputError: `eval.outcome_codes` cannot be read.
-    """
+    """Asks only while the patient has not had the outcome."""
     cases = Cases.with_next_visit(study)
     outcome = _find_outcome(study)
     had_it_by_visit = pd.Series(_visits_with(outcome)).groupby(study.cohort.visit_patient).cummax().to_numpy()
@@ -120,18 +98,7 @@ def heart_failure_incident(study: Study) -> Task:
 
 
 def heart_failure_paper(study: Study) -> Task:
-    """Asks as the paper does: once for each patient, about the last visit, with as many negatives as positives.
-
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        The task.
-
-    Raises:
-        Unsupported: No visit has the outcome, or there are too few cases.
-        InputError: `eval.outcome_codes` cannot be read.
-    """
+    """Asks as the paper does: once for each patient, about the last visit, with as many negatives as positives."""
     cases = Cases.with_next_visit(study)
     outcome = _find_outcome(study)
     visit_has_it = _visits_with(outcome)

@@ -16,20 +16,7 @@ from mpvaa_jax.records.tables.table import TableLike
 
 
 def label_task(study: Study, name: str, source: TableLike) -> Task:
-    """Makes a task of a user's labels, and warns if some labelled rows are no cases.
-
-    Args:
-        study: The cohort and its split.
-        name: What metrics.json calls the task.
-        source: A file or a DataFrame, as `read_labels` takes it.
-
-    Returns:
-        The task.
-
-    Raises:
-        InputError: The table cannot be read, or lists a visit under another patient.
-        Unsupported: There are too few cases.
-    """
+    """Makes a task of a user's labels, and warns if some labelled rows are no cases."""
     table = read_labels(source, study.cohort, study.config.eval.label_kind)
     warn_of_instants(check_times(table.moments, study.cohort), len(table.moments), "labels")
     flow = {"rows read": len(table.moments), "with a label": int(table.has_label.sum())}
@@ -45,19 +32,7 @@ def label_task(study: Study, name: str, source: TableLike) -> Task:
 def table_task(study: Study, name: str, question: str, table: LabelTable, flow: dict[str, int]) -> Task:
     """Makes a case of each row that has a label and a known patient, and a code by then if the run needs codes.
 
-    Args:
-        study: The cohort and its split.
-        name: What metrics.json calls the task.
-        question: What is asked, in words for the report.
-        table: The labels.
-        flow: How many rows there were at each step so far.
-
-    Returns:
-        The task. Its `history` floor is the number of visits so far.
-
-    Raises:
-        InputError: The table lists a visit under another patient.
-        Unsupported: There are too few cases.
+    Returns the task. Its `history` floor is the number of visits so far.
     """
     moments = table.moments
     cuts = at_moments(study.cohort, moments) if study.needs_codes else every_cut_at_moments(study.timeline, moments)

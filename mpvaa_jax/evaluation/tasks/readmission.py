@@ -35,14 +35,7 @@ def _is_readmitted(cohort: Cohort, is_inpatient: Bool[np.ndarray, " visits"]) ->
 def readmission(study: Study) -> Task:
     """Asks at the end of every spell of inpatient stays that the patient survived.
 
-    Args:
-        study: The cohort and its split.
-
-    Returns:
-        The task. Its `history` floor is the number of visits so far.
-
-    Raises:
-        Unsupported: The records have no dates, their types of visit are in doubt, or there are too few cases.
+    Returns the task. Its `history` floor is the number of visits so far.
     """
     cohort = study.cohort
     if not cohort.dated:

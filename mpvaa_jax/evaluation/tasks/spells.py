@@ -10,11 +10,7 @@ from mpvaa_jax.records import Cohort
 def inpatient_visits(cohort: Cohort) -> Bool[np.ndarray, " visits"]:
     """Finds the inpatient stays.
 
-    Args:
-        cohort: The records.
-
-    Returns:
-        Which visits are, [visits]. If no visit has a type, all are.
+    Returns which visits are, [visits]. If no visit has a type, all are.
     """
     no_visit_has_type = bool(cohort.visits.type.isna().all())
     return (cohort.visits.type == "inpatient").fillna(no_visit_has_type).to_numpy(bool)
@@ -23,11 +19,7 @@ def inpatient_visits(cohort: Cohort) -> Bool[np.ndarray, " visits"]:
 def stays_by_spell(cohort: Cohort) -> pd.DataFrame:
     """Gives each inpatient stay that began while its patient lived the number of its spell.
 
-    Args:
-        cohort: The records.
-
-    Returns:
-        Those rows of `cohort.visits`, with the further columns `patient`, `open` and `spell`.
+    Returns those rows of `cohort.visits`, with the further columns `patient`, `open` and `spell`.
     """
     stays = cohort.visits.assign(patient=cohort.visit_patient, open=cohort.open)
     stays = stays[inpatient_visits(cohort) & ~cohort.after_death]

@@ -23,16 +23,7 @@ STAY_TASKS = {
 def stay_labels(cohort: Cohort, name: str, config: EvalConfig) -> tuple[LabelTable, dict[str, int]]:
     """Labels each spell in hospital that has ended, and that the patient was still in at `eval.hour`.
 
-    Args:
-        cohort: The records.
-        name: One of `STAY_TASKS`.
-        config: The `eval.*` settings.
-
-    Returns:
-        The labels, and how many spells were left after each rule.
-
-    Raises:
-        Unsupported: The records have no dates, or a stay is known to be long by that hour.
+    Returns the labels, and how many spells were left after each rule.
     """
     if not cohort.dated:
         raise Unsupported("it needs dates, and the visits' `start` only gives their order")
@@ -65,15 +56,7 @@ def stay_labels(cohort: Cohort, name: str, config: EvalConfig) -> tuple[LabelTab
 def stay_task(study: Study, name: str) -> Task:
     """Makes a task of `stay_labels`.
 
-    Args:
-        study: The cohort and its split.
-        name: One of `STAY_TASKS`.
-
-    Returns:
-        The task. Its `history` floor is the number of visits so far.
-
-    Raises:
-        Unsupported: The records have no dates, or there are too few cases.
+    Returns the task. Its `history` floor is the number of visits so far.
     """
     config = study.config.eval
     question = STAY_TASKS[name].format(hour=config.hour, days=config.long_stay_days)

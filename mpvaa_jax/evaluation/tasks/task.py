@@ -45,25 +45,11 @@ class Task:
     flow: dict[str, int]
 
     def rows(self, part: str) -> Rows:
-        """Finds the cases of one part of the split.
-
-        Args:
-            part: "train", "validation" or "test".
-
-        Returns:
-            Their numbers, in rising order, [rows].
-        """
+        """Finds the cases of one part of the split."""
         return np.flatnonzero(self.part == part)
 
     def checked(self) -> "Task":
-        """Checks that every part of the split has enough cases.
-
-        Returns:
-            The task itself.
-
-        Raises:
-            Unsupported: One part has too few.
-        """
+        """Checks that every part of the split has enough cases."""
         for part, fewest in _FEWEST_CASES.items():
             self.labels.check_enough(self.rows(part), part, fewest)
         return self
@@ -71,11 +57,6 @@ class Task:
 
 class Cases:
     """The cuts that may become a task's cases, narrowed one rule at a time.
-
-    Args:
-        study: The cohort and its split.
-        cuts: The cuts to start from.
-        flow: How many there were at each step so far.
 
     Attributes:
         cuts: The cuts that are left.
@@ -91,12 +72,8 @@ class Cases:
     def at_discharges(cls, study: Study) -> "Cases":
         """Starts from the end of every visit.
 
-        Args:
-            study: The cohort and its split.
-
-        Returns:
-            The visits that have ended. If the run needs codes, only those that have a code, and by whose end some
-            code is known.
+        Returns the visits that have ended. If the run needs codes, only those that have a code, and by whose end some
+        code is known.
         """
         if study.needs_codes:
             return cls._at_coded_discharges(study)
@@ -116,17 +93,7 @@ class Cases:
 
     @classmethod
     def with_next_visit(cls, study: Study) -> "Cases":
-        """Starts from the end of every visit that another follows.
-
-        Args:
-            study: The cohort and its split.
-
-        Returns:
-            The visits with a code known by their end, and with a next visit of which nothing was known by then.
-
-        Raises:
-            Unsupported: The records have no code.
-        """
+        """Starts from the end of every visit that another follows."""
         if not len(study.cohort.codes):
             raise Unsupported("it needs codes, and the records have none")
         cases = cls._at_coded_discharges(study)
@@ -140,21 +107,12 @@ class Cases:
         return self._study.first_event_of_visit[visit] < stream.stops(self.patient, self.cuts.time, self.cuts.visit)
 
     def keep(self, rule: str, passes: Bool[np.ndarray, " cases"]) -> None:
-        """Drops the cases that fail a rule, and notes how many are left.
-
-        Args:
-            rule: What the kept cases have in common, in words for the report.
-            passes: Which of the present cases to keep, [cases].
-        """
+        """Drops the cases that fail a rule, and notes how many are left."""
         self.cuts = self.cuts[passes]
         self.flow[rule] = len(self.cuts)
 
     def keep_living(self) -> Bool[np.ndarray, " cases"]:
-        """Drops the cases that come after their patient's death. The flow lists the rule only if there are some.
-
-        Returns:
-            Which of the cases until now were kept, [cases].
-        """
+        """Drops the cases that come after their patient's death. The flow lists the rule only if there are some."""
         is_living = ~is_after_death(self._study.cohort, self.cuts)
         if not is_living.all():
             self.keep("that are not after the patient's death", is_living)
@@ -165,9 +123,6 @@ class Cases:
 
         The floors describe each case's whole history, so their memory grows with the square of a patient's visits.
         The draw depends on the cuts alone, so tasks share their cases, and it is blind to the labels.
-
-        Returns:
-            Which of the cases until now were kept, [cases].
         """
         stream = self._study.timeline.stream
         config = self._study.config
@@ -218,17 +173,5 @@ class Cases:
         return np.where(self.cuts.visit >= 0, self.whole_cuts.visit - first_visit + 1.0, 0.0)
 
     def task(self, name: str, question: str, labels: Labels) -> Task:
-        """Makes a task of the cases that are left.
-
-        Args:
-            name: What metrics.json calls it.
-            question: What is asked, in words for the report.
-            labels: The labels of those cases.
-
-        Returns:
-            The task.
-
-        Raises:
-            Unsupported: A part of the split has too few cases.
-        """
+        """Makes a task of the cases that are left."""
         return Task(name, question, self.cuts, self.part, labels, self.flow).checked()

@@ -35,14 +35,7 @@ class Counts(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch) -> "Counts":
-        """Counts the codes and the visits of a row.
-
-        Args:
-            batch: A row of histories.
-
-        Returns:
-            Its counts.
-        """
+        """Counts the codes and the visits of a row."""
         visits = jraph.segment_sum(jnp.ones(len(batch.recency)), batch.visit_slot, len(batch.index)).clip(1)
         # Padding points one past the last slot, and so reads the zero.
         scale = jnp.append(visits**-0.5, 0)[batch.slot]
@@ -68,15 +61,7 @@ class CountPath(nn.Module):
 
     @nn.compact
     def __call__(self, batch: Batch) -> Float[Array, "slots parts width"]:
-        """Maps each history's counts to vectors, which are kept apart by where they come from.
-
-        Args:
-            batch: A row of histories.
-
-        Returns:
-            What each view's mean features add, and then what the codes and the log of the number of visits add,
-            [slots, views + 1, width].
-        """
+        """Maps each history's counts to vectors, which are kept apart by where they come from."""
         counts = Counts.of(batch)
         code_vectors = self.param("codes", _SMALL_WEIGHTS, (self.codes, self.width))
         feature_vectors = self.param("features", _SMALL_WEIGHTS, (self.features, self.width))
@@ -118,15 +103,7 @@ class Forecast(nn.Module):
 
     @nn.compact
     def __call__(self, learned: Float[AnyArray, "slots learned"], batch: Batch) -> Float[Array, "slots codes"]:
-        """Scores each code for each history's next visit.
-
-        Args:
-            learned: The learned part of each patient vector, [slots, learned].
-            batch: The row of histories that it came from.
-
-        Returns:
-            The logits, [slots, codes].
-        """
+        """Scores each code for each history's next visit."""
         counts = Counts.of(batch)
         shared_gate = _SCALAR_SPEEDUP * self.param("gate", nn.initializers.constant(0.3), (2,))
         code_gate = _SCALAR_SPEEDUP * self.param("code_gate", nn.initializers.zeros, (self.codes,))
@@ -140,26 +117,12 @@ class Forecast(nn.Module):
 
 
 def root_shares(logits: Float[Array, "slots codes"]) -> Float[Array, "slots codes"]:
-    """Takes the square root of a forecast's shares, which evens out how much common and rare codes vary.
-
-    Args:
-        logits: The forecast, [slots, codes].
-
-    Returns:
-        The root of its softmax, [slots, codes].
-    """
+    """Takes the square root of a forecast's shares, which evens out how much common and rare codes vary."""
     return jnp.exp(nn.log_softmax(logits) / 2)
 
 
 def within_unit_length(rows: Float[Array, "rows width"]) -> Float[Array, "rows width"]:
-    """Scales all rows alike, so that the longest has a length of 1.
-
-    Args:
-        rows: The vectors, [rows, width].
-
-    Returns:
-        The scaled vectors, [rows, width], which are zeros if all of them were.
-    """
+    """Scales all rows alike, so that the longest has a length of 1."""
     # The root comes last, because the length of a zero row, such as the unknown code's, has no gradient.
     longest_squared = jnp.square(rows).sum(axis=-1).max()
     return rows / jnp.sqrt(jnp.where(longest_squared > 0, longest_squared, 1))
@@ -182,23 +145,11 @@ class VarianceScaler(nn.Module):
         self.log_deviation = self.param("log_deviation", nn.initializers.zeros, ())
 
     def factor(self) -> Float[Array, ""]:
-        """Gives the number to multiply the vectors by.
-
-        Returns:
-            One over the root of the fitted total variance.
-        """
+        """Gives the number to multiply the vectors by."""
         return jnp.exp(-_SCALAR_SPEEDUP * self.log_deviation)
 
     def loss(self, x: Float[AnyArray, "slots width"], mask: Bool[AnyArray, " slots"]) -> Float[Array, ""]:
-        """Gives the term to add to the training loss, so that the mean and the variance follow the vectors.
-
-        Args:
-            x: The vectors before scaling, which get no gradient from this, [slots, width].
-            mask: Which slots hold a history, [slots].
-
-        Returns:
-            Zero, with the gradient of a Gaussian's negative log likelihood.
-        """
+        """Gives the term to add to the training loss, so that the mean and the variance follow the vectors."""
         scaled = (jax.lax.stop_gradient(x) - self.mean) * self.factor()
         squared_length = jnp.square(scaled).sum(axis=-1)
         negative_log_likelihood = squared_length / 2 + _SCALAR_SPEEDUP * self.log_deviation

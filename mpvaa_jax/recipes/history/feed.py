@@ -29,13 +29,6 @@ _Row = tuple[Layout, np.ndarray]
 class HistoryFeed(Feed):
     """Packs the steps of training. Every host plans the whole step, and packs only its own rows.
 
-    Args:
-        timeline: The encoded cohort.
-        parts: Each patient's part of the split, [patients].
-        profile: The sizes of the training histories.
-        config: The settings of the run.
-        topology: The devices to lay the rows on.
-
     Attributes:
         sampler: Draws the training cuts.
         layout: The usual shape of a row.
@@ -95,15 +88,7 @@ class HistoryFeed(Feed):
         return int(np.count_nonzero(batch.slot < batch.mask.shape[-1])), batch.slot.size
 
     def work(self, cuts: Cuts, hidden: Bool[np.ndarray, " codes"] | None = None) -> Work:
-        """Packs some histories as one step.
-
-        Args:
-            cuts: Where the histories end.
-            hidden: The codes to read as the unknown code, [codes].
-
-        Returns:
-            This host's rounds, with the totals of all hosts.
-        """
+        """Packs some histories as one step."""
         graphs = self._config.graph.scope == "patient"
         histories = build_histories(self._timeline, cuts, graphs=graphs, following=self._following, hidden=hidden)
         rows = self._plan_rows(layout_sizes(histories))

@@ -33,14 +33,7 @@ class PatientGCN(nn.Module):
 
     @nn.compact
     def __call__(self, batch: Batch) -> Float[Array, "groups views width"]:
-        """Computes eq. 3 before its softmax.
-
-        Args:
-            batch: A row of histories, with their graphs.
-
-        Returns:
-            Each group's vector in each view, [groups, views, width].
-        """
+        """Computes eq. 3 before its softmax."""
         views = len(self.views)
         w0 = self.param("w0", nn.initializers.normal(0.1 * self.width**-0.5), (self.codes, views, self.width))
         w1 = self.param("w1", nn.initializers.glorot_uniform(batch_axis=0), (views, self.width, self.width))
@@ -69,13 +62,6 @@ class CohortTable(nn.Module):
 
     @nn.compact
     def __call__(self, batch: Batch) -> Float[Array, "tokens views width"]:
-        """Looks up eq. 3 before its softmax.
-
-        Args:
-            batch: A row of histories.
-
-        Returns:
-            The vector of each token's code in each view, [tokens, views, width].
-        """
+        """Looks up eq. 3 before its softmax."""
         table = self.param("table", nn.initializers.normal(1.0), (self.codes, len(self.views), self.width))
         return table[batch.code]

@@ -26,15 +26,7 @@ _POOR_EDGE_AUROC = 0.6
 
 
 def random_params(network: MPVAA, layout: Layout) -> Params:
-    """Draws a network's parameters from its config's seed.
-
-    Args:
-        network: The network.
-        layout: The shape of the blank batch that it is traced with.
-
-    Returns:
-        The parameters, as NumPy arrays.
-    """
+    """Draws a network's parameters from its config's seed."""
     key = jax.random.key(network.config.seed)
     mix = np.zeros(layout.slots, np.float32)
     return jax.device_get(jax.jit(network.init)(key, blank(layout), mix)["params"])
@@ -98,17 +90,7 @@ def initial_params(
 ) -> Params:
     """Makes random weights, and puts in those that are fitted before training or taken from a donor.
 
-    Args:
-        network: The network, which carries the run's settings.
-        layout: The shape of the blank batch that it is traced with.
-        axes: The axes of its parameters that follow the vocabulary.
-        timeline: The encoded cohort.
-        training: Which patients may be learned from, [patients].
-        donor: The model to start from, if there is one.
-        log: Called as `log(phase_name, **values)` to add a line to metrics.jsonl.
-
-    Returns:
-        The parameters, as NumPy arrays.
+    `log` is called as `log(phase_name, **values)` to add a line to metrics.jsonl.
     """
     config = network.config
     model = config.model

@@ -15,15 +15,7 @@ from mpvaa_jax.recipes.history.tokens import segments
 
 
 def reconstruction_loss(predictions: Predictions, batch: Batch) -> Float[Array, " tokens"]:
-    """Computes the terms of eq. 21, negated.
-
-    Args:
-        predictions: What the network gave for the row.
-        batch: The row.
-
-    Returns:
-        The negative log probability of each token's code, or 0 on padding, [tokens].
-    """
+    """Computes the terms of eq. 21, negated."""
     losses = optax.softmax_cross_entropy_with_integer_labels(predictions.codes, batch.code)
     return jnp.where(segments(batch) >= 0, losses, 0)
 
@@ -31,12 +23,7 @@ def reconstruction_loss(predictions: Predictions, batch: Batch) -> Float[Array, 
 def next_visit_loss(logits: Float[AnyArray, "slots codes"], batch: Batch) -> Float[Array, ""]:
     """Computes the cross-entropy of the next visit's codes. Its distinct codes share a weight of 1 equally.
 
-    Args:
-        logits: The forecast, [slots, codes].
-        batch: The row, with its targets.
-
-    Returns:
-        The sum over the histories. One that has no next visit adds 0.
+    Returns the sum over the histories. One that has no next visit adds 0.
     """
     # Padding points one past the last slot, and so is dropped.
     in_next_visit = jnp.zeros(logits.shape).at[batch.target_slot, batch.target].set(1, mode="drop")
@@ -48,13 +35,6 @@ def graph_loss(z: Float[AnyArray, "groups views width"], batch: Batch) -> Float[
     """Computes the graph autoencoder's loss over all pairs of concepts in a row.
 
     A one-visit graph has no absent edge, so other patients' concepts in the row count as unlinked too.
-
-    Args:
-        z: Eq. 3 before its softmax, [groups, views, width].
-        batch: The row, with its graphs.
-
-    Returns:
-        The row's mean loss, in which edges and absent edges weigh half each.
     """
     edges = batch.adjacency
     concept_pairs = batch.group_size[:, None] * batch.group_size[None]

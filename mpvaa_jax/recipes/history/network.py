@@ -182,14 +182,7 @@ class MPVAA(nn.Module):
         return jnp.where(segment[None, :, None] >= 0, self._encoder_states(batch, nodes, inputs, segment), 0)
 
     def graph_logits(self, batch: Batch) -> Float[Array, "groups views hidden"]:
-        """Computes eq. 3 before its softmax, which is where the graph autoencoder's loss is taken.
-
-        Args:
-            batch: A row of histories with graphs of their own, as under `graph.scope = "patient"`.
-
-        Returns:
-            Each group's vector in each view, [groups, views, hidden].
-        """
+        """Computes eq. 3 before its softmax, which is where the graph autoencoder's loss is taken."""
         return self.graph(batch)
 
     @nn.nowrap
@@ -197,12 +190,6 @@ class MPVAA(nn.Module):
         """Says whether the encoders compute one token for each group, in place of all of its tokens.
 
         That is exact as published, where nothing tells the tokens of a group apart in any layer of an encoder.
-
-        Args:
-            training: Whether dropout is on.
-
-        Returns:
-            Whether `merge` is set and the tokens of a group are equal.
         """
         if not self.merge or self.config.graph.scope != "patient":
             return False

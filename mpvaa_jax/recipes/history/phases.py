@@ -36,13 +36,8 @@ def _model_losses(network: MPVAA, params: Params, batch: Batch, keys: Keys | Non
 def plan_phases(network: MPVAA, epoch_steps: int) -> list[Phase]:
     """Plans the two phases of a run.
 
-    Args:
-        network: The network, which carries the run's settings.
-        epoch_steps: How many steps an epoch has.
-
-    Returns:
-        The graph's phase and the model's. The first has no steps unless each history has a graph of its own
-        and the run starts from random weights.
+    Returns the graph's phase and the model's. The first has no steps unless each history has a graph of its own and the
+    run starts from random weights.
     """
     config = network.config
     pretrains = config.graph.scope == "patient" and not config.train.init_from

@@ -63,13 +63,7 @@ def _attention_block(mean_tokens: float) -> int:
 
 
 class HistoryRecipe(Recipe):
-    """One vector for one whole history: the paper's network, and what `sketch` adds to it.
-
-    Args:
-        config: The settings of the run.
-        vocabulary: The codes and features that the network knows.
-        profile: The sizes of the training histories.
-    """
+    """One vector for one whole history: the paper's network, and what `sketch` adds to it."""
 
     profile_type: ClassVar[type] = Profile
     vocabulary_axes: ClassVar[VocabularyAxes] = VocabularyAxes(_CODE_AXES, _FEATURE_AXES)

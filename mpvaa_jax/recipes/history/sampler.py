@@ -38,11 +38,6 @@ def _usable_cuts(cohort: Cohort, patients: Bool[np.ndarray, " patients"], config
 class Sampler:
     """Draws the cuts of each step, as a pure function of the seed and the step.
 
-    Args:
-        timeline: The encoded cohort.
-        patients: Which patients to draw from, [patients].
-        config: The settings, of which `train.cuts`, `train.min_visits` and `train.batch_size` matter most.
-
     Attributes:
         cuts: Every cut that may be drawn.
         patients: How many patients have one.
@@ -61,14 +56,7 @@ class Sampler:
         self._latest_epoch: tuple[int, Cuts] | None = None
 
     def epoch(self, number: int) -> Cuts:
-        """Draws one epoch.
-
-        Args:
-            number: The epoch's number, from 0.
-
-        Returns:
-            Its `size` cuts, shuffled.
-        """
+        """Draws one epoch."""
         if self._latest_epoch is None or self._latest_epoch[0] != number:
             rng = np.random.default_rng([self._config.seed, number])
             if self._config.train.cuts == "random":
@@ -82,11 +70,7 @@ class Sampler:
     def step(self, number: int) -> Cuts:
         """Draws one step.
 
-        Args:
-            number: The step's number, from the start of the first epoch.
-
-        Returns:
-            Its cuts. The last step of an epoch may have fewer than `train.batch_size`.
+        Returns its cuts. The last step of an epoch may have fewer than `train.batch_size`.
         """
         epoch, place = divmod(number, self.steps)
         batch_size = self._config.train.batch_size
@@ -104,19 +88,7 @@ def _largest_histories(timeline: Timeline, training: Bool[np.ndarray, " patients
 
 
 def measure_profile(config: Config, timeline: Timeline, training: Bool[np.ndarray, " patients"]) -> Profile:
-    """Measures typical sizes on a sample of what training draws, and the largest on whole training histories.
-
-    Args:
-        config: The settings of the run.
-        timeline: The encoded cohort.
-        training: Which patients are for training, [patients].
-
-    Returns:
-        The sizes.
-
-    Raises:
-        InputError: No training patient has enough visits.
-    """
+    """Measures typical sizes on a sample of what training draws, and the largest on whole training histories."""
     sampler = Sampler(timeline, training, config)
     if not sampler.size:
         raise InputError(

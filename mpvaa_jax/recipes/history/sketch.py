@@ -83,16 +83,10 @@ def fit_sketch(
 ) -> dict[str, Float[np.ndarray, "_rows width"]]:
     """Fits the sketch to a sample of the training histories.
 
-    Args:
-        timeline: The encoded cohort.
-        training: Which patients may be learned from, [patients].
-        views: The views whose features count. The others' get weights of zero.
-        width: How many directions to keep. If the counts have fewer, the last columns are zero.
-        seed: The seed of the sample and of the randomised SVD.
-
-    Returns:
-        The weights of a `CountPath` under which the codes' part has a total variance of about 1: `codes`
-        [codes, width], `features` [features, width] and `length` [1, width].
+    `views` is the views whose features count. The others' get weights of zero. `width` says how many directions to
+    keep. If the counts have fewer, the last columns are zero. Returns the weights of a `CountPath` under which the
+    codes' part has a total variance of about 1: `codes` [codes, width], `features` [features, width] and `length` [1,
+    width].
     """
     vocabulary = timeline.vocabulary
     codes = len(vocabulary.codes)

@@ -12,11 +12,7 @@ from mpvaa_jax.model.messages import gather_sum
 def segments(batch: Batch) -> Int[Array, " tokens"]:
     """Numbers the tokens' sequences as the layers expect them.
 
-    Args:
-        batch: A row of histories, whose padding points one past the last slot.
-
-    Returns:
-        Each token's slot, or -1 for padding, [tokens].
+    Returns each token's slot, or -1 for padding, [tokens].
     """
     return jnp.where(batch.slot < len(batch.index), batch.slot, -1)
 
@@ -24,11 +20,7 @@ def segments(batch: Batch) -> Int[Array, " tokens"]:
 def groups_as_tokens(batch: Batch) -> tuple[Int[Array, " groups"], Float[Array, " groups"]]:
     """Describes the groups as sequences, so that an encoder can compute one token for each group.
 
-    Args:
-        batch: A row of histories, with their graphs.
-
-    Returns:
-        Each group's slot, or -1 for padding, and how many tokens it has, each [groups].
+    Returns each group's slot, or -1 for padding, and how many tokens it has, each [groups].
     """
     groups = len(batch.group_size)
     segment = segments(batch)
@@ -41,16 +33,7 @@ def groups_as_tokens(batch: Batch) -> tuple[Int[Array, " groups"], Float[Array, 
 def visit_feature_sums(
     batch: Batch, feature_vectors: Float[Array, "features hidden"], views: tuple[int, ...]
 ) -> Float[Array, "tokens views hidden"]:
-    """Maps the raw features of each token's visit to a vector, in each view.
-
-    Args:
-        batch: A row of histories.
-        feature_vectors: A vector for each feature of all three views, [features, hidden].
-        views: The places in `VIEWS` of the views to keep.
-
-    Returns:
-        The weighted sum of the vectors of the visit's features, [tokens, views, hidden].
-    """
+    """Maps the raw features of each token's visit to a vector, in each view."""
     visits = len(batch.recency)
     sums = gather_sum(feature_vectors[:, None], batch.features, len(VIEWS) * visits)
     by_view = sums.reshape(len(VIEWS), visits, -1)[jnp.array(views)]

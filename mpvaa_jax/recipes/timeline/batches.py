@@ -108,14 +108,8 @@ class QueryRows:
     ) -> Iterator[tuple[RowShape, TimelineBatch]]:
         """Builds the places a window at a time, so that a large cohort's are never all in memory.
 
-        Args:
-            patient: Whose each query is, [cuts].
-            stop: One past the last event that it knows, [cuts].
-            hours: Its time, [cuts].
-            order: The order in which the queries are taken, [cuts]. None takes them patient by patient.
-
-        Yields:
-            Each row's shape, and the row.
+        `order` is the order in which the queries are taken, [cuts]. None takes them patient by patient. Yields each
+        row's shape, and the row.
         """
         order = np.lexsort((stop, patient)) if order is None else order
         stretch = self._stretch_numbers(patient[order], stop[order])

@@ -30,16 +30,7 @@ class Head(nn.Module):
     def __call__(
         self, state: Float[Array, "places hidden"], column_vectors: Float[Array, "columns hidden"], summaries: Summaries
     ) -> Columns:
-        """Scores the columns.
-
-        Args:
-            state: The decoder's state, [places, hidden].
-            column_vectors: A vector for each column, which all heads share, [columns, hidden].
-            summaries: What each place knows.
-
-        Returns:
-            The logits, [places, columns].
-        """
+        """Scores the columns."""
         columns, hidden = column_vectors.shape
         projected = nn.Dense(hidden, use_bias=False, dtype=self.dtype, name="projection")(state)
         logits = (projected @ column_vectors.astype(self.dtype).T).astype(jnp.float32)
@@ -71,14 +62,8 @@ class Decoder(nn.Module):
     ) -> dict[str, Columns]:
         """Decodes some places.
 
-        Args:
-            fused: The sum in eq. 18, [places, hidden].
-            summaries: What each place knows.
-            heads: `PAST` and the names of the futures, or some of them.
-
-        Returns:
-            Each head's logits, [places, columns]. A target's logit is for its occurring at all. The logits of a
-            measure's knots are for where its numbers lie, if it does occur.
+        Returns each head's logits, [places, columns]. A target's logit is for its occurring at all. The logits of a
+        measure's knots are for where its numbers lie, if it does occur.
         """
         hidden = fused.shape[1]
         state = jnp.tanh(fused)
@@ -96,16 +81,7 @@ def _value_losses(logits: Columns, counts: Columns, tokens: Tokens) -> Float[Arr
 
 
 def place_losses(logits: Columns, counts: Columns, tokens: Tokens) -> Float[Array, " places"]:
-    """Computes the negative log likelihood of what happened in some stretches of time.
-
-    Args:
-        logits: A head's logits, [places, columns].
-        counts: The tallies of what happened, [places, columns].
-        tokens: The network's tokens.
-
-    Returns:
-        The cross-entropy of which targets occurred, plus that of where their numbers lay, [places].
-    """
+    """Computes the negative log likelihood of what happened in some stretches of time."""
     target_logits, _ = split_columns(logits, tokens)
     target_counts, _ = split_columns(counts, tokens)
     presence = jax.nn.softplus(target_logits) - jnp.where(target_counts > 0, target_logits, 0)
@@ -113,16 +89,7 @@ def place_losses(logits: Columns, counts: Columns, tokens: Tokens) -> Float[Arra
 
 
 def mean_surprise(logits: Columns, counts: Columns, tokens: Tokens) -> Float[Array, " places"]:
-    """Computes the loss of the targets that occurred alone. That of the absent ones would mostly count a record's size.
-
-    Args:
-        logits: A head's logits, [places, columns].
-        counts: The tallies of what happened, [places, columns].
-        tokens: The network's tokens.
-
-    Returns:
-        The mean, over those targets, of the negative log likelihood of each and of its numbers, [places].
-    """
+    """Computes the loss of the targets that occurred. That of the absent ones would mostly count a record's size."""
     target_logits, _ = split_columns(logits, tokens)
     target_counts, _ = split_columns(counts, tokens)
     occurred = target_counts > 0
@@ -133,12 +100,7 @@ def mean_surprise(logits: Columns, counts: Columns, tokens: Tokens) -> Float[Arr
 def root_probabilities(logits: Columns, tokens: Tokens) -> Columns:
     """Takes the square roots of a forecast's probabilities, which evens out how much common and rare events vary.
 
-    Args:
-        logits: A head's logits, [places, columns].
-        tokens: The network's tokens.
-
-    Returns:
-        For a target, the root of the chance that it occurs. For a knot, the root of that times its share.
+    Returns for a target, the root of the chance that it occurs. For a knot, the root of that times its share.
     """
     target_logits, knot_logits = split_columns(logits, tokens)
     log_presence = jax.nn.log_sigmoid(target_logits)

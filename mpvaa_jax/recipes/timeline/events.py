@@ -29,13 +29,8 @@ _UNDATED_HOURS = 24.0
 def key_tokens(keys: list[str], tokens: Tokens) -> Int[np.ndarray, "keys tokens_of_key"]:
     """Looks up what each kind of event is read as.
 
-    Args:
-        keys: The keys of a stream.
-        tokens: The network's tokens.
-
-    Returns:
-        Each key's own token and those of its ancestors, or `NO_TOKEN`, [keys, 1 + ancestors]. A code that the
-        vocabulary lacks is the unknown code, and keeps the ancestors that are known.
+    Returns each key's own token and those of its ancestors, or `NO_TOKEN`, [keys, 1 + ancestors]. A code that the
+    vocabulary lacks is the unknown code, and keeps the ancestors that are known.
     """
     number = tokens.number
     table = np.full((len(keys), 1 + ANCESTORS), NO_TOKEN, np.int32)
@@ -91,15 +86,7 @@ class EventArrays:
     def moments_in(
         self, first: Int[np.ndarray, " ranges"], stop: Int[np.ndarray, " ranges"]
     ) -> Int[np.ndarray, " ranges"]:
-        """Counts the moments of some ranges of events.
-
-        Args:
-            first: Each range's first event, [ranges].
-            stop: One past its last, [ranges].
-
-        Returns:
-            How many moments each touches, [ranges].
-        """
+        """Counts the moments of some ranges of events."""
         counts = np.zeros(len(first), int)
         is_filled = stop > first
         counts[is_filled] = self.moment[stop[is_filled] - 1] - self.moment[first[is_filled]] + 1
@@ -177,12 +164,7 @@ class Events(EventArrays):
     ) -> Float[np.ndarray, " times"]:
         """Puts times of the cohort on the network's clock.
 
-        Args:
-            patient: Whose each time is, [times].
-            time: The times, as the cohort has them, [times].
-
-        Returns:
-            The hours since the patient's first event, [times]. Without dates, each visit so far counts as a moment.
+        Returns the hours since the patient's first event, [times]. Without dates, each visit so far counts as a moment.
         """
         if self._is_dated:
             origin = np.append(self.timeline.stream.time[self.row[self._first_of_each]], 0.0)
@@ -222,13 +204,6 @@ class Events(EventArrays):
         return visit_end
 
     def stops(self, cuts: Cuts) -> Int[np.ndarray, " cuts"]:
-        """Finds where some histories end.
-
-        Args:
-            cuts: The cuts, of known patients.
-
-        Returns:
-            One past each history's last event, [cuts].
-        """
+        """Finds where some histories end."""
         patient = patients_of(self.timeline.cohort, cuts)
         return np.searchsorted(self.row, self.timeline.stream.stops(patient, cuts.time, cuts.visit))

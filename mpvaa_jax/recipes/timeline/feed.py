@@ -36,13 +36,6 @@ _VALIDATION_STREAM = 2
 def deal(sizes: Int[np.ndarray, " patients"], devices: int) -> Int[np.ndarray, " patients"]:
     """Shares patients out evenly: each, from the largest down, goes to the device that has the least so far.
 
-    Args:
-        sizes: How much each takes, [patients].
-        devices: How many devices there are, on all hosts.
-
-    Returns:
-        Each one's device, [patients].
-
     Examples:
         >>> deal(np.array([2, 7, 3, 1]), devices=2).tolist()
         [1, 0, 1, 1]
@@ -65,13 +58,7 @@ def _slots_for(mean_queries: float) -> float:
 class TimelineFeed(Feed):
     """Makes the steps of training. Every host plans a step from the patients' sizes, and reads and packs only its own.
 
-    Args:
-        table: The cohort's events.
-        parts: Each patient's part of the split, [patients].
-        profile: The sizes of the training patients' records.
-        config: The settings of the run.
-        topology: The devices to lay the rows on.
-        fit_readout: Given all of the parameters, fits those that turn the network's outputs into a vector.
+    `fit_readout` takes all of the parameters, and fits those that turn the network's outputs into a vector.
 
     Attributes:
         shape: The usual shape of a row.
@@ -214,14 +201,8 @@ class TimelineFeed(Feed):
     ) -> Work:
         """Packs some patients as one step.
 
-        Args:
-            patients: Their numbers, [patients]. Each must have an event.
-            rng: Draws the bounds between moments, and the queries.
-            hidden: The codes to read as the unknown code, [tokens].
-            run: Calls the function that packs, perhaps in a worker process.
-
-        Returns:
-            This host's rounds and totals. With several hosts it is only a share, which they complete together.
+        `patients` is their numbers, [patients]. Each must have an event. Returns this host's rounds and totals. With
+        several hosts it is only a share, which they complete together.
         """
         topology = self._topology
         host, device = np.divmod(self._devices_of(patients), topology.devices)

@@ -26,14 +26,7 @@ _MOST_EVENTS = 3_000_000
 
 
 class ReadoutFitter:
-    """Fits the parameters `sketch` and `readout`. It uses no labels, and its sample depends only on the seed.
-
-    Args:
-        network: The network.
-        table: The cohort's events.
-        patients: The training patients, each of whom has an event, [patients].
-        shape: The usual shape of a row for embedding.
-    """
+    """Fits the parameters `sketch` and `readout`. It uses no labels, and its sample depends only on the seed."""
 
     def __init__(
         self, network: TimelineNetwork, table: EventTable, patients: Int[np.ndarray, " patients"], shape: RowShape
@@ -44,11 +37,7 @@ class ReadoutFitter:
         self._shape = shape
 
     def sketch(self) -> Params:
-        """Fits the sketch of the summaries, which does not depend on the network's weights.
-
-        Returns:
-            The parameters `sketch`.
-        """
+        """Fits the sketch of the summaries, which does not depend on the network's weights."""
         tokens = self._network.tokens
 
         @jax.jit
@@ -59,14 +48,7 @@ class ReadoutFitter:
         return {"sketch": fit_sketch(pieces, tokens.targets, self._network.config)}
 
     def readout(self, params: Params) -> Params:
-        """Fits the map of the state and the forecast.
-
-        Args:
-            params: The network's parameters.
-
-        Returns:
-            The parameters `readout`.
-        """
+        """Fits the map of the state and the forecast."""
         on_device = jax.tree.map(jnp.asarray, {name: params[name] for name in params.keys() - {"readout", "sketch"}})
 
         def filled_slots(batch: TimelineBatch) -> Any:

@@ -16,11 +16,7 @@ NEXT_VISIT = "next_visit"
 def future_names(clock: Clock) -> tuple[str, ...]:
     """Names the futures of a clock, as the parameters do.
 
-    Args:
-        clock: The clock.
-
-    Returns:
-        `horizon_0` and so on, from the shortest, and then `next_visit` if the clock has it.
+    Returns `horizon_0` and so on, from the shortest, and then `next_visit` if the clock has it.
     """
     horizons = tuple(f"horizon_{number}" for number in range(len(clock.horizon_hours)))
     return (*horizons, NEXT_VISIT) if clock.next_visit else horizons
@@ -65,15 +61,7 @@ def _next_visit(events: EventArrays, places: Places, later: Int[np.ndarray, " pl
 
 
 def future_ranges(events: EventArrays, places: Places) -> Int[np.ndarray, "places futures 2"]:
-    """Finds what each place is to forecast.
-
-    Args:
-        events: The cohort's events, with the clock.
-        places: The places, of stretches that each have an event.
-
-    Returns:
-        For each of `future_names`, its first moment and one past its last, or `CENSORED`, [places, futures, 2].
-    """
+    """Finds what each place is to forecast."""
     later = _first_later_moment(places)
     ranges = [_horizon(places, later, hours) for hours in events.clock.horizon_hours]
     if events.clock.next_visit:

@@ -11,14 +11,7 @@ _NAMED_KEYS = 3
 
 
 def warn_about_gaps(counts: Mapping[str, int], tokens: Tokens, clock: Clock, *, dated: bool) -> None:
-    """Warns of unknown codes and events, of views that are empty here, and of dates that differ from training's.
-
-    Args:
-        counts: How many of the cohort's events have each key.
-        tokens: The network's tokens.
-        clock: The network's clock.
-        dated: Whether the cohort has dates.
-    """
+    """Warns of unknown codes and events, of views that are empty here, and of dates that differ from training's."""
     wanted = {key: count for key, count in sorted(counts.items()) if view_of(key) in tokens.wanted_views}
     unknown = {key: count for key, count in wanted.items() if key not in tokens.number}
 

@@ -107,16 +107,9 @@ def fit_graph(
 ) -> tuple[Float[np.ndarray, "codes width"], float | None]:
     """Trains the graph autoencoder.
 
-    Args:
-        table: The cohort's events.
-        patients: The training patients, [patients]. If they have over 5 million events, a sample of them is used.
-        width: How many features a code's vector has.
-        steps: How many steps of Adam to take.
-        seed: The seed of the held-out links, the initial weights and the random pairs.
-
-    Returns:
-        Each code's vector, with entries of about unit size, [codes, width], and the AUROC of telling held-out links
-        from random pairs. A code with no link gets zeros, and without any held-out link the AUROC is None.
+    `patients` is the training patients, [patients]. If they have over 5 million events, a sample of them is used.
+    Returns each code's vector, with entries of about unit size, [codes, width], and the AUROC of telling held-out links
+    from random pairs. A code with no link gets zeros, and without any held-out link the AUROC is None.
     """
     from sklearn.metrics import roc_auc_score
 

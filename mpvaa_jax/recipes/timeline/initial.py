@@ -33,14 +33,7 @@ def _init(network: TimelineNetwork, transform: Callable[..., Any]) -> Params:
 
 
 def network_shapes(network: TimelineNetwork) -> Params:
-    """Works out the shapes of the network's own parameters.
-
-    Args:
-        network: The network.
-
-    Returns:
-        What `initial_params` gives, with a `jax.ShapeDtypeStruct` for each array.
-    """
+    """Works out the shapes of the network's own parameters."""
     return _init(network, jax.eval_shape)
 
 
@@ -82,16 +75,8 @@ def initial_params(
 ) -> Params:
     """Makes random weights, and puts in the graph's vectors or a donor's weights.
 
-    Args:
-        network: The network, which carries the run's settings.
-        axes: The axes of its parameters that follow the vocabulary.
-        table: The cohort's events.
-        patients: The training patients, [patients].
-        donor: The model to start from, if there is one.
-        log: Called as `log(phase_name, **values)` to add a line to metrics.jsonl.
-
-    Returns:
-        The network's own parameters, as NumPy arrays. The readout is not among them.
+    `log` is called as `log(phase_name, **values)` to add a line to metrics.jsonl. Returns the network's own parameters,
+    as NumPy arrays. The readout is not among them.
     """
     config = network.config
     params = _with_base_rates(_random_params(network), network, len(patients))

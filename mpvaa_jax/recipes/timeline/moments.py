@@ -33,15 +33,7 @@ class Stretches(NamedTuple):
 
     @classmethod
     def plain(cls, patient: Int[np.ndarray, " stretches"], stop: Int[np.ndarray, " stretches"]) -> "Stretches":
-        """Makes stretches whose moments start at the first event, and are all kept apart.
-
-        Args:
-            patient: Whose each is, [stretches].
-            stop: One past its last event, [stretches].
-
-        Returns:
-            The stretches.
-        """
+        """Makes stretches whose moments start at the first event, and are all kept apart."""
         return cls(patient, stop, np.zeros(len(patient)), np.zeros(len(patient)))
 
 
@@ -153,15 +145,8 @@ def build_places(
 ) -> Places:
     """Makes the moments and the queries of some stretches.
 
-    Args:
-        events: The cohort's events.
-        stretches: The stretches.
-        queries: The times that are asked about. None may know more events than its stretch has.
-        keep: Given each event's stretch and its place in `events`, says which to keep. By default all are kept.
-        hidden: The codes to read as the unknown code, [tokens].
-
-    Returns:
-        The places.
+    `queries` are the times that are asked about. None may know more events than its stretch has. `keep` takes each
+    event's stretch and its place in `events`, and says which to keep. By default all are kept.
     """
     stretch_count = len(stretches.patient)
     event_stretch, event = spans(events.first[stretches.patient], stretches.stop)

@@ -21,16 +21,7 @@ def _code_name(key: str, timeline: Timeline) -> str:
 
 
 def name_events(key: str, values: Float[np.ndarray, " events"], timeline: Timeline) -> str:
-    """Describes some events of one key.
-
-    Args:
-        key: Their key.
-        values: Each one's number, or NaN, [events].
-        timeline: The encoded cohort, which has the names.
-
-    Returns:
-        A code's name, or for other events words such as "age: 71" and "sodium: 3 values from 131 to 140".
-    """
+    """Describes some events of one key."""
     if is_code(key):
         return _code_name(key, timeline)
     name = event_name(key, timeline.cohort.names)
@@ -43,13 +34,7 @@ def name_events(key: str, values: Float[np.ndarray, " events"], timeline: Timeli
 def describe_network(events: EventVocabulary, codes: int, clock: Clock) -> dict[str, str]:
     """Describes a trained timeline network, for its card.
 
-    Args:
-        events: What it knows besides the codes.
-        codes: How many codes it knows.
-        clock: Its clock.
-
-    Returns:
-        What `Recipe.describe` does.
+    Returns what `Recipe.describe` does.
     """
     moment = f"{clock.resolution_hours:g} hours" if clock.resolution_hours else "one visit"
     futures = [f"the next {hours:,g} hours" for hours in clock.horizon_hours]

@@ -65,13 +65,7 @@ class ViewEncoder(nn.Module):
     ) -> tuple[Float[Array, "places hidden"], Float[Array, "places pooled"], Float[Array, "places hidden"]]:
         """Encodes a row.
 
-        Args:
-            inputs: The view's input at each place, [places, hidden].
-            batch: The row.
-            mix: Each place's λ, [places].
-
-        Returns:
-            The states, the pooled states, and the view's term of eq. 18.
+        Returns the states, the pooled states, and the view's term of eq. 18.
         """
         model = self.config.model
         dtype = jnp.dtype(self.config.runtime.dtype)
@@ -139,26 +133,13 @@ class TimelineNetwork(nn.Module):
     def __call__(self, batch: TimelineBatch, mix: Float[AnyArray, " places"]) -> tuple[Trunk, dict[str, Columns]]:
         """Encodes a row, and decodes every place of it.
 
-        Args:
-            batch: The row.
-            mix: Each place's λ, [places].
-
-        Returns:
-            What the encoders made, and each head's logits, [places, columns].
+        Returns what the encoders made, and each head's logits, [places, columns].
         """
         trunk = self.encode(batch, mix)
         return trunk, self.decode(trunk.fused.sum(axis=0), trunk.summaries)
 
     def encode(self, batch: TimelineBatch, mix: Float[AnyArray, " places"]) -> Trunk:
-        """Runs each view's encoder.
-
-        Args:
-            batch: The row.
-            mix: Each place's λ, which its views share, [places].
-
-        Returns:
-            The states, and what they were made from.
-        """
+        """Runs each view's encoder."""
         tallies = Tallies.of(batch, self.tokens)
         summaries = summarise(batch, tallies, self.tokens)
         inputs = self._event_inputs(batch) + self._summary_inputs(summaries)
@@ -168,12 +149,7 @@ class TimelineNetwork(nn.Module):
     def decode(self, fused: Float[Array, "places hidden"], summaries: Summaries) -> dict[str, Columns]:
         """Reconstructs and forecasts.
 
-        Args:
-            fused: The sum in eq. 18 at some places, [places, hidden].
-            summaries: What those places know.
-
-        Returns:
-            Each head's logits, [places, columns].
+        Returns each head's logits, [places, columns].
         """
         return self.decoder(self.drop(fused, deterministic=not self.has_rng("dropout")), summaries, self.heads)
 

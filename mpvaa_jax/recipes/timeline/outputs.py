@@ -42,14 +42,7 @@ def slot_outputs(
 ) -> SlotOutputs:
     """Encodes a row, and decodes its slots alone.
 
-    Args:
-        network: The network.
-        params: Its parameters.
-        batch: The row.
-        mix: Each slot's λ, [slots]. No slot depends on the λ of a moment.
-
-    Returns:
-        The outputs.
+    `mix` is each slot's λ, [slots]. No slot depends on the λ of a moment.
     """
     moments = len(batch.moment_patient)
     variables = {"params": params}
@@ -64,14 +57,7 @@ def slot_outputs(
 def row_losses(network: TimelineNetwork, params: Params, batch: TimelineBatch, keys: Keys | None) -> Losses:
     """Sums the losses over a training row's places.
 
-    Args:
-        network: The network.
-        params: Its parameters.
-        batch: The row, with its futures.
-        keys: The keys of λ and of dropout. Without them λ is 0.5, and nothing is dropped.
-
-    Returns:
-        `reconstruction`, of all that each place knows, and `forecast`, of each future that is not censored.
+    `keys` is the keys of λ and of dropout. Without them λ is 0.5, and nothing is dropped.
     """
     batch = jax.tree.map(jnp.asarray, batch)
     if keys is None:

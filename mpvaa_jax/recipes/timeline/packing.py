@@ -36,14 +36,8 @@ class Draws(NamedTuple):
     def of(cls, moments: Int[np.ndarray, " patients"], limit: int, rng: np.random.Generator, *, dated: bool) -> "Draws":
         """Draws for some patients.
 
-        Args:
-            moments: How many moments each has, [patients].
-            limit: `views.max_tokens`. A longer record gives a random stretch of that many moments.
-            rng: The step's generator.
-            dated: Whether time passes between moments. Otherwise there are no queries.
-
-        Returns:
-            The draws.
+        `limit` is `views.max_tokens`. A longer record gives a random stretch of that many moments. `dated` says whether
+        time passes between moments. Otherwise there are no queries.
         """
         skipped = rng.integers((moments - limit).clip(0) + 1)
         phase = rng.random(len(moments))
@@ -51,14 +45,7 @@ class Draws(NamedTuple):
         return cls(skipped, phase, queries, rng.random(queries.sum()))
 
     def take(self, patients: Int[np.ndarray, " taken"]) -> "Draws":
-        """Selects patients.
-
-        Args:
-            patients: Their places, [taken].
-
-        Returns:
-            Their draws.
-        """
+        """Selects patients."""
         first = offsets(self.queries)
         _, tries = spans(first[patients], first[patients + 1])
         return Draws(self.skipped[patients], self.phase[patients], self.queries[patients], self.query_share[tries])
@@ -134,14 +121,7 @@ def _packer(share: Share) -> tuple[Packer, dict[str, int], int]:
 
 
 def sizes_of(share: Share) -> Int[np.ndarray, "patients 3"]:
-    """Measures a share without packing it.
-
-    Args:
-        share: The patients.
-
-    Returns:
-        How many moments, queries and entries each takes, [patients, 3].
-    """
+    """Measures a share without packing it."""
     packer, _, _ = _packer(share)
     return packer.sizes
 
@@ -149,14 +129,7 @@ def sizes_of(share: Share) -> Int[np.ndarray, "patients 3"]:
 def pack_share(share: Share, shape: RowShape, devices: int, rows_per_device: int) -> Packed:
     """Lays each device's patients in rows. A device's rows do not depend on those of any other.
 
-    Args:
-        share: The host's patients.
-        shape: The usual shape of a row. It is doubled for a device until each of its patients fits.
-        devices: How many devices the host has.
-        rows_per_device: How many rows a device takes in a round.
-
-    Returns:
-        The rounds, in which blank rows fill up what is left.
+    `shape` is the usual shape of a row. It is doubled for a device until each of its patients fits.
     """
     packer, totals, events = _packer(share)
     plans: dict[int, dict[int, list[np.ndarray]]] = {}

@@ -36,9 +36,6 @@ class Profile:
         mean_entries: How many entries a moment has, on average.
         most_moments: The most moments of any patient, up to `views.max_tokens`.
         most_entries: The most entries of any patient, in that many moments.
-
-    Raises:
-        ValueError: A size or a length of time is impossible, as that of a damaged file may be.
     """
 
     clock: Clock
@@ -55,42 +52,21 @@ class Profile:
             raise ValueError("sizes and hours must be from 0 to 2**31, and a patient has at least one moment")
 
     def shape(self, moments: float, slots: float, filled_places: float, entries: float = 0) -> RowShape:
-        """Makes a shape that holds any training patient.
-
-        Args:
-            moments: The fewest moments that it should hold.
-            slots: The fewest slots.
-            filled_places: How many of its places will hold events.
-            entries: The fewest entries, whatever those places usually have.
-
-        Returns:
-            The shape.
-        """
+        """Makes a shape that holds any training patient."""
         entries = max(entries, _ENTRY_ROOM * filled_places * self.mean_entries, _ENTRY_ROOM * self.most_entries)
         return RowShape(
             round_up(max(moments, self.most_moments), SHAPE_STEP), round_up(slots, 8), round_up(entries, _ENTRY_STEP)
         )
 
     def embedding_shape(self) -> RowShape:
-        """Makes the usual shape of a row for embedding.
-
-        Returns:
-            A shape with about a slot for each visit.
-        """
+        """Makes the usual shape of a row for embedding."""
         moments = max(_FEWEST_MOMENTS, self.most_moments)
         slots = moments * float(np.clip(self.mean_visits / self.mean_moments, *_SLOT_SHARES))
         return self.shape(moments, slots, moments + slots)
 
 
 def event_windows(event_counts: Int[np.ndarray, " stretches"]) -> list[Int[np.ndarray, " _window"]]:
-    """Divides stretches into runs that are small enough to build at once.
-
-    Args:
-        event_counts: How many events each has, [stretches].
-
-    Returns:
-        The numbers of each run's stretches.
-    """
+    """Divides stretches into runs that are small enough to build at once."""
     window = np.cumsum(event_counts + 1) // _EVENTS_AT_ONCE
     return np.split(np.arange(len(window)), np.flatnonzero(np.diff(window)) + 1)
 
@@ -112,19 +88,7 @@ def _clock(config: Config, timeline: Timeline, training: Bool[np.ndarray, " pati
 
 
 def measure_profile(config: Config, timeline: Timeline, training: Bool[np.ndarray, " patients"]) -> Profile:
-    """Measures the training patients' records.
-
-    Args:
-        config: The settings of the run.
-        timeline: The encoded cohort.
-        training: Which patients are for training, [patients].
-
-    Returns:
-        The profile.
-
-    Raises:
-        InputError: No training patient has `train.min_visits` visits, or a setting needs dates that the cohort lacks.
-    """
+    """Measures the training patients' records."""
     clock = _clock(config, timeline, training)
     table = event_table(timeline, Tokens(timeline.vocabulary, config.model.views), clock)
     patients = table.trainable(training, config.train.min_visits)

@@ -39,30 +39,14 @@ _LEAST_VARIANCE = 1e-6
 
 
 def learned_width(config: Config) -> int:
-    """Counts the directions that the state and the forecast get.
-
-    Args:
-        config: The settings of the run.
-
-    Returns:
-        All of the vector's width if there is no sketch, and else a share of it.
-    """
+    """Counts the directions that the state and the forecast get."""
     if not config.timeline.summaries_scale:
         return config.model.width
     return max(1, int(_LEARNED_SHARE * config.model.width))
 
 
 def readout_shapes(tokens: Tokens, futures: tuple[str, ...], config: Config) -> Params:
-    """Works out the shapes of what `fit_learned` and `fit_sketch` give.
-
-    Args:
-        tokens: The network's tokens.
-        futures: The names of its futures.
-        config: The settings of the run.
-
-    Returns:
-        The parameters `readout` and `sketch`, with a `jax.ShapeDtypeStruct` for each array.
-    """
+    """Works out the shapes of what `fit_learned` and `fit_sketch` give."""
 
     def array(*shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, np.float32)
@@ -129,18 +113,7 @@ def fit_learned(
     tokens: Tokens,
     config: Config,
 ) -> Params:
-    """Fits the map of the state and the forecast.
-
-    Args:
-        state: The sum in eq. 18, at some times of training patients, [samples, hidden].
-        forecasts: The roots of each future's probabilities at those times, each [samples, columns].
-        tokens: The network's tokens.
-        config: The settings, which give the spread of each part.
-
-    Returns:
-        The parameters `readout`: the weights `state` and `forecast`, the offsets that centre each, and the means of
-        the forecast's columns.
-    """
+    """Fits the map of the state and the forecast."""
     blocks = [state, *forecasts.values()]
     factors = [_to_spread(state, np.ones(state.shape[1]), config.timeline.state_scale)]
     factors += _forecast_factors(forecasts, tokens, config.timeline.forecast_scale)
@@ -157,17 +130,7 @@ def fit_learned(
 
 
 def fit_sketch(summaries: Iterable[Float[np.ndarray, "_samples both"]], targets: int, config: Config) -> Params:
-    """Fits the map of the summaries, and draws the rotation.
-
-    Args:
-        summaries: `ever` and then `latest` at some times of training patients, in pieces of [samples, 2 * columns].
-        targets: How many of the columns are targets, and not knots.
-        config: The settings, which give the sketch's spread.
-
-    Returns:
-        The parameters `sketch`: the weights `ever` and `latest`, their means, the `offset` that centres them, and
-        `rotation`.
-    """
+    """Fits the map of the summaries, and draws the rotation."""
     rows = sparse.vstack([sparse.csr_array(piece) for piece in summaries], format="csr")
     columns = rows.shape[1] // 2
     scales = np.ones(2 * columns, np.float32)
@@ -195,11 +158,7 @@ def fit_sketch(summaries: Iterable[Float[np.ndarray, "_samples both"]], targets:
 def recentre(params: Params) -> Params:
     """Works the offsets out again after some columns were taken away, so that the mean vector stays where it was.
 
-    Args:
-        params: All of the network's parameters. Those of format 2 have no means, and stay as they are.
-
-    Returns:
-        The same, with new offsets.
+    `params` is all of the network's parameters. Those of format 2 have no means, and stay as they are.
     """
     readout = dict(params["readout"])
     sketch = dict(params["sketch"])
@@ -219,14 +178,7 @@ def vector_parts(
 ) -> tuple[Float[Array, "slots width"], Float[Array, "views+2 slots width"]]:
     """Computes the patient vectors.
 
-    Args:
-        params: All of the network's parameters.
-        fused: Each view's term of the sum in eq. 18, [views, slots, hidden].
-        forecasts: The roots of each future's probabilities, each [slots, columns].
-        summaries: What each slot knows.
-
-    Returns:
-        The vectors, [slots, width], and terms that add up to them: each view's, the summaries' and the forecast's.
+    Returns the vectors, [slots, width], and terms that add up to them: each view's, the summaries' and the forecast's.
     """
     readout = params["readout"]
     sketch = params["sketch"]

@@ -78,13 +78,7 @@ class Encoded(NamedTuple):
 
 
 class TimelineRecipe(Recipe):
-    """A vector at every moment, from one causal pass over each patient's events.
-
-    Args:
-        config: The settings of the run.
-        vocabulary: The codes and events that the network knows.
-        profile: The clock, and the sizes of the training patients' records.
-    """
+    """A vector at every moment, from one causal pass over each patient's events."""
 
     profile_type: ClassVar[type] = Profile
     vocabulary_axes: ClassVar[VocabularyAxes] = VocabularyAxes(

@@ -27,25 +27,11 @@ class RowShape(NamedTuple):
     entries: int
 
     def doubled(self, times: int) -> "RowShape":
-        """Makes a larger shape. Shapes grow only by doubling, so that few are compiled.
-
-        Args:
-            times: How many times to double it.
-
-        Returns:
-            The larger shape.
-        """
+        """Makes a larger shape. Shapes grow only by doubling, so that few are compiled."""
         return RowShape(*(limit << times for limit in self))
 
     def doublings_for(self, sizes: Int[np.ndarray, "stretches 3"]) -> Int[np.ndarray, " stretches"]:
-        """Finds how often the shape must be doubled to hold each stretch.
-
-        Args:
-            sizes: The moments, queries and entries of each, [stretches, 3].
-
-        Returns:
-            The number of doublings, [stretches].
-        """
+        """Finds how often the shape must be doubled to hold each stretch."""
         overshoot = (sizes / np.array(self)).max(axis=1, initial=1)
         return np.ceil(np.log2(overshoot)).astype(int)
 
@@ -93,36 +79,21 @@ class TimelineBatch(NamedTuple):
     def arrays(self) -> dict[str, Any]:
         """Flattens the batch, for an exported function or `numpy.savez`.
 
-        Returns:
-            Each field under its name.
+        Returns each field under its name.
         """
         return self._asdict()
 
     @classmethod
     def from_arrays(cls, flat: Mapping[str, Any]) -> "TimelineBatch":
-        """Undoes `arrays`.
-
-        Args:
-            flat: The arrays by name, as `arrays` or `numpy.load` gives them.
-
-        Returns:
-            The batch.
-
-        Raises:
-            KeyError: An array is missing.
-        """
+        """Undoes `arrays`."""
         return cls(*(flat[name] for name in cls._fields))
 
 
 def blank_row(shape: RowShape, futures: int = 0) -> TimelineBatch:
     """Makes a row that is all padding.
 
-    Args:
-        shape: Its shape.
-        futures: How many futures each place has. Only training has any.
-
-    Returns:
-        The row. Each of its moments stands alone.
+    `futures` says how many futures each place has. Only training has any. Returns the row. Each of its moments stands
+    alone.
     """
     places = shape.moments + shape.slots
     alone = np.append(np.arange(shape.moments), np.zeros(shape.slots)).astype(np.int32)
@@ -147,11 +118,7 @@ def blank_row(shape: RowShape, futures: int = 0) -> TimelineBatch:
 class Packer:
     """Lays the places of some stretches in rows.
 
-    Args:
-        places: The places.
-        patient_hash: A hash of the id of each stretch's patient, [stretches].
-        index: What `batch.index` says of each query, [queries].
-        futures: For training, what `future_ranges` gave. Without it, moments that no query follows are left out.
+    In training, `futures` is what `future_ranges` gave. Without it, moments that no query follows are left out.
 
     Attributes:
         sizes: How many moments, queries and entries each stretch has, [stretches, 3].
@@ -182,12 +149,8 @@ class Packer:
     ) -> Iterator[tuple[RowShape, Int[np.ndarray, " _chosen"]]]:
         """Shares stretches out among rows.
 
-        Args:
-            stretches: The numbers of the stretches, [stretches].
-            usual: The usual shape of a row. A stretch that does not fit it goes in a larger one.
-
-        Yields:
-            Each row's shape and stretches, the smallest shapes first.
+        `usual` is the usual shape of a row. A stretch that does not fit it goes in a larger one. Yields each row's
+        shape and stretches, the smallest shapes first.
         """
         doublings = usual.doublings_for(self.sizes[stretches])
         for times in np.unique(doublings).tolist():
@@ -198,15 +161,7 @@ class Packer:
                 yield shape, alike[members]
 
     def pack(self, chosen: Int[np.ndarray, " chosen"], shape: RowShape) -> TimelineBatch:
-        """Makes one row.
-
-        Args:
-            chosen: The numbers of its stretches, which must fit, [chosen].
-            shape: Its shape.
-
-        Returns:
-            The row.
-        """
+        """Makes one row."""
         places = self._places
         first_moment = places.first_moment[chosen]
         moment_owner, moment = spans(first_moment, self._moment_stop[chosen])

@@ -21,11 +21,6 @@ _BYTES_IN_MEMORY = 1 << 27
 class EventTable:
     """A cohort's events, patient by patient. It is built a shard at a time. Get one from `event_table`.
 
-    Args:
-        timeline: The encoded cohort.
-        tokens: The network's tokens.
-        clock: The network's clock.
-
     Attributes:
         tokens: The network's tokens.
         clock: The network's clock.
@@ -70,36 +65,16 @@ class EventTable:
     def trainable(self, wanted: Bool[np.ndarray, " patients"], min_visits: int) -> Int[np.ndarray, " _kept"]:
         """Picks the patients who have an event, and enough visits.
 
-        Args:
-            wanted: The patients to choose from, [patients].
-            min_visits: `train.min_visits`. At 1, a patient needs no visit.
-
-        Returns:
-            Their numbers, rising.
+        `min_visits` is `train.min_visits`. At 1, a patient needs no visit.
         """
         return np.flatnonzero(wanted & (self.events > 0) & (self.visits.clip(1) >= min_visits))
 
     def first_few(self, patients: Int[np.ndarray, " patients"], events: int) -> Int[np.ndarray, " _kept"]:
-        """Cuts a list of patients short.
-
-        Args:
-            patients: Their numbers, [patients].
-            events: About how many events to keep.
-
-        Returns:
-            The patients up to the one with whom that many are reached.
-        """
+        """Cuts a list of patients short."""
         return patients[: np.searchsorted(np.cumsum(self.events[patients]), events) + 1]
 
     def excerpt(self, patients: Int[np.ndarray, " patients"]) -> Excerpt:
-        """Reads some patients' events. Several threads may call it at once.
-
-        Args:
-            patients: Their numbers, [patients].
-
-        Returns:
-            The events, in which the patients are numbered from 0 in the order given.
-        """
+        """Reads some patients' events. Several threads may call it at once."""
         sizes = self.events[patients] * _EVENT.itemsize
         pieces = []
         with self._lock:
@@ -112,16 +87,7 @@ class EventTable:
 
 
 def event_table(timeline: Timeline, tokens: Tokens, clock: Clock) -> EventTable:
-    """Builds a cohort's table, or gives the one that was built for this timeline before.
-
-    Args:
-        timeline: The encoded cohort.
-        tokens: The network's tokens.
-        clock: The network's clock.
-
-    Returns:
-        The table.
-    """
+    """Builds a cohort's table, or gives the one that was built for this timeline before."""
     key = ("event table", tokens.wanted_views, clock)
     if key not in timeline.kept:
         timeline.kept[key] = EventTable(timeline, tokens, clock)

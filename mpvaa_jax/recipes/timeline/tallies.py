@@ -20,11 +20,7 @@ Columns = Float[Array, "places columns"]
 def between_knots(position: Float[AnyArray, " entries"]) -> tuple[Int[Array, " entries"], Float[Array, " entries"]]:
     """Spreads numbers over their two nearest knots.
 
-    Args:
-        position: Where they lie along the knots, [entries].
-
-    Returns:
-        The lower knot, and the share that goes to the one above it, each [entries].
+    Returns the lower knot, and the share that goes to the one above it, each [entries].
     """
     lower = jnp.floor(position).clip(0, KNOTS - 2)
     return lower.astype(jnp.int32), jnp.subtract(position, lower)
@@ -35,39 +31,19 @@ def split_columns(
 ) -> tuple[Float[Array, "places targets"], Float[Array, "places knots measures"]]:
     """Parts the targets' columns from the knots'.
 
-    Args:
-        columns: An entry for each column, [places, columns].
-        tokens: The network's tokens.
-
-    Returns:
-        The targets' entries, [places, targets], and the knots', [places, knots, measures].
+    Returns the targets' entries, [places, targets], and the knots', [places, knots, measures].
     """
     knots = columns[:, tokens.targets :].reshape(len(columns), KNOTS, len(tokens.measure_targets))
     return columns[:, : tokens.targets], knots
 
 
 def join_columns(targets: Float[Array, "places targets"], knots: Float[Array, "places knots measures"]) -> Columns:
-    """Undoes `split_columns`.
-
-    Args:
-        targets: The targets' entries, [places, targets].
-        knots: The knots', [places, knots, measures].
-
-    Returns:
-        An entry for each column, [places, columns].
-    """
+    """Undoes `split_columns`."""
     return jnp.concatenate([targets, knots.reshape(len(knots), -1)], axis=1)
 
 
 def knot_shares(weights: Float[Array, "places knots measures"]) -> Float[Array, "places knots measures"]:
-    """Turns the weights of each measure's knots into shares.
-
-    Args:
-        weights: Counts of the knots, [places, knots, measures].
-
-    Returns:
-        Shares that add up to 1 for each measure, or zeros where it has no number.
-    """
+    """Turns the weights of each measure's knots into shares."""
     return weights / weights.sum(axis=1, keepdims=True).clip(1)
 
 
@@ -96,15 +72,7 @@ class Tallies(NamedTuple):
 
     @classmethod
     def of(cls, batch: TimelineBatch, tokens: Tokens) -> "Tallies":
-        """Counts a row.
-
-        Args:
-            batch: The row.
-            tokens: The network's tokens.
-
-        Returns:
-            Its tallies.
-        """
+        """Counts a row."""
         measures = len(tokens.measure_targets)
         target = jnp.asarray(tokens.target)[batch.token]
         measure = jnp.asarray(tokens.target_measure)[batch.token]
@@ -123,26 +91,11 @@ class Tallies(NamedTuple):
         return cls(own, jnp.pad(running, ((1, 0), (0, 0))))
 
     def between(self, first: Int[AnyArray, " places"], stop: Int[AnyArray, " places"]) -> Columns:
-        """Counts some ranges of moments.
-
-        Args:
-            first: Each range's first moment, [places].
-            stop: One past its last, [places].
-
-        Returns:
-            The counts, [places, columns].
-        """
+        """Counts some ranges of moments."""
         return (self.before[stop] - self.before[first]).astype(jnp.float32)
 
     def so_far(self, batch: TimelineBatch) -> Columns:
-        """Counts all that each place knows.
-
-        Args:
-            batch: The row.
-
-        Returns:
-            The counts, [places, columns].
-        """
+        """Counts all that each place knows."""
         return self.between(batch.first, batch.stop) + self.own
 
 
@@ -164,16 +117,7 @@ def _last_knots(batch: TimelineBatch, tokens: Tokens) -> Float[Array, "places kn
 
 
 def summarise(batch: TimelineBatch, tallies: Tallies, tokens: Tokens) -> Summaries:
-    """Sums up what each place knows.
-
-    Args:
-        batch: The row.
-        tallies: Its counts.
-        tokens: The network's tokens.
-
-    Returns:
-        The summaries.
-    """
+    """Sums up what each place knows."""
     counts, knot_weights = split_columns(tallies.so_far(batch), tokens)
     ever = join_columns(jnp.log1p(counts), jnp.sqrt(knot_shares(knot_weights)))
 

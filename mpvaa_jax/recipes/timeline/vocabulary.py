@@ -24,14 +24,7 @@ _FEWEST_TARGETS = 64
 
 
 def is_code(key: str) -> bool:
-    """Says whether a key is a diagnosis, a procedure or a medication, and not an ancestor of one.
-
-    Args:
-        key: An event's key.
-
-    Returns:
-        Whether it belongs among the vocabulary's codes.
-    """
+    """Says whether a key is a diagnosis, a procedure or a medication, and not an ancestor of one."""
     kind, _, _ = key.partition("/")
     return kind in KINDS and not key.endswith("*")
 
@@ -80,17 +73,8 @@ def _targets(counts: pd.Series, config: Config) -> list[str]:
 def with_events(config: Config, timeline: Timeline, training: Bool[np.ndarray, " patients"]) -> Vocabulary:
     """Completes a vocabulary for the timeline network.
 
-    Args:
-        config: The settings of the run.
-        timeline: The cohort, encoded in a vocabulary that has the codes of visits and the terms of notes. If it has
-            events too, they are a donor's: they keep their places and their quantiles.
-        training: Which patients may be learned from, [patients].
-
-    Returns:
-        That vocabulary, with the codes that occur only outside visits, and with `events`.
-
-    Raises:
-        InputError: The training patients have no event in any of `model.views`.
+    `timeline` is the cohort, encoded in a vocabulary that has the codes of visits and the terms of notes. If it has
+    events too, they are a donor's: they keep their places and their quantiles.
     """
     vocabulary = timeline.vocabulary
     counts, numbers, measured = _tally(timeline, training, ancestors=config.timeline.ancestors)
@@ -145,11 +129,7 @@ class Tokens:
 
     @property
     def events(self) -> EventVocabulary:
-        """The vocabulary's events.
-
-        Raises:
-            InputError: It has none.
-        """
+        """The vocabulary's events."""
         if self.vocabulary.events is None:
             raise InputError("vocabulary.json lists no events, which the timeline network needs. Put back a good copy.")
         return self.vocabulary.events

@@ -23,11 +23,7 @@ _WELL_FORMED = (
 def split_code_lists(code: pd.Categorical) -> tuple[Int[np.ndarray, " codes"], pd.Categorical] | None:
     """Gives each code of a cell such as `401.9, 428.0` its own row.
 
-    Args:
-        code: The cells, [rows].
-
-    Returns:
-        The row that each code came from, and the codes, both [codes]. None if no cell is a list.
+    Returns the row that each code came from, and the codes, both [codes]. None if no cell is a list.
 
     Examples:
         >>> rows, codes = split_code_lists(pd.Categorical(["401.9, 428.0", "428,0"]))
@@ -47,12 +43,6 @@ def split_code_lists(code: pd.Categorical) -> tuple[Int[np.ndarray, " codes"], p
 
 def is_malformed(keys: pd.Categorical) -> Bool[np.ndarray, " rows"]:
     """Checks the form of ICD codes, and not whether the classification lists them.
-
-    Args:
-        keys: Keys of the form `kind/system/code`, [rows].
-
-    Returns:
-        Which are of ICD-9 or ICD-10, and do not have the form of its codes, [rows].
 
     Examples:
         >>> is_malformed(pd.Categorical(["diagnosis/ICD9/I509", "diagnosis/ICD10/I509", "diagnosis//?"]))

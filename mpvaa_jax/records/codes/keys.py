@@ -30,12 +30,8 @@ _ICD9_DIAGNOSIS_STEM_DIGITS = 3
 def system_names(systems: pd.Series) -> pd.Series:
     """Gives each coding system one name.
 
-    Args:
-        systems: The names as they were written.
-
-    Returns:
-        The names in upper case, with hyphens for slashes, and empty where missing. ICD-9-CM, icd9 and ICD9Proc
-        are all ICD9, and ICD-10's variants are all ICD10.
+    Returns the names in upper case, with hyphens for slashes, and empty where missing. ICD-9-CM, icd9 and ICD9Proc are
+    all ICD9, and ICD-10's variants are all ICD10.
     """
     names = systems.fillna("").str.upper().str.replace("/", "-")
     unpunctuated = names.str.replace(r"[-_ .]", "", regex=True)
@@ -48,14 +44,9 @@ def system_names(systems: pd.Series) -> pd.Series:
 def code_keys(kinds: pd.Series, systems: pd.Series, codes: pd.Series) -> pd.Series:
     """Makes the keys of codes, and undoes what spreadsheets do to them where that is certain.
 
-    Args:
-        kinds: Each code's kind, one of `KINDS`. All three arguments are strings with the same index.
-        systems: Its coding system, in any spelling, or missing.
-        codes: The code as it was written.
-
-    Returns:
-        The keys, missing where the kind or the code is. A billing code has its leading zeros, and no dot or filler.
-        An NDC has eleven digits.
+    `kinds` is each code's kind, one of `KINDS`. All three arguments are strings with the same index. Returns the keys,
+    missing where the kind or the code is. A billing code has its leading zeros, and no dot or filler. An NDC has eleven
+    digits.
 
     Examples:
         >>> rows = pd.DataFrame({"kind": "diagnosis", "system": "ICD-9-CM", "code": ["428.0", "38.9"]}, dtype="string")
@@ -119,11 +110,8 @@ def _icd_spellings(kinds: pd.Series, system: str, codes: pd.Series) -> pd.Series
 def split_keys(keys: pd.Index | pd.Series | list[str]) -> pd.DataFrame:
     """Takes keys apart.
 
-    Args:
-        keys: Keys such as `diagnosis/ICD9/4280`. Only the code may hold a slash of its own.
-
-    Returns:
-        The columns `kind`, `system` and `code`, with a row for each key, numbered from 0.
+    A key looks like `diagnosis/ICD9/4280`. Only the code may hold a slash of its own. Returns the columns `kind`,
+    `system` and `code`, with a row for each key, numbered from 0.
     """
     rows = [key.split("/", maxsplit=2) for key in keys]
     return pd.DataFrame(rows, columns=["kind", "system", "code"], dtype="string")

@@ -26,16 +26,10 @@ _SCOPE = ["kind", "system"]
 def read_groups(paths: str) -> pd.DataFrame:
     """Reads the tables that put codes into groups.
 
-    Args:
-        paths: Files, joined by `os.pathsep`. Each has the columns `code` and `group`, and perhaps `kind`, `system`
-            and `name`; or it is a multi-level file of the Clinical Classifications Software (CCS).
-
-    Returns:
-        The columns `kind`, `system`, `code`, `group`, `name` (the group's) and `ancestors` (a list of the groups
-        above the code, from the broadest), with the rows of all the files in order.
-
-    Raises:
-        InputError: A file does not exist, lacks a column or is damaged.
+    `paths` are files, joined by `os.pathsep`. Each has the columns `code` and `group`, and perhaps `kind`, `system` and
+    `name`; or it is a multi-level file of the Clinical Classifications Software (CCS). Returns the columns `kind`,
+    `system`, `code`, `group`, `name` (the group's) and `ancestors` (a list of the groups above the code, from the
+    broadest), with the rows of all the files in order.
     """
     frames = []
     for path in paths.split(os.pathsep):
@@ -79,13 +73,8 @@ def _read_ccs_groups(table: Table, header: list[str]) -> pd.DataFrame:
 def find_group_rows(keys: pd.Index | list[str], table: pd.DataFrame) -> Int[np.ndarray, " keys"]:
     """Finds codes in a table of groups.
 
-    Args:
-        keys: The codes' keys.
-        table: The columns `kind`, `system` and `code`, as `read_groups` gives them. A row without a kind or a system
-            applies to any.
-
-    Returns:
-        The first row of the table that lists each key, or -1, [keys].
+    `table` is the columns `kind`, `system` and `code`, as `read_groups` gives them. A row without a kind or a system
+    applies to any. Returns the first row of the table that lists each key, or -1, [keys].
     """
     row_of_key = np.full(len(keys), -1)
     for (kind, system), wanted in split_keys(keys).groupby(_SCOPE):
@@ -99,15 +88,7 @@ def find_group_rows(keys: pd.Index | list[str], table: pd.DataFrame) -> Int[np.n
 def read_code_list(source: str) -> pd.DataFrame:
     """Reads a list of codes, such as those of an outcome.
 
-    Args:
-        source: Codes such as `ICD9:428*, I50.9`, parted by commas or white space; a file of such codes; or a table
-            with the column `code`, and perhaps `kind` and `system`.
-
-    Returns:
-        The columns `kind`, `system` and `code`. A code is a diagnosis unless a table says otherwise.
-
-    Raises:
-        InputError: The source is named like a file that does not exist, or the file cannot be read.
+    Returns the columns `kind`, `system` and `code`. A code is a diagnosis unless a table says otherwise.
     """
     if not Path(source).is_file():
         if source.lower().endswith((".csv", ".tsv", ".txt")):
@@ -131,13 +112,6 @@ def _parse_typed_codes(typed: str) -> pd.DataFrame:
 
 def in_code_list(keys: pd.Index | list[str], listed: pd.DataFrame) -> Bool[np.ndarray, " keys"]:
     """Finds the codes that a list names. Dots and letter case do not count, and a final * matches any ending.
-
-    Args:
-        keys: The codes' keys.
-        listed: What `read_code_list` gave.
-
-    Returns:
-        Which keys are in the list, [keys].
 
     Examples:
         >>> in_code_list(["diagnosis/ICD9/4280", "diagnosis/ICD9/4019"], read_code_list("ICD9:428*"))

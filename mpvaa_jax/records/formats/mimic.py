@@ -35,17 +35,7 @@ _DIED = "^(?:died|dead/expired)$"
 
 
 def read_mimic3(folder: Folder) -> Records:
-    """Reads MIMIC-III. Of its notes, only the discharge summaries are kept.
-
-    Args:
-        folder: A folder with at least PATIENTS, ADMISSIONS and DIAGNOSES_ICD.
-
-    Returns:
-        The records.
-
-    Raises:
-        InputError: A table or a column is missing, or a value cannot be read.
-    """
+    """Reads MIMIC-III. Of its notes, only the discharge summaries are kept."""
     patients = folder.require("patients").frame(_mimic3_patients, ["subject_id", "gender", "dob"], ["dod"])
     visits = _read_admissions(folder.require("admissions"), patients)
     age = (visits.start - visits.born) / YEAR
@@ -60,17 +50,7 @@ def read_mimic3(folder: Folder) -> Records:
 
 
 def read_mimic4(folder: Folder) -> Records:
-    """Reads MIMIC-IV, with its tables in hosp, icu and note, or all in one folder.
-
-    Args:
-        folder: A folder with at least patients, admissions and diagnoses_icd.
-
-    Returns:
-        The records.
-
-    Raises:
-        InputError: A table or a column is missing, or a value cannot be read.
-    """
+    """Reads MIMIC-IV, with its tables in hosp, icu and note, or all in one folder."""
     hosp = "hosp/" if folder.find("hosp/admissions", "hosp/patients") else ""
     patient_columns = ["subject_id", "gender", "anchor_age", "anchor_year"]
     patients = folder.require(f"{hosp}patients").frame(_mimic4_patients, patient_columns, ["dod"])

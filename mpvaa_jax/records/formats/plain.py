@@ -43,17 +43,7 @@ _KINDS = {name: name for name in KINDS}
 
 
 def read_folder(folder: Folder) -> Records:
-    """Reads a folder of plain tables.
-
-    Args:
-        folder: A folder with visits, and at least one of codes, labs and notes.
-
-    Returns:
-        The records.
-
-    Raises:
-        InputError: A table or a column is missing, or a value cannot be read.
-    """
+    """Reads a folder of plain tables."""
     visits = folder.require("visits")
     events = [folder.find(name) for name in ("codes", "labs", "notes")]
     if not any(events):
@@ -64,17 +54,7 @@ def read_folder(folder: Folder) -> Records:
 def read_tables(visits: Table, codes: Table | None, labs: Table | None, notes: Table | None) -> Records:
     """Reads plain tables, from files or from DataFrames. They must share one `Reading`.
 
-    Args:
-        visits: The table of visits. If its starts are plain numbers, all times only give an order.
-        codes: The table of codes, if there is one.
-        labs: The table of lab results, if there is one.
-        notes: The table of notes, if there is one.
-
-    Returns:
-        The records.
-
-    Raises:
-        InputError: There are only visits, a column is missing, or a value cannot be read.
+    `visits` is the table of visits. If its starts are plain numbers, all times only give an order.
     """
     if codes is None and labs is None and notes is None:
         raise InputError(_ONLY_VISITS)

@@ -62,11 +62,7 @@ def _value_counts(moments: MomentTable, column: str) -> pd.Series:
 def without_currency(values: pd.Series) -> pd.Series:
     """Takes the signs off amounts of money. In dollars and pounds, a comma parts thousands.
 
-    Args:
-        values: The values, as strings.
-
-    Returns:
-        The same, with plain numbers for those amounts. If they are in several currencies, they stay as they are.
+    Returns the same, with plain numbers for those amounts. If they are in several currencies, they stay as they are.
 
     Examples:
         >>> without_currency(pd.Series(["$1,111", "-$2.50", "low"], dtype="string")).tolist()
@@ -130,19 +126,7 @@ def _kind_of_values(counts: pd.Series, column: str, where: str) -> str:
 
 
 def find_layout(moments: MomentTable, kind: str) -> Layout:
-    """Finds a table's labels.
-
-    Args:
-        moments: The table.
-        kind: The kind that it must hold, or "auto".
-
-    Returns:
-        The kind, and its columns.
-
-    Raises:
-        InputError: It has no labels, none of that kind, several, or some of a kind that is not supported. Or another
-            column may change what they mean.
-    """
+    """Finds a table's labels."""
     where = moments.table.open(moments.table.parts[0], LABEL_COLUMNS).label
     layout = _layout(moments, kind, where)
     # Whoever names the kind has chosen between two whole labels.
@@ -191,12 +175,6 @@ def _layout(moments: MomentTable, kind: str, where: str) -> Layout:
 
 def members_of(value: str) -> list[str]:
     """Splits the text of a multi-label cell.
-
-    Args:
-        value: Names between bars or semicolons, or a list as Python or JSON writes it.
-
-    Returns:
-        The names.
 
     Examples:
         >>> members_of("sepsis|shock"), members_of("['a', 'b, c']"), members_of("[1, 5]"), members_of("[]")

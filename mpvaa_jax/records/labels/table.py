@@ -53,17 +53,7 @@ class LabelTable:
         return ~np.isnan(self.truth).any(axis=1)
 
     def with_classes(self, classes: Sequence[str]) -> "LabelTable":
-        """Lays the labels out over a predictor's classes.
-
-        Args:
-            classes: The names, in the predictor's order.
-
-        Returns:
-            The same labels, with 0 for the classes that the table lacks.
-
-        Raises:
-            InputError: The table has a class that is not among them.
-        """
+        """Lays the labels out over a predictor's classes."""
         if not classes:
             return self
         by_letters = {_letters(name): name for name in classes}
@@ -173,17 +163,8 @@ def _indicators(cells: pd.Series, layout: Layout) -> tuple[Float[np.ndarray, "ro
 def read_labels(source: TableLike, cohort: Cohort, kind: str = "auto", *, timeless: bool = False) -> LabelTable:
     """Reads a table of labels, without looking at the cohort's tables.
 
-    Args:
-        source: A DataFrame, or the path of a table. docs/predictors.md lists the columns of each kind.
-        cohort: The records that the labels are about. Ids and dates are read with the same options as theirs.
-        kind: The kind of label, or "auto" to tell it from the columns and their values.
-        timeless: Whether rows may name only a patient.
-
-    Returns:
-        The labels. A row has none if it repeats another, or if the rows of its history disagree.
-
-    Raises:
-        InputError: A column, an id or a time is missing, a value cannot be read, or the kind is not supported.
+    `cohort` is the records that the labels are about. Ids and dates are read with the same options as theirs. Returns
+    the labels. A row has none if it repeats another, or if the rows of its history disagree.
 
     Examples:
         >>> table = pd.DataFrame({"visit_id": ["a", "b", "c"], "label": ["home", "hospice", None]})

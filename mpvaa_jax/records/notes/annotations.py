@@ -33,15 +33,7 @@ _Annotation = tuple[str, int, int, str]
 def read_annotations(path: Path, reading: Reading) -> pd.DataFrame:
     """Reads annotations. Files that are not named as tables are taken for MetaMap's fielded (MMI) output.
 
-    Args:
-        path: A file, or a folder of files of one kind.
-        reading: The reading that is under way.
-
-    Returns:
-        The columns note_id, start, end and concept. The start and the end count characters.
-
-    Raises:
-        InputError: The path does not exist, or a file is neither a table of spans nor MetaMap's output.
+    Returns the columns note_id, start, end and concept. The start and the end count characters.
     """
     files = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
     is_metamap = path.exists() and files and not TABLE_SUFFIX.search(files[0].name)

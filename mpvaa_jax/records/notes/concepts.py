@@ -22,16 +22,6 @@ def add_concepts(records: Records, reading: Reading) -> Records:
     """Applies `data.lexicon` and `data.annotations`.
 
     With both, the annotations give the spans and the lexicon ties their concepts to codes.
-
-    Args:
-        records: What a reader gave.
-        reading: The reading that is under way.
-
-    Returns:
-        The records with their `spans` and `links`, or unchanged if neither option is set.
-
-    Raises:
-        InputError: A file cannot be read.
     """
     options = reading.options
     if not (options.lexicon or options.annotations):
@@ -55,17 +45,7 @@ def add_concepts(records: Records, reading: Reading) -> Records:
 def with_character_spans(records: Records, annotations: pd.DataFrame, table: str, reading: Reading) -> Records:
     """Turns annotations that count characters into spans that count words.
 
-    Args:
-        records: The records whose notes were annotated.
-        annotations: note_id, concept, and start and end as character offsets.
-        table: The name of the annotations' table, for messages.
-        reading: The reading that is under way, which counts the annotations that cannot be used.
-
-    Returns:
-        The records with these `spans` and `other_spans`.
-
-    Raises:
-        InputError: Two annotated notes have the same id.
+    `annotations` has note_id, concept, and start and end as character offsets.
     """
     if annotations.empty:
         return records

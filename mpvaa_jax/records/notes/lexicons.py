@@ -45,17 +45,8 @@ _SYSTEM_OF_SOURCE = {
 def read_lexicon(path: Path, keys: pd.Index, reading: Reading) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Reads the terms to look for in notes, and the codes that their concepts stand for.
 
-    Args:
-        path: A table, or MRCONSO.RRF if the name has .rrf in it.
-        keys: The keys of the cohort's codes. Links to other codes are left out.
-        reading: The options, and where rows are counted.
-
-    Returns:
-        The terms, with the columns `term` and `concept`, in order of precedence; and the links, with the columns
-        `concept` and `code`, which is a key.
-
-    Raises:
-        InputError: The file does not exist, lacks a column or is damaged.
+    `keys` is the keys of the cohort's codes. Links to other codes are left out. Returns the terms, with the columns
+    `term` and `concept`, in order of precedence; and the links, with the columns `concept` and `code`, which is a key.
     """
     is_mrconso = ".rrf" in path.name.lower()
     rows = _read_mrconso(path, reading) if is_mrconso else _read_table(path, reading)

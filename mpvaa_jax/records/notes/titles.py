@@ -35,14 +35,7 @@ _FEWEST_CHARACTERS = 4
 
 
 def is_vague(phrase: str) -> bool:
-    """Says whether a phrase is too general to stand for a code.
-
-    Args:
-        phrase: Words in lower case, parted by spaces.
-
-    Returns:
-        Whether it has nothing but numbers and words such as "acute" and "disorders".
-    """
+    """Says whether a phrase is too general to stand for a code."""
     return all(_is_vague_word(word) for word in phrase.split())
 
 
@@ -53,12 +46,8 @@ def _is_vague_word(word: str) -> bool:
 def phrases(name: str, kind: str) -> list[str]:
     """Lists the phrases by which a note may mention a code.
 
-    Args:
-        name: The code's title, or the drug's name.
-        kind: The code's kind. A medication's name loses its strength and form.
-
-    Returns:
-        Up to three phrases in lower case, from the fullest to the shortest. A vague title has none.
+    `kind` is the code's kind. A medication's name loses its strength and form. Returns up to three phrases in lower
+    case, from the fullest to the shortest. A vague title has none.
 
     Examples:
         >>> phrases("Benign essential hypertension", "diagnosis")

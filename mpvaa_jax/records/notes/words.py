@@ -35,11 +35,7 @@ _BLOCK_CHARACTERS = 4 << 20
 def singular(words: pd.Series) -> pd.Series:
     """Drops a plural s from words of five letters or more, so that "aids" stays apart from "aid".
 
-    Args:
-        words: Words in lower case.
-
-    Returns:
-        The same words, singular. Those that end in ss, is or us stay as they are.
+    Returns the same words, singular. Those that end in ss, is or us stay as they are.
     """
     return words.str.replace(r"^([a-z]{3,}[^siu\d])s$", r"\1", regex=True)
 
@@ -69,14 +65,7 @@ class Words:
 
     @classmethod
     def of(cls, texts: Iterable[str] | pd.Series) -> "Words":
-        """Splits texts into words, which are runs of letters and digits.
-
-        Args:
-            texts: The texts.
-
-        Returns:
-            Their words.
-        """
+        """Splits texts into words, which are runs of letters and digits."""
         pieces_by_text = _split_into_pieces(texts)
         encoded = pc.dictionary_encode(pieces_by_text.flatten())
         distinct_pieces = pd.Series(encoded.dictionary, dtype="string")
@@ -97,14 +86,7 @@ class Words:
         )
 
     def text_starts(self, texts: int) -> Int[np.ndarray, " {texts}+1"]:
-        """Finds where each text starts.
-
-        Args:
-            texts: How many texts there are, which the words cannot tell if the last ones are empty.
-
-        Returns:
-            The place of each text's first word, followed by the number of words, [texts + 1].
-        """
+        """Finds where each text starts."""
         return offsets(np.bincount(self.text, minlength=texts))
 
 
@@ -119,14 +101,7 @@ def _split_into_pieces(texts: Iterable[str] | pd.Series) -> pa.Array:
 
 
 def word_starts(text: str) -> Int[np.ndarray, " words"]:
-    """Finds where the words of one text start, so that character offsets can be turned into word numbers.
-
-    Args:
-        text: The text.
-
-    Returns:
-        The character offset of each word that `Words` finds, [words].
-    """
+    """Finds where the words of one text start, so that character offsets can be turned into word numbers."""
     starts = [match.start() for match in _WORD.finditer(text) if match["word"]]
     return np.array(starts, np.int64)
 
@@ -134,12 +109,8 @@ def word_starts(text: str) -> Int[np.ndarray, " words"]:
 def blocks(texts: pd.Series, owner: Int[np.ndarray, " texts"]) -> Iterator[tuple[int, pd.Series]]:
     """Divides texts into runs of a few megabytes, so that the words of only one run are held at a time.
 
-    Args:
-        texts: The texts.
-        owner: The patient or visit of each, in rising order, [texts]. An owner's texts stay in one run.
-
-    Yields:
-        The place of a run's first text, and its texts.
+    `owner` is the patient or visit of each, in rising order, [texts]. An owner's texts stay in one run. Yields the
+    place of a run's first text, and its texts.
     """
     block = texts.str.len().to_numpy(np.int64).cumsum() // _BLOCK_CHARACTERS
     owners_first_text = np.searchsorted(owner, owner)
@@ -161,8 +132,7 @@ class _Level(NamedTuple):
 class Matcher:
     """Finds phrases in texts, with a trie over words that is walked from every position at once.
 
-    Args:
-        phrases: The phrases. They are split into words as texts are, so letter case and plurals do not count.
+    The phrases are split into words as texts are, so letter case and plurals do not count.
 
     Attributes:
         same_as: For each phrase, the first that has the same words, [phrases].
@@ -203,12 +173,8 @@ class Matcher:
     def find(self, words: Words) -> pd.DataFrame:
         """Finds the leftmost longest matches. They do not overlap, and none crosses the end of a clause.
 
-        Args:
-            words: The texts to search.
-
-        Returns:
-            A row for each match, in order. `start` and `stop` are places among all the words, and `phrase` is the
-            number of the phrase.
+        Returns a row for each match, in order. `start` and `stop` are places among all the words, and `phrase` is the
+        number of the phrase.
         """
         length, phrase = self._longest_matches(words)
         start = np.flatnonzero(length)

@@ -34,14 +34,8 @@ class StoredCohort(Cohort):
     Training, embedding and evaluation read a shard at a time, and `select` reads the shards that it needs.
     Reading a table such as `visits` loads the whole cohort, and keeps it.
 
-    Args:
-        path: The store, as an absolute path.
-
     Attributes:
         info: What its mpvaa-store.json holds.
-
-    Raises:
-        InputError: The store is unfinished or damaged, or is from a newer release.
     """
 
     visits = _of_whole("visits")
@@ -155,30 +149,15 @@ class StoredCohort(Cohort):
 
 
 def is_store(path: Path) -> bool:
-    """Tells a store, finished or not, from a folder of tables.
-
-    Args:
-        path: A folder.
-
-    Returns:
-        Whether `mpvaa prepare` wrote it.
-    """
+    """Tells a store, finished or not, from a folder of tables."""
     return (path / files.STORE_FILE).exists() or (path / files.UNFINISHED_FILE).exists()
 
 
 def open_store(path: Path, options: DataConfig) -> StoredCohort:
     """Opens a store.
 
-    Args:
-        path: The store, as an absolute path.
-        options: The `data.*` settings that were asked for. One that does not bear on files of labels or times must
-            be its default, or what the store was read with.
-
-    Returns:
-        The cohort.
-
-    Raises:
-        InputError: The store cannot be opened, or was read with other settings.
+    `options` is the `data.*` settings that were asked for. One that does not bear on files of labels or times must be
+    its default, or what the store was read with.
     """
     store = StoredCohort(path)
     stored = Config.from_stored({"data": store.info.options}).data

@@ -48,14 +48,7 @@ class Facts:
 
     @classmethod
     def of(cls, records: Records) -> "Facts":
-        """Takes the fields from some records.
-
-        Args:
-            records: The records.
-
-        Returns:
-            Those fields.
-        """
+        """Takes the fields from some records."""
         return cls(**{name: getattr(records, name) for name in cls.__annotations__})
 
 
@@ -112,28 +105,12 @@ def _damaged(path: Path) -> InputError:
 
 
 def write_json(path: Path, content: Any) -> None:
-    """Writes a dataclass as JSON, atomically.
-
-    Args:
-        path: The file.
-        content: The dataclass.
-    """
+    """Writes a dataclass as JSON, atomically."""
     write_atomically(epath.Path(path), pydantic.TypeAdapter(type(content)).dump_json(content))
 
 
 def read_json(path: Path, kind: type[T]) -> T:
-    """Undoes `write_json`.
-
-    Args:
-        path: The file.
-        kind: The type of its content.
-
-    Returns:
-        The content.
-
-    Raises:
-        InputError: The file is missing or damaged.
-    """
+    """Undoes `write_json`."""
     try:
         return pydantic.TypeAdapter(kind).validate_json(path.read_bytes())
     except (FileNotFoundError, pydantic.ValidationError):
@@ -143,12 +120,7 @@ def read_json(path: Path, kind: type[T]) -> T:
 def write_frame(path: Path, frame: pd.DataFrame) -> int:
     """Writes a table as an Arrow file that can be memory-mapped.
 
-    Args:
-        path: The file.
-        frame: The table. Its index is left out.
-
-    Returns:
-        The file's CRC-32.
+    The index is left out.
     """
     table = pa.Table.from_pandas(frame, preserve_index=False)
     with pa.ipc.new_file(str(path), table.schema) as writer:
@@ -158,18 +130,7 @@ def write_frame(path: Path, frame: pd.DataFrame) -> int:
 
 
 def read_frame(path: Path, checksum: int) -> pd.DataFrame:
-    """Undoes `write_frame`. Text, and numbers that are never missing, stay in the mapped file.
-
-    Args:
-        path: The file.
-        checksum: What `write_frame` returned.
-
-    Returns:
-        The table.
-
-    Raises:
-        InputError: The file is missing, or has changed.
-    """
+    """Undoes `write_frame`. Text, and numbers that are never missing, stay in the mapped file."""
     if not path.is_file():
         raise _damaged(path)
     content = pa.memory_map(str(path)).read_buffer()
@@ -182,38 +143,17 @@ def read_frame(path: Path, checksum: int) -> pd.DataFrame:
 
 
 def shard_folder(store: Path, number: int) -> Path:
-    """Names a shard's folder.
-
-    Args:
-        store: The store.
-        number: The shard's number, from 0.
-
-    Returns:
-        The folder.
-    """
+    """Names a shard's folder."""
     return store / SHARDS_FOLDER / f"{number:05d}"
 
 
 def has_shard(folder: Path) -> bool:
-    """Says whether a shard has been written to its end.
-
-    Args:
-        folder: The shard's folder.
-
-    Returns:
-        Whether it has its shard.json.
-    """
+    """Says whether a shard has been written to its end."""
     return (folder / _SHARD_FILE).exists()
 
 
 def write_shard(folder: Path, records: Records, findings: Findings) -> None:
-    """Writes one shard, in place of any that was there.
-
-    Args:
-        folder: The shard's folder.
-        records: Its patients' records.
-        findings: What reading them found.
-    """
+    """Writes one shard, in place of any that was there."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _SHARD_FILE).unlink(missing_ok=True)
     tables = {name: getattr(records, name) for name in _TABLES}
@@ -224,32 +164,12 @@ def write_shard(folder: Path, records: Records, findings: Findings) -> None:
 
 
 def read_shard_info(folder: Path) -> ShardInfo:
-    """Reads what a shard holds besides its tables.
-
-    Args:
-        folder: The shard's folder.
-
-    Returns:
-        The content of its shard.json.
-
-    Raises:
-        InputError: That file is missing or damaged.
-    """
+    """Reads what a shard holds besides its tables."""
     return read_json(folder / _SHARD_FILE, ShardInfo)
 
 
 def read_shard(folder: Path) -> Records:
-    """Undoes `write_shard`.
-
-    Args:
-        folder: The shard's folder.
-
-    Returns:
-        Its patients' records.
-
-    Raises:
-        InputError: A file is missing or damaged.
-    """
+    """Undoes `write_shard`."""
     info = read_shard_info(folder)
     tables = {name: read_frame(folder / f"{name}.arrow", checksum) for name, checksum in info.checksums.items()}
     revised = [name for name in tables if name.startswith(_REVISED)]

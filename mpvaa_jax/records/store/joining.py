@@ -28,11 +28,7 @@ def _owners(cohort: Cohort) -> dict[str, Int[np.ndarray, " _rows"]]:
 def patient_sizes(cohort: Cohort) -> pd.DataFrame:
     """Counts each patient's rows.
 
-    Args:
-        cohort: The records.
-
-    Returns:
-        patient_id, and how many visits, notes and other_notes each has. `events` counts all of the rest.
+    Returns patient_id, and how many visits, notes and other_notes each has. `events` counts all of the rest.
     """
     sizes = {name: np.bincount(owner, minlength=len(cohort)) for name, owner in _owners(cohort).items()}
     events = np.bincount(cohort.events.patient, minlength=len(cohort))
@@ -44,11 +40,7 @@ def patient_sizes(cohort: Cohort) -> pd.DataFrame:
 def in_cohort_order(sizes: Iterable[pd.DataFrame]) -> pd.DataFrame:
     """Puts the patients of several shards in the order of `Cohort.patient_ids`.
 
-    Args:
-        sizes: What `patient_sizes` gave for each shard.
-
-    Returns:
-        One such table, with the column `shard`. Patients with a visit come first, and both kinds are sorted by id.
+    Returns one such table, with the column `shard`. Patients with a visit come first, and both kinds are sorted by id.
     """
     patients = pd.concat([table.assign(shard=number) for number, table in enumerate(sizes)])
     patients = patients.assign(has_no_visit=patients.visits == 0)
@@ -58,13 +50,7 @@ def in_cohort_order(sizes: Iterable[pd.DataFrame]) -> pd.DataFrame:
 def renumbered(shard: Cohort, number: int, patients: pd.DataFrame) -> Records:
     """Points a shard's rows at the places that their patients, visits and notes have among all shards.
 
-    Args:
-        shard: The shard's records.
-        number: Its number.
-        patients: What `in_cohort_order` gave.
-
-    Returns:
-        The same rows in the same order. `visits` and `stays` are indexed by their places.
+    Returns the same rows in the same order. `visits` and `stays` are indexed by their places.
     """
     patient = np.flatnonzero(patients.shard == number)
     places = {"patients": patient}
@@ -120,11 +106,8 @@ def _joined_revisions(shards: Sequence[Records], name: str, new_row: Int[np.ndar
 def join(cohorts: Sequence[Cohort]) -> Records:
     """Joins the records of different patients.
 
-    Args:
-        cohorts: At least one cohort. No patient is in two.
-
-    Returns:
-        The records of them all. Their names and their counts of rows are the first one's.
+    `cohorts` is at least one cohort. No patient is in two. Returns the records of them all. Their names and their
+    counts of rows are the first one's.
     """
     patients = in_cohort_order(map(patient_sizes, cohorts))
     shards = [renumbered(cohort, number, patients) for number, cohort in enumerate(cohorts)]

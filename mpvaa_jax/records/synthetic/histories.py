@@ -47,50 +47,25 @@ class Visits:
     def ids(self, visit: Int[np.ndarray, " events"]) -> pd.DataFrame:
         """Starts a table of events.
 
-        Args:
-            visit: Each event's visit, [events].
-
-        Returns:
-            SUBJECT_ID and HADM_ID for each event.
+        Returns SUBJECT_ID and HADM_ID for each event.
         """
         return self.table[["SUBJECT_ID", "HADM_ID"]].iloc[visit].reset_index(drop=True)
 
     def draw_times(self, visit: Int[np.ndarray, " events"], rng: np.random.Generator) -> np.ndarray:
-        """Draws a time for each event, evenly between admission and discharge.
-
-        Args:
-            visit: Each event's visit, [events].
-            rng: The source of randomness.
-
-        Returns:
-            The timestamps, [events].
-        """
+        """Draws a time for each event, evenly between admission and discharge."""
         times = np.round(rng.uniform(self.table.start.to_numpy()[visit], self.table.end.to_numpy()[visit]))
         return to_timestamps(times + is_midnight(times))  # Midnight might stand for a whole day.
 
 
 def to_timestamps(seconds: Float[np.ndarray, " times"] | pd.Series) -> np.ndarray:
-    """Rounds times to whole seconds, as MIMIC writes them.
-
-    Args:
-        seconds: Seconds since 1970, [times].
-
-    Returns:
-        The timestamps, [times].
-    """
+    """Rounds times to whole seconds, as MIMIC writes them."""
     return timestamps(np.round(np.asarray(seconds))).astype("datetime64[s]")
 
 
 def draw_histories(patients: int, rng: np.random.Generator, subtypes: int | None = None) -> tuple[Visits, pd.DataFrame]:
     """Draws patients and their visits.
 
-    Args:
-        patients: How many patients to draw.
-        rng: The source of randomness.
-        subtypes: If given, patient number n has only condition n modulo this, at every visit.
-
-    Returns:
-        The visits, and the PATIENTS table.
+    Returns the visits, and the PATIENTS table.
     """
     # The paper's cohort has two or more visits each, and 2.66 on average.
     visit_counts = np.minimum(2 + rng.negative_binomial(0.4, 0.4 / 1.06, patients), _MOST_VISITS)

@@ -29,15 +29,7 @@ _CODE_STRIDE = 37
 
 
 def made_up_words(numbers: Int[np.ndarray, " words"], ending: str) -> np.ndarray:
-    """Spells numbers as words of three syllables.
-
-    Args:
-        numbers: The numbers, [words].
-        ending: What to add to each word, such as "osis".
-
-    Returns:
-        The words, as strings in an array of objects, [words].
-    """
+    """Spells numbers as words of three syllables."""
     base = len(_SYLLABLES)
     scrambled = numbers * _WORD_STRIDE + _FIRST_WORD
     first = _SYLLABLES[scrambled % base]
@@ -49,12 +41,8 @@ def made_up_words(numbers: Int[np.ndarray, " words"], ending: str) -> np.ndarray
 def dictionary(kind: str, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Makes codes that have the form of ICD-9 or NDC codes, and their names.
 
-    Args:
-        kind: diagnosis, procedure or medication.
-        size: How many to make. It must be at least the number of conditions.
-
-    Returns:
-        The codes and the names, as strings in arrays of objects, each [size].
+    `size` says how many to make. It must be at least the number of conditions. Returns the codes and the names, as
+    strings in arrays of objects, each [size].
     """
     numbers = np.arange(size)
     if kind == "medication":

@@ -47,16 +47,7 @@ _STRAY_SYMPTOM_CHANCE = 0.05
 
 
 def check_size(patients: int, seed: int, subtypes: int | None = None) -> None:
-    """Checks that a synthetic cohort can be drawn.
-
-    Args:
-        patients: The number of patients.
-        seed: The seed.
-        subtypes: How many subtypes to plant, if any.
-
-    Raises:
-        InputError: A number is out of range, or the seed is negative.
-    """
+    """Checks that a synthetic cohort can be drawn."""
     if subtypes is not None and not 1 <= subtypes <= len(CONDITIONS):
         raise InputError(f"A synthetic cohort can have from 1 to {len(CONDITIONS)} subtypes, not {subtypes}.")
     if not 1 <= patients <= MOST_PATIENTS or seed < 0:
@@ -69,17 +60,8 @@ def check_size(patients: int, seed: int, subtypes: int | None = None) -> None:
 def synthetic_tables(patients: int, seed: int, subtypes: int | None = None) -> dict[str, pd.DataFrame]:
     """Draws a synthetic cohort.
 
-    Args:
-        patients: The number of patients.
-        seed: The seed. The same arguments give the same tables.
-        subtypes: If given, the patients take turns at having exactly one of this many conditions. Otherwise each has
-            any number of the 12, independently.
-
-    Returns:
-        The tables, under MIMIC-III's names.
-
-    Raises:
-        InputError: A number is out of range, or the seed is negative.
+    The same arguments give the same tables. With `subtypes`, the patients take turns at having exactly one of this many
+    conditions. Otherwise each has any number of the 12, independently. Returns the tables, under MIMIC-III's names.
 
     Examples:
         >>> synthetic_tables(3, seed=0)["PATIENTS"].SUBJECT_ID.tolist()

@@ -13,17 +13,7 @@ _MARKER_TEXT = "Synthetic records, of no real person: {patients} patients, seed 
 
 
 def write_synthetic(folder: Path, patients: int, seed: int, subtypes: int | None = None) -> None:
-    """Draws a synthetic cohort and writes it, with a file that marks it as synthetic.
-
-    Args:
-        folder: A new or empty folder, or one with an earlier synthetic cohort that nobody has edited.
-        patients: The number of patients.
-        seed: The seed.
-        subtypes: How many subtypes to plant, if any, as for `synthetic_tables`.
-
-    Raises:
-        InputError: A number or the seed is out of range, or the folder holds other files or cannot be written.
-    """
+    """Draws a synthetic cohort and writes it, with a file that marks it as synthetic."""
     check_size(patients, seed, subtypes)
     is_marked = (folder / SYNTHETIC_MARKER).exists()
     if not is_marked and _is_occupied(folder):

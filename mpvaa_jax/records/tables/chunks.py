@@ -38,25 +38,11 @@ class When(NamedTuple):
         return self.time + self.is_day * dates.LAST_MOMENT_OF_DAY
 
     def without(self, mask: Bool[np.ndarray, " rows"]) -> "When":
-        """Takes the time off some rows.
-
-        Args:
-            mask: Which rows, [rows].
-
-        Returns:
-            A copy in which those times are missing.
-        """
+        """Takes the time off some rows."""
         return When(np.where(mask, np.nan, self.time), self.is_day & ~mask, self.may_be_exact & ~mask)
 
     def take(self, rows: np.ndarray) -> "When":
-        """Selects rows.
-
-        Args:
-            rows: A mask, or the rows' places.
-
-        Returns:
-            Those rows.
-        """
+        """Selects rows."""
         return When(*(column[rows] for column in self))
 
 
@@ -64,39 +50,20 @@ class Chunk(Rows):
     """Some rows of a table, whose columns are given a type when they are asked for.
 
     A column that the table lacks reads as missing values, and `name in chunk` says whether it is there.
-
-    Args:
-        part: The file or DataFrame that the rows come from.
-        columns: The values of each column, as they are stored.
-        rows: The number of each row in the part, for messages, [rows].
     """
 
     def flags(self, name: str) -> Float[np.ndarray, " rows"]:
         """Reads values that are true or false.
 
-        Args:
-            name: The column.
-
-        Returns:
-            1, 0, or NaN where the value is missing, [rows].
-
-        Raises:
-            InputError: A value is neither.
+        Returns 1, 0, or NaN where the value is missing, [rows].
         """
         return self._parsed(name, parse_flags, "is not 1, 0, true or false.")
 
     def numbers(self, name: str, *, strict: bool = True) -> Float[np.ndarray, " rows"]:
         """Reads numbers, with either decimal mark.
 
-        Args:
-            name: The column.
-            strict: Whether a value that is no number is an error. Otherwise it is missing.
-
-        Returns:
-            The numbers, NaN where missing, [rows].
-
-        Raises:
-            InputError: A value could be read two ways, or is no number although `strict` is set.
+        `strict` says whether a value that is no number is an error. Otherwise it is missing. Returns the numbers, NaN
+        where missing, [rows].
         """
         column = self._column(name)
         if self._has_face_value(column):
@@ -109,14 +76,7 @@ class Chunk(Rows):
     def bounds(self, name: str) -> Float[np.ndarray, " rows"]:
         """Reads numbers that may be written as bounds, such as an age of 90+ or a lab's limit of <0.5.
 
-        Args:
-            name: The column.
-
-        Returns:
-            The numbers without those signs, NaN where missing, [rows].
-
-        Raises:
-            InputError: A value could be read two ways, or is no number.
+        Returns the numbers without those signs, NaN where missing, [rows].
         """
         return self.numbers_within(name, without_comparison)
 
@@ -125,16 +85,7 @@ class Chunk(Rows):
     ) -> Float[np.ndarray, " rows"]:
         """Reads numbers that may have signs around them.
 
-        Args:
-            name: The column.
-            strip: Takes those signs off the column's distinct values.
-            strict: As for `numbers`.
-
-        Returns:
-            The numbers, NaN where missing, [rows].
-
-        Raises:
-            InputError: A value could be read two ways, or is no number.
+        `strip` takes those signs off the column's distinct values. Returns the numbers, NaN where missing, [rows].
         """
         column = self._column(name)
         if not text.is_text(column) or cast_numbers(column) is not None:
@@ -143,14 +94,7 @@ class Chunk(Rows):
         return Chunk(self._part, {name: bare}, self._rows).numbers(name, strict=strict)
 
     def holds_numbers(self, name: str) -> bool:
-        """Says whether a column that may hold dates holds plain numbers instead.
-
-        Args:
-            name: The column, which must be there.
-
-        Returns:
-            Whether to read it with `numbers` and not with `times`.
-        """
+        """Says whether a column that may hold dates holds plain numbers instead."""
         if pa.types.is_temporal(self._columns[name].type) or self._options.date_format:
             return False
         values = text.without_missing(text.labels(self.text(name)))
@@ -159,44 +103,20 @@ class Chunk(Rows):
     def times(self, name: str) -> Float[np.ndarray, " rows"]:
         """Reads dates and times. Those with a zone are moved to `data.timezone`, or else to UTC.
 
-        Args:
-            name: The column.
-
-        Returns:
-            Seconds since 1970, NaN where missing or among `data.missing_dates`, [rows].
-
-        Raises:
-            InputError: A value is no date, or nothing tells whether its day or its month comes first.
+        Returns seconds since 1970, NaN where missing or among `data.missing_dates`, [rows].
         """
         return self._converted(*self._as_written(name))
 
     def days(self, name: str) -> Float[np.ndarray, " rows"]:
         """Reads the dates of times, each in the zone that it is written in.
 
-        Args:
-            name: The column.
-
-        Returns:
-            Days since 1970, NaN where missing, [rows].
-
-        Raises:
-            InputError: As `times` does.
+        Returns days since 1970, NaN where missing, [rows].
         """
         written, _ = self._as_written(name)
         return written // dates.DAY
 
     def when(self, name: str) -> When:
-        """Reads the times of events, and notes their zones. Midnight stands for a day, unless `data.midnight=exact`.
-
-        Args:
-            name: The column.
-
-        Returns:
-            The times.
-
-        Raises:
-            InputError: As `times` does.
-        """
+        """Reads the times of events, and notes their zones. Midnight stands for a day, unless `data.midnight=exact`."""
         written, offset = self._as_written(name)
         time = self._converted(written, offset)
         is_day = dates.is_midnight(written)

@@ -18,16 +18,7 @@ _FREE_TEXT_ENDINGS = ("text", "value")
 
 
 def possible_decimal_marks(part: Part, name: str, example: str) -> set[str]:
-    """Finds the decimal marks that a column may be using.
-
-    Args:
-        part: The file or DataFrame.
-        name: The column.
-        example: One of its values that could be read two ways.
-
-    Returns:
-        Either "." or "," if the matter is settled, both if the column uses both, and neither if nothing tells.
-    """
+    """Finds the decimal marks that a column may be using."""
     if part.reading.options.decimal != "auto":
         return {part.reading.options.decimal}
     if name not in part.decimal_marks:
@@ -47,13 +38,6 @@ def possible_date_orders(part: Part, names: Iterable[str]) -> set[str]:
     """Finds the orders of day and month that a file may be using.
 
     A file that proves nothing itself follows the files of the data set that were searched before it.
-
-    Args:
-        part: The file or DataFrame.
-        names: The columns that are being read, any of which may hold a date that settles the order.
-
-    Returns:
-        Either `dmy` or `mdy` if the matter is settled, both if both are in use, and neither if nothing tells.
     """
     reading = part.reading
     if reading.options.date_order != "auto":

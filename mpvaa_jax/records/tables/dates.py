@@ -48,11 +48,7 @@ _COMPACT_DATE = r"(?:19|2[0-2])\d\d(?:0[1-9]|1[0-2])[0-3]\d(?:\d{6})?"
 def seconds(stamps: Shaped[np.ndarray, " values"] | pd.Series | pd.DatetimeIndex) -> Float[np.ndarray, " values"]:
     """Turns timestamps into times.
 
-    Args:
-        stamps: Values of a `datetime64` type, with no zone, [values].
-
-    Returns:
-        Seconds since 1970, NaN for NaT, [values].
+    Returns seconds since 1970, NaN for NaT, [values].
 
     Examples:
         >>> seconds(np.array(["1970-01-02", "NaT"], "datetime64[D]"))
@@ -63,40 +59,21 @@ def seconds(stamps: Shaped[np.ndarray, " values"] | pd.Series | pd.DatetimeIndex
 
 
 def timestamps(times: Float[np.ndarray, " values"]) -> Shaped[np.ndarray, " values"]:
-    """Undoes `seconds`.
-
-    Args:
-        times: Seconds since 1970, [values].
-
-    Returns:
-        Values of type `datetime64[us]`, NaT where a time is not finite, [values].
-    """
+    """Undoes `seconds`."""
     known = np.isfinite(times)
     microseconds = np.round(np.where(known, times, 0) * _MICROSECONDS_PER_SECOND).astype(np.int64)
     return np.where(known, microseconds.view("datetime64[us]"), np.datetime64("NaT", "us"))
 
 
 def is_midnight(times: Float[np.ndarray, " values"]) -> Bool[np.ndarray, " values"]:
-    """Finds the times at which a day begins.
-
-    Args:
-        times: Seconds since 1970, or NaN, [values].
-
-    Returns:
-        Which of them are 00:00, [values].
-    """
+    """Finds the times at which a day begins."""
     return times == np.floor(times / DAY) * DAY
 
 
 def wall_clock(utc: Float[np.ndarray, " values"], timezone: str) -> Float[np.ndarray, " values"]:
     """Moves times from UTC to what a clock in some zone showed.
 
-    Args:
-        utc: Seconds since 1970 in UTC, [values].
-        timezone: A name such as `Europe/Oslo`. If it is empty, the times stay as they are.
-
-    Returns:
-        The local times, [values].
+    `timezone` is a name such as `Europe/Oslo`. If it is empty, the times stay as they are.
     """
     if not timezone:
         return utc
@@ -107,11 +84,7 @@ def wall_clock(utc: Float[np.ndarray, " values"], timezone: str) -> Float[np.nda
 def cast_local_times(column: pa.Array) -> Float[np.ndarray, " rows"] | None:
     """Reads a column the fast way, which works if it is stored as dates or written in ISO 8601, with no zone.
 
-    Args:
-        column: The values.
-
-    Returns:
-        The times, NaN where missing, [rows]. None if any value needs `parse_dates`.
+    Returns the times, NaN where missing, [rows]. None if any value needs `parse_dates`.
     """
     try:
         microseconds = column.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
@@ -121,26 +94,12 @@ def cast_local_times(column: pa.Array) -> Float[np.ndarray, " rows"] | None:
 
 
 def are_plain_numbers(text: pd.Series) -> bool:
-    """Tells a column of numbers from one of dates.
-
-    Args:
-        text: The values, as strings, with none missing.
-
-    Returns:
-        Whether all are numbers, and not all are dates such as 20200403.
-    """
+    """Tells a column of numbers from one of dates."""
     return bool(text.str.fullmatch(_NUMBER).all() and not text.str.fullmatch(_COMPACT_DATE).all())
 
 
 def date_orders(text: pd.Series) -> set[str]:
-    """Finds the orders of day and month that some values prove to be in use.
-
-    Args:
-        text: The values, as strings.
-
-    Returns:
-        `dmy` if some date starts with a number over 12, and `mdy` if some date has one in the middle.
-    """
+    """Finds the orders of day and month that some values prove to be in use."""
     numbers = _date_numbers(text)
     orders = set()
     if (numbers.leading > _MONTHS).any():
@@ -155,15 +114,9 @@ def parse_dates(
 ) -> tuple[Float[np.ndarray, " values"], Float[np.ndarray, " values"]]:
     """Reads dates in any mixture of spellings.
 
-    Args:
-        text: The values, as strings.
-        date_format: `data.date_format`, which is tried before any other spelling.
-        settle: Gives the order, `dmy` or `mdy`. It is called only if the order matters, with the first value such as
-            03/04/2020.
-
-    Returns:
-        The times as they are written, or NaN where a value is no date; and their offsets from UTC in seconds, or NaN
-        where they have none. Each is [values].
+    `settle` gives the order, `dmy` or `mdy`. It is called only if the order matters, with the first value such as
+    03/04/2020. Returns the times as they are written, or NaN where a value is no date; and their offsets from UTC in
+    seconds, or NaN where they have none. Each is [values].
 
     Examples:
         >>> text = pd.Series(["03/04/2020", "3rd April 2020", "April 2020"], dtype="string")
@@ -180,11 +133,7 @@ def parse_dates(
 def times_of_day(text: pd.Series) -> Float[np.ndarray, " values"]:
     """Reads the clocks in some values, whatever else they hold.
 
-    Args:
-        text: The values, as strings.
-
-    Returns:
-        Seconds since midnight, or NaN where a value has no clock, [values].
+    Returns seconds since midnight, or NaN where a value has no clock, [values].
 
     Examples:
         >>> times_of_day(pd.Series(["00:01", "1900-01-01 1:00 pm", "2021-03-03"], dtype="string")).tolist()

@@ -43,12 +43,6 @@ _NAME_COLUMNS = {"name", "term", "concept_name", "long_title", "value", "value_s
 def column_name(header: object) -> str:
     """Gives a header cell the spelling that readers ask for.
 
-    Args:
-        header: The cell, or a DataFrame's column label.
-
-    Returns:
-        It in lower case, without quotes, and with underscores for spaces and hyphens.
-
     Examples:
         >>> column_name("'ICD-9-CM CODE'")
         'icd_9_cm_code'
@@ -74,18 +68,7 @@ def _wrong_encoding(path: Path, encoding: str) -> InputError:
 
 @contextlib.contextmanager
 def open_lines(path: Path, encoding: str) -> Iterator[IO[str]]:
-    """Opens a text file that is no table.
-
-    Args:
-        path: The file, which may be compressed.
-        encoding: `data.encoding`.
-
-    Yields:
-        The open file.
-
-    Raises:
-        InputError: The file does not exist, or is in another encoding.
-    """
+    """Opens a text file that is no table."""
     if not path.is_file():
         raise InputError(f"{path} does not exist.")
     try:
@@ -174,18 +157,11 @@ class _InvalidRows:
 class DelimitedFile:
     """A CSV file or one like it, which may be compressed.
 
-    Args:
-        path: The file.
-        expected: Column names. The header is the first of the top lines that has the most of them.
-        options: The settings, of which `encoding` and `max_field_bytes` matter.
-        bare_tabs: Whether a quote is an ordinary character if tabs part the fields.
+    `expected` is column names. The header is the first of the top lines that has the most of them.
 
     Attributes:
         columns: The header's names, as `column_name` spells them.
         delimiter: A comma, a semicolon, a tab or a bar.
-
-    Raises:
-        InputError: The file is empty, damaged or not text, or has an expected column twice.
     """
 
     def __init__(self, path: Path, expected: Collection[str], options: DataConfig, *, bare_tabs: bool) -> None:
@@ -201,18 +177,7 @@ class DelimitedFile:
                 raise InputError(f"{path} has two columns named {name}. Remove or rename one.")
 
     def batches(self, names: Sequence[str]) -> Generator[Columns, None, None]:
-        """Reads some columns from the top, a few megabytes of the file at a time.
-
-        Args:
-            names: The columns, each of which the file must have.
-
-        Yields:
-            The columns as strings, with empty cells null.
-
-        Raises:
-            InputError: A row has the wrong number of fields or is too long, a quote is not closed, or the file is
-                damaged or in another encoding.
-        """
+        """Reads some columns from the top, a few megabytes of the file at a time."""
         keys = {name: _column_key(self.columns.index(name)) for name in names}
         invalid_rows = _InvalidRows(self.delimiter)
         # An unclosed quote swallows the rest of the file without an error. It would swallow this row too, which has

@@ -30,11 +30,7 @@ class Findings:
     names: dict[str, Counter[str]] = field(default_factory=dict)
 
     def add(self, other: "Findings") -> None:
-        """Takes in those of other patients.
-
-        Args:
-            other: Their findings.
-        """
+        """Takes in those of other patients."""
         self.counted.update(other.counted)
         self.signs.update(other.signs)
         for message, counts in other.odd_values.items():
@@ -49,31 +45,18 @@ class Findings:
     def commonest_names(self) -> dict[str, str]:
         """Picks the name that most of a code's rows give it, or of equals the first in the alphabet.
 
-        Returns:
-            The names, by sorted key.
+        Returns the names, by sorted key.
         """
         return {key: max(sorted(counts), key=counts.__getitem__) for key, counts in sorted(self.names.items())}
 
     def see(self, name: str, values: Iterable[str]) -> None:
-        """Adds to one of the sets in `seen`.
-
-        Args:
-            name: The set.
-            values: What to add.
-        """
+        """Adds to one of the sets in `seen`."""
         self.seen.setdefault(name, set()).update(values)
 
     def anywhere(self, fact: str, here: bool) -> bool:
         """Says whether something holds anywhere in the data set. A reader asks this where all patients share a rule.
 
         A shard that was read on a wrong "no" is read again.
-
-        Args:
-            fact: A name for it.
-            here: Whether it holds among the patients who are being read.
-
-        Returns:
-            Whether it is known to hold for them or for any others.
         """
         if here:
             self.facts.add(fact)
@@ -82,13 +65,7 @@ class Findings:
         return fact in self.facts
 
     def refuse_unless(self, fact: str, here: bool, message: str) -> None:
-        """Has the data set refused in the end, unless something holds somewhere in it.
-
-        Args:
-            fact: A name for it.
-            here: Whether it holds among the patients who are being read.
-            message: The error, or nothing if these patients give no cause for one.
-        """
+        """Has the data set refused in the end, unless something holds somewhere in it."""
         if here:
             self.facts.add(fact)
         elif message:

@@ -15,14 +15,7 @@ _NEAR_NAME = 0.85
 
 
 def some_of(names: Sequence[str]) -> str:
-    """Lists files for a message.
-
-    Args:
-        names: Their names.
-
-    Returns:
-        The first few, and how many more there are.
-    """
+    """Lists files for a message."""
     more = len(names) - _MOST_FILES_SHOWN
     return ", ".join(names[:_MOST_FILES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
 
@@ -41,12 +34,7 @@ def _entries(folders: Sequence[Path]) -> Iterator[Path]:
 
 
 class Folder:
-    """A data set's folder.
-
-    Args:
-        path: The folder.
-        reading: What its tables share.
-    """
+    """A data set's folder."""
 
     def __init__(self, path: Path, reading: Reading) -> None:
         self.path = path
@@ -55,16 +43,8 @@ class Folder:
     def find(self, name: str, *others: str) -> Table | None:
         """Looks for a table, whose file or folder may be named in any letter case.
 
-        Args:
-            name: The table's name, in lower case and with no suffix. It may start with a subfolder, as in
-                `hosp/admissions`.
-            *others: Names to try next.
-
-        Returns:
-            The first of these tables that exists, or None.
-
-        Raises:
-            InputError: Two files or folders have the table's name.
+        `name` is the table's name, in lower case and with no suffix. It may start with a subfolder, as in
+        `hosp/admissions`. Returns the first of these tables that exists, or None.
         """
         for candidate in (name, *others):
             *subfolders, stem = candidate.split("/")
@@ -79,14 +59,7 @@ class Folder:
     def find_or_warn(self, name: str) -> Table | None:
         """Looks for a table of codes that a data set nearly always has, and warns if it is absent.
 
-        Args:
-            name: The table's name, as `find` takes it.
-
-        Returns:
-            The table, or None.
-
-        Raises:
-            InputError: Two files or folders have the table's name.
+        Returns the table, or None.
         """
         table = self.find(name)
         if table is None:
@@ -94,29 +67,14 @@ class Folder:
         return table
 
     def require(self, name: str, *others: str) -> Table:
-        """Finds a table that the data set must have.
-
-        Args:
-            name: The table's name, as `find` takes it.
-            *others: Names to try next.
-
-        Returns:
-            The first of these tables that exists.
-
-        Raises:
-            InputError: None exists, or two files or folders have the table's name.
-        """
+        """Finds a table that the data set must have."""
         table = self.find(name, *others)
         if table is None:
             raise InputError(f"{self.path} has no {name} table ({READABLE_KINDS}).{self.passed_over()}")
         return table
 
     def unread(self) -> list[str]:
-        """Lists the files that look like tables, and that nothing has read.
-
-        Returns:
-            Their paths inside the folder, sorted.
-        """
+        """Lists the files that look like tables, and that nothing has read."""
         options = self.reading.options
         given = [Path(path) for path in (options.lexicon, options.annotations) if path]
         unread = []
@@ -126,11 +84,7 @@ class Folder:
         return unread
 
     def passed_over(self) -> str:
-        """Names the unread files that seem to be, or to be part of, a table that was looked for.
-
-        Returns:
-            A sentence that starts with a space, or nothing if there are none.
-        """
+        """Names the unread files that seem to be, or to be part of, a table that was looked for."""
         missed = [path for path in self.unread() if self._seems_sought(Path(path))]
         if not missed:
             return ""

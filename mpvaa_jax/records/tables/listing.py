@@ -36,11 +36,7 @@ def _visible_files(folder: Path, hidden_prefixes: tuple[str, ...]) -> list[Path]
 def table_files(folder: Path) -> list[Path]:
     """Lists the parts of a table that is a folder.
 
-    Args:
-        folder: The folder. As in Arrow and Spark, a name that starts with an underscore is no part.
-
-    Returns:
-        The files that can be read, in it and in its subfolders, sorted and without copies.
+    As in Arrow and Spark, a name that starts with an underscore is no part.
     """
     files = _visible_files(folder, (*_HIDDEN_PREFIXES, "_"))
     return without_copies([path for path in files if TABLE_SUFFIX.search(path.name)])
@@ -49,25 +45,14 @@ def table_files(folder: Path) -> list[Path]:
 def table_like_files(folder: Path) -> list[Path]:
     """Lists whatever a user may take for a table, whether it can be read or not.
 
-    Args:
-        folder: The folder to search, with its subfolders.
-
-    Returns:
-        The files, sorted. Licences, checksums and their like are not among them.
+    Returns the files, sorted. Licences, checksums and their like are not among them.
     """
     files = _visible_files(folder, _HIDDEN_PREFIXES)
     return [path for path in files if _TABLE_LIKE.search(path.name) and not _ABOUT_THE_DATA.match(path.name)]
 
 
 def without_copies(paths: Collection[Path]) -> list[Path]:
-    """Leaves out each archive or workbook that lies beside a plainer file of its name, as the two are one table.
-
-    Args:
-        paths: Tables' files or folders.
-
-    Returns:
-        The rest, in the same order.
-    """
+    """Leaves out each archive or workbook that lies beside a plainer file of its name, as the two are one table."""
     present = set(paths)
     plain_names = {_without_suffix(path) for path in paths if path.suffix.lower() not in _SECOND_CHOICES}
 
@@ -86,11 +71,7 @@ def _without_suffix(path: Path) -> Path:
 def partition_columns(path: Path) -> dict[str, str | None]:
     """Reads the columns that Hive, Spark and Arrow store in the names of folders.
 
-    Args:
-        path: A part's path inside its table's folder.
-
-    Returns:
-        The value of each such column, as text.
+    Returns the value of each such column, as text.
 
     Examples:
         >>> partition_columns(Path("kind=diagnosis/system=ICD%2D9/0.parquet"))

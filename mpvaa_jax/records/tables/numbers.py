@@ -18,11 +18,7 @@ _FLAG_WORDS = dict.fromkeys(("true", "t", "yes", "y"), 1.0) | dict.fromkeys(("fa
 def cast_numbers(column: pa.Array) -> Float[np.ndarray, " rows"] | None:
     """Reads a column the fast way, which works if it is stored as numbers or written as a program would write them.
 
-    Args:
-        column: The values.
-
-    Returns:
-        The numbers, NaN where missing or infinite, [rows]. None if any value needs `parse_numbers`.
+    Returns the numbers, NaN where missing or infinite, [rows]. None if any value needs `parse_numbers`.
     """
     try:
         values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
@@ -34,13 +30,8 @@ def cast_numbers(column: pa.Array) -> Float[np.ndarray, " rows"] | None:
 def parse_numbers(text: pd.Series, settle: Callable[[str], str]) -> Float[np.ndarray, " values"]:
     """Reads numbers that may have either decimal mark.
 
-    Args:
-        text: The values, as strings.
-        settle: Gives the decimal mark, "." or ",". It is called only if a value such as 1,234 could be read two
-            ways, with the first such value.
-
-    Returns:
-        The numbers, NaN where a value is no number, [values].
+    `settle` gives the decimal mark, "." or ",". It is called only if a value such as 1,234 could be read two ways, with
+    the first such value. Returns the numbers, NaN where a value is no number, [values].
 
     Examples:
         >>> text = pd.Series(["1,250", "2.5", "1 000", "high"], dtype="string")
@@ -56,26 +47,12 @@ def parse_numbers(text: pd.Series, settle: Callable[[str], str]) -> Float[np.nda
 
 
 def without_comparison(text: pd.Series) -> pd.Series:
-    """Takes the sign off bounds such as <0.5 and 90+.
-
-    Args:
-        text: The values, as strings.
-
-    Returns:
-        What is left of each.
-    """
+    """Takes the sign off bounds such as <0.5 and 90+."""
     return text.str.replace(r"^(?:[<>]=?|[≤≥]) ?|(\d) ?\+$", r"\1", regex=True)
 
 
 def decimal_marks(text: pd.Series) -> set[str]:
-    """Finds the decimal marks that some values prove to be in use.
-
-    Args:
-        text: The values, as strings.
-
-    Returns:
-        Each of "." and "," without which some value is no number.
-    """
+    """Finds the decimal marks that some values prove to be in use."""
     reads_with_point = ~np.isnan(_read(text, mark="."))
     reads_with_comma = ~np.isnan(_read(text, mark=","))
     marks = set()
@@ -89,11 +66,7 @@ def decimal_marks(text: pd.Series) -> set[str]:
 def parse_flags(text: pd.Series) -> Float[np.ndarray, " values"]:
     """Reads values such as 1, true, N and no, in any letter case.
 
-    Args:
-        text: The values, as strings.
-
-    Returns:
-        1 for true, 0 for false, and NaN for anything else, [values].
+    Returns 1 for true, 0 for false, and NaN for anything else, [values].
     """
     number = _read(text.str.replace(",", "."), mark=".")
     return np.where(np.isin(number, (0, 1)), number, text.str.lower().map(_FLAG_WORDS).to_numpy(float))

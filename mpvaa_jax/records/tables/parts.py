@@ -31,22 +31,12 @@ _LISTS_OF = {"labels": ("label", "categorical_value")}
 class Part:
     """One file or DataFrame of a table.
 
-    Args:
-        table_name: The table that it belongs to.
-        source: The file or the DataFrame.
-        expected: Column names that help to find the header of a text file under its title rows.
-        reading: What the data set's tables share.
-        constants: Columns that the file lacks and its folder's name gives, each with its one value.
-
     Attributes:
         label: What messages call the part.
         columns: Its column names, as `column_name` spells them and `data.columns` renames them.
         delimiter: The delimiter of a text file, and otherwise empty.
         decimal_marks: For each column that has been searched for them, the decimal marks that its values prove.
         date_orders: The orders of day and month that its values prove, or None until they have been searched for.
-
-    Raises:
-        InputError: The file's header cannot be read.
     """
 
     def __init__(
@@ -97,15 +87,8 @@ class Part:
     def batches(self, names: Sequence[str]) -> Iterator[tuple[Columns, Int[np.ndarray, " rows"]]]:
         """Reads some columns from the top, many rows at a time.
 
-        Args:
-            names: The columns, each of which the part must have.
-
-        Yields:
-            The columns of a batch, and the number of each of its rows in the part, from 1, [rows]. A part with no
-            rows gives an empty batch.
-
-        Raises:
-            InputError: The file is damaged, or a value is a list or is longer than `data.max_field_bytes`.
+        Yields the columns of a batch, and the number of each of its rows in the part, from 1, [rows]. A part with no
+        rows gives an empty batch.
         """
         # Some column of the file must be read, to count its rows.
         stored = [name for name in names if name in self._headers] or list(self._headers)[:1]

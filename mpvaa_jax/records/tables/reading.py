@@ -40,9 +40,7 @@ class Reading:
     def note_odd(self, message: str, values: pd.Categorical | pd.Series) -> None:
         """Counts values that were not understood, for one warning at the end of the reading.
 
-        Args:
-            message: The warning, in which `{values}` stands for the commonest of them.
-            values: The value of each such row. It must not be text from a note.
+        `values` is the value of each such row. It must not be text from a note.
         """
         if len(values):
             counts = pd.Series(values).value_counts()
@@ -51,15 +49,7 @@ class Reading:
     def rules(self, setting: str, example: str) -> dict[str, str]:
         """Parses a setting whose items have the form `written=meant`.
 
-        Args:
-            setting: Its name in the `data` section.
-            example: A valid item, for the error message.
-
-        Returns:
-            What each written value stands for, both in lower case.
-
-        Raises:
-            InputError: An item has no `=`.
+        Returns what each written value stands for, both in lower case.
         """
         rules = {}
         for item in getattr(self.options, setting):
@@ -72,12 +62,6 @@ class Reading:
 
 def commonest(counts: Mapping[str, int]) -> str:
     """Lists the commonest of some values for a message.
-
-    Args:
-        counts: How many rows have each value.
-
-    Returns:
-        The list in words.
 
     Examples:
         >>> commonest({"oz": 2, "stones": 1200})

@@ -19,13 +19,7 @@ _ZERO_FRACTION = r"^(-?\d+)(?:\.0+|,00?)$"
 
 
 class Rows:
-    """Some rows of a table. A column that the table lacks reads as missing values.
-
-    Args:
-        part: The file or DataFrame that the rows come from.
-        columns: The values of each column, as they are stored.
-        rows: The number of each row in the part, for messages, [rows].
-    """
+    """Some rows of a table. A column that the table lacks reads as missing values."""
 
     def __init__(self, part: Part, columns: Columns, rows: Int[np.ndarray, " rows"]) -> None:
         self._part = part
@@ -46,14 +40,7 @@ class Rows:
         return self._part.table_name
 
     def where(self, mask: Bool[np.ndarray, " rows"]) -> Self:
-        """Selects rows, and does not count the others as left out.
-
-        Args:
-            mask: Which rows to keep, [rows].
-
-        Returns:
-            Those rows.
-        """
+        """Selects rows, and does not count the others as left out."""
         if mask.all():
             return self
         keep = pa.array(mask)
@@ -63,25 +50,13 @@ class Rows:
         return selected
 
     def drop(self, mask: Bool[np.ndarray, " rows"], reason: str) -> Self:
-        """Leaves rows out, and counts them for the user.
-
-        Args:
-            mask: Which rows to leave out, [rows].
-            reason: What they are counted under, such as "blank row".
-
-        Returns:
-            The other rows.
-        """
+        """Leaves rows out, and counts them for the user."""
         if mask.any():
             self._reading.dropped[f"{self.table}: {reason}"] += int(mask.sum())
         return self.where(~mask)
 
     def blank(self) -> Bool[np.ndarray, " rows"]:
-        """Finds the blank rows.
-
-        Returns:
-            Which rows have no value in any column that was read, [rows].
-        """
+        """Finds the blank rows."""
         columns = self._columns.values()
         if any(column.null_count == 0 for column in columns):
             return np.zeros(len(self), bool)
@@ -89,16 +64,7 @@ class Rows:
         return np.all(is_null, axis=0)
 
     def fail(self, name: str, mask: Bool[np.ndarray, " rows"], problem: str) -> NoReturn:
-        """Refuses the table because of its first bad value.
-
-        Args:
-            name: The column.
-            mask: Which rows are bad, [rows].
-            problem: The end of a sentence that starts with the value, such as "is not a number."
-
-        Raises:
-            InputError: Always.
-        """
+        """Refuses the table because of its first bad value."""
         first_bad = int(np.argmax(mask))
         cell = self._column(name)[first_bad].as_py()
         value = "" if cell is None else str(cell)
@@ -107,25 +73,14 @@ class Rows:
         raise InputError(f"{self._part.label}, data row {self._rows[first_bad]}, column {name}: {shown} {problem}")
 
     def strings(self, name: str) -> pa.Array:
-        """Reads long text, such as notes, without trimming it or looking for repeats.
-
-        Args:
-            name: The column.
-
-        Returns:
-            Its values as Arrow strings.
-        """
+        """Reads long text, such as notes, without trimming it or looking for repeats."""
         return text.as_strings(self._column(name))
 
     def text(self, name: str, only: Bool[np.ndarray, " rows"] | None = None) -> pd.Categorical:
         """Reads short text.
 
-        Args:
-            name: The column.
-            only: Which rows to read, [rows]. The others are not looked at, and are missing. By default all are read.
-
-        Returns:
-            The trimmed values. Empty cells are missing.
+        `only` says which rows to read, [rows]. The others are not looked at, and are missing. By default all are read.
+        Returns the trimmed values. Empty cells are missing.
         """
         if name not in self:
             return text.constant(None, len(self))
@@ -140,14 +95,7 @@ class Rows:
     def codes(self, name: str) -> pd.Categorical:
         """Reads codes, in which every character counts.
 
-        Args:
-            name: The column.
-
-        Returns:
-            Text in which NULL and its like are missing. A column that is stored as floats is written as integers.
-
-        Raises:
-            InputError: A value has lost digits, by being stored as a float or in scientific notation.
+        Returns text in which NULL and its like are missing. A column that is stored as floats is written as integers.
         """
         if pa.types.is_floating(self._column(name).type):
             return self._floats_as_codes(name)
@@ -165,45 +113,18 @@ class Rows:
         return text.relabel(values, text.without_missing)
 
     def ids(self, name: str) -> pd.Categorical:
-        """Reads ids. They are read as codes are, and 142345.0 is 142345 unless `data.literal_ids` is set.
-
-        Args:
-            name: The column.
-
-        Returns:
-            The ids, as text.
-
-        Raises:
-            InputError: A value has lost digits.
-        """
+        """Reads ids. They are read as codes are, and 142345.0 is 142345 unless `data.literal_ids` is set."""
         values = self.codes(name)
         if self._options.literal_ids or _all_digits(values):
             return values
         return text.relabel(values, lambda ids: ids.str.replace(_ZERO_FRACTION, r"\1", regex=True))
 
     def stores_text(self, name: str) -> bool:
-        """Says whether a column has the type of text. In a delimited file, no column has a type.
-
-        Args:
-            name: The column.
-
-        Returns:
-            Whether even its digits are meant as text.
-        """
+        """Says whether a column has the type of text. In a delimited file, no column has a type."""
         return not self._part.delimiter and text.is_text(self._column(name))
 
     def required_ids(self, name: str) -> pd.Categorical:
-        """Reads ids that every row must have.
-
-        Args:
-            name: The column.
-
-        Returns:
-            The ids, as text.
-
-        Raises:
-            InputError: A value is missing or has lost digits.
-        """
+        """Reads ids that every row must have."""
         values = self.ids(name)
         if values.isna().any():
             self.fail(name, values.isna(), "is missing, and every row needs one.")

@@ -21,11 +21,7 @@ _MOST_COLUMNS_SHOWN = 30
 class Table:
     """A table in one or more files, or in a DataFrame.
 
-    Args:
-        name: What messages and row counts call the table.
-        parts: The files or DataFrames that hold its rows, in order.
-        reading: What the data set's tables share.
-        root: The folder that holds the files, if the table is one. Its subfolders' names may give columns.
+    `root` is the folder that holds the files, if the table is one. Its subfolders' names may give columns.
 
     Examples:
         >>> table = Table.of(pd.DataFrame({"Patient ID": ["7.0", "8"], "Weight": ["70,5", "NULL"]}), "weights")
@@ -46,16 +42,7 @@ class Table:
     def of(cls, source: TableLike, name: str, reading: Reading | None = None) -> "Table":
         """Opens a table that the user pointed at directly. Nothing is read yet.
 
-        Args:
-            source: A file, a folder whose files are the table's parts, or a DataFrame.
-            name: What messages and row counts call the table.
-            reading: What the data set's tables share. Without it the table stands alone, with default options.
-
-        Returns:
-            The table.
-
-        Raises:
-            InputError: The source is of another type, or does not exist.
+        Without `reading`, the table stands alone, with default options.
         """
         reading = reading or Reading()
         if isinstance(source, pd.DataFrame):
@@ -69,45 +56,15 @@ class Table:
         return cls(name, files, reading, path if path.is_dir() else None)
 
     def columns(self, expected: Sequence[str]) -> list[str]:
-        """Reads the header of the first part.
-
-        Args:
-            expected: Column names that help to find the header under title rows.
-
-        Returns:
-            The column names, in lower case and with underscores for spaces and hyphens.
-
-        Raises:
-            InputError: The header cannot be read.
-        """
+        """Reads the header of the first part."""
         return self.open(self.parts[0], expected).columns
 
     def headers(self, expected: Sequence[str]) -> list[list[str]]:
-        """Reads the header of every part.
-
-        Args:
-            expected: Column names that help to find a header under title rows.
-
-        Returns:
-            Each part's column names, as `columns` spells them.
-
-        Raises:
-            InputError: A header cannot be read.
-        """
+        """Reads the header of every part."""
         return [self.open(source, expected).columns for source in self.parts]
 
     def pick(self, *alternatives: Sequence[str]) -> list[str]:
-        """Finds out which of their several names some columns go by here.
-
-        Args:
-            *alternatives: For each column, the names that it may have.
-
-        Returns:
-            For each column, the first of its names that the table has, or else its first name.
-
-        Raises:
-            InputError: The header cannot be read.
-        """
+        """Finds out which of their several names some columns go by here."""
         every_name: list[str] = []
         for names in alternatives:
             every_name.extend(names)
@@ -121,15 +78,7 @@ class Table:
     def chunks(self, required: Sequence[str], optional: Sequence[str] = ()) -> Generator[Chunk, None, None]:
         """Streams the table, and counts its rows in `reading`.
 
-        Args:
-            required: The columns that the table must have.
-            optional: Other columns to read. One that the table lacks reads as missing values.
-
-        Yields:
-            The rows that are not blank, in at least one chunk for each part.
-
-        Raises:
-            InputError: A required column is absent, or a file is damaged.
+        `optional` is other columns to read. One that the table lacks reads as missing values.
         """
         for chunk in self._stored_chunks(required, [*required, *optional]):
             self.reading.rows[self.name] += len(chunk)
@@ -157,33 +106,14 @@ class Table:
     ) -> pd.DataFrame:
         """Reads the whole of a small table.
 
-        Args:
-            convert: Makes the result's columns from a chunk.
-            required: The columns that the table must have.
-            optional: Other columns that `convert` reads.
-
-        Returns:
-            The converted chunks end to end, with categorical columns as strings.
-
-        Raises:
-            InputError: A required column is absent, a file is damaged, or `convert` meets a bad value.
+        `convert` makes the result's columns from a chunk. Returns the converted chunks end to end, with categorical
+        columns as strings.
         """
         frames = [pd.DataFrame(convert(chunk)) for chunk in self.chunks(required, optional)]
         return pd.concat([_without_categories(frame) for frame in frames], ignore_index=True)
 
     def open(self, source: Path | pd.DataFrame, expected: Sequence[str]) -> Part:
-        """Opens one part.
-
-        Args:
-            source: One of `parts`.
-            expected: Column names that help to find its header under title rows.
-
-        Returns:
-            The part.
-
-        Raises:
-            InputError: Its header cannot be read.
-        """
+        """Opens one part."""
         constants = {}
         if isinstance(source, Path):
             self.reading.opened.add(source)

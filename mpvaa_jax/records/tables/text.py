@@ -19,50 +19,27 @@ _QUOTED = r'^=?"([^"]*)"$'
 
 
 def is_text(column: pa.Array) -> bool:
-    """Says whether an Arrow column is stored as text.
-
-    Args:
-        column: The values.
-
-    Returns:
-        Whether it has either of Arrow's two string types.
-    """
+    """Says whether an Arrow column is stored as text."""
     return pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
 
 
 def as_strings(column: pa.Array) -> pa.Array:
     """Writes an Arrow column as text.
 
-    Args:
-        column: Values of any type.
-
-    Returns:
-        Strings. Large ones stay large, since they may not fit the ordinary type.
+    Large strings stay large, since they may not fit the ordinary type.
     """
     return column if pa.types.is_large_string(column.type) else column.cast(pa.string())
 
 
 def labels(column: pd.Categorical) -> pd.Series:
-    """Lists a column's distinct values.
-
-    Args:
-        column: The column.
-
-    Returns:
-        Its categories as strings, in the order that its codes refer to.
-    """
+    """Lists a column's distinct values."""
     return pd.Series(column.categories, dtype="string")
 
 
 def categorical(codes: Int[np.ndarray, " rows"], names: Sequence[str] | pd.Series) -> pd.Categorical:
     """Makes the column `names[codes]`.
 
-    Args:
-        codes: Each row's place in `names`, or -1 for a missing value, [rows].
-        names: The values. Repeated names merge, and a missing name gives missing values.
-
-    Returns:
-        The column.
+    Repeated names merge, and a missing name gives missing values.
 
     Examples:
         >>> list(categorical(np.array([2, 1, 0]), ["a", "b", "a"]))
@@ -74,15 +51,7 @@ def categorical(codes: Int[np.ndarray, " rows"], names: Sequence[str] | pd.Serie
 
 
 def constant(value: str | None, rows: int) -> pd.Categorical:
-    """Makes a column that is the same in every row.
-
-    Args:
-        value: The value, or None for a missing one.
-        rows: How many rows.
-
-    Returns:
-        The column.
-    """
+    """Makes a column that is the same in every row."""
     if value is None:
         return categorical(np.full(rows, -1), [""])
     return categorical(np.full(rows, 0), [value])
@@ -91,11 +60,7 @@ def constant(value: str | None, rows: int) -> pd.Categorical:
 def from_arrow(strings: pa.Array) -> pd.Categorical:
     """Makes a column from a table's cells.
 
-    Args:
-        strings: The cells.
-
-    Returns:
-        Trimmed text, with empty cells missing. A spreadsheet's ="0389" is 0389.
+    Returns trimmed text, with empty cells missing. A spreadsheet's ="0389" is 0389.
     """
     encoded = pc.dictionary_encode(strings)
     names = pc.utf8_trim(encoded.dictionary, _PADDING)
@@ -109,12 +74,7 @@ def from_arrow(strings: pa.Array) -> pd.Categorical:
 def relabel(column: pd.Categorical, change: Callable[[pd.Series], pd.Series]) -> pd.Categorical:
     """Changes a column's values, with the work done once for each distinct one.
 
-    Args:
-        column: The column.
-        change: Gives a new value for each label. It may make two alike, or one missing.
-
-    Returns:
-        The changed column.
+    `change` gives a new value for each label. It may make two alike, or one missing.
 
     Examples:
         >>> list(relabel(pd.Categorical(["Na", "NA", "K"]), lambda names: names.str.lower()))
@@ -128,14 +88,6 @@ def per_row(
 ) -> Shaped[np.ndarray, " rows"]:
     """Spreads one value for each label over the rows.
 
-    Args:
-        column: The column.
-        values: A value for each of its labels, [labels].
-        missing: The value for rows that have no label.
-
-    Returns:
-        Each row's value, [rows].
-
     Examples:
         >>> per_row(pd.Categorical(["b", None, "a", "b"]), np.array([10, 20]), missing=-1)
         array([20, -1, 10, 20])
@@ -148,40 +100,19 @@ def per_row(
 def matches(column: pd.Categorical, pattern: str) -> Bool[np.ndarray, " rows"]:
     """Searches a column, in any letter case.
 
-    Args:
-        column: The column.
-        pattern: A regular expression, which may match anywhere in a value.
-
-    Returns:
-        Which rows match, [rows]. Missing values do not.
+    Returns which rows match, [rows]. Missing values do not.
     """
     label_matches = labels(column).str.contains(pattern, case=False).to_numpy(bool)
     return per_row(column, label_matches, missing=False)
 
 
 def without_missing(names: pd.Series) -> pd.Series:
-    """Turns NULL, NA and their like into missing values.
-
-    Args:
-        names: Strings.
-
-    Returns:
-        The same, but missing where a string is in `MISSING`, in any letter case.
-    """
+    """Turns NULL, NA and their like into missing values."""
     return names.mask(names.str.lower().isin(MISSING))
 
 
 def choose(mask: Bool[np.ndarray, " rows"], first: pd.Categorical, second: pd.Categorical) -> pd.Categorical:
-    """Takes each row from one of two columns, as `np.where` does.
-
-    Args:
-        mask: Which rows to take from the first column, [rows].
-        first: The values where the mask is true.
-        second: The values elsewhere.
-
-    Returns:
-        The mixed column.
-    """
+    """Takes each row from one of two columns, as `np.where` does."""
     both_labels = pd.concat([labels(first), labels(second)])
     second_codes = np.where(second.codes < 0, -1, second.codes.astype(np.int32) + len(first.categories))
     return categorical(np.where(mask, first.codes, second_codes), both_labels)
@@ -190,12 +121,7 @@ def choose(mask: Bool[np.ndarray, " rows"], first: pd.Categorical, second: pd.Ca
 def combine(columns: Sequence[pd.Categorical], join: Callable[..., pd.Series]) -> pd.Categorical:
     """Computes `join(*columns)`, once for each combination of values that occurs.
 
-    Args:
-        columns: Columns of one length.
-        join: Takes a Series of strings for each column, and gives a Series of strings.
-
-    Returns:
-        The joined column.
+    `join` takes a Series of strings for each column, and gives a Series of strings.
 
     Examples:
         >>> columns = [pd.Categorical(["ICD9", "NDC"]), pd.Categorical(["4280", "51"])]
@@ -215,14 +141,7 @@ def combine(columns: Sequence[pd.Categorical], join: Callable[..., pd.Series]) -
 
 
 def concatenate(columns: Sequence[pd.Categorical]) -> pd.Categorical:
-    """Puts columns end to end.
-
-    Args:
-        columns: Any number of columns, each with its own labels.
-
-    Returns:
-        One column, whose labels are those that occur, sorted.
-    """
+    """Puts columns end to end."""
     names = _used_labels(columns)
     code_type = np.int16 if len(names) < np.iinfo(np.int16).max else np.int32
     pieces = [np.zeros(0, code_type)]

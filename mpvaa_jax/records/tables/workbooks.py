@@ -13,15 +13,8 @@ from mpvaa_jax.records.tables.delimited import HEAD_LINES, column_name
 def read_workbook(path: Path, expected: Collection[str]) -> pd.DataFrame:
     """Reads the sheet that has the table. A warning names the other sheets that hold anything.
 
-    Args:
-        path: An .xlsx file.
-        expected: Column names. The header is the first of the sheets' top rows that has the most of them.
-
-    Returns:
-        The rows below the header. A cell of text stays text.
-
-    Raises:
-        InputError: The file is damaged or empty, or two sheets could be the table.
+    `expected` is column names. The header is the first of the sheets' top rows that has the most of them. Returns the
+    rows below the header. A cell of text stays text.
     """
     try:
         sheets = pd.read_excel(

@@ -13,15 +13,7 @@ WITH_OFFSET = frozenset({"utc", "offset"})
 
 
 def zones_of(written: Float[np.ndarray, " rows"], offset: Float[np.ndarray, " rows"]) -> set[str]:
-    """Says how some times give their zone.
-
-    Args:
-        written: The times as they are written, or NaN, [rows].
-        offset: Their offsets from UTC, or NaN, [rows].
-
-    Returns:
-        Which occur of `utc`, `offset` (any other), `local` (a time of day without an offset) and `date`.
-    """
+    """Says how some times give their zone."""
     has_time = ~np.isnan(written)
     has_offset = has_time & ~np.isnan(offset)
     is_date = is_midnight(written)
@@ -35,12 +27,5 @@ def zones_of(written: Float[np.ndarray, " rows"], offset: Float[np.ndarray, " ro
 
 
 def are_mixed(zones: Collection[str]) -> bool:
-    """Says whether times cannot be compared without `data.timezone`. Beside times in UTC, a date is a day in UTC.
-
-    Args:
-        zones: What `zones_of` gave for them all.
-
-    Returns:
-        Whether some have an offset and some have none.
-    """
+    """Says whether times cannot be compared without `data.timezone`. Beside times in UTC, a date is a day in UTC."""
     return ("local" in zones and not WITH_OFFSET.isdisjoint(zones)) or ("date" in zones and "offset" in zones)

@@ -97,14 +97,7 @@ _LONGEST_SHOWN_PREFIX = 40
 def interpreter(user_rules: tuple[str, ...]) -> Callable[[str, str], Meaning]:
     """Makes the function that interprets codes. It remembers each code, since every chunk repeats them.
 
-    Args:
-        user_rules: `data.meds_prefixes`, each `PREFIX=role` or `PREFIX=role:SYSTEM`. They are tried first.
-
-    Returns:
-        A function from a MEDS code, and its source table or an empty string, to its meaning.
-
-    Raises:
-        InputError: A rule has no prefix, or an unknown role.
+    `user_rules` is `data.meds_prefixes`, each `PREFIX=role` or `PREFIX=role:SYSTEM`. They are tried first.
 
     Examples:
         >>> interpret = interpreter(("RX//=medication:LOCAL",))

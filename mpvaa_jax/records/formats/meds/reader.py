@@ -53,17 +53,7 @@ class _Selection:
 
 
 def read_folder(folder: Folder) -> Records:
-    """Reads a MEDS data set, with its codes' descriptions and its split if it has them.
-
-    Args:
-        folder: A folder with the events under data, and perhaps metadata.
-
-    Returns:
-        The records.
-
-    Raises:
-        InputError: A table or a column is missing, or a value cannot be read.
-    """
+    """Reads a MEDS data set, with its codes' descriptions and its split if it has them."""
     table = folder.require("data")
     (visit_column,) = table.pick(["hadm_id", "visit_id", "visit_occurrence_id"])
     survey = survey_events(table, visit_column)

@@ -38,11 +38,7 @@ class RowMeanings:
 def meanings_table(meanings: Iterable[Meaning]) -> pd.DataFrame:
     """Lays meanings out as a table.
 
-    Args:
-        meanings: One for each row.
-
-    Returns:
-        A column of text for each field of `Meaning`.
+    Returns a column of text for each field of `Meaning`.
     """
     return pd.DataFrame(list(meanings), columns=Meaning._fields, dtype="string")
 
@@ -50,15 +46,7 @@ def meanings_table(meanings: Iterable[Meaning]) -> pd.DataFrame:
 def interpreted_chunks(table: Table, optional: list[str]) -> Iterator[tuple[Chunk, RowMeanings]]:
     """Streams the events, and interprets each distinct code of a chunk once.
 
-    Args:
-        table: The events, with subject_id, time and code.
-        optional: The other columns to read, where the table has them.
-
-    Yields:
-        Each chunk, and what its rows mean.
-
-    Raises:
-        InputError: A column is missing, or `data.meds_prefixes` is malformed.
+    Yields each chunk, and what its rows mean.
     """
     interpret = interpreter(table.reading.options.meds_prefixes)
     static = "|".join([_STATIC, *(f"^{re.escape(prefix)}" for prefix in table.reading.options.meds_static)])

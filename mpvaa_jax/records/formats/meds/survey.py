@@ -38,28 +38,13 @@ class Survey:
     def with_role(self, role: str) -> pd.DataFrame:
         """Selects milestones.
 
-        Args:
-            role: Which kind to take.
-
-        Returns:
-            Those rows of `milestones`.
+        Returns those rows of `milestones`.
         """
         return self.milestones[self.milestones.role == role]
 
 
 def survey_events(table: Table, visit_column: str) -> Survey:
-    """Reads the whole stream: once, unless an event from before its patient's birth has made or stretched a visit.
-
-    Args:
-        table: The events.
-        visit_column: The name of the column of visit ids, which the table may lack.
-
-    Returns:
-        What it tells.
-
-    Raises:
-        InputError: A value cannot be read.
-    """
+    """Reads the whole stream: once, unless an event from before its patient's birth has made or stretched a visit."""
     survey = _survey(table, visit_column, pd.Series([], dtype=float))
     earliest = earliest_by_birth(survey.born)
     starts = [(survey.extents.patient_id, survey.extents.start), *((d.patient_id, d.first_seen) for d in survey.days)]

@@ -12,15 +12,7 @@ from mpvaa_jax.records.visit_types import visit_types
 def find_visits(survey: Survey, reading: Reading) -> pd.DataFrame:
     """Makes visits from visit ids if there are any, else from admission and discharge events, else one a day.
 
-    Args:
-        survey: What the events tell.
-        reading: The reading that is under way.
-
-    Returns:
-        The visits, with `stays.INFERRED_COLUMNS`. Without visit ids, each gets the id `<patient>@<start>`.
-
-    Raises:
-        InputError: `data.visit_type_rules` is malformed.
+    Returns the visits, with `stays.INFERRED_COLUMNS`. Without visit ids, each gets the id `<patient>@<start>`.
     """
     admissions = survey.with_role("admission").dropna(subset="time")
     # meds_etl writes the place that a patient leaves for as it writes the visit's type, whose code is the shorter.

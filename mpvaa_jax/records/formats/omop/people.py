@@ -22,15 +22,7 @@ _SAYS_STILL_THERE = r"^still (?:a )?patient"
 
 
 def nonzero_ids(chunk: Chunk, column: str) -> pd.Categorical:
-    """Reads ids in which 0 stands for a missing one.
-
-    Args:
-        chunk: The rows.
-        column: The column's name.
-
-    Returns:
-        The ids, [rows].
-    """
+    """Reads ids in which 0 stands for a missing one."""
     return text.relabel(chunk.ids(column), lambda ids: ids.mask(ids == concepts.NO_CONCEPT))
 
 
@@ -45,16 +37,7 @@ def _datetimes(chunk: Chunk, stem: str, reading: Reading) -> When:
 
 
 def read_when(chunk: Chunk, stem: str, reading: Reading) -> When:
-    """Reads `<stem>_datetime`, and where that is of no use, `<stem>_date`. A day gets the clock in `<stem>_time`.
-
-    Args:
-        chunk: The rows.
-        stem: How the names of their time columns start.
-        reading: The reading that is under way.
-
-    Returns:
-        When the rows happened.
-    """
+    """Reads `<stem>_datetime`, and where that is of no use, `<stem>_date`. A day gets the clock in `<stem>_time`."""
     when = _datetimes(chunk, stem, reading)
     is_missing = np.isnan(when.time)
     if is_missing.any():
@@ -71,17 +54,7 @@ def read_when(chunk: Chunk, stem: str, reading: Reading) -> When:
 
 
 def start_builder(folder: Folder) -> Builder:
-    """Reads the visits, with each patient's gender, age and death.
-
-    Args:
-        folder: A folder with at least person and visit_occurrence.
-
-    Returns:
-        A builder for the events.
-
-    Raises:
-        InputError: A table or a column is missing, or a value cannot be read.
-    """
+    """Reads the visits, with each patient's gender, age and death."""
     patients = _read_patients(folder.require("person"))
     table = folder.require("visit_occurrence")
     visits = join_patients(_read_visits(table), patients[["patient_id", "gender", "born"]], table)

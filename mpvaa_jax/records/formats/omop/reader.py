@@ -42,17 +42,7 @@ _CODE_TABLES = (
 
 
 def read_folder(folder: Folder) -> Records:
-    """Reads an OMOP data set. A code is its standard concept, or its source value where it has none.
-
-    Args:
-        folder: A folder with at least person and visit_occurrence.
-
-    Returns:
-        The records.
-
-    Raises:
-        InputError: A table or a column is missing, or a value cannot be read.
-    """
+    """Reads an OMOP data set. A code is its standard concept, or its source value where it has none."""
     builder = start_builder(folder)
     vocabulary = Vocabulary(folder.find("concept", "2b_concept"))
     for code_table in _CODE_TABLES:

@@ -17,11 +17,7 @@ from mpvaa_jax.records.timing import BILLING_SYSTEMS
 
 
 class Vocabulary:
-    """Looks concepts up.
-
-    Args:
-        table: The table of concepts, if there is one.
-    """
+    """Looks concepts up."""
 
     def __init__(self, table: Table | None) -> None:
         self._table = table
@@ -37,28 +33,14 @@ class Vocabulary:
         return pd.Index(ids, dtype=object).unique()
 
     def is_billing(self, concept: pd.Categorical) -> Bool[np.ndarray, " rows"]:
-        """Finds the concepts of a billing system, by their vocabulary or else by their number.
-
-        Args:
-            concept: Concept ids, or missing values, [rows].
-
-        Returns:
-            Which are, [rows].
-        """
+        """Finds the concepts of a billing system, by their vocabulary or else by their number."""
         ids = text.labels(concept)
         number = pd.to_numeric(ids, errors="coerce").to_numpy(float, na_value=np.nan)
         by_number = (number >= BILLING_CONCEPTS.start) & (number < BILLING_CONCEPTS.stop)
         return text.per_row(concept, by_number | (self._billing_ids.get_indexer(ids.astype(object)) >= 0), False)
 
     def with_names(self, records: Records) -> Records:
-        """Names the codes and the lab items that occur.
-
-        Args:
-            records: The records.
-
-        Returns:
-            The same, with those names.
-        """
+        """Names the codes and the lab items that occur."""
         if self._table is None:
             return records
         keys = {*records.codes.code.cat.categories, *(f"lab//{item}" for item in records.labs.item.cat.categories)}
