@@ -162,12 +162,30 @@ def test_the_tutorial_goes_from_the_publishers_files_to_subtypes(data, tmp_path,
     assert page.subtypes.verdict in Path("subtypes/clusters.html").read_text()
 
 
+def test_the_example_tables_of_the_data_page_read_as_it_says(tmp_path):
+    page = (ROOT / "docs" / "data.md").read_text()
+    for name, table in re.findall(r"`records/(\w+\.csv)`:\n\n```csv\n(.*?)```", page, re.DOTALL):
+        (tmp_path / name).write_text(table)
+    cohort = mpvaa.read(tmp_path)
+    assert (len(cohort), len(cohort.visits), len(cohort.codes), len(cohort.labs)) == (2, 3, 3, 2)
+    assert not cohort.dropped
+    assert not cohort.doubts
+
+
+def anchors(page):
+    """The names that GitHub gives a page's headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_the_docs_name_every_config_key_and_link_only_to_what_exists():
     text = (ROOT / "docs" / "configuration.md").read_text()
     assert [key for key in mpvaa.Config().flat() if f"`{key}`" not in text] == []
     for page in MANUAL:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)
+        for path, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            assert not heading or heading in anchors(target), (page.name, path, heading)
 
 
 def test_the_wheel_carries_its_files_and_trains_outside_the_checkout(folder, tmp_path):
