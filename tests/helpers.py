@@ -171,15 +171,15 @@ def plant(folder, *names, text="mine"):
 def assert_same_cohort(store, cohort):
     """Checks that a store holds what one reading of its folder gives. Some tables have no order."""
     assert store.patient_ids.equals(cohort.patient_ids)
-    assert (store.fingerprint, store.event_fingerprint) == (cohort.fingerprint, cohort.event_fingerprint)
+    assert (store.fingerprint, repr(store).partition(", in ")[0] + ")") == (cohort.fingerprint, repr(cohort))
+    pd.testing.assert_frame_equal(store.patients, cohort.patients)
     for name in ("dated", "format", "synthetic", "names", "parts", "rows", "dropped", "timeline_only", "unread"):
         assert getattr(store, name) == getattr(cohort, name), name
     assert sorted(store.doubts) == sorted(cohort.doubts)
     whole = store.whole()
-    assert (whole.fingerprint, whole.event_fingerprint) == (cohort.fingerprint, cohort.event_fingerprint)
-    assert whole.deaths == cohort.deaths
-    for name in ("visits", "stays", "codes", "notes", "spans", "other_notes", "other_spans"):
-        pd.testing.assert_frame_equal(getattr(whole, name), getattr(cohort, name), obj=name)
+    assert whole.fingerprint == cohort.fingerprint
+    for name in ("patients", "gaps", "visits", "stays", "codes", "notes", "documents", "spans"):
+        pd.testing.assert_frame_equal(getattr(whole, name), getattr(cohort, name), obj=name, check_categorical=False)
 
 
 def labels_of(frames, kind):

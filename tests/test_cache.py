@@ -8,8 +8,8 @@ import stat
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
-import joblib
 import pandas as pd
+import pyarrow as pa
 import pytest
 from helpers import ROOT, contents, frames_of, plant, python, write_frames
 
@@ -47,20 +47,6 @@ def reads(monkeypatch):
     return calls
 
 
-@pytest.fixture
-def loads(monkeypatch):
-    """Gains an item each time that anything is unpickled."""
-    calls = []
-    load = joblib.load
-
-    def counted(file):
-        calls.append(file)
-        return load(file)
-
-    monkeypatch.setattr(joblib, "load", counted)
-    return calls
-
-
 def assert_same_cohort(first, second):
     assert type(first) is type(second) is mpvaa.Cohort
     for field in dataclasses.fields(first):
@@ -88,33 +74,38 @@ def test_the_cache_is_used_and_rebuilt_when_stale(source, cache, frames, reads):
     assert sorted(source.rglob("*")) == listed
 
 
-@pytest.mark.parametrize("notes", [0, 4, 11])
-def test_notes_come_back_whole_however_many_blocks_they_fill(source, cache, frames, reads, monkeypatch, notes):
-    monkeypatch.setattr(cache_module, "_NOTES_AT_ONCE", 4)
+@pytest.mark.parametrize("notes", [0, 11])
+def test_notes_come_back_whole(source, cache, frames, reads, notes):
     write_frames({"notes": frames["notes"][:notes]}, source)
     first = mpvaa.read(source, cache_dir=cache)
     assert_same_cohort(first, mpvaa.read(source, cache_dir=cache))
     assert (len(first.notes), len(reads)) == (notes, 1)
 
 
+def test_editing_a_cached_cohorts_visits_leaves_the_cache_alone(source, cache):
+    mpvaa.read(source, cache_dir=cache)
+    cohort = mpvaa.read(source, cache_dir=cache)
+    cohort.visits.loc[0, "start"] = 5.0
+    assert cohort.visits.start[0] == 5
+    assert mpvaa.read(source, cache_dir=cache).visits.start[0] > 5
+
+
 DAMAGE = {
-    "a changed byte": lambda data: data[:100] + bytes([data[100] ^ 0xFF]) + data[101:],
-    "a changed note": lambda data: data.replace(b"feeling poorly", b"feeling lively"),
-    "cut in half": lambda data: data[: len(data) // 2],
-    "no checksum": lambda data: data[:-8],
+    "a changed note": ("documents.arrow", lambda data: data.replace(b"feeling poorly", b"feeling lively")),
+    "cut in half": ("events.arrow", lambda data: data[: len(data) // 2]),
+    "no list of files": ("shard.json", lambda data: b""),
 }
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_entry_is_rebuilt_and_never_unpickled(source, cache, reads, loads, damage):
+def test_a_damaged_entry_is_rebuilt(source, cache, reads, damage):
     first = mpvaa.read(source, cache_dir=cache)
-    (entry,) = cache.iterdir()
-    entry.write_bytes(DAMAGE[damage](entry.read_bytes()))
-    assert mpvaa.read(source, cache_dir=cache).fingerprint == first.fingerprint
-    assert (len(reads), len(loads)) == (2, 0)
-    assert mpvaa.read(source, cache_dir=cache).fingerprint == first.fingerprint
-    assert len(reads) == 2
-    assert loads
+    name, change = DAMAGE[damage]
+    (file,) = cache.glob(f"*/{name}")
+    file.write_bytes(change(file.read_bytes()))
+    for _ in range(2):
+        assert mpvaa.read(source, cache_dir=cache).fingerprint == first.fingerprint
+        assert len(reads) == 2
 
 
 @pytest.mark.parametrize(
@@ -132,13 +123,6 @@ def test_a_change_to_the_reading_code_makes_an_entry_stale(source, cache, reads,
     assert len(list(cache.iterdir())) == 1
 
 
-def test_another_version_of_pandas_makes_an_entry_stale(source, cache, reads, monkeypatch):
-    mpvaa.read(source, cache_dir=cache)
-    monkeypatch.setattr(pd, "__version__", pd.__version__ + ".post1")
-    mpvaa.read(source, cache_dir=cache)
-    assert len(reads) == 2
-
-
 def test_a_cached_cohort_warns_as_reading_did(source, cache, frames, reads):
     write_frames({"visits": frames["visits"].assign(start=43831, end=43832)}, source)
     for _ in range(2):
@@ -153,11 +137,11 @@ def test_the_cache_is_private_whatever_the_umask(source, cache):
         mpvaa.read(source, cache_dir=cache)
     finally:
         os.umask(umask)
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (cache, *cache.iterdir())] == [0o700, 0o600]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (cache, *cache.iterdir())] == [0o700, 0o700]
 
 
 @pytest.mark.parametrize("shared", [0o775, 0o757, 0o1777, "another owner"])
-def test_a_folder_that_others_can_write_is_not_used(source, cache, loads, monkeypatch, shared):
+def test_a_folder_that_others_can_write_is_not_used(source, cache, reads, monkeypatch, shared):
     first = mpvaa.read(source, cache_dir=cache)
     stored = contents(cache)
     if shared == "another owner":
@@ -167,17 +151,17 @@ def test_a_folder_that_others_can_write_is_not_used(source, cache, loads, monkey
     for join_hours in (24, 1):
         with pytest.warns(mpvaa.DataWarning, match="others can write in it, so nothing is cached"):
             assert mpvaa.read(source, cache_dir=cache, join_hours=join_hours).fingerprint == first.fingerprint
-    assert loads == []
+    assert len(reads) == 3
     assert contents(cache) == stored
 
 
-def test_an_entry_that_others_can_write_is_not_loaded(source, cache, reads, loads):
+def test_an_entry_that_others_can_write_is_not_loaded(source, cache, reads):
     mpvaa.read(source, cache_dir=cache)
     (entry,) = cache.iterdir()
-    entry.chmod(0o666)
+    entry.chmod(0o777)
     mpvaa.read(source, cache_dir=cache)
-    assert (len(reads), len(loads)) == (2, 0)
-    assert stat.S_IMODE(entry.stat().st_mode) == 0o600
+    assert len(reads) == 2
+    assert stat.S_IMODE(entry.stat().st_mode) == 0o700
 
 
 def test_a_cache_that_cannot_be_written_only_warns(source, cache, tmp_path, monkeypatch):
@@ -185,11 +169,12 @@ def test_a_cache_that_cannot_be_written_only_warns(source, cache, tmp_path, monk
     with pytest.warns(mpvaa.DataWarning, match="Could not write the cache"):
         assert len(mpvaa.read(source, cache_dir=tmp_path / "file" / "cache")) == 20
 
-    def fill_the_disk(entry, file):
-        file.write(b"the first rows")
+    def fill_the_disk(path, schema):
+        with open(path, "wb") as file:
+            file.write(b"the first rows")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(joblib, "dump", fill_the_disk)
+    monkeypatch.setattr(pa.ipc, "new_file", fill_the_disk)
     with pytest.warns(mpvaa.DataWarning, match="Could not write the cache.*No space"):
         assert len(mpvaa.read(source, cache_dir=cache)) == 20
     assert contents(cache) == {}
@@ -199,10 +184,11 @@ def test_a_stale_entry_is_replaced_and_nothing_else_is_deleted(source, cache):
     mpvaa.read(source, cache_dir=cache)
     (entry,) = cache.iterdir()
     name, _ = entry.name.split("-")
-    others = ["mine.txt", f"{name}-copy.joblib.gz", f"{name}/labs.parquet"]
-    entry.rename(cache / f"{name}-{'0' * len(name)}.joblib.gz")
+    others = ["mine.txt", f"{name}-copy/shard.json", f"{name}/labs.parquet"]
+    entry.rename(cache / f"{name}-{'0' * len(name)}")
+    plant(cache, f"{name}.unfinished-abc/events.arrow")
     mpvaa.read(source, cache_dir=plant(cache, *others))
-    assert set(contents(cache)) == {entry.name, *others}
+    assert {path for path in contents(cache) if not path.startswith(entry.name)} == set(others)
 
 
 def test_two_processes_share_one_entry(source, cache, reads):

@@ -1,4 +1,4 @@
-"""The converters of PhysioNet 2012 and MEPS, on made-up files in the publishers' layouts and on the real ones."""
+"""The converters of PhysioNet 2012, MEPS and NAFLD, on made-up files in the publishers' layouts and on the real ones."""
 
 import io
 import runpy
@@ -315,3 +315,16 @@ def test_meps_on_the_real_files(convert, data, tmp_path):
     cases = visits.merge(pd.read_csv(tmp_path / "labels" / "admitted.csv"))
     is_first_year = cases.visit_id.str[:7].isin(["17-2012", "18-2013"])
     assert (cases.start <= cases.time).equals(is_first_year)
+
+
+def test_nafld_loads_with_its_follow_up_and_no_visit(convert, data, tmp_path):
+    printed = convert("nafld", data / "nafld", tmp_path)
+    assert "Left out diagnoses without a day: 11" in printed
+    cohort = mpvaa.read(tmp_path)
+    assert (len(cohort), len(cohort.visits), cohort.dropped, cohort.doubts) == (11_634, 0, {}, ())
+    source = pd.read_csv(data / "nafld" / "nafld1.csv.gz", dtype={"id": str}).set_index("id").loc[cohort.patient_ids]
+    patients = cohort.patients.set_index("patient_id")
+    assert patients.death.count() == source.status.sum() == 914
+    assert ((patients.observed_until - patients.observed_from) / 86400 == source.futime).all()
+    assert ((patients.observed_from - patients.birth) // (365.25 * 86400) == source.age).all()
+    assert not {"lab//chol", "lab//dbp"} & set(cohort.events.code)

@@ -7,7 +7,7 @@ import pytest
 from helpers import MIMIC, OMOP, PLAIN, cli, doubt_with, read_files, read_meds, spelled, write_files
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.records.base import HIGH, LOW, NO_RANGE, NORMAL
+from mpvaa_jax.records.schema import HIGH, LOW, NO_RANGE, NORMAL
 from mpvaa_jax.records.notes.annotations import read_annotations
 from mpvaa_jax.records.tables.reading import Reading
 
@@ -18,7 +18,7 @@ ETL_COLUMNS = "time code numeric_value text_value visit_id end unit table"
 
 
 def event_keys(cohort):
-    return set(cohort.events.key)
+    return set(cohort.events.code[cohort.events.hindsight_visit_id.isna()])
 
 
 def test_meds_etl_from_omop(tmp_path):
@@ -72,7 +72,7 @@ def test_meds_etl_from_mimic(tmp_path):
     cohort = read_meds(tmp_path, rows, ETL_COLUMNS)
     assert cohort.visits[["type", "gender", "height_cm"]].to_numpy().tolist() == [["inpatient", "M", 177.8]]
     assert (set(cohort.labs.item), set(cohort.codes.code)) == ({"50912", "220045"}, {"medication/NAME/senna"})
-    assert spelled(cohort.events.time[cohort.events.key == "event/MEDS/HCFA/291"]) == [END]
+    assert spelled(cohort.events.time[cohort.events.code == "event/MEDS/HCFA/291"]) == [END]
     assert not any("DIED" in key for key in event_keys(cohort))
     assert cohort.dropped == {}
 
@@ -101,11 +101,13 @@ def test_an_older_birth_code_is_no_diagnosis_and_no_visit(tmp_path, birth):
 
 
 def test_another_meds_split_is_held_out_and_named(tmp_path):
-    write_files(tmp_path / "metadata", subject_splits="subject_id,split\n1,site_b\n2,train\n2,task_a\n")
+    write_files(tmp_path / "metadata", subject_splits="subject_id,split\n1,site_b\n2,train\n2,task_a\n3,train\n")
+    write_files(tmp_path / "data", more=f"subject_id,time,code\n2,{START},X//1\n")
     cohort = read_meds(tmp_path, [(START, "ICD10CM/I10"), (START, "X//1"), (LATER, "X//2")], "time code")
     assert cohort.parts == {"1": "test", "2": "train"}
+    assert cohort.dropped["subjects: no visit and no event"] == 1
     assert doubt_with(cohort, "'site_b' (1)", "split.file")
-    assert doubt_with(cohort, "'X' (2)", "data.meds_prefixes")
+    assert doubt_with(cohort, "'X' (3)", "data.meds_prefixes")
 
 
 def test_a_result_with_an_operator_is_a_bound(tmp_path):

@@ -269,7 +269,7 @@ def test_floats_that_lost_digits_are_refused(frames):
 
 def test_every_way_to_a_cohort_gives_the_public_class(cohort, frames):
     built = mpvaa.Cohort.from_frames(**frames)
-    for made in (cohort, built, cohort.select("pt0003x"), dataclasses.replace(cohort, parts={})):
+    for made in (cohort, built, cohort.select("pt0003x"), dataclasses.replace(cohort, names={})):
         assert type(made) is mpvaa.Cohort
 
 

@@ -42,7 +42,7 @@ every_format = pytest.mark.parametrize("format", ["plain", "mimic", "omop", "med
 @every_format
 def test_a_result_dated_before_birth_waits_for_discharge(tmp_path, format):
     cohort = labs_in(format, tmp_path, [("1900-01-01 10:15", 3, "u")])
-    assert (spelled(cohort.labs.time), spelled(cohort.known_visits.start)) == ([END], [START])
+    assert (spelled(cohort.labs.time), spelled(cohort.stays.start)) == ([END], [START])
     assert [count for reason, count in cohort.dropped.items() if "before birth" in reason] == [1]
 
 
@@ -132,19 +132,27 @@ def omop_stay(column, value):
 def test_a_death_counts_wherever_it_is_recorded(tmp_path, files):
     meds = [STAY[0], (END, "HOSPITAL_DISCHARGE//DIED", 1)]
     cohort = read_files(tmp_path, **files) if files else read_meds(tmp_path, meds)
-    assert (cohort.visits.died.tolist(), spelled(cohort.deaths.values())[0][:10]) == ([True], END[:10])
+    assert (cohort.visits.died.tolist(), spelled(cohort.patients.death)[0][:10]) == ([True], END[:10])
 
 
 def test_a_death_before_birth_has_no_date(tmp_path):
     cohort = read_files(tmp_path, **OMOP, death="person_id,death_date\n1,1900-01-01\n")
-    assert (cohort.deaths, cohort.dropped, cohort.after_death.any()) == ({}, {"deaths: no date": 1}, False)
+    assert (cohort.patients.death.count(), cohort.dropped, cohort.after_death.any()) == (
+        0,
+        {"deaths: no date": 1},
+        False,
+    )
 
 
 def test_a_death_of_nobody_is_counted_and_a_stay_under_way_is_open(tmp_path):
     cohort = read_files(
         tmp_path, **omop_stay("visit_type_concept_id", 32220), death="person_id,death_date\n9,2021-03-08"
     )
-    assert (cohort.deaths, cohort.dropped, cohort.open.tolist()) == ({}, {"death: unknown patient": 1}, [True])
+    assert (cohort.patients.death.count(), cohort.dropped, cohort.open.tolist()) == (
+        0,
+        {"death: unknown patient": 1},
+        [True],
+    )
 
 
 @pytest.mark.parametrize(
@@ -188,7 +196,7 @@ def test_a_unit_counts_in_the_value_under_another_name_and_on_any_meds_event(tmp
         read_files(tmp_path / "name", **PLAIN, labs="visit_id,item,value,units\n1,a,1,g\n")
     rows = [(START, "DRIP", 1.0, "mL/hour"), (END, "DRIP", 2.0, "mcg/min")]
     events = read_meds(tmp_path / "meds", rows, "time code numeric_value unit").events
-    assert set(events.key) == {"event/MEDS/DRIP [ml/hour]", "event/MEDS/DRIP [ug/min]"}
+    assert set(events.code) == {"event/MEDS/DRIP [ml/hour]", "event/MEDS/DRIP [ug/min]"}
 
 
 def test_a_store_parts_units_and_picks_names_as_its_folder_does(tmp_path):
@@ -228,7 +236,7 @@ def test_meds_text_and_static_facts(tmp_path):
     rows += [(None, code, None) for code in ("ETHNICITY//X", "OUTCOME//bad", "BLOOD//A")]
     rows += [(START, "CULTURE", "Positive"), (END, "CULTURE", "negative"), (END, "STATUS", "Expired")]
     cohort = read_meds(tmp_path, rows, "time code text_value", meds_static="BLOOD//")
-    keys = cohort.events.key.astype(str).str.removeprefix("event/MEDS/")
+    keys = cohort.events.code.astype(str).str.removeprefix("event/MEDS/")
     assert set(keys[cohort.events.time == -np.inf]) == {"Race/5", "Eyes/brown", "ETHNICITY//X", "BLOOD//A"}
     assert set(keys[cohort.events.time > 0]) == {"CULTURE", "CULTURE=text:positive", "CULTURE=text:negative"}
     assert doubt_with(cohort, "'OUTCOME' (1)", "data.meds_static")

@@ -57,7 +57,6 @@ def test_a_store_of_an_earlier_release_opens_whole(name):
 def test_patients_are_selected_from_their_shards_alone(store, cohort):
     ids = cohort.patient_ids[[299, 0, 150]]
     assert store.select(ids).fingerprint == cohort.select(ids).fingerprint
-    assert store.select(ids).event_fingerprint == cohort.select(ids).event_fingerprint
     assert len(store.select([])) == 0
     assert len(pickle.dumps(store)) < 1500
 
@@ -89,7 +88,7 @@ def test_what_only_a_later_shard_shows_holds_for_the_earlier_ones(tmp_path):
     second = pd.DataFrame({"subject_id": "2", "time": times, "visit_id": 7.0})
     for number, events in enumerate([first, second]):
         events.assign(code="LAB//urea", numeric_value=2.5).to_parquet(tmp_path / "meds" / "data" / f"{number}.parquet")
-    assert same_as_its_folder(tmp_path / "meds", shards=2, timezone="Asia/Tokyo").other_patients == ("1",)
+    assert same_as_its_folder(tmp_path / "meds", shards=2, timezone="Asia/Tokyo").patient_ids.tolist() == ["2", "1"]
 
 
 def test_annotations_follow_their_notes_and_dictionaries_count_once(tmp_path):
@@ -147,7 +146,7 @@ def test_preparing_goes_on_after_each_interruption_and_does_nothing_twice(tmp_pa
             mpvaa.read(tmp_path / "store")
     expected = [*["spool_table"] * 4, "sort_into_shards", *["write_shard"] * 2, "write_index"]
     assert [name for name in finished if name != "stop"] == expected
-    assert_same_cohort(mpvaa.read(tmp_path / "store"), mpvaa.read(folder))
+    assert_same_cohort(mpvaa.read(tmp_path / "store"), mpvaa.read(folder, cache=False))
     assert {path.name for path in (tmp_path / "store").iterdir()} == {
         ".lock",
         "mpvaa-store.json",
@@ -176,12 +175,12 @@ def test_other_settings_damage_and_a_newer_format_are_refused(stored, tmp_path):
     with pytest.raises(mpvaa.InputError, match=r"prepared with data\.join_hours=24\.0"):
         mpvaa.read(stored, join_hours=1)
     copy = shutil.copytree(stored, tmp_path / "moved")
-    labs = copy / "shards" / "00001" / "labs.arrow"
+    labs = copy / "shards" / "00001" / "events.arrow"
     content = bytearray(labs.read_bytes())
     content[len(content) // 2] ^= 1
     labs.write_bytes(content)
     assert len(mpvaa.read(copy, format="plain").select("pt0000x")) == 1
-    with pytest.raises(mpvaa.InputError, match=r"labs\.arrow is missing or damaged"):
+    with pytest.raises(mpvaa.InputError, match=r"events\.arrow is missing or damaged"):
         mpvaa.read(copy).whole()
     (copy / "mpvaa-store.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(mpvaa.InputError, match=r"format version 99\. Upgrade"):
@@ -261,4 +260,4 @@ def test_evaluation_samples_a_large_store_and_takes_labelled_patients_first(stor
     with pytest.warns(mpvaa.DataWarning, match=r"of the store's 300 patients, and 30 of the 30 with labels"):
         sample = in_memory(store, config, [labels[["visit_id", "label"]]])
     assert set(labels.patient_id) < set(sample.patient_ids)
-    assert 1400 < sum(map(sample.size, ("visits", "codes", "labs", "notes", "events"))) <= 1500
+    assert 1400 < sum(map(len, (sample.visits, sample.events, sample.documents))) <= 1500

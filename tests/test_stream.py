@@ -93,13 +93,13 @@ def test_selecting_patients_or_shuffling_rows_changes_no_history(tmp_path, forma
     tables = truncation.made_up(format, 0)
     cohort = truncation.read(tables, tmp_path / "a")
     shuffled = {name: frame.sample(frac=1, random_state=0) for name, frame in tables.items()}
-    assert truncation.read(shuffled, tmp_path / "b").event_fingerprint == cohort.event_fingerprint
+    assert truncation.read(shuffled, tmp_path / "b").fingerprint == cohort.fingerprint
     some = cohort.select(cohort.patient_ids[1::4])
-    assert some.other_patients
-    assert some.event_fingerprint != cohort.event_fingerprint
+    assert not some.visit_counts.all()
+    assert some.fingerprint != cohort.fingerprint
     everyone = told(cohort)
     assert told(some) == {patient: everyone[patient] for patient in cohort.patient_ids[1::4]}
-    stream = timeline_of(cohort.select(cohort.other_patients[0])).stream
+    stream = timeline_of(cohort.select(cohort.patient_ids[-1])).stream
     assert sorted({stream.keys[key] for key in stream.key}) == stream.keys
 
 

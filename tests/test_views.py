@@ -143,8 +143,7 @@ def test_the_matcher_finds_diseases_in_real_notes(data):
     codes = visits.assign(kind="diagnosis", system="ICD9", code="428.0")
     lexicon = data / "terms" / "allXREFinDO.tsv"
     cohort = mpvaa.Cohort.from_frames(visits, codes, notes=visits.assign(text=notes), lexicon=lexicon)
-    matched_notes = cohort.spans.note[cohort.spans.concept == "DOID:6000"]
-    matched_visits = cohort.visits.visit_id[cohort.notes.visit[matched_notes]].astype(int)
+    matched_visits = cohort.spans.patient_id[cohort.spans.concept == "DOID:6000"].astype(int)
     assert set(matched_visits) == set(notes.index[notes.str.contains("congestive heart failure", case=False)]) != set()
     assert ["DOID:6000", "diagnosis/ICD9/4280"] in cohort.links.to_numpy().tolist()
 

@@ -1,16 +1,17 @@
 """What a user checks before training. `mpvaa inspect` prints it, and loads no JAX to do so."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 
 from mpvaa_jax.config import ViewsConfig
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.codes.keys import KINDS
+from mpvaa_jax.records.schema import KINDS
 from mpvaa_jax.records.tables import text
-from mpvaa_jax.views.timeline import encode
+from mpvaa_jax.views.timeline import Timeline, encode
 from mpvaa_jax.views.vocabulary import empty_vocabulary, fit_vocabulary
 
 _COMMONEST_PER_KIND = 5
@@ -34,73 +35,98 @@ def _events(cohort: Cohort, config: ViewsConfig) -> pd.DataFrame:
     return pd.DataFrame({"patient": stream.patient, "visit": stream.visit, "key": key, "kind": kind})
 
 
-def _lengths(cohort: Cohort, codes: pd.DataFrame) -> dict[str, dict[str, int]]:
+def _covered(cohort: Cohort, labs: pd.DataFrame) -> dict[str, int]:
+    """Counts the patients and the visits that have each thing that the views are made from."""
     return {
-        "visits_a_patient": _quantiles(cohort.visit_counts),
-        "codes_a_visit": _quantiles(np.bincount(codes.visit[codes.visit >= 0])),
-        "codes_a_patient": _quantiles(np.bincount(codes.patient)),
+        "patients_with_labs": labs.patient.nunique(),
+        "visits_with_labs": labs.visit[labs.visit >= 0].nunique(),
+        "patients_with_notes": cohort.documents.patient_id.nunique(),
+        "visits_with_notes": cohort.documents.hindsight_visit_id.nunique(),
+        **{f"visits_with_{name}": cohort.visits[name].count() for name in ("age", "gender", "weight_kg", "height_cm")},
+        **{f"patients_with_{name}": cohort.patients[name].count() for name in ("birth", "death", "observed_until")},
     }
-
-
-def _mentioned_share(cohort: Cohort, config: ViewsConfig) -> float:
-    """Gives the share of the codes of visits with a note that have a mention, with some context, in it."""
-    everyone = np.ones(len(cohort.patient_ids), bool)
-    vocabulary = fit_vocabulary(cohort, everyone, config)
-    timeline = encode(cohort, vocabulary, config)
-    has_note = np.isin(timeline.tokens.owner, cohort.notes.visit)
-    has_context = np.diff(timeline.contexts.first) > 0
-    return int(has_context[has_note].sum()) / max(int(has_note.sum()), 1)
-
-
-def _share(mask: Bool[np.ndarray, " rows"]) -> float:
-    return int(mask.sum()) / max(len(mask), 1)
-
-
-def _coverage(cohort: Cohort, config: ViewsConfig, labs: pd.DataFrame, keys: pd.Index) -> dict[str, float]:
-    """Says what share of the patients, the visits and the codes has each thing that the views are made from."""
-    noted = np.append(cohort.visit_patient[cohort.notes.visit.to_numpy()], cohort.other_notes.patient)
-    shares = {}
-    for name, patients, visits in (("labs", labs.patient, labs.visit), ("notes", noted, cohort.notes.visit)):
-        shares[f"patients_with_{name}"] = _share(np.isin(np.arange(len(cohort)), patients))
-        shares[f"visits_with_{name}"] = _share(np.isin(np.arange(len(cohort.visits)), visits))
-    for name in ("age", "gender", "weight_kg", "height_cm"):
-        shares[f"visits_with_{name}"] = _share(cohort.visits[name].notna().to_numpy())
-    shares["codes_with_a_name"] = _share(keys.isin(list(cohort.names)))
-    if len(cohort.notes) and len(cohort.codes):
-        shares["codes_mentioned_in_their_notes"] = _mentioned_share(cohort, config)
-    return {name: round(share, _SHARE_DECIMALS) for name, share in shares.items()}
-
-
-def _known_after_discharge(cohort: Cohort, table: pd.DataFrame) -> Bool[np.ndarray, " rows"]:
-    discharge_times = cohort.visits.end.to_numpy()
-    return table.time.to_numpy() > discharge_times[table.visit.to_numpy()]
 
 
 def _notable(cohort: Cohort, config: ViewsConfig) -> dict[str, int]:
     """Counts the records that are kept, but that a user may not expect."""
-    latest_end = cohort.visits.end.groupby(cohort.visit_patient).cummax()
-    latest_earlier_end = latest_end.groupby(cohort.visit_patient).shift()
+    end = cohort.visits.end
+    latest_earlier_end = end.groupby(cohort.visit_patient).cummax().groupby(cohort.visit_patient).shift()
+    code_visit = cohort.codes.visit.to_numpy()
+    lab_visit = cohort.labs.visit.to_numpy()
     masks = {
-        "patients_without_a_visit": np.ones(len(cohort.other_patients), bool),
+        "patients_without_a_visit": cohort.visit_counts == 0,
         "visits_that_are_open": cohort.open,
         "visits_without_a_code": ~cohort.coded,
         "visits_that_overlap_an_earlier_one": cohort.visits.start < latest_earlier_end,
-        "codes_known_after_discharge": _known_after_discharge(cohort, cohort.codes),
-        "labs_known_after_discharge": _known_after_discharge(cohort, cohort.labs),
-        "labs_of_visits_without_a_code": ~cohort.coded[cohort.labs.visit.to_numpy()],
-        "histories_longer_than_max_tokens": np.bincount(cohort.visit_patient[cohort.codes.visit.to_numpy()])
-        > config.max_tokens,
+        "codes_known_after_discharge": cohort.codes.time > end.to_numpy()[code_visit],
+        "labs_known_after_discharge": cohort.labs.time > end.to_numpy()[lab_visit],
+        "labs_of_visits_without_a_code": ~cohort.coded[lab_visit],
+        "histories_longer_than_max_tokens": np.bincount(cohort.visit_patient[code_visit]) > config.max_tokens,
     }
     return {name: int(mask.sum()) for name, mask in masks.items()}
 
 
-def _commonest(cohort: Cohort, codes: pd.DataFrame, counts_by_kind: dict[str, pd.Series]) -> list[dict[str, Any]]:
-    rows = []
-    for counts in counts_by_kind.values():
-        for key, count in counts.head(_COMMONEST_PER_KIND).items():
-            visits = codes.visit[(codes.key == key) & (codes.visit >= 0)].nunique()
-            rows.append({"code": key, "events": int(count), "visits": visits, "name": cohort.names.get(key, "")})
-    return rows
+def _mentioned_share(timeline: Timeline) -> float:
+    """Gives the share of the codes of visits with a note that have a mention, with some context, in it."""
+    mentioned = 0
+    with_note = 0
+    for _, shard in timeline.shards("Finding codes in notes"):
+        has_note = np.isin(shard.tokens.owner, shard.cohort.notes.visit)
+        mentioned += np.count_nonzero(np.diff(shard.contexts.first)[has_note])
+        with_note += np.count_nonzero(has_note)
+    return mentioned / max(with_note, 1)
+
+
+class _Totals:
+    """What `describe` reports, added up a shard at a time."""
+
+    def __init__(self, cohort: Cohort, config: ViewsConfig) -> None:
+        self.kinds = Counter[str]()
+        self.code_events = Counter[str]()
+        self.code_visits = Counter[str]()
+        self.covered = Counter[str]()
+        self.notable = Counter[str]()
+        self.codes_a_visit: list[Int[np.ndarray, " _visits"]] = []
+        self.codes_a_patient: list[Int[np.ndarray, " _patients"]] = []
+        for _, shard in cohort.shards():
+            events = _events(shard, config)
+            codes = events[events.kind.isin(KINDS)]
+            in_visits = codes[codes.visit >= 0]
+            self.kinds.update(events.kind.value_counts().to_dict())
+            self.code_events += Counter(codes.key.value_counts().to_dict())
+            self.code_visits.update(in_visits.groupby("key", observed=True).visit.nunique().to_dict())
+            self.covered.update(_covered(shard, events[events.kind == "lab"]))
+            self.notable.update(_notable(shard, config))
+            self.codes_a_visit.append(np.bincount(in_visits.visit))
+            self.codes_a_patient.append(np.bincount(codes.patient))
+
+    def codes_of(self, kind: str) -> list[str]:
+        """Lists the codes of one kind, the commonest first."""
+        keys = [key for key in self.code_events if key.startswith(f"{kind}/")]
+        return sorted(keys, key=lambda key: (-self.code_events[key], key))
+
+
+def _coverage(cohort: Cohort, config: ViewsConfig, totals: _Totals) -> dict[str, float]:
+    wholes = {"patients": len(cohort), "visits": cohort.sizes["visits"]}
+    shares = {name: count / max(wholes[name.partition("_")[0]], 1) for name, count in totals.covered.items()}
+    shares["codes_with_a_name"] = len(totals.code_events.keys() & cohort.names) / max(len(totals.code_events), 1)
+    if totals.covered["visits_with_notes"] and totals.code_visits:
+        vocabulary = fit_vocabulary(cohort, np.ones(len(cohort), bool), config)
+        shares["codes_mentioned_in_their_notes"] = _mentioned_share(encode(cohort, vocabulary, config))
+    return {name: round(float(share), _SHARE_DECIMALS) for name, share in shares.items()}
+
+
+def _commonest(cohort: Cohort, totals: _Totals) -> list[dict[str, Any]]:
+    return [
+        {
+            "code": key,
+            "events": totals.code_events[key],
+            "visits": totals.code_visits[key],
+            "name": cohort.names.get(key, ""),
+        }
+        for kind in KINDS
+        for key in totals.codes_of(kind)[:_COMMONEST_PER_KIND]
+    ]
 
 
 def describe(cohort: Cohort, config: ViewsConfig) -> dict[str, Any]:
@@ -125,28 +151,27 @@ def describe(cohort: Cohort, config: ViewsConfig) -> dict[str, Any]:
         >>> summary["lengths"]["visits_a_patient"]["most"]
         4
     """
-    events = _events(cohort, config)
-    codes = events[events.kind.isin(KINDS)]
-    labs = events[events.kind == "lab"]
-    code_counts = codes.key.value_counts(sort=False).sort_values(ascending=False, kind="stable")
-    code_counts = code_counts[code_counts > 0].rename(index=str)
-    counts_by_kind: dict[str, pd.Series] = {kind: code_counts.filter(regex=f"^{kind}/") for kind in KINDS}
+    totals = _Totals(cohort, config)
     return {
         "format": cohort.format,
         "synthetic": cohort.synthetic,
         "dated": cohort.dated,
         "patients": len(cohort),
         "returning_patients": int((cohort.visit_counts > 1).sum()),
-        "visits": len(cohort.visits),
-        "codes": {kind: int(counts.sum()) for kind, counts in counts_by_kind.items()},
-        "distinct_codes": {kind: int((counts > 0).sum()) for kind, counts in counts_by_kind.items()},
-        "labs": len(labs),
-        "other_events": int((events.kind == "event").sum()),
-        "notes": len(cohort.notes) + len(cohort.other_notes),
-        "lengths": _lengths(cohort, codes),
-        "coverage": _coverage(cohort, config, labs, code_counts.index),
-        "commonest": _commonest(cohort, codes, counts_by_kind),
-        "notable": _notable(cohort, config),
+        "visits": cohort.sizes["visits"],
+        "codes": {kind: totals.kinds[kind] for kind in KINDS},
+        "distinct_codes": {kind: len(totals.codes_of(kind)) for kind in KINDS},
+        "labs": totals.kinds["lab"],
+        "other_events": totals.kinds["event"],
+        "notes": cohort.sizes["notes"],
+        "lengths": {
+            "visits_a_patient": _quantiles(cohort.visit_counts),
+            "codes_a_visit": _quantiles(np.concatenate(totals.codes_a_visit)),
+            "codes_a_patient": _quantiles(np.concatenate(totals.codes_a_patient)),
+        },
+        "coverage": _coverage(cohort, config, totals),
+        "commonest": _commonest(cohort, totals),
+        "notable": dict(totals.notable),
         "rows": cohort.rows,
         "dropped": cohort.dropped,
         "timeline_only": cohort.timeline_only,

@@ -12,8 +12,10 @@ from mpvaa_jax.embedding import Batches, Model
 from mpvaa_jax.embedding.tables import vector_table
 from mpvaa_jax.errors import InputError, unknown, warn
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.codes.keys import KINDS, split_keys
+from mpvaa_jax.records.by_visit import starts_with
+from mpvaa_jax.records.codes.keys import split_keys
 from mpvaa_jax.records.codes.maps import in_code_list, read_code_list
+from mpvaa_jax.records.schema import CODE_PREFIXES
 
 _SHORTEST_LENGTH = 1e-12
 """Stands in for the length of a zero vector, to divide by."""
@@ -113,12 +115,10 @@ def _similar_patients(model: Model, cohort: Cohort, patient: str, top: int, at: 
 
 def _every_code(model: Model, cohort: Cohort) -> pd.DataFrame:
     """Lists the key, patient, visit and time of each code in a visit, and of any others that the model reads."""
-    codes = cohort.codes.rename(columns={"code": "key"})
-    codes = codes.assign(patient=cohort.visit_patient[codes.visit.to_numpy()])
-    code_keys = [key for key in cohort.events.key.cat.categories if key.partition("/")[0] in KINDS]
-    if model.recipe.needs_codes or not code_keys:
-        return codes
-    return pd.concat([codes, cohort.events[cohort.events.key.isin(code_keys)][codes.columns]], ignore_index=True)
+    if model.recipe.needs_codes:
+        return cohort.codes.assign(patient=cohort.visit_patient[cohort.codes.visit.to_numpy()], key=cohort.codes.code)
+    codes = cohort.events[starts_with(cohort.events.code, CODE_PREFIXES)]
+    return codes.assign(patient=codes.patient_id.cat.codes, visit=codes.visit_id.cat.codes, key=codes.code)
 
 
 def _shared_codes(model: Model, batches: Batches, rows: Int[np.ndarray, " rows"]) -> list[list[str]]:

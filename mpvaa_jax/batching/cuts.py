@@ -238,7 +238,7 @@ def _latest_visits(
     cohort: Cohort, patient: Int[np.ndarray, " cuts"], time: Float[np.ndarray, " cuts"]
 ) -> Int[np.ndarray, " cuts"]:
     """Gives each patient's last visit that was known by a time, or -1."""
-    starts = time_keys(cohort.visit_patient, cohort.known_visits["start"].to_numpy())
+    starts = time_keys(cohort.visit_patient, cohort.stays["start"].to_numpy())
     order = np.argsort(starts, kind="stable")
     latest = np.append(np.maximum.accumulate(order), -1)
     visit = latest[np.searchsorted(starts[order], time_keys(patient, time), side="right") - 1]
@@ -258,14 +258,14 @@ def _at_last_events(timeline: Timeline) -> Cuts:
 def _at_visit_ends(timeline: Timeline, visit: Int[np.ndarray, " cuts"]) -> Cuts:
     """Cuts at the end of some visits, or at the last event of an open one. Visit -1 is nobody's."""
     cohort = timeline.cohort
-    start = cohort.known_visits["start"].to_numpy()
+    start = cohort.stays["start"].to_numpy()
     end = np.where(cohort.open, start, np.maximum(start, cohort.visits["end"].to_numpy()))
     if cohort.open.any():
         stream = timeline.stream
         in_open_visit = np.append(cohort.open, False)[stream.visit]
         np.maximum.at(end, stream.visit[in_open_visit], stream.time[in_open_visit])
     # A history that ends as its visit starts is bounded by the number that the visit has in `Stream.tie`.
-    bound = np.arange(len(end)) + np.where(end == start, cohort.known_visits["shift"].to_numpy(), 0)
+    bound = np.arange(len(end)) + np.where(end == start, cohort.stays["shift"].to_numpy(), 0)
     return Cuts(np.append(bound, -1)[visit], np.append(end, 0.0)[visit], np.append(cohort.visit_patient, -1)[visit])
 
 

@@ -11,6 +11,7 @@ from mpvaa_jax.embedding.model import Model
 from mpvaa_jax.embedding.saving import check_new_folder, new_folder
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import PathLike
+from mpvaa_jax.migrations.vocabularies import measured_patients
 from mpvaa_jax.runs.folder import RunFolder, library_versions
 from mpvaa_jax.views.events import EventVocabulary, blur_quantiles
 from mpvaa_jax.views.vocabulary import Vocabulary
@@ -67,7 +68,10 @@ def _without_rare(vocabulary: Vocabulary, fewest: int) -> Vocabulary:
         if kept_codes or fewest == 1 or f"concept:{phrase}" in features["notes"]:
             dictionary[phrase] = kept_codes
     kept_keys = [vocabulary.codes[code] for code in kept]
-    events = vocabulary.events and _without_rare_events(vocabulary.events, kept_keys, _measured(vocabulary), fewest)
+    events = vocabulary.events
+    if events:
+        measured = measured_patients(events.patients, vocabulary.features["lab"]) | events.measured
+        events = _without_rare_events(events, kept_keys, measured, fewest)
     in_use = {*(f"lab//{item}" for item in lab_items), *(events.patients if events else ())}
     return dataclasses.replace(
         vocabulary,
@@ -80,13 +84,6 @@ def _without_rare(vocabulary: Vocabulary, fewest: int) -> Vocabulary:
         events=events,
         units=vocabulary.units and {key: unit for key, unit in vocabulary.units.items() if key in in_use},
     )
-
-
-def _measured(vocabulary: Vocabulary) -> dict[str, int]:
-    """Counts the patients who have a number for each measure. Formats 1 and 2 say so only of the labs in visits."""
-    results = vocabulary.features["lab"]
-    of_labs = {f"lab//{name.rpartition('=')[0]}": count for name, count in results.items() if "=text:" not in name}
-    return vocabulary.events.patients | of_labs | vocabulary.events.measured if vocabulary.events else {}
 
 
 def _without_rare_events(

@@ -16,14 +16,14 @@ from mpvaa_jax.files import PathLike, check_writable, in_bucket
 from mpvaa_jax.preparing.sharding import shard_rows_of, sort_into_shards
 from mpvaa_jax.preparing.spool import Spool, spool_table
 from mpvaa_jax.preparing.tables import ShardFolder
-from mpvaa_jax.preparing.totals import total_facts, write_index
+from mpvaa_jax.preparing.totals import describe_whole, write_index
 from mpvaa_jax.progress import reporter
-from mpvaa_jax.records.base import Records
+from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.cache import file_stamps
 from mpvaa_jax.records.doubts import holding_doubts, with_doubts
 from mpvaa_jax.records.sources import READING_RULES, format_of, local_folder, read_tables, with_absolute_paths
 from mpvaa_jax.records.store import files
-from mpvaa_jax.records.store.cohort import StoredCohort, is_store
+from mpvaa_jax.records.store.cohort import is_store
 from mpvaa_jax.records.tables.reading import Reading
 from mpvaa_jax.runs.lock import LOCK_FILE, locked
 
@@ -91,11 +91,11 @@ def prepare_store(path: PathLike, out: PathLike, options: DataConfig, shard_rows
             _sort(store / _WORK_FOLDER, folder, progress)
             _write_shards(store, folder, progress, read)
             reporter().say("Listing the patients.")
-            facts = total_facts(store, progress.shards, nobody, folder, progress.doubts)
+            description = describe_whole(store, progress.shards, nobody, folder, progress.doubts)
             if _key(root, options) != key:
                 raise InputError(f"The files in {path} changed while they were read. Run the same command again.")
-            write_index(store, progress.shards, key, dataclasses.asdict(options), facts)
-        elif StoredCohort(store).info.key != key:
+            write_index(store, progress.shards, key, dataclasses.asdict(options), description)
+        elif files.read_store_info(store).key != key:
             raise InputError(f"{out} was prepared from other files or settings. Choose a new --out, or delete it.")
         shutil.rmtree(store / _WORK_FOLDER, ignore_errors=True)
         (store / files.UNFINISHED_FILE).unlink(missing_ok=True)
@@ -137,7 +137,7 @@ def _sort(work: Path, folder: ShardFolder, progress: _Progress) -> None:
         (work / spool.name).unlink()
 
 
-def _write_shards(store: Path, folder: ShardFolder, progress: _Progress, read: Callable[[], Records]) -> None:
+def _write_shards(store: Path, folder: ShardFolder, progress: _Progress, read: Callable[[], Cohort]) -> None:
     """Reads each shard. One that was read on an assumption which a later shard disproves is read again."""
     facts: set[str] = set()
     assumed_false: dict[int, set[str]] = {}

@@ -5,19 +5,20 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from mpvaa_jax.records.base import Records
-from mpvaa_jax.records.cohort import Cohort, as_cohort
+import pandas as pd
+
+from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.doubts import with_doubts
-from mpvaa_jax.records.fingerprints import Sums, add_sums, event_digest, event_sums, main_sums
+from mpvaa_jax.records.fingerprints import digests, table_sums
+from mpvaa_jax.records.schema import Description, in_cohort_order
 from mpvaa_jax.records.sources import finish_reading
 from mpvaa_jax.records.store import files
-from mpvaa_jax.records.store.joining import in_cohort_order, patient_sizes, renumbered
 from mpvaa_jax.records.tables.findings import Findings
 from mpvaa_jax.records.tables.folder import Folder
 from mpvaa_jax.records.tables.zones import ZONES
 
 
-def total_facts(store: Path, shards: int, nobody: Records, folder: Folder, doubts: Sequence[str]) -> files.Facts:
+def describe_whole(store: Path, shards: int, nobody: Cohort, folder: Folder, doubts: Sequence[str]) -> Description:
     """Adds up the shards' counts, and words the warnings of the whole reading.
 
     `nobody` is what the reader gave without any patient's rows. It counts the tables that every shard reads whole.
@@ -29,14 +30,14 @@ def total_facts(store: Path, shards: int, nobody: Records, folder: Folder, doubt
     for number in range(shards):
         info = files.read_shard_info(files.shard_folder(store, number))
         for name, total in counts.items():
-            total.update(getattr(info.facts, name))
+            total.update(getattr(info.description, name))
             total.subtract(getattr(nobody, name))
         findings.add(info.findings)
-        units |= info.facts.units
-        warned += info.facts.doubts
+        units |= info.description.units
+        warned += info.description.doubts
     whole = dataclasses.replace(
         nobody,
-        dated=info.facts.dated,
+        dated=info.description.dated,
         names=findings.commonest_names(),
         units=dict(sorted(units.items())),
         zones=tuple(sorted(findings.seen.get(ZONES, ()))),
@@ -46,31 +47,29 @@ def total_facts(store: Path, shards: int, nobody: Records, folder: Folder, doubt
     )
     folder.reading.findings = findings
     whole = with_doubts(lambda: finish_reading(whole, folder))
-    return dataclasses.replace(files.Facts.of(whole), doubts=tuple(dict.fromkeys([*warned, *whole.doubts])))
+    return dataclasses.replace(Description(**whole.described()), doubts=tuple(dict.fromkeys([*warned, *whole.doubts])))
 
 
-def write_index(store: Path, shards: int, key: str, options: dict[str, object], facts: files.Facts) -> None:
+def write_index(store: Path, shards: int, key: str, options: dict[str, object], description: Description) -> None:
     """Lists the patients and takes the fingerprints. The folder is a store from the moment that this returns."""
-
-    def shard(number: int) -> Cohort:
-        return as_cohort(files.read_shard(files.shard_folder(store, number)), {})
-
-    patients = in_cohort_order(patient_sizes(shard(number)) for number in range(shards))
-    main: Sums = {}
-    events: Sums = {}
+    listed = []
+    sums = []
+    sizes = Counter[str]()
     for number in range(shards):
-        records = renumbered(shard(number), number, patients)
-        main = add_sums(main, main_sums(records))
-        events = add_sums(events, event_sums(records, records.stays))
+        shard = files.read_shard(files.shard_folder(store, number))
+        columns = {"shard": number, "visits": shard.visit_counts, "rows": shard.row_counts}
+        listed.append(shard.patients[["patient_id"]].assign(**columns))
+        sums.append(table_sums(shard.tables))
+        sizes.update(shard.sizes)
+    index = pd.concat(listed)
     info = files.StoreInfo(
         format_version=files.STORE_VERSION,
         key=key,
         options=options,
         shards=shards,
-        patients_checksum=files.write_frame(store / files.PATIENTS_FILE, patients),
-        sizes={name: row_sum.rows for name, row_sum in (main | events).items()},
-        fingerprint={name: row_sum.digest for name, row_sum in main.items()},
-        event_fingerprint=event_digest(events, tuple(patients.patient_id[patients.visits == 0])),
-        facts=facts,
+        patients_checksum=files.write_index(store, in_cohort_order(index, index.visits > 0)),
+        sizes=dict(sizes),
+        fingerprint=digests(sums),
+        description=description,
     )
     files.write_json(store / files.STORE_FILE, info)

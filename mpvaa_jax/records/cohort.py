@@ -2,54 +2,83 @@
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from mpvaa_jax.config import Config
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.progress import Reporter, reporter
-from mpvaa_jax.records.base import Records
-from mpvaa_jax.records.doubts import conclude, repeat_doubts, with_doubts
-from mpvaa_jax.records.fingerprints import event_digest, event_sums, main_sums
-from mpvaa_jax.records.formats import plain
-from mpvaa_jax.records.notes.concepts import add_concepts
-from mpvaa_jax.records.stays import make_stays
-from mpvaa_jax.records.tables.reading import Reading
-from mpvaa_jax.records.tables.table import Table
+from mpvaa_jax.records import by_visit
+from mpvaa_jax.records.fingerprints import digests, table_sums
+from mpvaa_jax.records.schema import CODE_PREFIXES, COLUMNS, LAB, Description, end_to_end, in_cohort_order, table_of
+
+_TABLES_OF_PATIENTS = [name for name, columns in COLUMNS.items() if "patient_id" in columns]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Cohort(Records):
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Cohort(Description):
     """Patients' records as a few DataFrames. Make one with `mpvaa_jax.read` or `Cohort.from_frames`.
 
-    The main tables are `visits`, `codes`, `labs` and `notes`. `Records` describes their columns, and the other fields.
-
-    Times are float seconds since 1970 if `dated`, and otherwise only give the order. In the tables of events,
-    `visit` is a row of `visits`, and `time` is when the event became known.
+    The main tables are `patients`, `visits` and `events`. `codes`, `labs` and `notes` are derived, and show what lies
+    in visits. Times are float seconds since 1970 if `dated`, and otherwise only give the order.
     """
+
+    patients: pd.DataFrame
+    """patient_id, birth, gender, death, observed_from, observed_until, and part (the data set's own split)."""
+    visits: pd.DataFrame
+    """patient_id, visit_id, start, end, age, gender, weight_kg, height_cm, type and died, by patient and then time."""
+    events: pd.DataFrame
+    """Every code, result and measure, in no order: patient_id, time, visit_id, code (its key), value, level (against
+    the row's own range) and source (the value behind a mapped code). `time` is when it became known: -inf from the
+    first, inf while it waits for a discharge, and NaN if only hindsight tells. `paper` and `sketch` place it by
+    hindsight_visit_id and hindsight_time."""
+    documents: pd.DataFrame
+    """Every note, by patient: note_id and text, with the columns that place an event."""
+    stays: pd.DataFrame
+    """The rows of `visits`, as they were known while each was under way. `make_stays` describes the columns."""
+    gaps: pd.DataFrame = field(default_factory=functools.partial(table_of, "gaps"))
+    """patient_id, start and end of each break between a patient's `observed_from` and `observed_until`."""
+    spans: pd.DataFrame = field(default_factory=functools.partial(table_of, "spans"))
+    """The concepts in notes: patient_id, note (its place among that patient's), start and stop (in words), concept."""
+    links: pd.DataFrame = field(default_factory=functools.partial(table_of, "links"))
+    """concept and code, for the note concepts that name billing codes."""
+    origin: dict[str, Any] = field(default_factory=dict)
+    """The folder, under `path`, and the `options` that it was read with."""
+
+    def __post_init__(self) -> None:
+        """Gives the id columns of events the ids of `patients` and `visits` as categories, so their codes are rows."""
+        visit_ids = pd.Index(self.visits.visit_id.array)
+        ids = {"patient_id": self.patient_ids.rename(None), "visit_id": visit_ids, "hindsight_visit_id": visit_ids}
+        for name in ("events", "documents"):
+            table = getattr(self, name)
+            differing = [column for column in ids if not table[column].cat.categories.equals(ids[column])]
+            vars(self)[name] = table.assign(**{key: table[key].cat.set_categories(ids[key]) for key in differing})
 
     @classmethod
     def from_frames(
         cls,
-        visits: pd.DataFrame,
+        visits: pd.DataFrame | None = None,
         codes: pd.DataFrame | None = None,
         labs: pd.DataFrame | None = None,
         notes: pd.DataFrame | None = None,
+        *,
+        patients: pd.DataFrame | None = None,
         **options: Any,
     ) -> "Cohort":
         """Makes a cohort from DataFrames that have the columns of the plain tables. It needs codes, labs or notes.
 
         Args:
-            visits: One row for each visit, with at least patient_id, visit_id and start.
+            visits: One row for each visit, with at least patient_id, visit_id and start. Without it, every other row
+                needs a patient_id and a time.
             codes: One row for each code, with kind, code, and either visit_id or patient_id and time.
             labs: One row for each result, with item and value. It names its visit as `codes` does.
             notes: One row for each note, with text. It names its visit as `codes` does.
+            patients: One row for each patient, with patient_id and any of birth, gender, death, observed_from and
+                observed_until.
             **options: The `data.*` settings, such as `join_hours=0`.
 
         Returns:
@@ -64,30 +93,18 @@ class Cohort(Records):
             >>> cohort = Cohort.from_frames(visits, codes)
             >>> cohort
             Cohort(plain: 1 patients, 2 visits, 2 codes)
-            >>> cohort.codes.code[0]
+            >>> cohort.events.code[0]
             'diagnosis/ICD9/4280'
         """
-        config = Config().replace({"data": options})
-        reading = Reading(config.data)
+        from mpvaa_jax.records.sources import read_frames  # The readers import this module.
 
-        def read() -> Records:
-            records = plain.read_tables(
-                Table.of(visits, "visits", reading),
-                None if codes is None else Table.of(codes, "codes", reading),
-                None if labs is None else Table.of(labs, "labs", reading),
-                None if notes is None else Table.of(notes, "notes", reading),
-            )
-            records = add_concepts(records, reading)
-            conclude(records, reading)
-            return records
-
-        records = with_doubts(read)
-        repeat_doubts(records)
-        return as_cohort(records, origin={"options": dataclasses.asdict(config.data)})
+        frames = {"patients": patients, "visits": visits, "codes": codes, "labs": labs, "notes": notes}
+        return read_frames({name: frame for name, frame in frames.items() if frame is not None}, options)
 
     def __repr__(self) -> str:
         kind = f"synthetic {self.format}" if self.synthetic else self.format
-        return f"Cohort({kind}: {len(self):,} patients, {len(self.visits):,} visits, {len(self.codes):,} codes)"
+        counts = f"{len(self):,} patients, {self.sizes['visits']:,} visits, {self.sizes['codes']:,} codes"
+        return f"Cohort({kind}: {counts})"
 
     def __deepcopy__(self, memo: Any) -> "Cohort":
         """Nothing changes a cohort, so scikit-learn's `clone` can share it."""
@@ -98,12 +115,39 @@ class Cohort(Records):
         return len(self.patient_ids)
 
     @functools.cached_property
+    def codes(self) -> pd.DataFrame:
+        """visit (a row of `visits`), code and time. There is one row for each pair of a visit and a code, sorted."""
+        return by_visit.codes_in_visits(self.events)
+
+    @functools.cached_property
+    def labs(self) -> pd.DataFrame:
+        """visit, item, value, text (where the result is in words), level and time of the results in visits."""
+        return by_visit.labs_in_visits(self.events)
+
+    @functools.cached_property
+    def notes(self) -> pd.DataFrame:
+        """visit, note_id, text and time of the notes in visits."""
+        return by_visit.notes_in_visits(self.documents)
+
+    @functools.cached_property
+    def sources(self) -> pd.DataFrame:
+        """visit, code and source, which is the source value behind a mapped code."""
+        return by_visit.sources_in_visits(self.events)
+
+    @functools.cached_property
     def patient_ids(self) -> pd.Index:
-        """Every patient's id: those who have a visit in the order of `visits`, and then those who have none."""
-        ids = pd.Index(self.visits.patient_id.unique(), name="patient_id")
-        if self.other_patients:
-            return ids.append(pd.Index(self.other_patients, dtype=ids.dtype, name="patient_id"))
-        return ids
+        """Every patient's id: those who have a visit, sorted, and then those who have none."""
+        return pd.Index(self.patients.patient_id)
+
+    @functools.cached_property
+    def parts(self) -> dict[str, str]:
+        """The data set's own split, by patient id."""
+        return self.patients.set_index("patient_id").part.dropna().to_dict()
+
+    @functools.cached_property
+    def death(self) -> Float[np.ndarray, " patients"]:
+        """When each patient died, or infinity, [patients]. No network sees it."""
+        return self.patients.death.fillna(np.inf).to_numpy()
 
     @functools.cached_property
     def visit_patient(self) -> Int[np.ndarray, " visits"]:
@@ -112,24 +156,25 @@ class Cohort(Records):
         return patient
 
     @functools.cached_property
+    def visit_counts(self) -> Int[np.ndarray, " patients"]:
+        """How many visits each patient has, [patients]."""
+        return np.bincount(self.visit_patient, minlength=len(self))
+
+    @functools.cached_property
+    def row_counts(self) -> Int[np.ndarray, " patients"]:
+        """How many visits, events and notes each patient has in all, [patients]."""
+        tables = (self.events, self.documents)
+        return self.visit_counts + sum(table.patient_id.value_counts(sort=False).to_numpy() for table in tables)
+
+    @functools.cached_property
     def coded(self) -> Bool[np.ndarray, " visits"]:
         """Which visits have at least one code, [visits]."""
         return np.bincount(self.codes.visit, minlength=len(self.visits)) > 0
 
     @functools.cached_property
-    def known_visits(self) -> pd.DataFrame:
-        """The rows of `visits` without hindsight, as `stays.make_stays` describes them."""
-        return make_stays(self.visits, self.visits, dated=self.dated) if self.stays is None else self.stays
-
-    @functools.cached_property
     def open(self) -> Bool[np.ndarray, " visits"]:
         """Which visits have no discharge yet, [visits]. In `visits`, their end is only a stand-in."""
-        return self.known_visits["open"].to_numpy()
-
-    @functools.cached_property
-    def death(self) -> Float[np.ndarray, " patients"]:
-        """When each patient died, or infinity, [patients]."""
-        return np.array([self.deaths.get(patient, np.inf) for patient in self.patient_ids.tolist()], float)
+        return self.stays["open"].to_numpy()
 
     @functools.cached_property
     def after_death(self) -> Bool[np.ndarray, " visits"]:
@@ -137,23 +182,35 @@ class Cohort(Records):
         return self.visits.start.to_numpy() > self.death[self.visit_patient]
 
     @functools.cached_property
-    def event_fingerprint(self) -> str:
-        """A digest of what the timeline network reads beyond the tables in `fingerprint`, in any order of rows."""
-        return event_digest(event_sums(self, self.known_visits), self.other_patients)
+    def span_documents(self) -> Int[np.ndarray, " spans"]:
+        """For each span, its note's row in `documents`, [spans]."""
+        patient = self.patient_ids.get_indexer(self.spans.patient_id)
+        return np.searchsorted(self.documents.patient_id.array.codes, patient) + self.spans.note.to_numpy()
+
+    @functools.cached_property
+    def sizes(self) -> dict[str, int]:
+        """How many visits, codes, labs, notes and spans there are. A store knows that without being loaded."""
+        return {
+            "visits": len(self.visits),
+            "codes": int(by_visit.starts_with(self.events.code, CODE_PREFIXES).sum()),
+            "labs": int(by_visit.starts_with(self.events.code, LAB).sum()),
+            "notes": len(self.documents),
+            "spans": len(self.spans),
+        }
 
     @functools.cached_property
     def fingerprint(self) -> dict[str, str]:
-        """A digest of each table, which the order of the source's rows does not change."""
-        return {name: row_sum.digest for name, row_sum in main_sums(self).items()}
+        """A digest of each kind of record, which the order of the source's rows does not change."""
+        return digests(table_sums(shard.tables) for _, shard in self.shards())
 
-    @functools.cached_property
-    def visit_counts(self) -> Int[np.ndarray, " patients"]:
-        """How many visits each patient has, [patients]."""
-        return np.bincount(self.visit_patient, minlength=len(self))
+    @property
+    def event_fingerprint(self) -> str:
+        return ""
 
-    def size(self, table: str) -> int:
-        """Counts the rows of a table, without loading it if the cohort is a store."""
-        return len(getattr(self, table))
+    @property
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """The tables that are not derived, by name."""
+        return {name: getattr(self, name) for name in COLUMNS}
 
     @property
     def shard_count(self) -> int:
@@ -161,7 +218,7 @@ class Cohort(Records):
         return 1
 
     def shard_patients(self, number: int) -> Int[np.ndarray, " _patients"]:
-        """Says who is in a shard."""
+        """Gives the places in `patient_ids` of a shard's patients."""
         return np.arange(len(self))
 
     def shard(self, number: int) -> "Cohort":
@@ -169,10 +226,7 @@ class Cohort(Records):
         return self
 
     def shards(self, title: str = "Reading shards") -> Iterator[tuple[Int[np.ndarray, " _patients"], "Cohort"]]:
-        """Goes through the cohort in pieces that fit in memory.
-
-        Yields what `shard_patients` and `shard` give, for each shard.
-        """
+        """Goes through the cohort in pieces that fit in memory, each with the places of its patients."""
         shown = reporter() if self.shard_count > 1 else Reporter()
         with shown.task(title, self.shard_count) as advance:
             for number in range(self.shard_count):
@@ -208,19 +262,9 @@ class Cohort(Records):
             ['pt0003x', 'pt0004x']
         """
         wanted = self._checked_ids(patient_ids)
-        kept_visits = self.visits.patient_id.isin(wanted).to_numpy()
-        kept_notes = kept_visits[self.notes.visit.to_numpy()]
-        return dataclasses.replace(
-            self,
-            visits=self.visits[kept_visits].reset_index(drop=True),
-            codes=_keep(self.codes, "visit", kept_visits),
-            labs=_keep(self.labs, "visit", kept_visits),
-            notes=_keep(self.notes, "visit", kept_visits),
-            sources=_keep(self.sources, "visit", kept_visits),
-            spans=_keep(self.spans, "note", kept_notes),
-            origin={"options": self.origin.get("options", {})},
-            **self._select_extras(self.patient_ids.isin(wanted), kept_visits),
-        )
+        tables = {name: getattr(self, name) for name in _TABLES_OF_PATIENTS}
+        kept = {name: table[table.patient_id.isin(wanted)].reset_index(drop=True) for name, table in tables.items()}
+        return dataclasses.replace(self, **kept, origin={"options": self.origin.get("options", {})})
 
     def _checked_ids(self, patient_ids: Any) -> pd.Index:
         if isinstance(patient_ids, str | int):
@@ -231,39 +275,15 @@ class Cohort(Records):
             raise InputError(f"The cohort has no patient {absent[0]!r} ({len(absent)} of those asked for).")
         return wanted
 
-    def _select_extras(
-        self, kept_patients: Bool[np.ndarray, " patients"], kept_visits: Bool[np.ndarray, " visits"]
-    ) -> dict[str, Any]:
-        """Gives the fields that only the timeline network reads, for some patients."""
-        new_visit = np.append(np.cumsum(kept_visits) - 1, -1).astype(np.int32)
 
-        def keep(table: pd.DataFrame, column: str, kept: np.ndarray) -> pd.DataFrame:
-            table = _keep(table, column, kept)
-            return table.assign(visit=new_visit[table.visit.to_numpy()])
-
-        revisions = {}
-        for name, table in self.revisions.items():
-            revisions[name] = keep(table, "row", kept_visits[getattr(self, name).visit.to_numpy()])
-        kept_others = kept_patients[len(self) - len(self.other_patients) :]
-        return {
-            "stays": self.known_visits[kept_visits].reset_index(drop=True),
-            "events": keep(self.events, "patient", kept_patients),
-            "other_notes": keep(self.other_notes, "patient", kept_patients),
-            "other_spans": _keep(self.other_spans, "note", kept_patients[self.other_notes.patient.to_numpy()]),
-            "other_patients": tuple(itertools.compress(self.other_patients, kept_others)),
-            "revisions": {name: table for name, table in revisions.items() if len(table)},
-        }
-
-
-def as_cohort(records: Records, origin: dict[str, Any]) -> Cohort:
-    """Makes a cohort of what a reader gave."""
-    fields = {field.name: getattr(records, field.name) for field in dataclasses.fields(records)}
-    fields["origin"] = origin
-    return Cohort(**fields)
-
-
-def _keep(table: pd.DataFrame, column: str, kept: Bool[np.ndarray, " parents"]) -> pd.DataFrame:
-    """Keeps the rows whose `column` points at a kept row of another table, and points them at its new place."""
-    table = table[kept[table[column].to_numpy()]].reset_index(drop=True)
-    new_place = (np.cumsum(kept) - 1).astype(np.int32)
-    return table.assign(**{column: new_place[table[column].to_numpy()]})
+def join(cohorts: Sequence[Cohort], origin: dict[str, Any]) -> Cohort:
+    """Joins one or more cohorts, no two of which share a patient. Its names and counts are the first one's."""
+    tables = {name: end_to_end([getattr(cohort, name) for cohort in cohorts]) for name in COLUMNS}
+    patients = tables["patients"]
+    tables["patients"] = in_cohort_order(patients, patients.patient_id.isin(tables["visits"].patient_id))
+    patient_ids = pd.Index(tables["patients"].patient_id)
+    for name in ("gaps", "visits", "stays", "documents", "spans"):
+        order = np.argsort(patient_ids.get_indexer(tables[name].patient_id), kind="stable")
+        tables[name] = tables[name].iloc[order].reset_index(drop=True)
+    tables["links"] = tables["links"].drop_duplicates().sort_values(["concept", "code"], ignore_index=True)
+    return Cohort(**tables, **cohorts[0].described(), origin=origin)

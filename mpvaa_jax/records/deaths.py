@@ -15,7 +15,7 @@ _VISITS_AFTER_DEATH = (
 
 def settle_deaths(
     visits: pd.DataFrame, recorded: pd.DataFrame | None, reading: Reading, by_date_alone: pd.Series
-) -> tuple[pd.Series, dict[str, float]]:
+) -> tuple[pd.Series, pd.Series]:
     """Takes each patient's first death that no later visit contradicts, or else their last.
 
     `recorded` has patient_id, time and is_day of each recorded death, if the format has them. Returns whether the
@@ -48,4 +48,4 @@ def settle_deaths(
     is_day = (visits.patient_id.map(whole_days.groupby(level=0).min()).astype(float) == death_at_visit).to_numpy()
     day_of_death = (death_at_visit // DAY * DAY).mask(is_day, np.round(death_at_visit - LAST_MOMENT_OF_DAY))
     died = (visits.died & (visits.end >= death_at_visit)) | (by_date_alone & (day_of_death <= visits.end))
-    return died, death.to_dict()
+    return died, death

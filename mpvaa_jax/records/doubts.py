@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 import pandas as pd
 
 from mpvaa_jax.errors import DataWarning, InputError, unknown, warn
-from mpvaa_jax.records.base import NO_RULE, Records
+from mpvaa_jax.records.cohort import Cohort
 from mpvaa_jax.records.item_units import without_unit
+from mpvaa_jax.records.schema import Description
 from mpvaa_jax.records.sorting import Sorter
 from mpvaa_jax.records.stand_ins import check_stand_ins
 from mpvaa_jax.records.tables.dates import DAY, YEAR
@@ -20,9 +21,15 @@ from mpvaa_jax.records.tables.reading import Reading, commonest
 from mpvaa_jax.records.tables.zones import ZONES, are_mixed
 from mpvaa_jax.records.visit_types import visit_type_spellings
 
+NO_RULE = "no rule for prefix"
+"""With a prefix after it, this is a reason in `Cohort.timeline_only`."""
+NO_RECORDS = "no visit and no event"
+"""Why a patient who is listed is not in the cohort."""
 _LONG_VISIT_DAYS = 2
 _LONG_SHARE = 0.1
-_BY_CHOICE = re.compile(r"^not a |blank row|filtered out|not in data\.|is not used|only\)$|^repeat|negated|suppressed")
+_BY_CHOICE = re.compile(
+    rf"^not a |blank row|filtered out|not in data\.|is not used|only\)$|^repeat|negated|suppressed|{NO_RECORDS}"
+)
 """The reasons for leaving rows out that are no loss."""
 _REMEDIES = {
     "unknown visit": "Check the visit ids, or place the rows by their times with data.unknown_visits=by_time.",
@@ -42,15 +49,14 @@ _ENDLESS_VISITS = (
 )
 
 
-def count_signs(records: Records, reading: Reading, written_type: pd.Series, sorter: Sorter) -> None:
+def count_signs(records: Cohort, reading: Reading, written_type: pd.Series, sorter: Sorter) -> None:
     """Counts what `conclude` judges a reading by."""
     findings = reading.findings
     signs = findings.signs
-    tables = (records.codes, records.labs, records.notes, records.events, records.other_notes)
-    signs["events"] += sum(map(len, tables))
-    signs["notes"] += len(records.notes) + len(records.other_notes)
+    signs["events"] += len(records.events) + len(records.documents)
+    signs["notes"] += len(records.documents)
     signs["visits"] += len(records.visits)
-    signs["open visits"] += 0 if records.stays is None else int(records.stays.open.sum())
+    signs["open visits"] += int(records.open.sum())
     signs["lost rows"] += sorter.lost
     signs["waiting rows"] += sorter.waiting
     signs.update({_MIDNIGHTS_IN + table: count for table, count in sorter.midnights.items()})
@@ -59,11 +65,8 @@ def count_signs(records: Records, reading: Reading, written_type: pd.Series, sor
         _count_long_visits(records.visits, written_type, reading)
 
 
-def conclude(records: Records, reading: Reading) -> None:
-    """Judges the reading of a whole data set, and warns of all that it leaves in doubt.
-
-    Of `records`, only the counts of rows are looked at.
-    """
+def conclude(records: Description, reading: Reading) -> None:
+    """Judges the reading of a whole data set, and warns of all that it leaves in doubt."""
     options = reading.options
     findings = reading.findings
     _check_not_empty(records, findings.signs)
@@ -109,20 +112,20 @@ def holding_doubts() -> Iterator[list[str]]:
     doubts += dict.fromkeys(str(warning.message) for warning in caught if warning.category is DataWarning)
 
 
-def with_doubts(read: Callable[[], Records]) -> Records:
+def with_doubts(read: Callable[[], Cohort]) -> Cohort:
     """Runs a reading, and keeps its warnings in place of showing them."""
     with holding_doubts() as doubts:
         records = read()
     return dataclasses.replace(records, doubts=tuple(doubts))
 
 
-def repeat_doubts(records: Records) -> None:
+def repeat_doubts(records: Description) -> None:
     """Shows the warnings of a reading."""
     for doubt in records.doubts:
         warn(doubt)
 
 
-def _check_not_empty(records: Records, signs: Counter[str]) -> None:
+def _check_not_empty(records: Description, signs: Counter[str]) -> None:
     """Visits alone make a cohort, unless there were events and none of them could be placed."""
     if signs["events"] or (signs["visits"] and not signs["lost rows"]):
         return
@@ -142,14 +145,14 @@ def _open_visits(signs: Counter[str]) -> None:
         )
 
 
-def _several_units(records: Records) -> None:
+def _several_units(records: Description) -> None:
     counts = Counter(without_unit(key, records.units) for key in records.units)
     several = {item: count for item, count in counts.items() if count > 1}
     if several:
         warn(f"These items come in several units, each of which is read as an item of its own: {commonest(several)}.")
 
 
-def _prefixes_without_rule(records: Records) -> None:
+def _prefixes_without_rule(records: Description) -> None:
     start = f"data: {NO_RULE} "
     counts = {key.removeprefix(start): count for key, count in records.timeline_only.items() if key.startswith(start)}
     if 2 * sum(counts.values()) > records.rows.get("data", 0):
@@ -159,7 +162,7 @@ def _prefixes_without_rule(records: Records) -> None:
         )
 
 
-def _lost_tables(records: Records) -> None:
+def _lost_tables(records: Description) -> None:
     lost: dict[str, Counter[str]] = {table: Counter() for table in records.rows if table not in _NOT_EVENTS}
     # The timeline network reads some rows of unknown visits, but only by their times.
     unplaced = {key: count for key, count in records.timeline_only.items() if key.endswith(": unknown visit")}
@@ -201,12 +204,12 @@ def _long_visits(findings: Findings) -> None:
         )
 
 
-def doubt_about_stays(records: Records) -> str:
+def doubt_about_stays(records: Description) -> str:
     """Says whether many admissions may be hidden among the visits of other types."""
     return next((doubt for doubt in records.doubts if _MAY_BE_ADMISSIONS in doubt), "")
 
 
-def _midnights(records: Records, signs: Counter[str]) -> None:
+def _midnights(records: Description, signs: Counter[str]) -> None:
     for table in records.rows:
         count = signs[_MIDNIGHTS_IN + table]
         if count and signs[_CLOCKS_IN + table]:

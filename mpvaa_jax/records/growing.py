@@ -1,6 +1,5 @@
 """A table that is collected chunk by chunk, and joined once at the end."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -11,39 +10,34 @@ from mpvaa_jax.records.tables import text
 
 
 class GrowingTable:
-    """Holds each column as a list of pieces, so that joining them needs room for only one more column."""
+    """Grows each column of numbers in place, so that the largest table of a data set is never held twice."""
 
     def __init__(self, dtypes: dict[str, Any]) -> None:
         self._dtypes = dtypes
-        self._pieces: dict[str, list[Any]] = defaultdict(list)
+        self._pieces: dict[str, list[Any]] = {name: [] for name, kind in dtypes.items() if isinstance(kind, str)}
+        self._numbers = {name: bytearray() for name in dtypes if name not in self._pieces}
 
     def append(self, **columns: Any) -> None:
         """Adds some rows."""
-        for column, values in columns.items():
-            self._pieces[column].append(values)
+        for name, values in columns.items():
+            if name in self._pieces:
+                self._pieces[name].append(values)
+            else:
+                self._numbers[name].extend(np.ascontiguousarray(values, self._dtypes[name]).view(np.uint8).data)
 
     def relabel(self, column: str, change: Callable[[pd.Series], pd.Series]) -> None:
-        """Changes the values of a categorical column, a piece at a time.
-
-        `change` gives a new value for each distinct one.
-        """
+        """Changes the distinct values of a categorical column, a piece at a time."""
         pieces = self._pieces[column]
         for place, piece in enumerate(pieces):
             pieces[place] = text.relabel(piece, change)
 
-    def pop_all(self) -> pd.DataFrame:
-        """Joins the pieces, and lets go of them.
+    def pop_all(self) -> dict[str, Any]:
+        """Gives the columns, and lets go of them. Categories are those that occur, sorted."""
+        return {name: self._pop(name, kind) for name, kind in self._dtypes.items()}
 
-        Returns the rows in the order that they were added. Categories are those that occur, sorted.
-        """
-        columns = {column: _join(self._pieces.pop(column, []), dtype) for column, dtype in self._dtypes.items()}
-        return pd.DataFrame(columns, copy=False)
-
-
-def _join(pieces: list[Any], dtype: Any) -> Any:
-    if dtype == "category":
-        return text.concatenate(pieces)
-    # An empty first piece gives the column its type when there is no other.
-    if dtype == "string":
-        return pd.concat([pd.Series([], dtype=dtype), *pieces], ignore_index=True)
-    return np.concatenate([np.zeros(0, dtype), *pieces], dtype=dtype)
+    def _pop(self, name: str, kind: Any) -> Any:
+        if kind == "category":
+            return text.concatenate(self._pieces.pop(name))
+        if kind == "string":
+            return pd.concat([pd.Series([], dtype=kind), *self._pieces.pop(name)], ignore_index=True)
+        return np.frombuffer(self._numbers.pop(name), kind)

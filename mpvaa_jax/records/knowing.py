@@ -7,8 +7,8 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.arrays import time_keys
-from mpvaa_jax.records.base import FROM_THE_FIRST
 from mpvaa_jax.records.placing import Placement
+from mpvaa_jax.records.schema import FROM_THE_FIRST
 from mpvaa_jax.records.stays import tie_ranks
 from mpvaa_jax.records.tables.dates import LAST_MOMENT_OF_DAY
 from mpvaa_jax.records.timing import Events, Timing
@@ -21,10 +21,6 @@ class Known(NamedTuple):
     """Each event's row in the visits, or -1."""
     time: Float[np.ndarray, " rows"]
     """Infinite while it waits for a discharge, `FROM_THE_FIRST` if it is static, and NaN if nothing tells."""
-
-    def differs(self, visit: Int[np.ndarray, " rows"], time: Float[np.ndarray, " rows"]) -> Bool[np.ndarray, " rows"]:
-        """Compares the events with what hindsight says of them."""
-        return (self.visit != visit) | (self.time != time)
 
 
 class _Spans:

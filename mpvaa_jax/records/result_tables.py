@@ -4,42 +4,30 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from mpvaa_jax.records.collecting import Collector
 from mpvaa_jax.records.dropped import count_dropped
-from mpvaa_jax.records.extras import Extras
-from mpvaa_jax.records.growing import GrowingTable
 from mpvaa_jax.records.item_units import ItemUnits
 from mpvaa_jax.records.midnights import Midnights
 from mpvaa_jax.records.results import Results, as_float32, bounded_results, item_names, levels, text_results
+from mpvaa_jax.records.schema import IN_WORDS, LAB
 from mpvaa_jax.records.sorting import Sorter
 from mpvaa_jax.records.stand_ins import find_stand_ins
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.reading import Reading
 from mpvaa_jax.records.timing import Events
 
-LAB = "lab//"
-"""How the key of a lab result starts."""
-_LAB_COLUMNS = {
-    "visit": np.int32,
-    "item": "category",
-    "value": np.float32,
-    "text": "category",
-    "level": np.int8,
-    "time": float,
-}
 _TWO_NUMBERS = r"^(\d+(?:\.\d+)?) ?/ ?(\d+(?:\.\d+)?)$"
 
 
 class ResultTables:
     """Takes a data set's results, chunk by chunk."""
 
-    def __init__(self, reading: Reading, sorter: Sorter, extras: Extras, midnights: Midnights) -> None:
+    def __init__(self, reading: Reading, sorter: Sorter, collector: Collector, midnights: Midnights) -> None:
         self._reading = reading
         self._sorter = sorter
-        self._extras = extras
+        self._collector = collector
         self._midnights = midnights
         self._units = ItemUnits(reading)
-        self._lab_count = 0
-        self._labs = GrowingTable(_LAB_COLUMNS)
 
     def add_labs(
         self,
@@ -76,16 +64,8 @@ class ResultTables:
         self, events: Events, key: pd.Categorical, value: np.ndarray, words: pd.Categorical, level: np.ndarray
     ) -> None:
         rows = self._sorter.sort(events, key.isna(), "no item")
-        kept = rows.placed
-        columns = {"item": key[kept], "value": value[kept], "text": words[kept], "level": level[kept]}
-        self._labs.append(visit=rows.visit, time=rows.time, **columns)
-        known = rows.known_of(kept)
-        self._extras.revise("labs", known.differs(rows.visit, rows.time), known, self._lab_count)
-        self._lab_count += len(rows.visit)
-        if rows.outside.any():
-            key = text.combine([key[rows.outside], words[rows.outside]], _with_words)
-            patient = events.patient_id[rows.outside]
-            self._extras.add_events(patient, rows.known_of(rows.outside), key, value[rows.outside])
+        code = key if words.isna().all() else text.combine([key, words], _with_words)
+        self._collector.add_events(rows, code, value, level=level)
 
     def add_other_events(
         self, events: Events, prefix: str, code: pd.Categorical, results: Results, reason: pd.Categorical
@@ -94,7 +74,6 @@ class ResultTables:
 
         A result in words is a second event. One such as 120/80 is two numbers, whose keys end in //1 and //2.
 
-        `events` says whose the rows are, and when they happened. Every row names its patient.
         """
         no_range = np.full(len(code), np.nan)
         key, value = self._numbers(events.table, prefix, code, results, no_range, no_range)
@@ -106,7 +85,7 @@ class ResultTables:
     ) -> None:
         rows = self._sorter.sort(events, key.isna(), "no code", counts_outside=False)
         for name in reason.unique():
-            self._sorter.count(events.table, name, (rows.placed | rows.outside) & np.asarray(reason == name))
+            self._sorter.count(events.table, name, rows.is_kept & np.asarray(reason == name))
         pairs = text.labels(words).str.extract(_TWO_NUMBERS).astype(float)
         first, second = (text.per_row(words, pairs[side], np.nan) for side in (0, 1))
         is_pair = ~np.isnan(first)
@@ -116,25 +95,16 @@ class ResultTables:
             (is_pair, text.relabel(key, lambda keys: keys + "//2"), second),
             (~is_pair & ~words.isna(), text.combine([key, words], _with_words), value),
         ):
-            kept = wanted & (rows.placed | rows.outside)
-            self._extras.add_events(events.patient_id[kept], rows.known_of(kept), keys[kept], numbers[kept])
+            self._collector.add_events(rows.for_timeline_only(wanted), keys, numbers)
 
-    def finish(self) -> tuple[pd.DataFrame, dict[str, str]]:
-        """Gives the items their final names, here and among the other events.
-
-        Returns what become `Records.labs` and `Records.units`.
-        """
+    def finish(self) -> dict[str, str]:
+        """Gives the items their final names, and returns what becomes `Cohort.units`."""
         final = self._units.settle()
-
-        def renamed(keys: pd.Series) -> pd.Series:
-            return pd.Series([final.get(key, key) for key in keys.tolist()], dtype="string")
-
-        self._labs.relabel("item", lambda keys: renamed(keys).str.removeprefix(LAB))
         if final:
-            self._extras.rename_events(renamed)
-        return self._labs.pop_all(), {name: self._units.unit_of(key) for key, name in sorted(final.items())}
+            self._collector.rename_events(lambda keys: pd.Series([final.get(key, key) for key in keys.tolist()]))
+        return {name: self._units.unit_of(key) for key, name in sorted(final.items())}
 
 
 def _with_words(key: pd.Series, words: pd.Series) -> pd.Series:
     """Makes keys such as `lab//urine=text:cloudy`, where there are words."""
-    return key + ("=text:" + words).fillna("")
+    return key + (IN_WORDS + words).fillna("")

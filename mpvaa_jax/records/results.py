@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from mpvaa_jax.records.base import HIGH, LOW, NO_RANGE, NORMAL
 from mpvaa_jax.records.item_units import UNIT_NAMES, unit_name
+from mpvaa_jax.records.schema import HIGH, LOW, NO_RANGE, NORMAL
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.chunks import Chunk
 

@@ -5,13 +5,15 @@ import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from mpvaa_jax.config import DataConfig
+import pandas as pd
+
+from mpvaa_jax.config import Config, DataConfig
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.files import in_bucket
-from mpvaa_jax.records.base import Records
 from mpvaa_jax.records.cache import cached
-from mpvaa_jax.records.cohort import Cohort, as_cohort
+from mpvaa_jax.records.cohort import Cohort
 from mpvaa_jax.records.doubts import conclude, repeat_doubts, with_doubts
 from mpvaa_jax.records.formats import meds, mimic, omop, plain
 from mpvaa_jax.records.notes.concepts import add_concepts
@@ -19,12 +21,13 @@ from mpvaa_jax.records.store.cohort import is_store, open_store
 from mpvaa_jax.records.tables.folder import Folder, some_of
 from mpvaa_jax.records.tables.listing import READABLE_KINDS
 from mpvaa_jax.records.tables.reading import Reading
+from mpvaa_jax.records.tables.table import Table
 
 SYNTHETIC_MARKER = "SYNTHETIC.txt"
 """A file of this name marks its folder as holding made-up patients."""
 READING_RULES = 3
 """Raise it when the same files come to read differently. A run stores it, to tell that from a change of the files."""
-_READERS: dict[str, Callable[[Folder], Records]] = {
+_READERS: dict[str, Callable[[Folder], Cohort]] = {
     "plain": plain.read_folder,
     "mimic3": mimic.read_mimic3,
     "mimic4": mimic.read_mimic4,
@@ -44,7 +47,22 @@ def read_folder(path: str | os.PathLike[str], options: DataConfig) -> Cohort:
     read = functools.partial(with_doubts, functools.partial(_read_records, root, options))
     records = cached(root, options, read) if options.cache else read()
     repeat_doubts(records)
-    return as_cohort(records, origin={"path": str(root), "options": dataclasses.asdict(options)})
+    return dataclasses.replace(records, origin={"path": str(root), "options": dataclasses.asdict(options)})
+
+
+def read_frames(frames: dict[str, pd.DataFrame], settings: dict[str, Any]) -> Cohort:
+    """Reads plain tables that are DataFrames, by name, with some `data.*` settings."""
+    reading = Reading(Config().replace({"data": settings}).data)
+
+    def read() -> Cohort:
+        tables = {name: Table.of(frame, name, reading) for name, frame in frames.items()}
+        records = add_concepts(plain.read_tables(tables), reading)
+        conclude(records, reading)
+        return records
+
+    records = with_doubts(read)
+    repeat_doubts(records)
+    return dataclasses.replace(records, origin={"options": dataclasses.asdict(reading.options)})
 
 
 def format_of(root: Path, options: DataConfig) -> str:
@@ -63,7 +81,7 @@ def detect_format(folder: Folder) -> str:
     if below:
         raise InputError(f"{message} There is one in {some_of(below)}: give that folder.")
     message += (
-        " Expected a visits table (plain), ADMISSIONS (MIMIC-III), hosp/admissions (MIMIC-IV), "
+        " Expected codes, labs or notes (plain), ADMISSIONS (MIMIC-III), hosp/admissions (MIMIC-IV), "
         "data/**/*.parquet (MEDS) or visit_occurrence (OMOP)."
     )
     unread = folder.unread()
@@ -82,7 +100,7 @@ def _format_by_tables(folder: Folder) -> str | None:
         return "mimic3"
     if folder.find("visit_occurrence", "person"):
         return "omop"
-    if folder.find("codes"):
+    if folder.find("codes", "labs", "notes"):
         return "plain"
     events = folder.find("data")
     if events and "subject_id" in events.columns(["subject_id"]):
@@ -111,7 +129,7 @@ def with_absolute_paths(options: DataConfig) -> DataConfig:
     return options
 
 
-def read_tables(folder: Folder, format_name: str) -> Records:
+def read_tables(folder: Folder, format_name: str) -> Cohort:
     """Runs a format's reader, and marks the concepts in the notes.
 
     Returns the records. What is in doubt about them is in `folder.reading.findings`, for `finish_reading`.
@@ -119,11 +137,8 @@ def read_tables(folder: Folder, format_name: str) -> Records:
     return add_concepts(_READERS[format_name](folder), folder.reading)
 
 
-def finish_reading(records: Records, folder: Folder) -> Records:
-    """Judges the reading of a whole data set, and warns of all that it leaves in doubt.
-
-    Of `records`, only the counts of rows are looked at.
-    """
+def finish_reading(records: Cohort, folder: Folder) -> Cohort:
+    """Judges the reading of a whole data set, and warns of all that it leaves in doubt."""
     conclude(records, folder.reading)
     passed_over = folder.passed_over()
     if passed_over:
@@ -132,6 +147,6 @@ def finish_reading(records: Records, folder: Folder) -> Records:
     return dataclasses.replace(records, synthetic=is_synthetic, unread=tuple(folder.unread()))
 
 
-def _read_records(root: Path, options: DataConfig) -> Records:
+def _read_records(root: Path, options: DataConfig) -> Cohort:
     folder = Folder(root, Reading(options))
     return finish_reading(read_tables(folder, format_of(root, options)), folder)

@@ -1,6 +1,6 @@
 """What was known about each visit while it was under way.
 
-`Records.visits` describes a visit with hindsight: a blank end is its start, and its weight is the median of the stay.
+`Cohort.visits` describes a visit with hindsight: a blank end is its start, and its weight is the median of the stay.
 The table made here has the same rows, and nothing in it depends on a later row of the files.
 """
 
@@ -9,6 +9,7 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.arrays import time_keys
+from mpvaa_jax.records.schema import table_of
 from mpvaa_jax.records.tables.dates import DAY
 from mpvaa_jax.records.units import PLAUSIBLE
 
@@ -39,7 +40,7 @@ def make_stays(visits: pd.DataFrame, written: pd.DataFrame, *, dated: bool) -> p
     lapse = _lapse(patient, stays.start.to_numpy(), LONGEST_STAY_DAYS * DAY if dated else 0.0)
     stays["settled"] = np.where(stays.settled.isna(), lapse, stays.settled)
     stays["shift"] = _shift(patient, stays, visits.visit_id)
-    return stays.assign(weight_kg=visits.weight_kg, height_cm=visits.height_cm)
+    return table_of("stays", stays.join(visits[["patient_id", "weight_kg", "height_cm"]]))
 
 
 def tie_ranks(visit_id: pd.Series, lasts: Bool[np.ndarray, " visits"]) -> Int[np.ndarray, " visits"]:

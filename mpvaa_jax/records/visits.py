@@ -6,24 +6,13 @@ from jaxtyping import Bool
 
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.dropped import count_dropped
+from mpvaa_jax.records.schema import COLUMNS
 from mpvaa_jax.records.tables.dates import DAY, YEAR, timestamps
 from mpvaa_jax.records.tables.reading import Reading
 from mpvaa_jax.records.tables.table import Table
 from mpvaa_jax.records.units import PLAUSIBLE
 
 LAST_SECOND_OF_DAY = DAY - 1
-_COLUMNS = {
-    "patient_id": "string",
-    "visit_id": "string",
-    "start": float,
-    "end": float,
-    "age": float,
-    "gender": "string",
-    "weight_kg": float,
-    "height_cm": float,
-    "type": "string",
-    "died": bool,
-}
 _WHOLE_LAST_DAYS = (
     "{count} visits have a time of day at their start, and only a date or midnight at their end. "
     "They end when that day does. Set data.midnight to unknown if that is right, and otherwise to exact."
@@ -39,16 +28,17 @@ _UNKNOWN_ENDS = (
 _LONGEST_VISIT_YEARS = 30
 
 
-def join_patients(visits: pd.DataFrame, patients: pd.DataFrame, table: Table) -> pd.DataFrame:
-    """Adds each patient's columns to their visits. A visit whose patient is not listed stays, and is counted.
-
-    `patients` is the patients, with patient_id. Exact copies of a row do no harm. Returns the visits in the same order,
-    with the columns of both.
-    """
-    patients = patients.drop_duplicates()
+def distinct_patients(patients: pd.DataFrame) -> pd.DataFrame:
+    """Drops the exact copies among the rows of a table of patients, and refuses two rows that disagree."""
+    patients = patients.drop_duplicates(ignore_index=True)
     repeated = patients.patient_id[patients.patient_id.duplicated()]
     if len(repeated):
         raise InputError(f"Patient {repeated.iloc[0]!r} has two rows that disagree in the table of patients.")
+    return patients
+
+
+def join_patients(visits: pd.DataFrame, patients: pd.DataFrame, table: Table) -> pd.DataFrame:
+    """Adds each patient's columns to their visits. A visit whose patient is not listed stays, and is counted."""
     unknown = ~visits.patient_id.isin(patients.patient_id)
     count_dropped(table.reading, table.name, "unknown patient (age and gender only)", unknown)
     return visits.merge(patients, on="patient_id", how="left")
@@ -104,9 +94,9 @@ def tidy_visits(visits: pd.DataFrame, table: str, reading: Reading) -> tuple[pd.
     whose type the user excludes, and otherwise infinite.
     """
     _check_unique_ids(visits, table)
-    visits = visits.reindex(columns=list(_COLUMNS))
+    visits = visits.reindex(columns=list(COLUMNS["visits"]))
     visits = visits.assign(end=visits.end.fillna(visits.start), died=visits.died == 1)
-    visits = visits.astype(_COLUMNS)
+    visits = visits.astype(COLUMNS["visits"])
 
     unusable = _unusable(visits, table, reading)
     is_excluded = ~visits.type.isin(reading.options.visit_types) & bool(reading.options.visit_types)

@@ -5,6 +5,7 @@ from typing import Any
 
 from mpvaa_jax.config import Config
 from mpvaa_jax.errors import InputError, TrainingError, warn
+from mpvaa_jax.migrations.fingerprints import changed_records
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.sources import READING_RULES
 from mpvaa_jax.runs.folder import RunFolder, model_params
@@ -73,7 +74,7 @@ def check_resumable(run: RunFolder, cohort: Cohort, config: Config) -> bool:
     ]
     if not run.source or run.source.get("saved"):
         raise InputError(f"{run.path} holds a model only. To train on from it, set train.init_from and a new --out.")
-    tables = ", ".join(_changed_tables(run, cohort))
+    tables = ", ".join(changed_records(run.source, cohort))
     if tables and _was_read_by_other_rules(run, cohort):
         reason = (
             f"its records now read differently in their {tables}. It was started by an earlier release, "
@@ -88,14 +89,6 @@ def check_resumable(run: RunFolder, cohort: Cohort, config: Config) -> bool:
     if changed:
         raise InputError(f"{run.path} cannot resume, because {'; '.join(changed)}. Choose a new --out.")
     return True
-
-
-def _changed_tables(run: RunFolder, cohort: Cohort) -> list[str]:
-    tables = [name for name, digest in run.source["fingerprint"].items() if cohort.fingerprint[name] != digest]
-    stored_events = run.source.get("event_fingerprint")
-    if not tables and stored_events and stored_events != cohort.event_fingerprint:
-        tables.append("events outside visits, or in when its events became known")
-    return tables
 
 
 def _was_read_by_other_rules(run: RunFolder, cohort: Cohort) -> bool:

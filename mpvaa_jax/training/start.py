@@ -77,8 +77,6 @@ class Start:
         on_start()
         source = cohort.origin | {"synthetic": cohort.synthetic, "fingerprint": cohort.fingerprint}
         source["reading_rules"] = READING_RULES
-        if not recipe_class(self.config).needs_codes:
-            source["event_fingerprint"] = cohort.event_fingerprint
         run.write_patients(self.parts, source)
         run.write_model(self.config, self.timeline.vocabulary, self.profile)
         (run.path / _STARTING_FILE).unlink()

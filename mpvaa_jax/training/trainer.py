@@ -190,7 +190,7 @@ def _describe(recipe: Recipe, timeline: Timeline, feed: Feed, config: Config, to
         reporter().say(recipe.attention_notice())
     repeat_doubts(cohort)
     feed.warn_about_left_out()
-    records = {"dem": 0, "lab": cohort.size("labs"), "notes": cohort.size("notes") + cohort.size("other_notes")}
+    records = {"dem": 0, "lab": cohort.sizes["labs"], "notes": cohort.sizes["notes"]}
     for view in recipe.empty_views(timeline):
         why = "no feature has views.min_term_patients patients" if records[view] else "the cohort has no such records"
         warn(f"The {view} view is off: {why}.")

@@ -79,4 +79,5 @@ def grow_vocabulary(old: Vocabulary, new: Vocabulary) -> Vocabulary:
         lab_edges=new.lab_edges | old.lab_edges,
         dictionary=dictionary,
         annotated=old.annotated or new.annotated,
+        reads_patients=new.reads_patients,
     )

@@ -13,17 +13,17 @@ from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.arrays import pair_keys, split_pair_keys
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.base import FROM_THE_FIRST
-from mpvaa_jax.records.codes.keys import KINDS
-from mpvaa_jax.records.tables.dates import DAY
+from mpvaa_jax.records.schema import CODE_PREFIXES, FROM_THE_FIRST
+from mpvaa_jax.records.tables.dates import DAY, YEAR
+from mpvaa_jax.records.units import PLAUSIBLE
 from mpvaa_jax.views import notes
 from mpvaa_jax.views.labs import own_result_key
 from mpvaa_jax.views.stream import VISIT_START, Stream
 from mpvaa_jax.views.vocabulary import Vocabulary
 
-_CODE_PREFIXES = tuple(f"{kind}/" for kind in KINDS)
+_AGE = "patient//age"
 _MEASURES = ("weight_kg", "height_cm")
-_SAID_ONCE = (*_CODE_PREFIXES, *(f"patient//{measure}" for measure in _MEASURES))
+_SAID_ONCE = (*CODE_PREFIXES, *(f"patient//{measure}" for measure in _MEASURES))
 """How the keys start whose exact copies at one time count once."""
 _SOURCE_SYSTEMS = {"ICD9", "ICD10", "NDC"}
 
@@ -44,7 +44,7 @@ def gather_events(cohort: Cohort, vocabulary: Vocabulary) -> Stream:
     """Lists every event of a cohort that is known."""
     columns, keys = _join(_parts(cohort, vocabulary))
     _time_static_events(columns, len(cohort))
-    stays = cohort.known_visits
+    stays = cohort.stays
     visit = columns["visit"]
     tie_of_visit = np.append(np.arange(len(stays)) + stays["shift"].to_numpy(), -1).astype(np.int32)
     starts_then = np.append(stays["start"].to_numpy(), np.nan)[visit] == columns["time"]
@@ -64,16 +64,12 @@ def gather_events(cohort: Cohort, vocabulary: Vocabulary) -> Stream:
 
 def _parts(cohort: Cohort, vocabulary: Vocabulary) -> list[_Part]:
     parts = list(_visit_parts(cohort))
-    if len(cohort.codes):
-        key, names = _used(cohort.codes["code"].array)
-        parts.append(_Part(*_whose_and_when(cohort, "codes"), key, _grouped(names, vocabulary)))
-    items = vocabulary.own_items(cohort.units)
-    if len(cohort.labs):
-        parts.append(_in_own_units(_lab_part(cohort), items))
     if len(cohort.events):
-        parts.append(_in_own_units(_event_part(cohort.events, vocabulary), items))
-    if vocabulary.features.get("notes") and len(cohort.notes) + len(cohort.other_notes):
+        parts.append(_in_own_units(_event_part(cohort.events, vocabulary), vocabulary.own_items(cohort.units)))
+    if vocabulary.features.get("notes") and len(cohort.documents):
         parts.append(_note_part(cohort, vocabulary))
+    if vocabulary.reads_patients:
+        parts.extend(_patient_parts(cohort))
     return parts
 
 
@@ -134,7 +130,7 @@ def _copies(columns: dict[str, np.ndarray], keys: list[str]) -> Bool[np.ndarray,
 
 def _visit_parts(cohort: Cohort) -> Iterator[_Part]:
     """Yields what each visit's start, admission and discharge make known."""
-    stays = cohort.known_visits
+    stays = cohort.stays
     start = stays["start"].to_numpy()
     admitted = stays["admitted"].to_numpy()
     end = stays["end"].to_numpy()
@@ -151,7 +147,7 @@ def _visit_parts(cohort: Cohort) -> Iterator[_Part]:
         return _Part(cohort.visit_patient[rows], rows, time[rows], key[rows], [prefix + label for label in labels])
 
     yield single(VISIT_START, start)
-    yield single("patient//age", start, stays["age"].to_numpy())
+    yield single(_AGE, start, stays["age"].to_numpy())
     yield one_of("patient//", start, stays["gender"])
     yield one_of("visit//", admitted, cohort.visits["type"])
     for measure in _MEASURES:
@@ -163,22 +159,43 @@ def _visit_parts(cohort: Cohort) -> Iterator[_Part]:
         yield single("visit//days", end_of_stay, length / DAY)
 
 
+def _patient_parts(cohort: Cohort) -> Iterator[_Part]:
+    """Yields each patient's gender when they are first seen, and their age when first seen in each year of life.
+
+    A patient is seen when follow-up starts, and at each visit and event. Where that is a visit, it says both itself.
+    """
+    patients = cohort.patients
+    birth = patients["birth"].to_numpy()
+    gender, genders = patients["gender"].array.factorize()
+    if np.isnan(birth).all() and not len(genders):
+        return
+    sightings = [(cohort.visit_patient, cohort.stays["start"].to_numpy())]
+    sightings.append((np.arange(len(patients)), patients["observed_from"].to_numpy()))
+    for table in (cohort.events, cohort.documents):
+        whose, visit, when = _whose_and_when(table)
+        sightings.append((whose[visit < 0], when[visit < 0]))
+    patient, time = map(np.concatenate, zip(*sightings, strict=True))
+    order = np.lexsort((time, patient))  # It is stable, so a visit comes before all else at its time.
+    order = order[np.isfinite(time[order])]
+    patient = patient[order]
+    time = time[order]
+    age = (time - birth[patient]) / YEAR
+    is_no_visit = order >= len(cohort.visits)
+    is_first = np.diff(patient, prepend=-1) != 0
+    is_new_year = is_first | (np.diff(np.floor(age.clip(0)), prepend=0) > 0)
+
+    rows = np.flatnonzero(is_no_visit & is_new_year & (age > -1) & (age <= PLAUSIBLE["age"][1]))
+    yield _Part(patient[rows], np.full_like(rows, -1), time[rows], np.zeros_like(rows), [_AGE], age[rows].clip(0))
+    rows = np.flatnonzero(is_no_visit & is_first & (gender[patient] >= 0))
+    names = [f"patient//{name}" for name in genders]
+    yield _Part(patient[rows], np.full_like(rows, -1), time[rows], gender[patient[rows]], names)
+
+
 def _whose_and_when(
-    cohort: Cohort, name: str
+    table: pd.DataFrame,
 ) -> tuple[Int[np.ndarray, " rows"], Int[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
-    """Gives the patient, the visit and the time of each row of a main table, without hindsight."""
-    table = getattr(cohort, name)
-    visit = table["visit"].to_numpy()
-    time = table["time"].to_numpy()
-    patient = cohort.visit_patient.astype(np.int32)[visit]
-    if name in cohort.revisions:
-        revisions = cohort.revisions[name]
-        row = revisions["row"].to_numpy()
-        visit = visit.copy()
-        time = time.copy()
-        visit[row] = revisions["visit"].to_numpy()
-        time[row] = revisions["time"].to_numpy()
-    return patient, visit, time
+    """Gives the patient, the visit and the time of each event or document."""
+    return table["patient_id"].array.codes, table["visit_id"].array.codes, table["time"].to_numpy()
 
 
 def _labels(column: pd.Categorical, codes: Int[np.ndarray, " labels"]) -> list[str]:
@@ -188,12 +205,6 @@ def _labels(column: pd.Categorical, codes: Int[np.ndarray, " labels"]) -> list[s
     return list(labels)
 
 
-def _used(column: pd.Categorical) -> tuple[Int[np.ndarray, " rows"], list[str]]:
-    """Numbers the values that occur in a column, and lists them."""
-    number, codes = pd.factorize(column.codes)
-    return number, _labels(column, codes)
-
-
 def _used_pairs(first: pd.Categorical, second: pd.Categorical) -> tuple[Int[np.ndarray, " rows"], list[str], list[str]]:
     """Numbers the pairs of values that occur in two columns, and lists each side. The second may be missing."""
     number, pairs = pd.factorize(pair_keys(first.codes, second.codes.astype(np.int32) + 1))
@@ -201,41 +212,25 @@ def _used_pairs(first: pd.Categorical, second: pd.Categorical) -> tuple[Int[np.n
     return number.astype(np.int32), _labels(first, first_codes), _labels(second, second_codes - 1)
 
 
-def _lab_part(cohort: Cohort) -> _Part:
-    key, items, results = _used_pairs(cohort.labs["item"].array, cohort.labs["text"].array)
-    names = [f"lab//{item}{words and '=text:'}{words}" for item, words in zip(items, results, strict=True)]
-    return _Part(*_whose_and_when(cohort, "labs"), key, names, cohort.labs["value"].to_numpy())
-
-
 def _event_part(events: pd.DataFrame, vocabulary: Vocabulary) -> _Part:
-    key, names, sources = _used_pairs(events["key"].array, events["source"].array)
+    key, names, sources = _used_pairs(events["code"].array, events["source"].array)
     names = _grouped(names, vocabulary)
     if any(sources):
         names = _found_by_source(names, sources, vocabulary)
-    patient = events["patient"].to_numpy()
-    visit = events["visit"].to_numpy()
-    time = events["time"].to_numpy()
-    return _Part(patient, visit, time, key, names, events["value"].to_numpy())
+    return _Part(*_whose_and_when(events), key, names, events["value"].to_numpy())
 
 
 def _note_part(cohort: Cohort, vocabulary: Vocabulary) -> _Part:
     terms = list(vocabulary.features["notes"])
     note, term = notes.terms_by_note(cohort, terms, list(vocabulary.dictionary), annotated=vocabulary.annotated)
-    patient, visit, time = _whose_and_when(cohort, "notes")
-    others = cohort.other_notes
+    patient, visit, time = _whose_and_when(cohort.documents)
     key, used = pd.factorize(term)
-    return _Part(
-        np.append(patient, others["patient"].to_numpy())[note],
-        np.append(visit, others["visit"].to_numpy())[note],
-        np.append(time, others["time"].to_numpy())[note],
-        key,
-        [f"note//{terms[place]}" for place in used],
-    )
+    return _Part(patient[note], visit[note], time[note], key, [f"note//{terms[place]}" for place in used])
 
 
 def _grouped(keys: list[str], vocabulary: Vocabulary) -> list[str]:
     """Applies the vocabulary's grouping to the keys that are codes."""
-    codes = [key for key in keys if key.startswith(_CODE_PREFIXES)]
+    codes = [key for key in keys if key.startswith(CODE_PREFIXES)]
     if not codes or not (vocabulary.icd_stems or vocabulary.groups or vocabulary.stored_spellings):
         return keys
     groups = dict(zip(codes, vocabulary.grouped(codes), strict=True))

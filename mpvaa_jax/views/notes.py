@@ -77,22 +77,14 @@ def _with_concepts(terms: pd.Categorical, matches: pd.DataFrame) -> pd.Categoric
     return text.choose(covering_match >= 0, concepts, terms)
 
 
-def _visit_notes(cohort: Cohort) -> _Notes:
-    return _Notes(cohort.notes.text, cohort.visit_patient[cohort.notes.visit.to_numpy()], cohort.spans)
-
-
-def _every_note(cohort: Cohort) -> tuple[_Notes, Int[np.ndarray, " notes"]]:
-    """Merges `cohort.notes` and `other_notes`, and gives each note's row when the second follows the first."""
-    notes = _visit_notes(cohort)
-    if cohort.other_notes.empty:
-        return notes, np.arange(len(notes.text))
-    patient = np.concatenate([notes.patient, cohort.other_notes.patient.to_numpy()])
-    order = np.argsort(patient, kind="stable")
-    texts = pd.concat([notes.text, cohort.other_notes.text]).iloc[order]
-    other_spans = cohort.other_spans.assign(note=cohort.other_spans.note + len(notes.text))
-    note_spans = pd.concat([notes.spans, other_spans], ignore_index=True)
-    note_spans["note"] = np.argsort(order)[note_spans.note.to_numpy()]
-    return _Notes(texts, patient[order], note_spans.sort_values("note", kind="stable")), order
+def _notes(cohort: Cohort, *, every_note: bool) -> _Notes:
+    """Takes the rows of `cohort.documents`, or only those of `cohort.notes`."""
+    documents = cohort.documents
+    spans = cohort.spans.assign(note=cohort.span_documents)
+    if not every_note:
+        documents = documents[documents.hindsight_visit_id.notna()]
+        spans = spans.assign(note=documents.index.get_indexer(spans.note)).query("note >= 0")
+    return _Notes(documents.text, documents.patient_id.array.codes, spans)
 
 
 @functools.lru_cache(maxsize=2)
@@ -146,7 +138,7 @@ def fit(
     """
     patient_counts = Counter[str]()
     for patients, shard in cohort.shards("Counting the terms of notes"):
-        notes = _every_note(shard)[0] if every_note else _visit_notes(shard)
+        notes = _notes(shard, every_note=every_note)
         for block in _read_blocks(notes, phrases, annotated):
             patient_counts.update(_count_patients(notes, block, training[patients][notes.patient]))
     common = [term for term, patients in patient_counts.items() if patients >= config.min_term_patients]
@@ -159,17 +151,16 @@ def terms_by_note(
 ) -> tuple[Int[np.ndarray, " pairs"], Int[np.ndarray, " pairs"]]:
     """Finds the distinct terms of every note, inside a visit or not.
 
-    Returns pairs of a note and a place in `features`, each [pairs]. The notes are numbered through `cohort.notes` and
-    on through `cohort.other_notes`.
+    Returns pairs of a row of `cohort.documents` and a place in `features`.
     """
-    notes, row = _every_note(cohort)
+    notes = _notes(cohort, every_note=True)
     places = {term: place for place, term in enumerate(features)}
     pairs = [np.zeros(0, np.int64)]
     for block in _read_blocks(notes, phrases, annotated):
         term_feature = np.array([places.get(term, -1) for term in block.term.categories.tolist()], np.int64)
         feature = text.per_row(block.term, term_feature, -1)
         is_feature = feature >= 0
-        pairs.append(pd.unique(pair_keys(row[block.note[is_feature]], feature[is_feature])))
+        pairs.append(pd.unique(pair_keys(block.note[is_feature], feature[is_feature])))
     return split_pair_keys(np.concatenate(pairs))
 
 
@@ -247,7 +238,7 @@ def encode(
 
     terms = [Facts.empty(visit_count)]
     contexts = [Facts.empty(token_count)]
-    for block in _read_blocks(_visit_notes(cohort), list(dictionary), annotated):
+    for block in _read_blocks(_notes(cohort, every_note=False), list(dictionary), annotated):
         word_feature = text.per_row(block.term, features.get_indexer(block.term.categories), -1)
         terms.append(Facts.of(note_visit[block.note], word_feature, note_time[block.note], visit_count))
 

@@ -14,13 +14,14 @@ from jaxtyping import Bool, Int
 from mpvaa_jax.arrays import pair_keys, split_pair_keys
 from mpvaa_jax.config import VIEWS, ViewsConfig
 from mpvaa_jax.errors import InputError, warn
+from mpvaa_jax.migrations import vocabularies
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.codes.keys import code_keys, split_keys
+from mpvaa_jax.records.codes.keys import split_keys
 from mpvaa_jax.records.codes.maps import find_group_rows, read_groups
-from mpvaa_jax.records.item_units import unit_name, without_unit
+from mpvaa_jax.records.item_units import without_unit
 from mpvaa_jax.records.notes import titles
 from mpvaa_jax.records.notes.words import Matcher
-from mpvaa_jax.records.results import item_names
+from mpvaa_jax.records.schema import CODE_PREFIXES
 from mpvaa_jax.views import demographics, labs, notes
 from mpvaa_jax.views.events import EventVocabulary
 
@@ -58,6 +59,7 @@ class Vocabulary:
         events: What the timeline network knows besides the codes. For the history network it is None.
         units: The unit of each item that had one in training, by the key of its events. It is None in a model of
             format 1 or 2, which did not record them.
+        reads_patients: Whether ages and genders come from `Cohort.patients` too. Formats 1 and 2 read only a visit's.
     """
 
     codes: list[str]
@@ -71,6 +73,7 @@ class Vocabulary:
     groups: Groups
     events: EventVocabulary | None = None
     units: dict[str, str] | None = None
+    reads_patients: bool = False
 
     @property
     def feature_counts(self) -> tuple[int, ...]:
@@ -111,30 +114,19 @@ class Vocabulary:
 
     @functools.cached_property
     def _stored_items(self) -> dict[str, str]:
-        """The lab items that formats 1 and 2 spelled otherwise, by today's key."""
-        stored = pd.Series(list(self.lab_edges if self.units is None else ()), dtype="string")
-        pairs = zip(item_names(stored), stored, strict=True)
-        return {f"lab//{item}": f"lab//{own}" for item, own in pairs if item not in self.lab_edges}
+        return vocabularies.respelled_items(self.lab_edges) if self.units is None else {}
 
     @functools.cached_property
     def _by_unit(self) -> dict[tuple[str, str], str]:
-        """The key of each item in each unit. Formats 1 and 2 have only the units that `data.split_units` named."""
-        if self.units is not None:
-            return {(without_unit(key, self.units), unit): key for key, unit in self.units.items()}
-        keys = pd.Series([f"lab//{item}" for item in self.lab_edges], dtype="string")
-        named = keys.str.extract(r"(?P<item>.*) \[(?P<unit>.*)\]$").dropna()
-        return dict(zip(zip(named["item"], named.unit.map(unit_name), strict=True), keys[named.index], strict=True))
+        """The key of each item in each unit."""
+        if self.units is None:
+            return vocabularies.items_by_unit(self.lab_edges)
+        return {(without_unit(key, self.units), unit): key for key, unit in self.units.items()}
 
     @functools.cached_property
     def stored_spellings(self) -> dict[str, str]:
-        """The codes that formats 1 and 2 spelled otherwise, by today's key. Of several spellings, the commonest."""
-        if self.units is not None:
-            return {}
-        rarest_first = [code for _, code in sorted(zip(self.patients[1:], self.codes[1:], strict=True))]
-        parts = split_keys(rarest_first)
-        spellings = dict(zip(code_keys(parts.kind, parts.system, parts.code), rarest_first, strict=True))
-        listed = set(self.codes)
-        return {key: stored for key, stored in spellings.items() if key not in listed}
+        """The codes that an earlier format spelled otherwise, by today's key."""
+        return vocabularies.respelled_codes(self.codes[1:], self.patients[1:]) if self.units is None else {}
 
     def grouped(self, keys: pd.Index | list[str]) -> pd.Index:
         """Applies the vocabulary's grouping to some keys, whether it lists them or not."""
@@ -196,11 +188,12 @@ def fit_vocabulary(
         )
 
     # The fields are filled in turn: counting codes needs the grouping, and the dictionary needs the codes.
-    annotated = cohort.size("spans") > 0 or (every_note and cohort.size("other_spans") > 0)
+    annotated = cohort.sizes["spans"] > 0
     vocabulary = empty_vocabulary(annotated=annotated, icd_stems=config.grouping == "icd3")
     names = dict(cohort.names)
     if groups or (config.grouping and not vocabulary.icd_stems):
-        keys = sorted({key for _, shard in cohort.shards("Listing codes") for key in shard.codes.code.cat.categories})
+        found = {key for _, shard in cohort.shards("Listing codes") for key in shard.events.code.cat.categories}
+        keys = sorted(key for key in found if key.startswith(CODE_PREFIXES))
         vocabulary, group_names = _with_groups(vocabulary, pd.Index(keys, dtype="string"), config.grouping, groups)
         names |= group_names
 
@@ -219,7 +212,7 @@ def fit_vocabulary(
     lab_features, lab_edges = lab_tally.fit(config)
     dictionary: dict[str, list[int]] = {}
     terms: dict[str, int] = {}
-    if cohort.size("notes") or (every_note and cohort.size("other_notes")):
+    if cohort.sizes["notes"]:
         seen_keys = [*sorted(training_keys), *(f"lab/{item}" for item in lab_edges)]
         dictionary = _dictionary(vocabulary, {key: names[key] for key in seen_keys if key in names})
         terms = notes.fit(cohort, training, list(dictionary), config, annotated=annotated, every_note=every_note)
@@ -242,6 +235,7 @@ def empty_vocabulary(*, annotated: bool = False, icd_stems: bool = False) -> Voc
         icd_stems=icd_stems,
         groups={},
         units={},
+        reads_patients=True,
     )
 
 

@@ -15,10 +15,10 @@ def _dealt(table: pd.DataFrame, columns: list[str], groups: np.ndarray, rng: np.
     return table.assign(**{name: table[name].array.take(donor) for name in columns})
 
 
-def _kinds(keys: pd.Series) -> np.ndarray:
-    """Numbers each row by the kind of its key."""
-    kind, _ = pd.factorize(np.array([key.partition("/")[0] for key in keys.cat.categories], object))
-    return kind[keys.array.codes]
+def _kinds(events: pd.DataFrame) -> np.ndarray:
+    """Numbers each event by the kind of its code, and by whether it lies in a visit."""
+    kind, _ = pd.factorize(np.array([key.partition("/")[0] for key in events.code.cat.categories], object))
+    return 2 * kind[events.code.array.codes] + events.hindsight_visit_id.isna().to_numpy()
 
 
 def shuffled_records(cohort: Cohort, rng: np.random.Generator) -> Cohort:
@@ -28,11 +28,7 @@ def shuffled_records(cohort: Cohort, rng: np.random.Generator) -> Cohort:
     """
     return dataclasses.replace(
         cohort,
-        codes=_dealt(cohort.codes, ["code"], _kinds(cohort.codes.code), rng),
-        labs=_dealt(cohort.labs, ["item", "value", "text", "level"], np.zeros(len(cohort.labs)), rng),
-        events=_dealt(cohort.events, ["key", "value", "source"], _kinds(cohort.events.key), rng),
-        notes=_dealt(cohort.notes, ["text"], np.zeros(len(cohort.notes)), rng),
-        other_notes=_dealt(cohort.other_notes, ["text"], np.zeros(len(cohort.other_notes)), rng),
+        events=_dealt(cohort.events, ["code", "value", "level", "source"], _kinds(cohort.events), rng),
+        documents=_dealt(cohort.documents, ["text"], cohort.documents.hindsight_visit_id.isna().to_numpy(), rng),
         spans=cohort.spans.iloc[:0],
-        other_spans=cohort.other_spans.iloc[:0],
     )

@@ -197,7 +197,7 @@ class Events(EventArrays):
         cohort = self.timeline.cohort
         visit = self.timeline.stream.visit[self.row[self.starts_visit]]
         # A visit that is inferred from its events has no discharge, and ends with the last of them.
-        end = cohort.known_visits["end"].fillna(cohort.visits["end"]).to_numpy()
+        end = cohort.stays["end"].fillna(cohort.visits["end"]).to_numpy()
         hours = self.hours_at(cohort.visit_patient[visit], end[visit])
         visit_end = np.full(len(self.row), np.nan)
         visit_end[self.starts_visit] = np.where((cohort.open | cohort.after_death)[visit], NO_TARGET, hours)

@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-KINDS = ("diagnosis", "procedure", "medication")
+from mpvaa_jax.records.schema import KINDS  # noqa: F401
 
 _ICD_SYSTEMS = ["ICD9", "ICD10"]
 _SYSTEM_NAMES = {

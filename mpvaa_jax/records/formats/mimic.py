@@ -5,23 +5,26 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from mpvaa_jax.records.base import Records
-from mpvaa_jax.records.builder import Builder
+from mpvaa_jax.records.builder import Builder, People
 from mpvaa_jax.records.codes.keys import code_keys
+from mpvaa_jax.records.cohort import Cohort
 from mpvaa_jax.records.results import read_results
 from mpvaa_jax.records.spellings import genders, one_of
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.chunks import Chunk
-from mpvaa_jax.records.tables.dates import YEAR, timestamps
+from mpvaa_jax.records.tables.dates import DAY, YEAR, timestamps
 from mpvaa_jax.records.tables.findings import Findings
 from mpvaa_jax.records.tables.folder import Folder
 from mpvaa_jax.records.tables.table import Table
 from mpvaa_jax.records.timing import Events
-from mpvaa_jax.records.visits import join_patients
+from mpvaa_jax.records.visits import distinct_patients, join_patients
 
 _MASKED_AGE = 91.4
 """MIMIC-III moves the birth of anyone over 89 about 300 years back. This is their median age."""
 _OLDEST_UNMASKED_AGE = 200
+_MIMIC3_FOLLOW_UP = 90 * DAY
+_MIMIC4_FOLLOW_UP = 365 * DAY
+"""How long after a patient's last discharge each version is documented to know of a death, at the least."""
 _WEIGHT_ITEMS = dict.fromkeys(("762", "763", "226512", "224639", "3580"), "kg")
 _HEIGHT_ITEMS = {
     **dict.fromkeys(("920", "1394", "4187", "3486", "226707"), "in"),
@@ -34,13 +37,17 @@ _NDC_DIGITS = 11
 _DIED = "^(?:died|dead/expired)$"
 
 
-def read_mimic3(folder: Folder) -> Records:
+def read_mimic3(folder: Folder) -> Cohort:
     """Reads MIMIC-III. Of its notes, only the discharge summaries are kept."""
     patients = folder.require("patients").frame(_mimic3_patients, ["subject_id", "gender", "dob"], ["dod"])
+    patients = distinct_patients(patients)
     visits = _read_admissions(folder.require("admissions"), patients)
-    age = (visits.start - visits.born) / YEAR
-    age = age.mask(age > _OLDEST_UNMASKED_AGE, _MASKED_AGE)
-    builder = Builder(folder.reading, "admissions", visits.assign(age=age), *_deaths_and_births(patients))
+    age = (visits.start - visits.birth) / YEAR
+    is_masked = age > _OLDEST_UNMASKED_AGE
+    visits["age"] = age.mask(is_masked, _MASKED_AGE)
+    patients["earliest_birth"] = patients.birth
+    patients["birth"] = patients.birth.mask(patients.patient_id.isin(visits.patient_id[is_masked]))
+    builder = Builder(folder.reading, "admissions", visits, _people(patients, visits, _MIMIC3_FOLLOW_UP))
     _add_icd_codes(builder, folder, "", ["icd9_code"])
     _add_drugs(builder, folder.find_or_warn("prescriptions"), "startdate")
     _add_labs(builder, folder.find("labevents"), folder.find("d_labitems"))
@@ -49,15 +56,16 @@ def read_mimic3(folder: Folder) -> Records:
     return builder.finish("mimic3")
 
 
-def read_mimic4(folder: Folder) -> Records:
+def read_mimic4(folder: Folder) -> Cohort:
     """Reads MIMIC-IV, with its tables in hosp, icu and note, or all in one folder."""
     hosp = "hosp/" if folder.find("hosp/admissions", "hosp/patients") else ""
     patient_columns = ["subject_id", "gender", "anchor_age", "anchor_year"]
     patients = folder.require(f"{hosp}patients").frame(_mimic4_patients, patient_columns, ["dod"])
+    patients = distinct_patients(patients)
     visits = _read_admissions(folder.require(f"{hosp}admissions"), patients)
     admission_year = pd.DatetimeIndex(timestamps(visits.start.to_numpy())).year
     visits = visits.assign(age=admission_year - visits.birth_year)
-    builder = Builder(folder.reading, "admissions", visits, *_deaths_and_births(patients))
+    builder = Builder(folder.reading, "admissions", visits, _people(patients, visits, _MIMIC4_FOLLOW_UP))
     _add_icd_codes(builder, folder, hosp, ["icd_code", "icd_version"])
     _add_drugs(builder, folder.find_or_warn(f"{hosp}prescriptions"), "starttime")
     _add_labs(builder, folder.find(f"{hosp}labevents"), folder.find(f"{hosp}d_labitems"))
@@ -82,16 +90,22 @@ def _events(chunk: Chunk, time_column: str = "", *, is_summary: bool = False) ->
     return Events(chunk.table, chunk.ids("hadm_id"), chunk.ids("subject_id"), when, entered, is_summary=is_summary)
 
 
-def _deaths_and_births(patients: pd.DataFrame) -> tuple[pd.DataFrame, pd.Series]:
+def _people(patients: pd.DataFrame, visits: pd.DataFrame, follow_up: float) -> People:
+    """Follows each patient from their first admission until some time after their last discharge."""
+    seen = visits.assign(last=np.fmax(visits.start, visits.end)).groupby("patient_id")
+    rows = patients.assign(
+        observed_from=patients.patient_id.map(seen.start.min()).astype(float),
+        observed_until=patients.patient_id.map(seen["last"].max()).astype(float) + follow_up,
+    )
     deaths = patients[["patient_id", "death"]].dropna().rename(columns={"death": "time"})
-    return deaths.assign(is_day=False), patients.groupby("patient_id").born.min()
+    return People("patients", rows, deaths.assign(is_day=False))
 
 
 def _mimic3_patients(chunk: Chunk) -> dict[str, object]:
     return {
         "patient_id": chunk.required_ids("subject_id"),
         "gender": genders(chunk, "gender"),
-        "born": chunk.times("dob"),
+        "birth": chunk.times("dob"),
         "death": chunk.times("dod"),
     }
 
@@ -102,7 +116,8 @@ def _mimic4_patients(chunk: Chunk) -> dict[str, object]:
         "patient_id": chunk.required_ids("subject_id"),
         "gender": genders(chunk, "gender"),
         "birth_year": birth_year,
-        "born": (birth_year - 1971) * YEAR,  # The year before is as likely.
+        "birth": (birth_year + 0.5 - 1970) * YEAR,
+        "earliest_birth": (birth_year - 1971) * YEAR,  # The year before is as likely.
         "death": chunk.times("dod"),
     }
 

@@ -7,18 +7,18 @@ import numpy as np
 import pandas as pd
 
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.records.base import Records, no_spans
+from mpvaa_jax.records.cohort import Cohort
 from mpvaa_jax.records.notes.annotations import read_annotations
 from mpvaa_jax.records.notes.lexicons import read_lexicon
 from mpvaa_jax.records.notes.words import Matcher, Words, blocks, word_starts
-from mpvaa_jax.records.tables import text
+from mpvaa_jax.records.schema import CODE_PREFIXES, spans_of, table_of
 from mpvaa_jax.records.tables.reading import Reading
 
 _UNKNOWN_NOTE = "unknown note, or no concept or position"
 _OUTSIDE_NOTE = "position outside its note"
 
 
-def add_concepts(records: Records, reading: Reading) -> Records:
+def add_concepts(records: Cohort, reading: Reading) -> Cohort:
     """Applies `data.lexicon` and `data.annotations`.
 
     With both, the annotations give the spans and the lexicon ties their concepts to codes.
@@ -27,56 +27,43 @@ def add_concepts(records: Records, reading: Reading) -> Records:
     if not (options.lexicon or options.annotations):
         return records
     if options.lexicon:
-        terms, links = read_lexicon(Path(options.lexicon), records.codes.code.cat.categories, reading)
-        records = dataclasses.replace(records, links=links)
+        keys = records.events.code.cat.categories
+        terms, links = read_lexicon(Path(options.lexicon), keys[keys.str.startswith(CODE_PREFIXES)], reading)
+        records = dataclasses.replace(records, links=table_of("links", links))
         if not options.annotations:
-            spans = _match_terms(records.notes, terms)
-            records = dataclasses.replace(records, spans=spans, other_spans=_match_terms(records.other_notes, terms))
+            records = _with_spans(records, _match_terms(records.documents, terms))
     if options.annotations:
         annotations = read_annotations(Path(options.annotations), reading)
         records = with_character_spans(records, annotations, "annotations", reading)
-    if len(records.notes) or len(records.other_notes):
+    if len(records.documents):
         source = options.annotations or options.lexicon
         message = f"{source} marks no concept in any note. Check its terms or note ids."
-        reading.findings.refuse_unless("a concept", len(records.spans) + len(records.other_spans) > 0, message)
+        reading.findings.refuse_unless("a concept", len(records.spans) > 0, message)
     return dataclasses.replace(records, rows=dict(reading.rows), dropped=dict(sorted(reading.dropped.items())))
 
 
-def with_character_spans(records: Records, annotations: pd.DataFrame, table: str, reading: Reading) -> Records:
+def with_character_spans(records: Cohort, annotations: pd.DataFrame, table: str, reading: Reading) -> Cohort:
     """Turns annotations that count characters into spans that count words.
 
     `annotations` has note_id, concept, and start and end as character offsets.
     """
     if annotations.empty:
         return records
-    note_ids = records.notes.note_id.astype("string")
-    if note_ids[note_ids.isin(annotations.note_id)].dropna().duplicated().any():
-        raise InputError("Annotations need each note to have its own id. Add a note_id column to the notes.")
-    is_whole = annotations.notna().all(axis=1)
-    note = _annotated_notes(records.notes, annotations).where(is_whole)
-    other_note = _annotated_notes(records.other_notes, annotations).where(is_whole & note.isna())
-    reading.dropped[f"{table}: {_UNKNOWN_NOTE}"] += int((note.isna() & other_note.isna()).sum())
-
-    def spans_of(notes: pd.DataFrame, row: pd.Series) -> pd.DataFrame:
-        frames = []
-        for number, note_annotations in annotations[row.notna()].groupby(row.dropna().astype(int)):
-            spans = _word_spans(number, notes.text.iloc[number], note_annotations)
-            reading.dropped[f"{table}: {_OUTSIDE_NOTE}"] += len(note_annotations) - len(spans)
-            frames.append(spans)
-        return _spans_table(frames)
-
-    spans = spans_of(records.notes, note)
-    other_spans = spans_of(records.other_notes, other_note)
-    reading.dropped = +reading.dropped  # A Counter's unary plus removes the reasons that counted no row.
-    dropped = dict(sorted(reading.dropped.items()))
-    return dataclasses.replace(records, spans=spans, other_spans=other_spans, dropped=dropped)
-
-
-def _annotated_notes(notes: pd.DataFrame, annotations: pd.DataFrame) -> pd.Series:
-    """Gives each annotation's row in the notes, or NaN unless exactly one has its id."""
+    notes = records.documents
     note_ids = notes.note_id.astype("string")
-    note_by_id = pd.Series(note_ids.index, index=note_ids)
-    return annotations.note_id.map(note_by_id[~note_ids.duplicated(keep=False).to_numpy()])
+    annotated_ids = note_ids[note_ids.isin(annotations.note_id)].dropna()
+    if annotated_ids.duplicated().any():
+        raise InputError("Annotations need each note to have its own id. Add a note_id column to the notes.")
+
+    is_whole = annotations.notna().all(axis=1)
+    note = annotations.note_id.map(pd.Series(annotated_ids.index, annotated_ids)).where(is_whole)
+    reading.dropped[f"{table}: {_UNKNOWN_NOTE}"] += int(note.isna().sum())
+    frames = []
+    for number, note_annotations in annotations[note.notna()].groupby(note.dropna().astype(int)):
+        frames.append(_word_spans(number, notes.text.iloc[number], note_annotations))
+        reading.dropped[f"{table}: {_OUTSIDE_NOTE}"] += len(note_annotations) - len(frames[-1])
+    reading.dropped = +reading.dropped  # A Counter's unary plus removes the reasons that counted no row.
+    return dataclasses.replace(_with_spans(records, frames), dropped=dict(sorted(reading.dropped.items())))
 
 
 def _word_spans(note: int, body: str, annotations: pd.DataFrame) -> pd.DataFrame:
@@ -89,10 +76,10 @@ def _word_spans(note: int, body: str, annotations: pd.DataFrame) -> pd.DataFrame
     return spans[starts_inside & (stop > start)]
 
 
-def _match_terms(notes: pd.DataFrame, terms: pd.DataFrame) -> pd.DataFrame:
+def _match_terms(notes: pd.DataFrame, terms: pd.DataFrame) -> list[pd.DataFrame]:
     """Searches the notes for a lexicon's terms, and gives the spans."""
     if notes.empty:
-        return no_spans()
+        return []
     matcher = Matcher(terms.term)
     concepts = terms.concept.to_numpy(object)
     frames = []
@@ -108,15 +95,11 @@ def _match_terms(notes: pd.DataFrame, terms: pd.DataFrame) -> pd.DataFrame:
             "concept": concepts[matches.phrase],
         }
         frames.append(pd.DataFrame(columns))
-    return _spans_table(frames)
+    return frames
 
 
-def _spans_table(frames: list[pd.DataFrame]) -> pd.DataFrame:
-    """Joins spans into one sorted table without repeats."""
+def _with_spans(records: Cohort, frames: list[pd.DataFrame]) -> Cohort:
+    """Sets a cohort's spans, from some whose `note` is a row of its documents."""
     if not frames:
-        return no_spans()
-    spans = pd.concat(frames).drop_duplicates()
-    spans = spans.sort_values(["note", "start", "stop", "concept"], ignore_index=True)
-    concept = text.categorical(np.arange(len(spans)), spans.concept)
-    concept = text.concatenate([concept])  # This sorts the categories.
-    return spans.astype({"note": np.int32, "start": np.int32, "stop": np.int32}).assign(concept=concept)
+        return records
+    return dataclasses.replace(records, spans=spans_of(records.documents, pd.concat(frames).drop_duplicates()))

@@ -1,4 +1,4 @@
 """A store: a cohort on disk, as shards of whole patients. `mpvaa_jax.preparing` writes one, and this opens it.
 
-`files` has the layout, `joining` puts shards together, and `cohort` is the `Cohort` that reads them as needed.
+`files` has the layout, and `cohort` is the `Cohort` that reads them as needed.
 """

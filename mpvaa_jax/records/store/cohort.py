@@ -1,8 +1,6 @@
 """A `Cohort` whose records stay on disk until they are asked for."""
 
-import dataclasses
 import functools
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +11,8 @@ from typing_extensions import override
 
 from mpvaa_jax.config import Config, DataConfig
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.records.cohort import Cohort, as_cohort
+from mpvaa_jax.records.cohort import Cohort, join
 from mpvaa_jax.records.store import files
-from mpvaa_jax.records.store.joining import join
 from mpvaa_jax.records.tables.zones import WITH_OFFSET
 
 _NOT_ABOUT_READING = ("cache", "cache_dir")
@@ -31,80 +28,67 @@ def _of_whole(name: str) -> Any:
 class StoredCohort(Cohort):
     """A store that `mpvaa prepare` wrote. It can be used wherever a `Cohort` can.
 
-    Training, embedding and evaluation read a shard at a time, and `select` reads the shards that it needs.
+    Every command reads a shard at a time where it can, and `select` reads the shards that it needs.
     Reading a table such as `visits` loads the whole cohort, and keeps it.
 
     Attributes:
         info: What its mpvaa-store.json holds.
     """
 
+    gaps = _of_whole("gaps")
     visits = _of_whole("visits")
-    codes = _of_whole("codes")
-    labs = _of_whole("labs")
-    notes = _of_whole("notes")
-    spans = _of_whole("spans")
-    links = _of_whole("links")
-    sources = _of_whole("sources")
     stays = _of_whole("stays")
     events = _of_whole("events")
-    other_notes = _of_whole("other_notes")
-    other_spans = _of_whole("other_spans")
-    other_patients = _of_whole("other_patients")
-    revisions = _of_whole("revisions")
-    deaths = _of_whole("deaths")
+    documents = _of_whole("documents")
+    spans = _of_whole("spans")
+    links = _of_whole("links")
 
     def __init__(self, path: Path) -> None:
-        if not (path / files.STORE_FILE).exists():
-            raise InputError(f"{path} is an unfinished store. Run the same `mpvaa prepare` again to finish it.")
-        version = files.read_json(path / files.STORE_FILE, dict[str, Any]).get("format_version")
-        if isinstance(version, int) and version > files.STORE_VERSION:
-            raise InputError(f"{path} is a store of format version {version}. Upgrade mpvaa-jax to open it.")
         self._path = path
-        self.info = files.read_json(path / files.STORE_FILE, files.StoreInfo)
+        self.info = files.read_store_info(path)
+        origin = {"path": str(path), "options": self.info.options}
         # The fields of a frozen dataclass cannot be assigned.
-        vars(self).update(vars(self.info.facts), origin={"path": str(path), "options": self.info.options})
+        vars(self).update(self.info.description.described(), origin=origin, sizes=self.info.sizes)
 
     def __repr__(self) -> str:
-        kind = f"synthetic {self.format}" if self.synthetic else self.format
-        counts = f"{len(self):,} patients, {self.size('visits'):,} visits, {self.size('codes'):,} codes"
-        return f"Cohort({kind}: {counts}, in {self.shard_count:,} stored shards)"
+        return f"{super().__repr__().removesuffix(')')}, in {self.shard_count:,} stored shards)"
 
     def __reduce__(self) -> tuple[type, tuple[Path], dict[str, Any]]:
         """A worker process opens the store itself."""
         return StoredCohort, (self._path,), {"origin": self.origin}
 
+    def _tables(self, number: int, only: str = "") -> dict[str, pd.DataFrame]:
+        return files.read_tables(files.shard_folder(self._path, number), self.info.format_version, only)
+
     @functools.cached_property
-    def patients(self) -> pd.DataFrame:
-        """Each patient's shard and numbers of rows, as `joining.in_cohort_order` gives them."""
-        return files.read_frame(self._path / files.PATIENTS_FILE, self.info.patients_checksum)
+    def _index(self) -> pd.DataFrame:
+        return files.read_index(self._path, self.info)
+
+    @functools.cached_property
+    def patients(self) -> pd.DataFrame:  # type: ignore[override]
+        """Every patient's facts, which are read without the other tables."""
+        patients = pd.concat(self._tables(number, "patients")["patients"] for number in range(self.shard_count))
+        return self._index[["patient_id"]].merge(patients, how="left")
 
     @functools.cached_property
     @override
     def patient_ids(self) -> pd.Index:
-        return pd.Index(self.patients.patient_id)
+        return pd.Index(self._index.patient_id)
 
     @functools.cached_property
     @override
     def visit_counts(self) -> Int[np.ndarray, " patients"]:
-        return self.patients.visits.to_numpy()
+        return self._index.visits.to_numpy()
+
+    @functools.cached_property
+    @override
+    def row_counts(self) -> Int[np.ndarray, " patients"]:
+        return self._index.rows.to_numpy()
 
     @functools.cached_property
     @override
     def fingerprint(self) -> dict[str, str]:
-        return self.info.fingerprint
-
-    @functools.cached_property
-    @override
-    def event_fingerprint(self) -> str:
-        return self.info.event_fingerprint
-
-    @functools.cached_property
-    def parts(self) -> dict[str, str]:  # type: ignore[override]
-        """The data set's own split, by patient id."""
-        parts: dict[str, str] = {}
-        for number in range(self.shard_count):
-            parts |= files.read_shard_info(files.shard_folder(self._path, number)).parts
-        return parts
+        return self.info.fingerprint or super().fingerprint
 
     @property
     @override
@@ -112,18 +96,12 @@ class StoredCohort(Cohort):
         return self.info.shards
 
     @override
-    def size(self, table: str) -> int:
-        return self.info.sizes[table]
-
-    @override
     def shard_patients(self, number: int) -> Int[np.ndarray, " _patients"]:
-        return np.flatnonzero(self.patients.shard == number)
+        return np.flatnonzero(self._index.shard == number)
 
     @override
     def shard(self, number: int) -> Cohort:
-        records = files.read_shard(files.shard_folder(self._path, number))
-        records = dataclasses.replace(records, units=self.units, zones=self.zones)
-        return as_cohort(records, {"options": self.origin["options"]})
+        return Cohort(**self._tables(number), **self.described(), origin={"options": self.origin["options"]})
 
     @override
     def whole(self) -> Cohort:
@@ -131,21 +109,14 @@ class StoredCohort(Cohort):
 
     @functools.cached_property
     def _whole(self) -> Cohort:
-        return self._joined([shard for _, shard in self.shards()], self.origin)
+        return join([shard for _, shard in self.shards()], self.origin)
 
     @override
     def select(self, patient_ids: Any) -> Cohort:
-        is_wanted = self.patient_ids.isin(self._checked_ids(patient_ids))
-        return self._joined(list(self._selections(is_wanted)), {"options": self.origin["options"]})
-
-    def _selections(self, is_wanted: np.ndarray) -> Iterator[Cohort]:
-        numbers = np.unique(self.patients.shard[is_wanted]).tolist()
-        for number in numbers or [0]:
-            shard = self.shard(number)
-            yield shard.select(shard.patient_ids[is_wanted[self.shard_patients(number)]])
-
-    def _joined(self, cohorts: list[Cohort], origin: dict[str, Any]) -> Cohort:
-        return as_cohort(dataclasses.replace(join(cohorts), **vars(self.info.facts)), origin)
+        wanted = self._index[self.patient_ids.isin(self._checked_ids(patient_ids))]
+        numbers = np.unique(wanted.shard).tolist() or [0]
+        selections = [self.shard(number).select(wanted.patient_id[wanted.shard == number]) for number in numbers]
+        return join(selections, {"options": self.origin["options"]})
 
 
 def is_store(path: Path) -> bool:

@@ -1,7 +1,7 @@
 """The files of a store. docs/scale.md describes the layout."""
 
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,44 +12,20 @@ from etils import epath
 
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import write_atomically
-from mpvaa_jax.records.base import Records
+from mpvaa_jax.migrations.stores import upgraded_index, upgraded_info, upgraded_tables
+from mpvaa_jax.records.cohort import Cohort
+from mpvaa_jax.records.schema import Description
 from mpvaa_jax.records.tables.findings import Findings
 
 STORE_VERSION = 2
 STORE_FILE = "mpvaa-store.json"
 """It is written last, so a folder that has it is a whole store."""
 UNFINISHED_FILE = ".mpvaa-preparing"
-PATIENTS_FILE = "patients.arrow"
+_INDEX_FILE = "patients.arrow"
 SHARDS_FOLDER = "shards"
 _SHARD_FILE = "shard.json"
-_TABLES = (
-    "visits", "codes", "labs", "notes", "spans", "links", "sources", "stays", "events", "other_notes", "other_spans",
-)  # fmt: skip
-_REVISED = "revised_"
+
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Facts:
-    """The fields of `Records` that a whole store and each of its shards keep as JSON. `Records` explains them."""
-
-    dated: bool
-    format: str
-    synthetic: bool
-    names: dict[str, str]
-    rows: dict[str, int]
-    dropped: dict[str, int]
-    timeline_only: dict[str, int]
-    doubts: tuple[str, ...]
-    unread: tuple[str, ...]
-    # A store of version 1 has neither of these.
-    units: dict[str, str] = field(default_factory=dict)
-    zones: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, records: Records) -> "Facts":
-        """Takes the fields from some records."""
-        return cls(**{name: getattr(records, name) for name in cls.__annotations__})
 
 
 @dataclass(frozen=True)
@@ -57,18 +33,12 @@ class ShardInfo:
     """What shard.json holds.
 
     Attributes:
-        facts: The shard's names and counts.
-        parts: The data set's own split, by patient id.
-        deaths: When each patient who died did so, by id.
-        other_patients: The ids of the patients who have no visit.
+        description: The shard's names and counts.
         findings: What the warnings of the whole reading are worded from.
         checksums: The CRC-32 of each table's file, by the table's name.
     """
 
-    facts: Facts
-    parts: dict[str, str]
-    deaths: dict[str, float]
-    other_patients: tuple[str, ...]
+    description: Description
     findings: Findings
     checksums: dict[str, int]
 
@@ -82,11 +52,10 @@ class StoreInfo:
         key: A digest of the files and the settings that the store was prepared from.
         options: Those `data.*` settings.
         shards: How many shards there are.
-        patients_checksum: The CRC-32 of patients.arrow.
-        sizes: How many rows each table of the whole cohort has.
-        fingerprint: The whole cohort's `fingerprint`.
-        event_fingerprint: Its `event_fingerprint`.
-        facts: Its names and counts.
+        patients_checksum: The CRC-32 of patients.arrow, which has each patient's shard and numbers of rows.
+        sizes: The whole cohort's `sizes`.
+        fingerprint: Its `fingerprint`, if that was taken.
+        description: Its names and counts.
     """
 
     format_version: int
@@ -95,9 +64,8 @@ class StoreInfo:
     shards: int
     patients_checksum: int
     sizes: dict[str, int]
-    fingerprint: dict[str, str]
-    event_fingerprint: str
-    facts: Facts
+    fingerprint: dict[str, str] | None
+    description: Description
 
 
 def _damaged(path: Path) -> InputError:
@@ -117,11 +85,8 @@ def read_json(path: Path, kind: type[T]) -> T:
         raise _damaged(path) from None
 
 
-def write_frame(path: Path, frame: pd.DataFrame) -> int:
-    """Writes a table as an Arrow file that can be memory-mapped.
-
-    The index is left out.
-    """
+def _write_frame(path: Path, frame: pd.DataFrame) -> int:
+    """Writes a table as an Arrow file that can be memory-mapped, and gives its checksum."""
     table = pa.Table.from_pandas(frame, preserve_index=False)
     with pa.ipc.new_file(str(path), table.schema) as writer:
         writer.write_table(table)
@@ -129,8 +94,8 @@ def write_frame(path: Path, frame: pd.DataFrame) -> int:
         return zlib.crc32(file.read_buffer())
 
 
-def read_frame(path: Path, checksum: int) -> pd.DataFrame:
-    """Undoes `write_frame`. Text, and numbers that are never missing, stay in the mapped file."""
+def _read_frame(path: Path, checksum: int) -> pd.DataFrame:
+    """Undoes `_write_frame`. Text, and numbers that are never missing, stay in the mapped file."""
     if not path.is_file():
         raise _damaged(path)
     content = pa.memory_map(str(path)).read_buffer()
@@ -152,15 +117,12 @@ def has_shard(folder: Path) -> bool:
     return (folder / _SHARD_FILE).exists()
 
 
-def write_shard(folder: Path, records: Records, findings: Findings) -> None:
+def write_shard(folder: Path, cohort: Cohort, findings: Findings) -> None:
     """Writes one shard, in place of any that was there."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _SHARD_FILE).unlink(missing_ok=True)
-    tables = {name: getattr(records, name) for name in _TABLES}
-    tables |= {_REVISED + name: table for name, table in records.revisions.items()}
-    checksums = {name: write_frame(folder / f"{name}.arrow", table) for name, table in tables.items()}
-    info = ShardInfo(Facts.of(records), records.parts, records.deaths, records.other_patients, findings, checksums)
-    write_json(folder / _SHARD_FILE, info)
+    checksums = {name: _write_frame(folder / f"{name}.arrow", table) for name, table in cohort.tables.items()}
+    write_json(folder / _SHARD_FILE, ShardInfo(Description(**cohort.described()), findings, checksums))
 
 
 def read_shard_info(folder: Path) -> ShardInfo:
@@ -168,17 +130,45 @@ def read_shard_info(folder: Path) -> ShardInfo:
     return read_json(folder / _SHARD_FILE, ShardInfo)
 
 
-def read_shard(folder: Path) -> Records:
+def read_tables(folder: Path, version: int = STORE_VERSION, only: str = "") -> dict[str, pd.DataFrame]:
+    """Reads the tables of a shard, by name. With `only`, the others may be left out."""
+    info = read_json(folder / _SHARD_FILE, dict[str, Any])
+    try:
+        names = [only] if only and version > 1 else info["checksums"]
+        tables = {name: _read_frame(folder / f"{name}.arrow", info["checksums"][name]) for name in names}
+        return tables if version > 1 else upgraded_tables(tables, info)
+    except KeyError:
+        raise _damaged(folder / _SHARD_FILE) from None
+
+
+def read_shard(folder: Path) -> Cohort:
     """Undoes `write_shard`."""
-    info = read_shard_info(folder)
-    tables = {name: read_frame(folder / f"{name}.arrow", checksum) for name, checksum in info.checksums.items()}
-    revised = [name for name in tables if name.startswith(_REVISED)]
-    revisions = {name.removeprefix(_REVISED): tables.pop(name) for name in revised}
-    return Records(
-        **tables,
-        **vars(info.facts),
-        parts=info.parts,
-        deaths=info.deaths,
-        other_patients=info.other_patients,
-        revisions=revisions,
-    )
+    tables = read_tables(folder)
+    editable = {name: tables[name].copy() for name in ("patients", "visits")}  # The others stay in their mapped files.
+    return Cohort(**tables | editable, **read_shard_info(folder).description.described())
+
+
+def write_index(store: Path, index: pd.DataFrame) -> int:
+    """Writes the list of a store's patients, and gives its checksum."""
+    return _write_frame(store / _INDEX_FILE, index)
+
+
+def read_index(store: Path, info: StoreInfo) -> pd.DataFrame:
+    """Reads patient_id, shard, and how many visits and rows in all each patient has, in the cohort's order."""
+    index = _read_frame(store / _INDEX_FILE, info.patients_checksum)
+    return index if info.format_version > 1 else upgraded_index(index)
+
+
+def read_store_info(store: Path) -> StoreInfo:
+    """Reads what describes a whole store, or says why it cannot be opened."""
+    path = store / STORE_FILE
+    if not path.exists():
+        raise InputError(f"{store} is an unfinished store. Run the same `mpvaa prepare` again to finish it.")
+    info = read_json(path, dict[str, Any])
+    version = info.get("format_version")
+    if isinstance(version, int) and version > STORE_VERSION:
+        raise InputError(f"{store} is a store of format version {version}. Upgrade mpvaa-jax to open it.")
+    try:
+        return pydantic.TypeAdapter(StoreInfo).validate_python(upgraded_info(info) if version == 1 else info)
+    except (KeyError, pydantic.ValidationError):
+        raise _damaged(path) from None

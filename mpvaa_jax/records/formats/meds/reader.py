@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from mpvaa_jax.records.base import Records
-from mpvaa_jax.records.builder import Builder
+from mpvaa_jax.records.builder import Builder, People
 from mpvaa_jax.records.codes.keys import KINDS, code_keys
+from mpvaa_jax.records.cohort import Cohort
 from mpvaa_jax.records.dropped import count_dropped
 from mpvaa_jax.records.formats.meds.meanings import SAYS_DEATH, interpreter
 from mpvaa_jax.records.formats.meds.stream import RowMeanings, interpreted_chunks, meanings_table
@@ -52,7 +52,7 @@ class _Selection:
         return read_results(self.rows, self.rows.numbers("numeric_value"), "text_value", self.unit)
 
 
-def read_folder(folder: Folder) -> Records:
+def read_folder(folder: Folder) -> Cohort:
     """Reads a MEDS data set, with its codes' descriptions and its split if it has them."""
     table = folder.require("data")
     (visit_column,) = table.pick(["hadm_id", "visit_id", "visit_occurrence_id"])
@@ -61,7 +61,7 @@ def read_folder(folder: Folder) -> Records:
     folder.reading.rows.clear()
     folder.reading.dropped.clear()
     visits = find_visits(survey, folder.reading)
-    builder = Builder(folder.reading, "visits", visits, _deaths(survey), survey.born)
+    builder = Builder(folder.reading, "visits", visits, _people(survey, folder.find("metadata/subject_splits")))
     first_visit = visits.groupby("patient_id").start.min().reindex(survey.born.index)
     births_before_care = survey.born[~(first_visit < survey.born + 2 * DAY)]
     optional = [visit_column, "numeric_value", "text_value", "unit", "note_id"]
@@ -76,8 +76,20 @@ def read_folder(folder: Folder) -> Records:
         )
         _add_events(builder, chunk, meanings, _with_static(events, meanings, births_before_care))
     _add_names(builder, folder.find("metadata/codes"))
-    split = folder.find("metadata/subject_splits")
-    return builder.finish("meds", parts=read_split(split, any_name=True) if split else None)
+    return builder.finish("meds")
+
+
+def _people(survey: Survey, split: Table | None) -> People:
+    """Lists the patients. A gender that is recorded some time after the birth is left to the visits from then on."""
+    genders = survey.with_role("gender")
+    from_the_first = genders.time.isna() | (genders.time <= genders.patient_id.map(survey.born).astype(float))
+    columns = {
+        "birth": survey.born,
+        "gender": genders[from_the_first].groupby("patient_id").code.min(),
+        "part": pd.Series(read_split(split, any_name=True) if split else {}, dtype="string"),
+    }
+    rows = pd.DataFrame(columns).rename_axis("patient_id").reset_index().astype({"patient_id": "string"})
+    return People("subjects", rows, _deaths(survey))
 
 
 def _deaths(survey: Survey) -> pd.DataFrame:

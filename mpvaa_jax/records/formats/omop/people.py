@@ -1,9 +1,11 @@
-"""Reads OMOP's people, visits and deaths, and the times that all of its tables share."""
+"""Reads OMOP's people, with their visits, deaths and follow-up, and the times that all of its tables share."""
+
+import dataclasses
 
 import numpy as np
 import pandas as pd
 
-from mpvaa_jax.records.builder import Builder
+from mpvaa_jax.records.builder import Builder, People
 from mpvaa_jax.records.dropped import count_dropped
 from mpvaa_jax.records.formats.omop import concepts
 from mpvaa_jax.records.tables import dates, text
@@ -13,7 +15,7 @@ from mpvaa_jax.records.tables.reading import Reading
 from mpvaa_jax.records.tables.table import Table
 from mpvaa_jax.records.tables.zones import ZONES
 from mpvaa_jax.records.visit_types import visit_types
-from mpvaa_jax.records.visits import LAST_SECOND_OF_DAY, join_patients
+from mpvaa_jax.records.visits import LAST_SECOND_OF_DAY, distinct_patients, join_patients
 
 _DISCHARGED_TO = ("discharged_to", "discharge_to")
 """How the names of those columns start in versions 5.4 and 5.3."""
@@ -55,10 +57,10 @@ def read_when(chunk: Chunk, stem: str, reading: Reading) -> When:
 
 def start_builder(folder: Folder) -> Builder:
     """Reads the visits, with each patient's gender, age and death."""
-    patients = _read_patients(folder.require("person"))
+    patients = distinct_patients(_read_patients(folder.require("person")))
     table = folder.require("visit_occurrence")
-    visits = join_patients(_read_visits(table), patients[["patient_id", "gender", "born"]], table)
-    age = (visits.start - visits.born) / dates.YEAR
+    visits = join_patients(_read_visits(table), patients[["patient_id", "gender", "birth"]], table)
+    age = (visits.start - visits.birth) / dates.YEAR
     # A guessed day of birth can fall after a newborn's first visits.
     visits["age"] = age.mask(age.between(-1, 0), 0)
 
@@ -69,7 +71,34 @@ def start_builder(folder: Folder) -> Builder:
         is_known = listed.patient_id.isin(patients.patient_id) | listed.patient_id.isin(visits.patient_id)
         count_dropped(folder.reading, death_table.name, "unknown patient", ~is_known)
         deaths = pd.concat([deaths, listed[is_known]])
-    return Builder(folder.reading, table.name, visits, deaths, patients.groupby("patient_id").born.min())
+    people = People("person", patients[["patient_id", "gender", "birth"]], deaths)
+    periods = folder.find("observation_period")
+    return Builder(folder.reading, table.name, visits, _with_follow_up(people, periods) if periods else people)
+
+
+def _with_follow_up(people: People, table: Table) -> People:
+    """Follows each person from their first period of observation to their last, but for the days between two."""
+    start_column = "observation_period_start_date"
+    end_column = "observation_period_end_date"
+
+    def convert(chunk: Chunk) -> dict[str, object]:
+        start = chunk.when(start_column).time
+        end = chunk.when(end_column).time // dates.DAY * dates.DAY + dates.LAST_MOMENT_OF_DAY
+        return {"patient_id": chunk.ids("person_id"), "start": start // dates.DAY * dates.DAY, "end": end}
+
+    periods = table.frame(convert, ["person_id", start_column, end_column])
+    periods["end"] = periods.end.fillna(np.inf)  # Such a period is still under way.
+    is_listed = periods.patient_id.isin(people.rows.patient_id)
+    is_usable = is_listed & (periods.start <= periods.end)
+    count_dropped(table.reading, table.name, "unknown patient", ~is_listed)
+    count_dropped(table.reading, table.name, "no start, or an end before it", is_listed & ~is_usable)
+    periods = periods[is_usable].sort_values(["patient_id", "start"])
+    by_patient = periods.groupby("patient_id")
+    covered_until = by_patient.end.cummax().groupby(periods.patient_id).shift()
+    gaps = periods.assign(start=covered_until, end=periods.start)
+    observed = by_patient.agg(observed_from=("start", "min"), observed_until=("end", "max")).replace(np.inf, np.nan)
+    rows = people.rows.join(observed, on="patient_id")
+    return dataclasses.replace(people, rows=rows, gaps=gaps[gaps.end - gaps.start >= dates.DAY])
 
 
 def _read_patients(table: Table) -> pd.DataFrame:
@@ -86,7 +115,7 @@ def _read_patients(table: Table) -> pd.DataFrame:
         return {
             "patient_id": chunk.required_ids("person_id"),
             "gender": text.relabel(gender, lambda ids: ids.map(concepts.GENDERS)),
-            "born": np.where(is_wrong, birthday, exact),
+            "birth": np.where(is_wrong, birthday, exact),
             "time": death.time,
             "is_day": death.is_day,
         }

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from mpvaa_jax.records.base import Records
 from mpvaa_jax.records.builder import Builder
+from mpvaa_jax.records.cohort import Cohort
 from mpvaa_jax.records.formats.omop import concepts
 from mpvaa_jax.records.formats.omop.people import nonzero_ids, read_when, start_builder
 from mpvaa_jax.records.formats.omop.vocabulary import Vocabulary
@@ -41,7 +41,7 @@ _CODE_TABLES = (
 )
 
 
-def read_folder(folder: Folder) -> Records:
+def read_folder(folder: Folder) -> Cohort:
     """Reads an OMOP data set. A code is its standard concept, or its source value where it has none."""
     builder = start_builder(folder)
     vocabulary = Vocabulary(folder.find("concept", "2b_concept"))
@@ -183,7 +183,7 @@ def _add_notes(builder: Builder, table: Table | None) -> None:
         builder.add_notes(events, chunk.ids("note_id"), chunk.strings("note_text"))
 
 
-def _with_annotations(records: Records, table: Table | None) -> Records:
+def _with_annotations(records: Cohort, table: Table | None) -> Cohort:
     """Takes the notes' concepts from note_nlp, unless the user has given a lexicon or annotations."""
     if table is None or table.reading.options.lexicon or table.reading.options.annotations:
         return records
@@ -193,7 +193,7 @@ def _with_annotations(records: Records, table: Table | None) -> Records:
     if not len(records.spans):
         return records
     # Notes and codes share OMOP's concept ids, so a concept names the code that has its number.
-    keys = pd.Series(records.codes.code.cat.categories, dtype="string")
+    keys = pd.Series(records.events.code.cat.categories, dtype="string")
     keys = keys[keys.str.contains("/OMOP/")]
     links = pd.DataFrame({"concept": keys.str.replace(".*/", "", regex=True), "code": keys})
     return dataclasses.replace(records, links=links.reset_index(drop=True))

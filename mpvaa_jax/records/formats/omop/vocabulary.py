@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from mpvaa_jax.records.base import Records
+from mpvaa_jax.records.cohort import Cohort
 from mpvaa_jax.records.formats.omop.concepts import BILLING_CONCEPTS
 from mpvaa_jax.records.item_units import without_unit
+from mpvaa_jax.records.schema import IN_WORDS
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.table import Table
 from mpvaa_jax.records.timing import BILLING_SYSTEMS
@@ -39,12 +40,11 @@ class Vocabulary:
         by_number = (number >= BILLING_CONCEPTS.start) & (number < BILLING_CONCEPTS.stop)
         return text.per_row(concept, by_number | (self._billing_ids.get_indexer(ids.astype(object)) >= 0), False)
 
-    def with_names(self, records: Records) -> Records:
+    def with_names(self, records: Cohort) -> Cohort:
         """Names the codes and the lab items that occur."""
         if self._table is None:
             return records
-        keys = {*records.codes.code.cat.categories, *(f"lab//{item}" for item in records.labs.item.cat.categories)}
-        keys.update(key.partition("=text:")[0] for key in records.events.key.cat.categories)
+        keys = {key.partition(IN_WORDS)[0] for key in records.events.code.cat.categories.tolist()}
         items = {key: without_unit(key, records.units) for key in keys if "/OMOP/" in key or key.startswith("lab//")}
         concept_of = {key: item.split("/", 2)[2] for key, item in items.items()}
         name_of: dict[str, str] = {}
