@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import re
 from decimal import Decimal
 from pathlib import Path
@@ -11,15 +12,44 @@ import mpvaa_jax as mpvaa
 from mpvaa_jax.config import LIMITS, DataConfig, ModelConfig, ViewsConfig, parse_settings
 
 
+def test_a_config_without_arguments_is_the_default():
+    assert mpvaa.Config() == mpvaa.load_config("default")
+    assert mpvaa.Config().recipe == "timeline"
+
+
 def test_paper_is_the_published_method_and_what_an_old_run_falls_back_to():
     paper = mpvaa.load_config("paper")
-    assert paper == mpvaa.Config().replace({"eval.draws": 50})
-    assert (paper.model.width, paper.model.heads, paper.train.batch_size, paper.train.learning_rate) == (
-        500,
-        5,
-        64,
-        0.001,
-    )
+    assert paper == mpvaa.Config.from_stored({"eval": {"draws": 50}})
+    assert (paper.recipe, paper.model.width, paper.model.heads) == ("history", 500, 5)
+    assert (paper.train.batch_size, paper.train.learning_rate, paper.train.min_steps) == (64, 0.001, 0)
+
+
+@pytest.mark.parametrize("run", ["v1", "v2", "v3", "predictor-1/model"])
+def test_a_stored_run_keeps_every_setting_that_it_stored(run):
+    stored = json.loads((ROOT / "tests" / "stored" / run / "config.json").read_text())
+    restored = json.loads(json.dumps(dataclasses.asdict(mpvaa.Config.from_stored(stored))))
+    assert restored["recipe"] == stored.pop("recipe", "history")
+    assert restored["seed"] == stored.pop("seed")
+    for name, section in stored.items():
+        assert {key: restored[name][key] for key in section} == section
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('extends = ""\nseed = 1', "extends no config and has no recipe"),
+        ('extends = "mine.toml"', "extends itself"),
+        ('extends = "absent.toml"', "absent.toml does not exist"),
+        ("seed = ", "is not valid TOML"),
+        ('recipe = "history"', "would keep the timeline network's settings"),
+        ("[graph]\nfrozen = true", "The timeline network has no such setting as graph.frozen=True"),
+        ('extends = "sketch"\n[timeline]\nwindow = 8', "The history network has no such setting as timeline.window=8"),
+    ],
+)
+def test_a_wrong_file_is_refused_with_its_cause(tmp_path, content, message):
+    (tmp_path / "mine.toml").write_text(content)
+    with pytest.raises(mpvaa.InputError, match=re.escape(message)):
+        mpvaa.load_config(tmp_path / "mine.toml")
 
 
 def test_a_file_and_settings_lay_over_default(tmp_path):
@@ -92,7 +122,7 @@ def test_a_mistake_exits_2_with_one_message_before_training(tmp_path, capsys, ar
     ],
 )
 def test_a_value_is_kept_in_its_declared_type(key, given, kept):
-    assert repr(mpvaa.Config().replace({key: given}).flat()[key]) == repr(kept)
+    assert repr(mpvaa.load_config("paper").replace({key: given}).flat()[key]) == repr(kept)
 
 
 @pytest.mark.parametrize(
@@ -102,10 +132,10 @@ def test_a_value_is_kept_in_its_declared_type(key, given, kept):
         ("seed", 1.5, "seed must be a whole number, not 1.5."),
         ("seed", 3.0, "seed must be a whole number, not 3.0."),
         ("seed", "3", "seed must be a whole number, not '3'."),
-        ("split.seed", 2**31, "split.seed must be below 2**31, not 2147483648."),
+        ("split.seed", 2**31, "split.seed must be below 2,147,483,648, not 2147483648."),
         ("graph.scale", True, "graph.scale must be a number, not True."),
         ("graph.scale", Decimal(1), "graph.scale must be a number, not Decimal('1')."),
-        ("graph.scale", float("inf"), "graph.scale must be 0 or more, not inf."),
+        ("graph.scale", float("inf"), "graph.scale must be finite, not inf."),
         ("train.learning_rate", float("nan"), "train.learning_rate must be above 0, not nan."),
         ("train.average", 1.0, "train.average must be below 1, not 1.0."),
         ("model.positions", 1, "model.positions must be true or false, not 1."),

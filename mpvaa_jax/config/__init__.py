@@ -1,14 +1,12 @@
 """Every setting, as frozen dataclasses that are read from TOML and validated. docs/configuration.md lists them.
 
-- `sections.py` declares each setting, with its type, bounds, default and meaning.
-- `values.py` converts and checks one value against such a declaration.
+- `sections.py` declares each setting, with its type, default and meaning, and one of the bounds in `bounds.py`.
 - `settings.py` joins the sections into a `Config`, and holds the rules between settings.
-- `limits.py` holds the checks that apply to new settings and never to a stored run's.
-- `keys.py` handles settings by dotted key, and `files.py` reads them from TOML files.
-- `loading.py` makes a `Config` from a name, a file or `--set` arguments.
+- `validation.py` checks values against those declarations.
+- `loading.py` makes a `Config` from a name, a file or `--set` arguments, and `stored.py` completes an old run's.
 """
 
-from mpvaa_jax.config.limits import LIMITS, check_limits
+from mpvaa_jax.config.bounds import LIMITS, check_limits
 from mpvaa_jax.config.loading import load_config, parse_settings
 from mpvaa_jax.config.sections import (
     VIEWS,

@@ -3,10 +3,11 @@
 import os
 import tomllib
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
-from mpvaa_jax.config.settings import SETTINGS, Config
-from mpvaa_jax.errors import InputError
+from mpvaa_jax.config.settings import Config, flatten, laid_over, new_config, schema
+from mpvaa_jax.errors import InputError, unknown
 
 
 def load_config(source: "str | os.PathLike[str] | Config" = "default", **changes: Any) -> Config:
@@ -29,14 +30,40 @@ def load_config(source: "str | os.PathLike[str] | Config" = "default", **changes
     """
     if isinstance(source, Config):
         return source.replace(changes)
-    return Config.from_file(os.fspath(source), changes)
+    return new_config(laid_over(_read_file(os.fspath(source)), flatten(changes)))
+
+
+def _find_file(source: str, relative_to: Path) -> Path:
+    package = Path(__file__).parent.parent
+    # The built-in configs are inside the package in a wheel, and beside it in a checkout.
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    built_in = {path.stem: path for path in sorted(folder.glob("*.toml"))}
+    path = built_in.get(source) or (relative_to / source).resolve()
+    if path.is_file():
+        return path
+    if source.endswith(".toml"):
+        raise InputError(f"The config file {source} does not exist.")
+    raise unknown("config", source, built_in)
+
+
+def _read_file(source: str, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """Reads a file's settings by dotted key, over those of the files that it extends."""
+    path = _find_file(source, extended_by[-1].parent if extended_by else Path())
+    if path in extended_by:
+        raise InputError(f"The config {source} extends itself.")
+    try:
+        settings = flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{source} is not valid TOML: {error}") from None
+    base = settings.pop("extends", "default")
+    if not base and "recipe" not in settings:
+        raise InputError(f'{source} extends no config and has no recipe. Write extends = "default" or "paper".')
+    inherited = _read_file(str(base), (*extended_by, path)) if base else {}
+    return laid_over(inherited, settings)
 
 
 def parse_settings(assignments: Iterable[str]) -> dict[str, Any]:
-    """Parses the arguments of `--set`. The keys and values are checked later, by `Config.replace`.
-
-    `assignments` is `section.key=value` strings. A value is TOML, but text needs no quotes and a list no brackets.
-    Returns the values by dotted key.
+    """Parses the arguments of `--set`, in which a value is TOML, but text needs no quotes and a list no brackets.
 
     Examples:
         >>> parse_settings(["model.width=64", "model.views=dem,lab"])
@@ -44,20 +71,18 @@ def parse_settings(assignments: Iterable[str]) -> dict[str, Any]:
     """
     settings: dict[str, Any] = {}
     for assignment in assignments:
-        if "=" not in assignment:
+        key, sign, text = (part.strip() for part in assignment.partition("="))
+        if not sign:
             raise InputError(f"--set takes section.key=value, not {assignment!r}.")
-        key, _, text = assignment.partition("=")
-        key = key.strip()
-        settings[key] = _parse_value(key, text.strip())
+        settings[key] = _parse_value(key, text)
     return settings
 
 
 def _parse_value(key: str, text: str) -> Any:
-    setting = SETTINGS.get(key)
-    if setting and setting.is_list:
+    if schema().is_list(key):
         items = [item.strip() for item in text.strip("[]").split(",")]
         return [_toml_or_text(item) for item in items if item]
-    if setting and setting.holds_text:
+    if schema().item_type(key) is str:
         return text.strip("\"'")
     return _toml_or_text(text)
 

@@ -1,7 +1,7 @@
 """The sections of a config: each setting's type, bounds, default and meaning.
 
-A field's default is the published method, and is what a stored run gets if it lacks the key. So a default never
-changes: recipes change in `configs/`, and a new field defaults to the old behaviour.
+The defaults are the config named `default`. A stored run that lacks a key gets them too, so when a default changes, or
+a new setting's default is not how earlier runs behaved, the old value goes into `stored.py`.
 
 A section checks nothing by itself. Its bounds are checked when it becomes part of a `Config`.
 """
@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from mpvaa_jax.config.values import (
+from mpvaa_jax.config.bounds import (
     BelowOne,
     BinEdges,
     Days,
@@ -107,7 +107,7 @@ class SplitConfig:
 
     seed: Seed = 0
     """The salt of the hash of patient ids."""
-    fractions: ThreeShares = (0.75, 0.125, 0.125)
+    fractions: ThreeShares = (0.7, 0.1, 0.2)
     """The shares of training, validation and test patients, who are drawn by that hash."""
     file: str = ""
     """A table of `patient_id` and `split`. It comes before a data set's own split, which comes before the hash."""
@@ -143,9 +143,9 @@ class ViewsConfig:
 class GraphConfig:
     """The graph autoencoders, which give each code a vector in each view."""
 
-    scope: Literal["patient", "cohort", "none"] = "patient"
+    scope: Literal["patient", "cohort", "none"] = "cohort"
     """Whether each patient has graphs of their own, the cohort shares them, or there are none."""
-    steps: NonNegative[int] = 300
+    steps: NonNegative[int] = 100
     """How many steps pre-training takes."""
     learning_rate: Positive[float] = 0.001
     """The learning rate of pre-training. Cohort-wide graphs use a rate of their own."""
@@ -153,7 +153,7 @@ class GraphConfig:
     """Whether the graph networks stay as pre-training left them. False trains them on with the rest."""
     output: Literal["softmax", "normalised"] = "softmax"
     """What is done to the output of a graph network's last layer."""
-    scale: NonNegative[float] = 1.0
+    scale: NonNegative[float] = 0.1
     """A factor on the result."""
 
 
@@ -161,17 +161,17 @@ class GraphConfig:
 class ModelConfig:
     """The network. docs/model.md explains the settings that go beyond the paper."""
 
-    width: Positive[int] = 500
+    width: Positive[int] = 512
     """The width of the patient vector, which is a multiple of `heads`."""
-    encoder_width: NonNegative[int] = 0
+    encoder_width: NonNegative[int] = 96
     """The width of the graph networks, the encoders and the decoder, if it is narrower. 0 means `width`."""
-    heads: Positive[int] = 5
+    heads: Positive[int] = 4
     """How many attention heads each layer has."""
-    layers: Positive[int] = 3
+    layers: Positive[int] = 1
     """How many layers each encoder and the decoder have."""
     feedforward: Positive[int] = 2
     """The width of the feed-forward layers, as a multiple of the encoders' width."""
-    dropout: BelowOne = 0.0
+    dropout: BelowOne = 0.1
     """The share of activations that training drops."""
     views: DistinctViews[View] = VIEWS
     """The views that the network reads."""
@@ -254,25 +254,25 @@ class TimelineConfig:
 class TrainConfig:
     """What is trained on, for how long, and with which optimizer settings."""
 
-    epochs: Positive[int] = 10
+    epochs: Positive[int] = 3
     """How many epochs to train for, at least."""
-    min_steps: NonNegative[int] = 0
+    min_steps: NonNegative[int] = 900
     """A small cohort gets more epochs, up to 12, to reach this many steps. Setting `epochs` alone turns that off."""
     batch_size: Positive[int] = 64
     """How many histories a step has, over all devices and hosts."""
-    learning_rate: Positive[float] = 0.001
+    learning_rate: Positive[float] = 0.003
     """The learning rate, at its peak."""
-    schedule: Literal["constant", "cosine"] = "constant"
+    schedule: Literal["constant", "cosine"] = "cosine"
     """How the learning rate changes over the run."""
-    warmup_steps: NonNegative[int] = 0
+    warmup_steps: NonNegative[int] = 50
     """How many steps the learning rate rises for. Warm-up takes at most a fifth of the steps."""
-    weight_decay: NonNegative[float] = 0.0
+    weight_decay: NonNegative[float] = 0.1
     """AdamW's decay of matrices."""
-    clip_norm: NonNegative[float] = 0.0
+    clip_norm: NonNegative[float] = 5.0
     """A limit on the gradient's norm. 0 means no limit."""
     average: BelowOne = 0.0
     """The decay of a moving average of the weights, which is then what is validated and restored. 0 keeps none."""
-    min_visits: Positive[int] = 2
+    min_visits: Positive[int] = 1
     """Patients with fewer visits are embedded but not trained on."""
     cuts: Literal["whole", "random", "all"] = "whole"
     """Whether an epoch has each patient's whole history, one random prefix of it, or all its prefixes."""
@@ -302,8 +302,8 @@ class RuntimeConfig:
     """The kernel that computes attention."""
     remat: bool = False
     """Whether to compute each layer again in the backward pass, to save memory."""
-    row_tokens: Positive[int] = 2048
-    """How many tokens a row of packed histories holds in training."""
+    row_tokens: Positive[int] = 400
+    """How many moments or tokens a row holds in training. Short rows stay in a CPU's cache."""
     rows_per_device: Positive[int] = 1
     """How many rows a device works on at once."""
     prefetch: Positive[int] = 2
@@ -334,7 +334,7 @@ class EvalConfig:
     """How many resamples each confidence interval rests on."""
     shots: tuple[Positive[int], ...] = (8, 32, 128)
     """How many positive cases the few-shot training sets have."""
-    draws: Positive[int] = 10
+    draws: Positive[int] = 50
     """How many few-shot training sets of each size are drawn."""
     outcome_codes: str = ""
     """Codes, or a file of them, to predict in place of heart failure's."""

@@ -4,13 +4,12 @@
 # ruff: noqa: RUF009
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mpvaa_jax.config.files import read_settings
-from mpvaa_jax.config.keys import NAME_A_HISTORY_CONFIG, flatten, history_settings, laid_over
-from mpvaa_jax.config.limits import check_limits
+from mpvaa_jax.config.bounds import Seed, check_limits
 from mpvaa_jax.config.sections import (
     DataConfig,
     EvalConfig,
@@ -24,16 +23,43 @@ from mpvaa_jax.config.sections import (
     TrainConfig,
     ViewsConfig,
 )
-from mpvaa_jax.config.values import Seed, Setting, settings_of
-from mpvaa_jax.errors import InputError, unknown
+from mpvaa_jax.config.stored import with_defaults_of_old_runs
+from mpvaa_jax.config.validation import Schema
+from mpvaa_jax.errors import InputError
+
+_NAME_A_HISTORY_CONFIG = "For the history network, start from sketch, sketch-demo, sketch-tpu or paper."
+_HISTORY_KEYS = frozenset(
+    {
+        "views.age_edges",
+        "views.bmi_edges",
+        "views.weight_edges",
+        "views.lab_bins",
+        "views.note_window",
+        "graph.learning_rate",
+        "graph.frozen",
+        "graph.output",
+        "model.window",
+        "model.code_vectors",
+        "model.recency",
+        "model.raw_features",
+        "model.count_path",
+        "model.pooled_scale",
+        "model.scaled_gate",
+        "model.next_visit_weight",
+        "model.learned_width",
+        "model.learned_scale",
+        "model.forecast_scale",
+        "train.cuts",
+    }
+)
 
 
 @dataclass(frozen=True)
 class Config:
-    """Every setting of a run. The defaults are the published method, and `load_config` gives the other recipes.
+    """Every setting of a run. `Config()` is the config named `default`, and `load_config` gives the others.
 
     Raises:
-        InputError: A setting is out of bounds, or two settings do not go together.
+        InputError: A setting has the wrong type or is out of bounds, or two settings do not go together.
 
     Examples:
         >>> config = mpvaa.Config().replace({"model.width": 100, "train": {"epochs": 3}})
@@ -59,7 +85,7 @@ class Config:
     """How the work is laid on the hardware."""
     eval: EvalConfig = EvalConfig()
     """How vectors are scored."""
-    recipe: RecipeName = "history"
+    recipe: RecipeName = "timeline"
     """Which network it is: `history` gives one vector for one whole history, and `timeline` one at every moment."""
     timeline: TimelineConfig = TimelineConfig()
     """What only the timeline network has."""
@@ -67,9 +93,7 @@ class Config:
     """How a predictor's network is fine-tuned."""
 
     def __post_init__(self) -> None:
-        values = self.flat()
-        for key, setting in SETTINGS.items():
-            setting.check_bounds(values[key])
+        schema().validated(self.flat())
         _check_rules_between_settings(self)
 
     def flat(self) -> dict[str, Any]:
@@ -93,74 +117,73 @@ class Config:
             InputError: A key is unknown, a value has the wrong type, is out of bounds or is above its entry in
                 `LIMITS`, a setting belongs to the other network, or two settings do not go together.
         """
-        changed = self._replace_without_limits(changes)
-        before = self.flat()
-        new_values = {key: value for key, value in changed.flat().items() if value != before[key]}
-        check_limits(new_values)
-        _check_network_has(changed.recipe, new_values)
-        return changed
-
-    @classmethod
-    def from_file(cls, source: str, changes: Mapping[str, Any]) -> "Config":
-        """Does the work of `load_config` for a name or a file."""
-        settings = laid_over(read_settings(source), flatten(changes))
-        config = cls().replace(settings)
-        # A setting that is given at its default value is refused too, since it would do nothing.
-        _check_network_has(config.recipe, {key: settings[key] for key in history_settings(settings)})
-        return config
+        return _changed(self, laid_over({"recipe": self.recipe}, flatten(changes)))
 
     @classmethod
     def from_stored(cls, settings: Mapping[str, Any]) -> "Config":
-        """Rebuilds the config that a run stored. The limits on new settings do not apply, so that every run opens.
-
-        `settings` is the content of the run's config.json. A setting that it lacks gets its default.
-        """
-        return cls()._replace_without_limits(settings)
-
-    def _replace_without_limits(self, changes: Mapping[str, Any]) -> "Config":
-        values = self.flat()
-        for key, value in laid_over({"recipe": self.recipe}, flatten(changes)).items():
-            if key not in SETTINGS:
-                raise unknown("config key", key, SETTINGS)
-            values[key] = SETTINGS[key].convert(value)
-        return _unflatten(values)
+        """Rebuilds a config from a run's config.json. The limits on new settings do not apply, so every run opens."""
+        return _with_values(cls(), with_defaults_of_old_runs(flatten(settings)))
 
 
-_SECTIONS: dict[str, Any] = {
-    field.name: field.type for field in dataclasses.fields(Config) if dataclasses.is_dataclass(field.type)
-}
-"""The class of each section, by name."""
+@functools.cache
+def schema() -> Schema:
+    """Gives the declared type of every setting."""
+    return Schema(Config)
 
 
-def _declared_settings() -> dict[str, Setting]:
-    settings = {"seed": Setting("seed", Seed), "recipe": Setting("recipe", RecipeName)}
-    for name, section in _SECTIONS.items():
-        settings |= settings_of(section, f"{name}.")
-    return settings
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turns nested tables into one with dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat
 
 
-SETTINGS = _declared_settings()
-"""The declaration of every setting, by dotted key."""
+def laid_over(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Merges settings by dotted key. Whoever sets the epochs alone gets just that many."""
+    if base.get("recipe") == "timeline" and changes.get("recipe") == "history":
+        raise InputError(f"recipe=history would keep the timeline network's settings. {_NAME_A_HISTORY_CONFIG}")
+    if "train.epochs" in changes:
+        base = base | {"train.min_steps": 0}
+    return base | changes
 
 
-def _unflatten(values: Mapping[str, Any]) -> Config:
-    """Builds a config from the value of every dotted key."""
-    sections = {}
-    for name, section in _SECTIONS.items():
-        fields = {field.name: values[f"{name}.{field.name}"] for field in dataclasses.fields(section)}
-        sections[name] = section(**fields)
-    return Config(seed=values["seed"], recipe=values["recipe"], **sections)
+def new_config(settings: Mapping[str, Any]) -> Config:
+    """Makes a config from the settings of a file, by dotted key."""
+    config = _changed(Config(), settings)
+    if config.recipe == "timeline":
+        _check_network_has(config.recipe, settings)  # Even one that repeats its default would do nothing.
+    return config
 
 
-def _check_network_has(recipe: RecipeName, new_values: Mapping[str, Any]) -> None:
+def _changed(config: Config, settings: Mapping[str, Any]) -> Config:
+    """Applies new settings, which must be within the limits and belong to the network."""
+    changed = _with_values(config, settings)
+    before = config.flat()
+    new_values = {key: value for key, value in changed.flat().items() if value != before[key]}
+    check_limits(new_values)
+    _check_network_has(changed.recipe, new_values)
+    return changed
+
+
+def _with_values(config: Config, settings: Mapping[str, Any]) -> Config:
+    fields = dict(vars(config))
+    for key, value in schema().validated(settings).items():
+        field, _, name = key.partition(".")
+        fields[field] = dataclasses.replace(fields[field], **{name: value}) if name else value
+    return Config(**fields)
+
+
+def _check_network_has(recipe: RecipeName, settings: Mapping[str, Any]) -> None:
     """Refuses a setting of the other network, which would do nothing."""
-    if recipe == "timeline":
-        foreign = history_settings(new_values)
-    else:
-        foreign = [key for key in new_values if key.startswith("timeline.")]
-    if foreign:
-        setting = f"{foreign[0]}={new_values[foreign[0]]!r}"
-        raise InputError(f"The {recipe} network has no such setting as {setting}. {NAME_A_HISTORY_CONFIG}")
+    for key, value in settings.items():
+        is_of_history = key in _HISTORY_KEYS or (key, value) == ("graph.scope", "patient")
+        is_foreign = is_of_history if recipe == "timeline" else key.startswith("timeline.")
+        if is_foreign:
+            raise InputError(f"The {recipe} network has no such setting as {key}={value!r}. {_NAME_A_HISTORY_CONFIG}")
 
 
 def _check_rules_between_settings(config: Config) -> None:
