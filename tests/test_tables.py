@@ -9,7 +9,6 @@ from helpers import OMOP, PLAIN, doubt_with, frames_of, plant, read_files, spell
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax.records.labels.table import read_labels
-from mpvaa_jax.records.tables.table import Table
 
 LABS = "visit_id,item,value\n1,urea,5\n"
 
@@ -92,6 +91,15 @@ def test_a_column_of_lists_is_refused_by_name(tmp_path, few):
             read()
 
 
+@pytest.mark.parametrize("save", ["to_csv labs.csv", "to_excel labs.xlsx", "to_parquet labs.parquet"])
+def test_two_columns_of_one_name_are_refused_in_every_kind_of_file(tmp_path, save):
+    method, name = save.split()
+    labs = pd.DataFrame({"visit_id": [1], "item": "urea", "value": 5, "Value": 6})
+    getattr(labs, method)(write_files(tmp_path, **PLAIN) / name, index=False)
+    with pytest.raises(mpvaa.InputError, match=f"{name} has two columns named value"):
+        mpvaa.read(tmp_path)
+
+
 def test_stray_quotes_lose_no_concept_and_no_row_silently(tmp_path):
     concept = 'concept_id\tconcept_name\tconcept_code\n4\t"oddamine\t1\n5\tHigh pressure\t2\n7\tPad 5" wide\t3\n'
     assert read_files(tmp_path / "omop", **OMOP, concept=concept).names == {"diagnosis/OMOP/5": "High pressure"}
@@ -116,8 +124,11 @@ def test_values_as_other_programs_print_them(tmp_path):
 
 
 def times_of(*values):
-    (chunk,) = Table.of(pd.DataFrame({"time": values}), "times").chunks(["time"])
-    return chunk.times("time")
+    """Reads each value as the start of a visit, and gives it in seconds since 1970."""
+    ids = [f"{number:04}" for number in range(len(values))]
+    visits = pd.DataFrame({"patient_id": ids, "visit_id": ids, "start": values})
+    codes = visits[["visit_id"]].assign(kind="diagnosis", system="ICD9", code="4019")
+    return mpvaa.Cohort.from_frames(visits, codes).visits.start
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,25 @@
-"""Reads the columns of some rows as numbers, flags or times. `rows.py` reads them as text and ids."""
+"""Reads some rows of a table as text, ids, numbers or times. Errors name the file, the row and the column."""
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
+from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.tables import dates, text
-from mpvaa_jax.records.tables.conventions import possible_date_orders, possible_decimal_marks
+from mpvaa_jax.records.tables.delimited import Columns
 from mpvaa_jax.records.tables.numbers import cast_numbers, parse_flags, parse_numbers, without_comparison
-from mpvaa_jax.records.tables.rows import Rows
+from mpvaa_jax.records.tables.parts import Part
+from mpvaa_jax.records.tables.reading import LONGEST_SHOWN_VALUE
 from mpvaa_jax.records.tables.zones import ZONES, zones_of
 
+_Seconds = Float[np.ndarray, " rows"]
+_SCIENTIFIC_NOTATION = r"^-?\d(?:[.,]\d+e\+?|e\+)\d+$"
+_ZERO_FRACTION = r"^(-?\d+)(?:\.0+|,00?)$"
 _WRITTEN_CLOCK = r"\d:\d\d|000000$"
 _NO_DATE = (
     "is not a date with a day, a month and a four-digit year. For other spellings set data.date_format "
@@ -34,7 +39,7 @@ class When(NamedTuple):
 
     @property
     def latest(self) -> Float[np.ndarray, " rows"]:
-        """The last moment that each row may stand for, [rows]."""
+        """The last moment that each row may stand for."""
         return self.time + self.is_day * dates.LAST_MOMENT_OF_DAY
 
     def without(self, mask: Bool[np.ndarray, " rows"]) -> "When":
@@ -46,25 +51,117 @@ class When(NamedTuple):
         return When(*(column[rows] for column in self))
 
 
-class Chunk(Rows):
+class Chunk:
     """Some rows of a table, whose columns are given a type when they are asked for.
 
     A column that the table lacks reads as missing values, and `name in chunk` says whether it is there.
     """
 
-    def flags(self, name: str) -> Float[np.ndarray, " rows"]:
-        """Reads values that are true or false.
+    def __init__(self, part: Part, columns: Columns, rows: Int[np.ndarray, " rows"]) -> None:
+        self._part = part
+        self._columns = columns
+        self._rows = rows
+        self._reading = part.reading
+        self._options = part.reading.options
 
-        Returns 1, 0, or NaN where the value is missing, [rows].
-        """
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._columns
+
+    @property
+    def table(self) -> str:
+        """The name of the table."""
+        return self._part.table_name
+
+    def where(self, mask: Bool[np.ndarray, " rows"]) -> "Chunk":
+        """Selects rows, and does not count the others as left out."""
+        if mask.all():
+            return self
+        keep = pa.array(mask)
+        columns = {name: column.filter(keep) for name, column in self._columns.items()}
+        return Chunk(self._part, columns, self._rows[mask])
+
+    def drop(self, mask: Bool[np.ndarray, " rows"], reason: str) -> "Chunk":
+        """Leaves rows out, and counts them for the user."""
+        if mask.any():
+            self._reading.dropped[f"{self.table}: {reason}"] += int(mask.sum())
+        return self.where(~mask)
+
+    def blank(self) -> Bool[np.ndarray, " rows"]:
+        columns = self._columns.values()
+        if any(column.null_count == 0 for column in columns):
+            return np.zeros(len(self), bool)
+        is_null = [column.is_null().to_numpy(zero_copy_only=False) for column in columns]
+        return np.all(is_null, axis=0)
+
+    def fail(self, name: str, mask: Bool[np.ndarray, " rows"], problem: str) -> NoReturn:
+        """Refuses the table because of its first bad value."""
+        first_bad = int(np.argmax(mask))
+        cell = self._column(name)[first_bad].as_py()
+        value = "" if cell is None else str(cell)
+        # A long value in the wrong column may be a note.
+        shown = repr(value) if len(value) <= LONGEST_SHOWN_VALUE else f"a value of {len(value)} characters"
+        raise InputError(f"{self._part.label}, data row {self._rows[first_bad]}, column {name}: {shown} {problem}")
+
+    def strings(self, name: str) -> pa.Array:
+        """Reads long text, such as notes, without trimming it or looking for repeats."""
+        return text.as_strings(self._column(name))
+
+    def text(self, name: str, only: Bool[np.ndarray, " rows"] | None = None) -> pd.Categorical:
+        """Reads short text, trimmed. Empty cells are missing, and so are the rows outside `only`."""
+        if name not in self:
+            return text.constant(None, len(self))
+        strings = self.strings(name)
+        if only is None:
+            return text.from_arrow(strings)
+        selected = text.from_arrow(strings.filter(pa.array(only)))
+        codes = np.full(len(self), -1, selected.codes.dtype)
+        codes[only] = selected.codes
+        return pd.Categorical.from_codes(codes, dtype=selected.dtype, validate=False)
+
+    def codes(self, name: str) -> pd.Categorical:
+        """Reads codes, in which every character counts. NULL and its like are missing."""
+        if pa.types.is_floating(self._column(name).type):
+            return self._floats_as_codes(name)
+        values = self.text(name)
+        if _all_digits(values):
+            return values
+        mangled = text.matches(values, _SCIENTIFIC_NOTATION)
+        if mangled.any() and not self._options.literal_ids:
+            self.fail(
+                name,
+                mangled,
+                "was turned into scientific notation, probably by a spreadsheet, and has lost digits. Export "
+                "the column as text, or set data.literal_ids=true if the value really is spelled so.",
+            )
+        return text.relabel(values, text.without_missing)
+
+    def ids(self, name: str) -> pd.Categorical:
+        """Reads ids. They are read as codes are, and 142345.0 is 142345 unless `data.literal_ids` is set."""
+        values = self.codes(name)
+        if self._options.literal_ids or _all_digits(values):
+            return values
+        return text.relabel(values, lambda ids: ids.str.replace(_ZERO_FRACTION, r"\1", regex=True))
+
+    def stores_text(self, name: str) -> bool:
+        """Says whether a column has the type of text. In a delimited file, no column has a type."""
+        return not self._part.delimiter and text.is_text(self._column(name))
+
+    def required_ids(self, name: str) -> pd.Categorical:
+        """Reads ids that every row must have."""
+        values = self.ids(name)
+        if values.isna().any():
+            self.fail(name, values.isna(), "is missing, and every row needs one.")
+        return values
+
+    def flags(self, name: str) -> Float[np.ndarray, " rows"]:
+        """Reads true and false as 1 and 0, and a missing value as NaN."""
         return self._parsed(name, parse_flags, "is not 1, 0, true or false.")
 
     def numbers(self, name: str, *, strict: bool = True) -> Float[np.ndarray, " rows"]:
-        """Reads numbers, with either decimal mark.
-
-        `strict` says whether a value that is no number is an error. Otherwise it is missing. Returns the numbers, NaN
-        where missing, [rows].
-        """
+        """Reads numbers with either decimal mark. Other text is an error if `strict`, and otherwise NaN."""
         column = self._column(name)
         if self._has_face_value(column):
             values = cast_numbers(column)
@@ -74,19 +171,13 @@ class Chunk(Rows):
         return self._parsed(name, parse, "is not a number." if strict else None)
 
     def bounds(self, name: str) -> Float[np.ndarray, " rows"]:
-        """Reads numbers that may be written as bounds, such as an age of 90+ or a lab's limit of <0.5.
-
-        Returns the numbers without those signs, NaN where missing, [rows].
-        """
+        """Reads numbers that may be written as bounds, such as an age of 90+ or a lab's limit of <0.5."""
         return self.numbers_within(name, without_comparison)
 
     def numbers_within(
         self, name: str, strip: Callable[[pd.Series], pd.Series], *, strict: bool = True
     ) -> Float[np.ndarray, " rows"]:
-        """Reads numbers that may have signs around them.
-
-        `strip` takes those signs off the column's distinct values. Returns the numbers, NaN where missing, [rows].
-        """
+        """Reads numbers once `strip` has taken off the signs around them."""
         column = self._column(name)
         if not text.is_text(column) or cast_numbers(column) is not None:
             return self.numbers(name, strict=strict)
@@ -101,17 +192,11 @@ class Chunk(Rows):
         return dates.are_plain_numbers(values.dropna())
 
     def times(self, name: str) -> Float[np.ndarray, " rows"]:
-        """Reads dates and times. Those with a zone are moved to `data.timezone`, or else to UTC.
-
-        Returns seconds since 1970, NaN where missing or among `data.missing_dates`, [rows].
-        """
+        """Reads times as seconds since 1970. Those with a zone are moved to `data.timezone`, or else to UTC."""
         return self._converted(*self._as_written(name))
 
     def days(self, name: str) -> Float[np.ndarray, " rows"]:
-        """Reads the dates of times, each in the zone that it is written in.
-
-        Returns days since 1970, NaN where missing, [rows].
-        """
+        """Reads the date of each time as days since 1970, in the zone that it is written in."""
         written, _ = self._as_written(name)
         return written // dates.DAY
 
@@ -129,23 +214,36 @@ class Chunk(Rows):
             may_be_exact = text.matches(self.text(name, only=may_be_exact), _WRITTEN_CLOCK)
         return When(time, is_day, may_be_exact)
 
-    def _converted(
-        self, written: Float[np.ndarray, " rows"], offset: Float[np.ndarray, " rows"]
-    ) -> Float[np.ndarray, " rows"]:
+    def _column(self, name: str) -> pa.Array:
+        """Gives a column as it is stored, or nulls if the table lacks it."""
+        return self._columns[name] if name in self else pa.nulls(len(self))
+
+    def _floats_as_codes(self, name: str) -> pd.Categorical:
+        """Writes a column of floats as integers, and refuses it if that may not give the original digits."""
+        values = self._columns[name].to_numpy(zero_copy_only=False)
+        exact_below = 2.0 ** (np.finfo(values.dtype).nmant + 1)
+        has_fraction = ~np.isnan(values) & (values != np.round(values))
+        lossy = has_fraction | (np.abs(values) >= exact_below)
+        if lossy.any():
+            self.fail(name, lossy, "is stored as a float, which loses digits. Load the column as text.")
+        strings = pa.array(values, from_pandas=True).cast(pa.int64()).cast(pa.string())
+        return text.from_arrow(strings)
+
+    def _converted(self, written: _Seconds, offset: _Seconds) -> _Seconds:
         """Moves the times that have an offset to `data.timezone`."""
         if np.isnan(offset).all():
             return written
         return np.where(np.isnan(offset), written, dates.wall_clock(written - offset, self._options.timezone))
 
-    def _as_written(self, name: str) -> tuple[Float[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
-        """Gives each time as its own clock showed it, or NaN, and its offset from UTC, or NaN."""
+    def _as_written(self, name: str) -> tuple[_Seconds, _Seconds]:
+        """Gives each time as its own clock showed it, NaN if it is missing, and its offset from UTC, if any."""
         written, offset = self._parse_times(name)
         if self._options.missing_dates:
             missing_days = np.array(self._options.missing_dates, "datetime64[D]").astype(float)
             written = np.where(np.isin(written // dates.DAY, missing_days), np.nan, written)
         return written, offset
 
-    def _parse_times(self, name: str) -> tuple[Float[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
+    def _parse_times(self, name: str) -> tuple[_Seconds, _Seconds]:
         column = self._column(name)
         nothing = np.full(len(self), np.nan)
         if column.null_count == len(column):
@@ -164,8 +262,9 @@ class Chunk(Rows):
         settle = functools.partial(self._date_order, name)
         written, offset = dates.parse_dates(text.labels(values), self._options.date_format, settle)
         written = text.per_row(values, written, np.nan)
-        if (np.isnan(written) & ~values.isna()).any():
-            self.fail(name, np.isnan(written) & ~values.isna(), _NO_DATE)
+        unreadable = np.isnan(written) & ~values.isna()
+        if unreadable.any():
+            self.fail(name, unreadable, _NO_DATE)
         return written, text.per_row(values, offset, np.nan)
 
     def _has_face_value(self, column: pa.Array) -> bool:
@@ -189,7 +288,7 @@ class Chunk(Rows):
 
     def _decimal_mark(self, name: str, example: str) -> str:
         """Gives a column's decimal mark, or refuses the example that needs it."""
-        marks = possible_decimal_marks(self._part, name, example)
+        marks = self._part.decimal_marks(name, example)
         if len(marks) != 1:
             is_example = np.asarray(self.text(name) == example)
             problem = "is ambiguous: its separator may mark decimals or thousands. Set data.decimal to . or ,"
@@ -198,7 +297,7 @@ class Chunk(Rows):
 
     def _date_order(self, name: str, example: str) -> str:
         """Gives the file's order of day and month, or refuses the example that needs it."""
-        orders = possible_date_orders(self._part, self._columns)
+        orders = self._part.date_orders(self._columns)
         if len(orders) != 1:
             column = self.text(name)
             is_example = text.per_row(column, text.labels(column).str.startswith(example), False)
@@ -206,3 +305,7 @@ class Chunk(Rows):
             problem = f"is ambiguous: day or month may come first, and {cause}. Set data.date_order to dmy or mdy."
             self.fail(name, is_example, problem)
         return next(iter(orders))
+
+
+def _all_digits(column: pd.Categorical) -> bool:
+    return bool(text.labels(column).str.isdecimal().all())

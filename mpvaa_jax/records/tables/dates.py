@@ -20,6 +20,7 @@ LAST_MOMENT_OF_DAY = DAY - 1e-3
 ANY_DATE = r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d|\d\d?[- ]?[A-Za-z]{3}[- ]?\d{4}"
 """How a date starts, in its usual spellings."""
 
+_Seconds = Float[np.ndarray, " values"]
 _MICROSECONDS_PER_SECOND = 1e6
 _MONTHS = 12
 _EXCEL_1970 = 25569
@@ -46,23 +47,19 @@ _COMPACT_DATE = r"(?:19|2[0-2])\d\d(?:0[1-9]|1[0-2])[0-3]\d(?:\d{6})?"
 
 
 def seconds(stamps: Shaped[np.ndarray, " values"] | pd.Series | pd.DatetimeIndex) -> Float[np.ndarray, " values"]:
-    """Turns timestamps into times.
-
-    Returns seconds since 1970, NaN for NaT, [values].
+    """Turns timestamps into seconds since 1970, and NaT into NaN.
 
     Examples:
         >>> seconds(np.array(["1970-01-02", "NaT"], "datetime64[D]"))
         array([86400.,    nan])
     """
-    exact = np.asarray(stamps).astype("datetime64[us]")
-    return np.where(np.isnat(exact), np.nan, exact.astype(np.int64) / _MICROSECONDS_PER_SECOND)
+    return (np.asarray(stamps).astype("datetime64[us]") - np.datetime64(_1970)) / np.timedelta64(1, "s")
 
 
 def timestamps(times: Float[np.ndarray, " values"]) -> Shaped[np.ndarray, " values"]:
     """Undoes `seconds`."""
-    known = np.isfinite(times)
-    microseconds = np.round(np.where(known, times, 0) * _MICROSECONDS_PER_SECOND).astype(np.int64)
-    return np.where(known, microseconds.view("datetime64[us]"), np.datetime64("NaT", "us"))
+    finite = np.where(np.isfinite(times), times, np.nan)
+    return np.round(finite * _MICROSECONDS_PER_SECOND).astype("datetime64[us]")
 
 
 def is_midnight(times: Float[np.ndarray, " values"]) -> Bool[np.ndarray, " values"]:
@@ -71,10 +68,7 @@ def is_midnight(times: Float[np.ndarray, " values"]) -> Bool[np.ndarray, " value
 
 
 def wall_clock(utc: Float[np.ndarray, " values"], timezone: str) -> Float[np.ndarray, " values"]:
-    """Moves times from UTC to what a clock in some zone showed.
-
-    `timezone` is a name such as `Europe/Oslo`. If it is empty, the times stay as they are.
-    """
+    """Moves times from UTC to what a clock showed in a zone such as `Europe/Oslo`, if one is named."""
     if not timezone:
         return utc
     stamps = pd.DatetimeIndex(timestamps(utc), tz="UTC")
@@ -82,10 +76,7 @@ def wall_clock(utc: Float[np.ndarray, " values"], timezone: str) -> Float[np.nda
 
 
 def cast_local_times(column: pa.Array) -> Float[np.ndarray, " rows"] | None:
-    """Reads a column the fast way, which works if it is stored as dates or written in ISO 8601, with no zone.
-
-    Returns the times, NaN where missing, [rows]. None if any value needs `parse_dates`.
-    """
+    """Reads dates, or ISO 8601 text with no zone, the fast way. Gives None if any value needs `parse_dates`."""
     try:
         microseconds = column.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
         return microseconds.to_numpy(zero_copy_only=False) / _MICROSECONDS_PER_SECOND
@@ -101,22 +92,14 @@ def are_plain_numbers(text: pd.Series) -> bool:
 def date_orders(text: pd.Series) -> set[str]:
     """Finds the orders of day and month that some values prove to be in use."""
     numbers = _date_numbers(text)
-    orders = set()
-    if (numbers.leading > _MONTHS).any():
-        orders.add("dmy")
-    if (numbers.middle > _MONTHS).any():
-        orders.add("mdy")
-    return orders
+    cannot_be_month = {"dmy": numbers.leading > _MONTHS, "mdy": numbers.middle > _MONTHS}
+    return {order for order, proofs in cannot_be_month.items() if proofs.any()}
 
 
-def parse_dates(
-    text: pd.Series, date_format: str, settle: Callable[[str], str]
-) -> tuple[Float[np.ndarray, " values"], Float[np.ndarray, " values"]]:
-    """Reads dates in any mixture of spellings.
+def parse_dates(text: pd.Series, date_format: str, settle: Callable[[str], str]) -> tuple[_Seconds, _Seconds]:
+    """Reads dates in any mixture of spellings, as the times that are written and their offsets from UTC, or NaN.
 
-    `settle` gives the order, `dmy` or `mdy`. It is called only if the order matters, with the first value such as
-    03/04/2020. Returns the times as they are written, or NaN where a value is no date; and their offsets from UTC in
-    seconds, or NaN where they have none. Each is [values].
+    Only if the order of day and month matters is `settle` asked for it, with the first value such as 03/04/2020.
 
     Examples:
         >>> text = pd.Series(["03/04/2020", "3rd April 2020", "April 2020"], dtype="string")
@@ -131,9 +114,7 @@ def parse_dates(
 
 
 def times_of_day(text: pd.Series) -> Float[np.ndarray, " values"]:
-    """Reads the clocks in some values, whatever else they hold.
-
-    Returns seconds since midnight, or NaN where a value has no clock, [values].
+    """Reads the clock in each value as seconds since midnight, or NaN if it has none.
 
     Examples:
         >>> times_of_day(pd.Series(["00:01", "1900-01-01 1:00 pm", "2021-03-03"], dtype="string")).tolist()
@@ -149,7 +130,7 @@ def _date_numbers(text: pd.Series) -> pd.DataFrame:
     return numbers.set_axis(["leading", "middle", "year"], axis="columns")
 
 
-def _by_format(text: pd.Series, date_format: str) -> tuple[Float[np.ndarray, " values"], Float[np.ndarray, " values"]]:
+def _by_format(text: pd.Series, date_format: str) -> tuple[_Seconds, _Seconds]:
     """Gives what `parse_dates` does for the values that fit `data.date_format`, and NaN for the others."""
     offset = np.full(len(text), np.nan)
     if not date_format:
@@ -175,7 +156,7 @@ def _year_first(text: pd.Series, settle: Callable[[str], str]) -> pd.Series:
     return text.str.replace(_DAY_AND_MONTH, year_month_day, regex=True)
 
 
-def _by_spelling(text: pd.Series) -> tuple[Float[np.ndarray, " values"], Float[np.ndarray, " values"]]:
+def _by_spelling(text: pd.Series) -> tuple[_Seconds, _Seconds]:
     """Gives each value's time as it is written, and its offset from UTC or NaN, both in seconds.
 
     dateutil is slow, so it reads days and times of day apart: each has few distinct values.

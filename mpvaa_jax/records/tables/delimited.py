@@ -3,9 +3,11 @@
 import contextlib
 import csv
 import io
+import itertools
 import json
 import re
 from collections.abc import Collection, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, NamedTuple, TypeAlias
 
@@ -27,6 +29,7 @@ HEAD_LINES = 50
 _SMALLEST_BLOCK_BYTES = 8 << 20
 _LARGEST_BLOCK_BYTES = 2**31 - 1
 _LONGEST_VALUES_IN_A_BLOCK = 4
+_BLOCKS_IN_A_BATCH = 3
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".br": "brotli"}
 """Arrow's name for the compression that each ending stands for."""
 _GZIP_SIGNATURE = b"\x1f\x8b"
@@ -155,34 +158,31 @@ class _InvalidRows:
 
 
 class DelimitedFile:
-    """A CSV file or one like it, which may be compressed.
-
-    `expected` is column names. The header is the first of the top lines that has the most of them.
-
-    Attributes:
-        columns: The header's names, as `column_name` spells them.
-        delimiter: A comma, a semicolon, a tab or a bar.
-    """
+    """A CSV file or one like it, perhaps compressed, whose header is the top line with the most expected names."""
 
     def __init__(self, path: Path, expected: Collection[str], options: DataConfig, *, bare_tabs: bool) -> None:
         self.path = path
         self._options = options
         header = _find_header(self._read_head(), expected)
-        self.columns = header.columns
+        self.headers = header.columns
         self.delimiter = header.delimiter
         self._header_line = header.line_number
         self._has_quotes = not (bare_tabs and self.delimiter == "\t")
-        for name in expected:
-            if self.columns.count(name) > 1:
-                raise InputError(f"{path} has two columns named {name}. Remove or rename one.")
 
-    def batches(self, names: Sequence[str]) -> Generator[Columns, None, None]:
-        """Reads some columns from the top, a few megabytes of the file at a time."""
-        keys = {name: _column_key(self.columns.index(name)) for name in names}
+    def batches(self, names: Sequence[str]) -> Iterator[Columns]:
+        """Reads some columns from the top. The next batch is parsed on another thread meanwhile."""
+        with contextlib.closing(self._blocks(names)) as blocks, ThreadPoolExecutor(1) as pool:
+            pending = pool.submit(_next_batch, blocks)
+            while columns := pending.result():
+                pending = pool.submit(_next_batch, blocks)
+                yield columns
+
+    def _blocks(self, names: Sequence[str]) -> Generator[Columns, None, None]:
+        keys = {name: _column_key(self.headers.index(name)) for name in names}
         invalid_rows = _InvalidRows(self.delimiter)
         # An unclosed quote swallows the rest of the file without an error. It would swallow this row too, which has
         # one field too many so that `invalid_rows` sees it.
-        last_row = f"\n{_END_MARKER}{self.delimiter * len(self.columns)}\n"
+        last_row = f"\n{_END_MARKER}{self.delimiter * len(self.headers)}\n"
         stream = _Utf8Stream(self.path, self._options.encoding, tail=last_row.encode())
         try:
             with self._open_parser(stream, list(keys.values()), invalid_rows) as parser:
@@ -215,7 +215,7 @@ class DelimitedFile:
         """Starts Arrow's parser below the header. It gives bytes, which may yet turn out not to be UTF-8."""
         block_bytes = max(_SMALLEST_BLOCK_BYTES, _LONGEST_VALUES_IN_A_BLOCK * self._options.max_field_bytes)
         read_options = pyarrow.csv.ReadOptions(
-            column_names=[_column_key(place) for place in range(len(self.columns))],
+            column_names=[_column_key(place) for place in range(len(self.headers))],
             skip_rows=self._header_line,
             block_size=min(block_bytes, _LARGEST_BLOCK_BYTES),
             use_threads=False,
@@ -252,7 +252,7 @@ class DelimitedFile:
         broken = raw.filter(pc.match_substring_regex(raw, _INNER_LINE_BREAK))
         if len(broken) and name not in _NAME_COLUMNS:
             raise InputError(f"{self.path}: a value of {name} runs over several lines. Close its quote.")
-        if any(value.count(self.delimiter.encode()) >= len(self.columns) - 1 for value in broken.to_pylist()):
+        if any(value.count(self.delimiter.encode()) >= len(self.headers) - 1 for value in broken.to_pylist()):
             raise InputError(f"{self.path}: a value of {name} seems to hold whole rows. Look for a stray quote.")
 
     def _ragged(self, row: pyarrow.csv.InvalidRow) -> InputError:
@@ -261,7 +261,7 @@ class DelimitedFile:
             return self._unclosed()
         return InputError(
             f"{self.path}, row {row.number}: {row.actual_columns} fields where the header "
-            f"has {len(self.columns)}. Quote values that hold {self.delimiter!r}, or fix the row."
+            f"has {len(self.headers)}. Quote values that hold {self.delimiter!r}, or fix the row."
         )
 
     def _unclosed(self) -> InputError:
@@ -279,6 +279,12 @@ class DelimitedFile:
         # A parser's message quotes the row, which may be a note.
         reason = str(error) if isinstance(error, OSError) else "it is not delimited text"
         return InputError(f"{self.path} is truncated or damaged ({reason}). Copy or download it again.")
+
+
+def _next_batch(blocks: Iterator[Columns]) -> Columns:
+    """Joins the next few blocks, since each batch has a fixed cost. It has no columns once they have run out."""
+    taken = list(itertools.islice(blocks, _BLOCKS_IN_A_BATCH))
+    return {name: pa.concat_arrays([block[name] for block in taken]) for name in taken[0]} if taken else {}
 
 
 def _column_key(place: int) -> str:

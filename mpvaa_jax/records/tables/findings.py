@@ -43,10 +43,7 @@ class Findings:
         self.refusals = other.refusals | self.refusals
 
     def commonest_names(self) -> dict[str, str]:
-        """Picks the name that most of a code's rows give it, or of equals the first in the alphabet.
-
-        Returns the names, by sorted key.
-        """
+        """Picks the name that most of each code's rows give it, or of equals the first in the alphabet."""
         return {key: max(sorted(counts), key=counts.__getitem__) for key, counts in sorted(self.names.items())}
 
     def see(self, name: str, values: Iterable[str]) -> None:

@@ -41,11 +41,7 @@ class Folder:
         self.reading = reading
 
     def find(self, name: str, *others: str) -> Table | None:
-        """Looks for a table, whose file or folder may be named in any letter case.
-
-        `name` is the table's name, in lower case and with no suffix. It may start with a subfolder, as in
-        `hosp/admissions`. Returns the first of these tables that exists, or None.
-        """
+        """Finds the first of some tables, such as `hosp/admissions`, whose files may be in any letter case."""
         for candidate in (name, *others):
             *subfolders, stem = candidate.split("/")
             self.reading.sought.add(stem)
@@ -57,10 +53,7 @@ class Folder:
         return None
 
     def find_or_warn(self, name: str) -> Table | None:
-        """Looks for a table of codes that a data set nearly always has, and warns if it is absent.
-
-        Returns the table, or None.
-        """
+        """Finds a table of codes that a data set nearly always has, and warns if it is absent."""
         table = self.find(name)
         if table is None:
             warn(f"{self.path} has no {name} table, so the cohort has none of its codes.")

@@ -34,19 +34,13 @@ def _visible_files(folder: Path, hidden_prefixes: tuple[str, ...]) -> list[Path]
 
 
 def table_files(folder: Path) -> list[Path]:
-    """Lists the parts of a table that is a folder.
-
-    As in Arrow and Spark, a name that starts with an underscore is no part.
-    """
+    """Lists the parts of a table that is a folder. As in Arrow and Spark, none starts with an underscore."""
     files = _visible_files(folder, (*_HIDDEN_PREFIXES, "_"))
     return without_copies([path for path in files if TABLE_SUFFIX.search(path.name)])
 
 
 def table_like_files(folder: Path) -> list[Path]:
-    """Lists whatever a user may take for a table, whether it can be read or not.
-
-    Returns the files, sorted. Licences, checksums and their like are not among them.
-    """
+    """Lists whatever a user may take for a table, readable or not, but no licence, checksum or their like."""
     files = _visible_files(folder, _HIDDEN_PREFIXES)
     return [path for path in files if _TABLE_LIKE.search(path.name) and not _ABOUT_THE_DATA.match(path.name)]
 
@@ -70,8 +64,6 @@ def _without_suffix(path: Path) -> Path:
 
 def partition_columns(path: Path) -> dict[str, str | None]:
     """Reads the columns that Hive, Spark and Arrow store in the names of folders.
-
-    Returns the value of each such column, as text.
 
     Examples:
         >>> partition_columns(Path("kind=diagnosis/system=ICD%2D9/0.parquet"))

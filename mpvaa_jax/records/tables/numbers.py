@@ -16,10 +16,7 @@ _FLAG_WORDS = dict.fromkeys(("true", "t", "yes", "y"), 1.0) | dict.fromkeys(("fa
 
 
 def cast_numbers(column: pa.Array) -> Float[np.ndarray, " rows"] | None:
-    """Reads a column the fast way, which works if it is stored as numbers or written as a program would write them.
-
-    Returns the numbers, NaN where missing or infinite, [rows]. None if any value needs `parse_numbers`.
-    """
+    """Reads numbers as programs write them, the fast way. Gives None if any value needs `parse_numbers`."""
     try:
         values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -28,10 +25,9 @@ def cast_numbers(column: pa.Array) -> Float[np.ndarray, " rows"] | None:
 
 
 def parse_numbers(text: pd.Series, settle: Callable[[str], str]) -> Float[np.ndarray, " values"]:
-    """Reads numbers that may have either decimal mark.
+    """Reads numbers that may have either decimal mark, and gives NaN for other text.
 
-    `settle` gives the decimal mark, "." or ",". It is called only if a value such as 1,234 could be read two ways, with
-    the first such value. Returns the numbers, NaN where a value is no number, [values].
+    Only if the mark matters is `settle` asked for it, with the first value such as 1,234.
 
     Examples:
         >>> text = pd.Series(["1,250", "2.5", "1 000", "high"], dtype="string")
@@ -53,21 +49,15 @@ def without_comparison(text: pd.Series) -> pd.Series:
 
 def decimal_marks(text: pd.Series) -> set[str]:
     """Finds the decimal marks that some values prove to be in use."""
-    reads_with_point = ~np.isnan(_read(text, mark="."))
-    reads_with_comma = ~np.isnan(_read(text, mark=","))
-    marks = set()
-    if (reads_with_point & ~reads_with_comma).any():
-        marks.add(".")
-    if (reads_with_comma & ~reads_with_point).any():
-        marks.add(",")
-    return marks
+    text = without_comparison(text)
+    with_point = ~np.isnan(_read(text, mark="."))
+    with_comma = ~np.isnan(_read(text, mark=","))
+    reads_only_with = {".": with_point & ~with_comma, ",": with_comma & ~with_point}
+    return {mark for mark, proofs in reads_only_with.items() if proofs.any()}
 
 
 def parse_flags(text: pd.Series) -> Float[np.ndarray, " values"]:
-    """Reads values such as 1, true, N and no, in any letter case.
-
-    Returns 1 for true, 0 for false, and NaN for anything else, [values].
-    """
+    """Reads values such as 1, true, N and no, in any letter case, as 1 or 0, and anything else as NaN."""
     number = _read(text.str.replace(",", "."), mark=".")
     return np.where(np.isin(number, (0, 1)), number, text.str.lower().map(_FLAG_WORDS).to_numpy(float))
 

@@ -12,7 +12,7 @@ from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.tables.findings import Findings
 
 _MOST_VALUES_SHOWN = 5
-_LONGEST_SHOWN_VALUE = 40
+LONGEST_SHOWN_VALUE = 40
 
 
 @dataclass
@@ -38,19 +38,13 @@ class Reading:
     findings: Findings = field(default_factory=Findings)
 
     def note_odd(self, message: str, values: pd.Categorical | pd.Series) -> None:
-        """Counts values that were not understood, for one warning at the end of the reading.
-
-        `values` is the value of each such row. It must not be text from a note.
-        """
+        """Counts values that were not understood, for one warning in the end. They must not be from a note."""
         if len(values):
             counts = pd.Series(values).value_counts()
             self.findings.odd_values.setdefault(message, Counter()).update(counts[counts > 0].to_dict())
 
     def rules(self, setting: str, example: str) -> dict[str, str]:
-        """Parses a setting whose items have the form `written=meant`.
-
-        Returns what each written value stands for, both in lower case.
-        """
+        """Parses a setting's items of the form `written=meant`, in lower case."""
         rules = {}
         for item in getattr(self.options, setting):
             written, sign, meant = item.lower().rpartition("=")
@@ -68,7 +62,7 @@ def commonest(counts: Mapping[str, int]) -> str:
         "'stones' (1,200), 'oz' (2)"
     """
     ranked = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
-    shown = [f"{value[:_LONGEST_SHOWN_VALUE]!r} ({count:,})" for value, count in ranked[:_MOST_VALUES_SHOWN]]
+    shown = [f"{value[:LONGEST_SHOWN_VALUE]!r} ({count:,})" for value, count in ranked[:_MOST_VALUES_SHOWN]]
     if len(ranked) > len(shown):
         shown.append(f"and {len(ranked) - len(shown):,} more")
     return ", ".join(shown)

@@ -19,9 +19,7 @@ _MOST_COLUMNS_SHOWN = 30
 
 
 class Table:
-    """A table in one or more files, or in a DataFrame.
-
-    `root` is the folder that holds the files, if the table is one. Its subfolders' names may give columns.
+    """A table in a DataFrame, a file, or the files under a `root` folder, whose subfolders' names may give columns.
 
     Examples:
         >>> table = Table.of(pd.DataFrame({"Patient ID": ["7.0", "8"], "Weight": ["70,5", "NULL"]}), "weights")
@@ -40,10 +38,7 @@ class Table:
 
     @classmethod
     def of(cls, source: TableLike, name: str, reading: Reading | None = None) -> "Table":
-        """Opens a table that the user pointed at directly. Nothing is read yet.
-
-        Without `reading`, the table stands alone, with default options.
-        """
+        """Opens a table that the user pointed at, and reads nothing yet. Without `reading` it has default options."""
         reading = reading or Reading()
         if isinstance(source, pd.DataFrame):
             return cls(name, [source], reading)
@@ -64,22 +59,12 @@ class Table:
         return [self.open(source, expected).columns for source in self.parts]
 
     def pick(self, *alternatives: Sequence[str]) -> list[str]:
-        """Finds out which of their several names some columns go by here."""
-        every_name: list[str] = []
-        for names in alternatives:
-            every_name.extend(names)
-        header = self.columns(every_name)
-        picked = []
-        for names in alternatives:
-            present = [name for name in names if name in header]
-            picked.append(present[0] if present else names[0])
-        return picked
+        """Picks for each column the first of its names that the header has, or else just the first."""
+        header = self.columns([name for names in alternatives for name in names])
+        return [next((name for name in names if name in header), names[0]) for names in alternatives]
 
     def chunks(self, required: Sequence[str], optional: Sequence[str] = ()) -> Generator[Chunk, None, None]:
-        """Streams the table, and counts its rows in `reading`.
-
-        `optional` is other columns to read. One that the table lacks reads as missing values.
-        """
+        """Streams the table, and counts its rows in `reading`. An optional column that it lacks reads as missing."""
         for chunk in self._stored_chunks(required, [*required, *optional]):
             self.reading.rows[self.name] += len(chunk)
             yield chunk.drop(chunk.blank(), "blank row")
@@ -104,11 +89,7 @@ class Table:
         required: Sequence[str],
         optional: Sequence[str] = (),
     ) -> pd.DataFrame:
-        """Reads the whole of a small table.
-
-        `convert` makes the result's columns from a chunk. Returns the converted chunks end to end, with categorical
-        columns as strings.
-        """
+        """Reads the whole of a small table, as the columns that `convert` makes, with categoricals as strings."""
         frames = [pd.DataFrame(convert(chunk)) for chunk in self.chunks(required, optional)]
         return pd.concat([_without_categories(frame) for frame in frames], ignore_index=True)
 
@@ -134,5 +115,4 @@ def _check_columns(part: Part, required: Sequence[str], wanted: Sequence[str]) -
 
 
 def _without_categories(frame: pd.DataFrame) -> pd.DataFrame:
-    categorical = [name for name in frame if frame[name].dtype == "category"]
-    return frame.astype(dict.fromkeys(categorical, "string"))
+    return frame.astype(dict.fromkeys(frame.select_dtypes("category"), "string"))

@@ -24,10 +24,7 @@ def is_text(column: pa.Array) -> bool:
 
 
 def as_strings(column: pa.Array) -> pa.Array:
-    """Writes an Arrow column as text.
-
-    Large strings stay large, since they may not fit the ordinary type.
-    """
+    """Writes an Arrow column as text. Large strings stay large, since they may not fit the ordinary type."""
     return column if pa.types.is_large_string(column.type) else column.cast(pa.string())
 
 
@@ -37,9 +34,7 @@ def labels(column: pd.Categorical) -> pd.Series:
 
 
 def categorical(codes: Int[np.ndarray, " rows"], names: Sequence[str] | pd.Series) -> pd.Categorical:
-    """Makes the column `names[codes]`.
-
-    Repeated names merge, and a missing name gives missing values.
+    """Makes the column `names[codes]`, in which repeated names merge and a missing name gives missing values.
 
     Examples:
         >>> list(categorical(np.array([2, 1, 0]), ["a", "b", "a"]))
@@ -58,10 +53,7 @@ def constant(value: str | None, rows: int) -> pd.Categorical:
 
 
 def from_arrow(strings: pa.Array) -> pd.Categorical:
-    """Makes a column from a table's cells.
-
-    Returns trimmed text, with empty cells missing. A spreadsheet's ="0389" is 0389.
-    """
+    """Makes a column of trimmed cells, in which empty ones are missing and a spreadsheet's ="0389" is 0389."""
     encoded = pc.dictionary_encode(strings)
     names = pc.utf8_trim(encoded.dictionary, _PADDING)
     if pc.any(pc.ends_with(names, '"')).as_py():
@@ -72,9 +64,7 @@ def from_arrow(strings: pa.Array) -> pd.Categorical:
 
 
 def relabel(column: pd.Categorical, change: Callable[[pd.Series], pd.Series]) -> pd.Categorical:
-    """Changes a column's values, with the work done once for each distinct one.
-
-    `change` gives a new value for each label. It may make two alike, or one missing.
+    """Changes a column's values once for each label. Labels may become alike, or missing.
 
     Examples:
         >>> list(relabel(pd.Categorical(["Na", "NA", "K"]), lambda names: names.str.lower()))
@@ -98,10 +88,7 @@ def per_row(
 
 
 def matches(column: pd.Categorical, pattern: str) -> Bool[np.ndarray, " rows"]:
-    """Searches a column, in any letter case.
-
-    Returns which rows match, [rows]. Missing values do not.
-    """
+    """Finds the rows that match a pattern in any letter case. Missing values do not."""
     label_matches = labels(column).str.contains(pattern, case=False).to_numpy(bool)
     return per_row(column, label_matches, missing=False)
 
@@ -119,9 +106,7 @@ def choose(mask: Bool[np.ndarray, " rows"], first: pd.Categorical, second: pd.Ca
 
 
 def combine(columns: Sequence[pd.Categorical], join: Callable[..., pd.Series]) -> pd.Categorical:
-    """Computes `join(*columns)`, once for each combination of values that occurs.
-
-    `join` takes a Series of strings for each column, and gives a Series of strings.
+    """Computes `join(*columns)` on Series of strings, once for each combination of values that occurs.
 
     Examples:
         >>> columns = [pd.Categorical(["ICD9", "NDC"]), pd.Categorical(["4280", "51"])]
@@ -141,14 +126,10 @@ def combine(columns: Sequence[pd.Categorical], join: Callable[..., pd.Series]) -
 
 
 def concatenate(columns: Sequence[pd.Categorical]) -> pd.Categorical:
-    """Puts columns end to end."""
+    """Puts columns end to end, with sorted labels that are all in use."""
     names = _used_labels(columns)
-    code_type = np.int16 if len(names) < np.iinfo(np.int16).max else np.int32
-    pieces = [np.zeros(0, code_type)]
-    for column in columns:
-        new_codes = names.get_indexer(column.categories).astype(code_type)
-        pieces.append(per_row(column, new_codes, missing=-1))
-    return pd.Categorical.from_codes(np.concatenate(pieces), names, validate=False)
+    codes = [column.set_categories(names).codes for column in columns]
+    return pd.Categorical.from_codes(np.concatenate([np.zeros(0, np.int8), *codes]), names, validate=False)
 
 
 def _used_labels(columns: Sequence[pd.Categorical]) -> pd.Index:
