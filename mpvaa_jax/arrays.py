@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import TypeVar, cast
 
@@ -18,9 +19,7 @@ def one_behind(items: Iterable[T]) -> Iterator[T]:
 
 
 def offsets(counts: Int[np.ndarray, " runs"]) -> Int[np.ndarray, " runs+1"]:
-    """Finds the bounds of runs that lie end to end in a flat array.
-
-    Returns where each run starts, followed by the total, [runs + 1]. Run `i` is `flat[first[i]:first[i + 1]]`.
+    """Gives the bounds of runs that lie end to end, so that run `i` is `flat[bounds[i]:bounds[i + 1]]`.
 
     Examples:
         >>> offsets(np.array([2, 0, 3]))
@@ -32,10 +31,7 @@ def offsets(counts: Int[np.ndarray, " runs"]) -> Int[np.ndarray, " runs+1"]:
 def spans(
     starts: Int[np.ndarray, " runs"], stops: Int[np.ndarray, " runs"]
 ) -> tuple[Int[np.ndarray, " total"], Int[np.ndarray, " total"]]:
-    """Lists every index of every `range(start, stop)`, without a Python loop.
-
-    `stops` is one past the last index of each range, [runs]. A range may be empty. Returns for each index, the number
-    of its range and the index itself, each [total], range by range.
+    """Lists every index of every `range(start, stop)`, as the number of its range and the index itself.
 
     Examples:
         >>> spans(np.array([10, 4, 7]), np.array([12, 4, 10]))
@@ -55,14 +51,11 @@ def round_up(value: float, multiple: int) -> int:
         >>> round_up(130, 128), round_up(128, 128), round_up(0, 128)
         (256, 128, 128)
     """
-    steps = int(np.ceil(value / multiple))
-    return max(1, steps) * multiple
+    return max(1, math.ceil(value / multiple)) * multiple
 
 
 def hash_ids(ids: Iterable[str], salt: str = "") -> UInt64[np.ndarray, " ids"]:
-    """Hashes ids in a way that is the same on every machine and in every release.
-
-    Each id's hash does not depend on the others.
+    """Hashes each id by itself, in a way that is the same on every machine and in every release.
 
     Examples:
         >>> hash_ids(["a", "b"])[1:] == hash_ids(["b"])
@@ -87,10 +80,7 @@ def pair_keys(major: Int[np.ndarray, "*shape"], minor: Int[np.ndarray, "*shape"]
 
 
 def split_pair_keys(keys: Int[np.ndarray, "*shape"]) -> tuple[Int[np.ndarray, "*shape"], Int[np.ndarray, "*shape"]]:
-    """Undoes `pair_keys`.
-
-    Returns the major numbers and the minor numbers, each of the keys' shape.
-    """
+    """Undoes `pair_keys`."""
     return keys >> 32, keys & 0xFFFFFFFF
 
 
@@ -105,11 +95,3 @@ def time_keys(owner: Int[np.ndarray, " rows"], time: Float[np.ndarray, " rows"])
         array([2])
     """
     return owner + 1j * time
-
-
-def split_time_keys(keys: Complex[np.ndarray, " rows"]) -> tuple[Int[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
-    """Undoes `time_keys`.
-
-    Returns the owners and the times, each [rows].
-    """
-    return keys.real.astype(np.int64), keys.imag

@@ -37,9 +37,7 @@ def warn(message: str) -> None:
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
-    """Words the error for a name that is not among the known ones.
-
-    Returns the error, to be raised. It suggests the nearest valid name, or lists them if none is near.
+    """Words the error for an unknown name, with the nearest known one, or a list of them if none is near.
 
     Examples:
         >>> print(unknown("view", "labs", ["dem", "lab", "notes"]))

@@ -29,21 +29,14 @@ def in_bucket(path: PathLike) -> bool:
 
 
 def write_atomically(path: epath.Path, content: str | bytes) -> None:
-    """Writes a file so that a reader, or a kill, finds either the old content or the whole of the new.
-
-    The file's folder is made if it is missing.
-    """
+    """Writes a file, and makes its folder. A reader, or a kill, finds the old content or the whole of the new."""
     with writing_atomically(path) as file:
         file.write(content.encode() if isinstance(content, str) else content)
 
 
 @contextlib.contextmanager
 def writing_atomically(path: epath.Path, scratch: epath.Path | None = None) -> Iterator[IO[bytes]]:
-    """Does what `write_atomically` does, for content that comes bit by bit.
-
-    The file's folder is made if it is missing. Yields an open file. A local one takes the place of `path` if the block
-    ends without an error.
-    """
+    """Opens a file that takes the place of `path` if the block ends without an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if in_bucket(path):  # A bucket's objects appear whole.
         with path.open("wb") as file:
@@ -79,11 +72,7 @@ def check_writable(folder: PathLike) -> None:
 
 
 def check_output_file(path: PathLike, inputs: Iterable[PathLike], is_earlier_output: Callable[[Path], bool]) -> None:
-    """Checks that a command may write the one file that it was told to.
-
-    `is_earlier_output` says whether a file is of the kind that the command writes. Only such a file, or an empty one,
-    may be replaced inside an input folder.
-    """
+    """Refuses an output that would replace an input, unless it is an earlier output inside an input folder."""
     if in_bucket(path):
         return
     output = Path(path)

@@ -16,11 +16,7 @@ class Reporter:
 
     @contextlib.contextmanager
     def task(self, title: str, total: int) -> Iterator[Advance]:
-        """Follows a piece of work for as long as the context is open.
-
-        Yields the function to call after each part. The work done counts what an earlier launch did, if this one
-        resumes.
-        """
+        """Follows a piece of work, and yields the function that takes how much is done, earlier launches included."""
         yield lambda done, status: None
 
 

@@ -17,7 +17,7 @@ _BOUNDS = {"greater_than": "above {gt:g}", "greater_than_equal": "{ge:g} or more
 
 def _annotations(section: Any, *, with_bounds: bool, prefix: str = "") -> dict[str, Any]:
     """Lists the annotations of a dataclass, and of those inside it, by dotted key."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, annotation in get_type_hints(section, include_extras=with_bounds).items():
         if dataclasses.is_dataclass(annotation):
             found |= _annotations(annotation, with_bounds=with_bounds, prefix=f"{prefix}{name}.")

@@ -24,12 +24,7 @@ _dot = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 class Pattern(NamedTuple):
-    """Which keys each query sees: query `i` sees those from `first[i]` to `last[i]`. Neither falls as `i` rises.
-
-    Attributes:
-        first: The place of each query's first key, [tokens], or [blocks, block] once cut into blocks.
-        last: The place of each query's last key, of the same shape.
-    """
+    """Which keys each query sees: query `i` sees those from `first[i]` to `last[i]`. Neither falls as `i` rises."""
 
     first: Int[Array, "*blocks tokens"]
     last: Int[Array, "*blocks tokens"]
@@ -65,10 +60,7 @@ def blocked_attention(
     pattern: Pattern,
     block: int,
 ) -> Float[Array, "tokens heads depth"]:
-    """Computes eq. 4 a block at a time. It has a gradient in reverse mode only.
-
-    `block` says how many tokens a block has. It need not divide their number.
-    """
+    """Computes eq. 4 for `block` tokens at a time. It has a gradient in reverse mode only."""
     tokens, heads, depth = query.shape
     padding = -tokens % block
 

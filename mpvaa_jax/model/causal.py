@@ -28,25 +28,25 @@ _SLOPE_SPEEDUP = 5.0
 
 
 class Order(NamedTuple):
-    """Which moments each place follows, and when it is.
-
-    Attributes:
-        first: The first moment of each place's patient, [places].
-        stop: One past the last moment that it follows, [places]. For a moment that is its own number.
-        hours: Its time, [places].
-    """
+    """Which moments each place follows, and when it is."""
 
     first: Int[AnyArray, " places"]
+    """The first moment of its patient."""
     stop: Int[AnyArray, " places"]
+    """One past the last moment that it follows. For a moment, that is its own number."""
     hours: Float[AnyArray, " places"]
 
 
-def _time_bias(
-    slopes: Float[Array, " heads"], hours: Float[AnyArray, "*pairs"], seen: Bool[AnyArray, "*pairs"]
-) -> Array:
-    """Gives what is added to the scores of these pairs, [heads, *pairs]: less, the longer ago the key was."""
-    distance = jnp.log1p(jnp.where(seen, hours, 0).clip(0))
-    return jnp.where(seen, -jnp.expand_dims(slopes, range(1, hours.ndim + 1)) * distance[None], MASKED_SCORE)
+def _weights(
+    scores: Float[Array, " heads *pairs"],
+    slopes: Float[Array, " heads"],
+    hours_ago: Float[AnyArray, "*pairs"],
+    seen: Bool[AnyArray, "*pairs"],
+) -> Float[Array, " heads *pairs"]:
+    """Computes eq. 4's softmax over the keys that are seen, with a lower score the longer ago a key was."""
+    distance = jnp.log1p(jnp.where(seen, hours_ago, 0).clip(0))
+    bias = -jnp.expand_dims(slopes, range(1, scores.ndim)) * distance[None]
+    return jax.nn.softmax(scores.astype(jnp.float32) + jnp.where(seen, bias, MASKED_SCORE))
 
 
 def _attend_from_moments(
@@ -70,8 +70,8 @@ def _attend_from_moments(
     seen = in_window & (key_number >= blocks(order.first)[:, :, None])
     hours_ago = blocks(order.hours)[:, :, None] - with_block_before(order.hours)[:, None]
 
-    scores = jnp.einsum("bqhd,bkhd->hbqk", blocks(query), with_block_before(key)).astype(jnp.float32)
-    weights = jax.nn.softmax(scores + _time_bias(slopes, hours_ago, seen)).astype(value.dtype)
+    scores = jnp.einsum("bqhd,bkhd->hbqk", blocks(query), with_block_before(key))
+    weights = _weights(scores, slopes, hours_ago, seen).astype(value.dtype)
     attended = jnp.einsum("hbqk,bkhd->bqhd", weights, with_block_before(value))
     return attended.reshape(-1, heads, depth)[:moments]
 
@@ -86,8 +86,8 @@ def _attend_from_queries(
     seen = jnp.pad(earlier >= order.first[moments:, None], ((0, 0), (0, 1)), constant_values=True)
     hours_ago = order.hours[moments:, None] - jnp.asarray(order.hours)[number]
 
-    scores = jnp.einsum("qhd,qkhd->hqk", query[moments:], key[number]).astype(jnp.float32)
-    weights = jax.nn.softmax(scores + _time_bias(slopes, hours_ago, seen)).astype(value.dtype)
+    scores = jnp.einsum("qhd,qkhd->hqk", query[moments:], key[number])
+    weights = _weights(scores, slopes, hours_ago, seen).astype(value.dtype)
     return jnp.einsum("hqk,qkhd->qhd", weights, value[number])
 
 
@@ -98,8 +98,8 @@ def _dense_weights(
     number = np.arange(len(query))
     first, stop, hours = (column[first_place:, None] for column in order)
     seen = ((number >= jnp.maximum(first, stop - window)) & (number < stop)) | (number == number[first_place:, None])
-    scores = jnp.einsum("qhd,khd->hqk", query[first_place:], key).astype(jnp.float32)
-    return jax.nn.softmax(scores + _time_bias(slopes, hours - order.hours[None], seen))
+    scores = jnp.einsum("qhd,khd->hqk", query[first_place:], key)
+    return _weights(scores, slopes, hours - order.hours[None], seen)
 
 
 def _initial_slopes(key: Any, shape: tuple[int]) -> Array:
@@ -112,11 +112,6 @@ class CausalAttention(nn.Module):
 
     To read the attention weights, pass `mutable="attention"` to `apply`. Their mean over the heads is then stored as
     `weights`, [places, places].
-
-    Attributes:
-        heads: How many heads share the width.
-        window: How many earlier moments a place sees.
-        dtype: The type of the activations.
     """
 
     heads: int
@@ -148,23 +143,16 @@ class CausalAttention(nn.Module):
 
 
 class CausalLayer(nn.Module):
-    """Eqs. 7-10, with each normalisation before its sublayer.
-
-    Attributes:
-        heads: How many heads share the width.
-        window: How many earlier moments a place sees.
-        feedforward: The width of the feed-forward layer, as a multiple of the states'.
-        dtype: The type of the matrix products.
-    """
+    """Eqs. 7-10, with each normalisation before its sublayer."""
 
     heads: int
     window: int
     feedforward: int
+    """The width of the feed-forward layer, as a multiple of the states'."""
     dtype: Any = jnp.float32
 
     @nn.compact
     def __call__(self, x: Float[AnyArray, "places width"], order: Order, moments: int) -> Float[Array, "places width"]:
-        """Applies one layer."""
         width = x.shape[1]
         attention = CausalAttention(self.heads, self.window, self.dtype, name="attention")
         attended = x + attention(nn.RMSNorm(name="attention_norm")(x), order, moments)
@@ -204,8 +192,6 @@ def running_max_and_mean(
     x: Float[Array, "places width"], order: Order, moments: int
 ) -> tuple[Float[Array, "places width"], Float[Array, "places width"]]:
     """Computes eqs. 11 and 12 at every place, over itself and all of the moments that it follows.
-
-    Returns the running max and the running mean, each [places, width].
 
     Examples:
         One patient has two moments, and a query that follows only the first.

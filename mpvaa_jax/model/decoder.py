@@ -16,10 +16,7 @@ class DecoderLayer(Layer):
 
     A sequence's first input is zero, and with zero biases so is that token's state at every later norm, each of
     which then multiplies its gradient by 1,000. Float32 bears that in one layer, but Adam overflows on three.
-    So the first layer of a deeper decoder sets `offset`.
-
-    Attributes:
-        offset: Whether the first norm's bias starts away from zero. The other attributes are those of `Layer`.
+    So the first layer of a deeper decoder sets `offset`, which starts its first norm's bias away from zero.
     """
 
     offset: bool = False
@@ -28,11 +25,7 @@ class DecoderLayer(Layer):
     def __call__(
         self, x: Tokens, segment: Int[AnyArray, " tokens"], gate: Float[AnyArray, "tokens *memories width"]
     ) -> Tokens:
-        """Applies self-attention, multi-view attention and the feed-forward network.
-
-        `gate` is the softmax of eq. 19 for each token's sequence, [tokens, width]. If it is [tokens, memories, width],
-        it is itself what the tokens attend to.
-        """
+        """Takes as its gate eq. 19's softmax for each token, or else the memories that each attends to directly."""
         bias = _OFFSET_BIAS if self.offset else nn.initializers.zeros
         attended = self.attention("attention", causal=True)(x, segment)  # As eq. 7.
         states = self.add_and_norm("attention_norm", x, attended, bias)  # As eq. 8.
@@ -100,10 +93,8 @@ class MultiViewDecoder(Layer):
         states = _shifted_right(x, segment)
         gate = self._gate(fused) if fused.ndim == 2 else fused
         token_gate = gate.astype(self.compute.dtype)[segment]
-        layer_class = nn.remat(DecoderLayer) if self.compute.remat else DecoderLayer
-        settings = (self.heads, self.feedforward, self.dropout, self.window, self.compute)
         for number in range(self.layers):
-            layer = layer_class(*settings, offset=number == 0 and self.layers > 1, name=f"layer_{number}")
+            layer = self.layer(DecoderLayer, number, offset=number == 0 and self.layers > 1)
             states = layer(states, segment, token_gate)
         return states
 

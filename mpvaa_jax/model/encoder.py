@@ -1,5 +1,7 @@
 """The Transformer encoder (eqs. 7-10), and the sublayers that the decoder shares."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
@@ -30,6 +32,12 @@ class Layer(nn.Module):
     window: int = 0
     compute: Compute = Compute()
 
+    def layer(self, kind: type["Layer"], number: int, **own_settings: Any) -> "Layer":
+        """Makes one layer of a stack, with the stack's settings."""
+        kind = nn.remat(kind) if self.compute.remat else kind
+        shared = (self.heads, self.feedforward, self.dropout, self.window, self.compute)
+        return kind(*shared, **own_settings, name=f"layer_{number}")
+
     def attention(self, name: str, *, causal: bool) -> MultiHeadAttention:
         """Makes an attention sublayer with this layer's settings."""
         return MultiHeadAttention(self.heads, causal, self.window, self.compute, name=name)
@@ -52,16 +60,12 @@ class Layer(nn.Module):
 
 
 class EncoderLayer(Layer):
-    """One layer of the encoder (eqs. 7-10). Its attributes are those of `Layer`."""
+    """One layer of the encoder (eqs. 7-10)."""
 
     @nn.compact
     def __call__(
         self, x: Tokens, segment: Int[AnyArray, " tokens"] | None, counts: Float[AnyArray, " tokens"] | None = None
     ) -> Tokens:
-        """Applies self-attention and then the feed-forward network.
-
-        `segment` is each token's sequence, or -1 for padding, [tokens]. None means one sequence.
-        """
         attended = self.attention("attention", causal=False)(x, segment, counts=counts)  # Eq. 7.
         states = self.add_and_norm("attention_norm", x, attended)  # Eq. 8.
         return self.feed_forward(states)  # Eqs. 9-10.
@@ -106,12 +110,9 @@ class Encoder(Layer):
         Raises:
             ValueError: If the width is not a multiple of the number of heads.
         """
-        layer_class = nn.remat(EncoderLayer) if self.compute.remat else EncoderLayer
-        settings = (self.heads, self.feedforward, self.dropout, self.window, self.compute)
         states = jnp.asarray(x)
         for number in range(self.layers):
-            layer = layer_class(*settings, name=f"layer_{number}")
-            states = layer(states, segment, counts)
+            states = self.layer(EncoderLayer, number)(states, segment, counts)
         return states
 
 

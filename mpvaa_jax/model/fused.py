@@ -22,7 +22,7 @@ _LARGEST_SPLASH_BLOCK = 512
 
 
 def why_not_fused(dtype: Any, depth: int) -> str:
-    """Checks whether the device has a kernel for some heads."""
+    """Says why the device's own kernels cannot take such heads, or gives an empty string if they can."""
     platform = target_platform()
     if platform not in ("gpu", "tpu"):
         return "they need a GPU or a TPU"
@@ -85,10 +85,7 @@ def splash_attention(
     window: int,
     interpret: bool = False,
 ) -> Float[Array, "tokens heads depth"]:
-    """Computes eq. 4 with Pallas's splash attention.
-
-    `sequence` is a number below `tokens` for each token, [tokens]. A token sees those with the same number.
-    """
+    """Computes eq. 4 with Pallas's splash attention, among tokens of one `sequence` number, which is below `tokens`."""
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     tokens, heads, depth = query.shape

@@ -96,10 +96,7 @@ _multiply.defvjp(_multiply_forward, _multiply_backward)
 
 
 def gather_sum(nodes: Nodes, edges: Edges, receivers: int) -> Float[Array, "receivers views width"]:
-    """Sums weighted vectors along edges that lead from one set of nodes to another.
-
-    Returns each receiver's sum, [receivers, views, width]. It is float32, since in bfloat16 a hub's sum would stall.
-    """
+    """Sums weighted vectors along edges from one set of nodes to another, in float32 so that no hub's sum stalls."""
     return _multiply(_product_between_sets, len(nodes), receivers, nodes.astype(jnp.float32), edges)
 
 

@@ -10,7 +10,7 @@ _target = contextvars.ContextVar("platform", default="")
 
 
 def target_platform() -> str:
-    """Names the kind of device."""
+    """Gives `cpu`, `gpu` or `tpu`."""
     return _target.get() or jax.default_backend()
 
 

@@ -11,21 +11,15 @@ _CHIPS_A_HOST_OF_A_SLICE = 4
 
 
 class Chip(NamedTuple):
-    """One kind of TPU chip.
-
-    Attributes:
-        flops: Its peak in bfloat16, in operations a second.
-        hertz: Its clock.
-        memory_bytes: Its high-bandwidth memory.
-        most_on_one_host: How many of them a single host can have.
-        accelerator_type: What libtpu calls such a host.
-    """
+    """One kind of TPU chip."""
 
     flops: float
+    """Its peak in bfloat16, in operations a second."""
     hertz: float
     memory_bytes: int
     most_on_one_host: int
     accelerator_type: str
+    """What libtpu calls a full host of them."""
 
     def hosts_for(self, chips: int) -> int:
         """Counts the hosts of a slice."""
@@ -42,9 +36,7 @@ CHIPS = {
 
 
 def parse_topology(topology: str) -> tuple[str, int]:
-    """Reads the name of a TPU slice.
-
-    Returns the kind, which is a key of `CHIPS`, and how many chips there are.
+    """Reads the name of a TPU slice as a key of `CHIPS` and a number of chips.
 
     Examples:
         >>> parse_topology("v5e:2x4")

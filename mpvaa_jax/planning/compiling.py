@@ -37,27 +37,17 @@ _IN_ATTENTION = re.compile(r'op_name="[^"]*/attention/(?!query|key|value|out)')
 
 @dataclass(frozen=True)
 class Step:
-    """All that fixes the programs of a run's last phase.
-
-    Attributes:
-        config: The settings of the run.
-        vocabulary: Its codes and features.
-        profile: The sizes of its training records.
-        epoch_steps: How many steps an epoch has.
-        rows: The shapes of one device's rows in one round.
-    """
+    """All that fixes the programs of a run's last phase."""
 
     config: Config
     vocabulary: Vocabulary
     profile: AnyProfile
     epoch_steps: int
     rows: Round
+    """The shapes of one device's rows in one round."""
 
     def lowered(self, devices: Sequence[Any], platform: str) -> tuple[Lowered, Lowered]:
-        """Traces the step.
-
-        Returns what `Stepper.lowered` gives.
-        """
+        """Traces the programs of one round, and of the update that ends a step."""
         with tracing_for(platform):
             recipe = recipe_class(self.config)(self.config, self.vocabulary, self.profile)
             phase = recipe.phases(self.epoch_steps)[-1]
@@ -66,27 +56,19 @@ class Step:
 
 
 class Estimate(NamedTuple):
-    """What a compiler says of one program, on one device.
-
-    Attributes:
-        flops: How many operations it does.
-        cycles: The sum of its estimates of cycles. It leaves out loops, and some gathers and scatters.
-        attention_cycles: The part of that which is attention.
-        memory_bytes: What its arguments, results and scratch space take at once.
-    """
+    """What a compiler says of one program, on one device."""
 
     flops: float
     cycles: int
+    """The sum of its estimates, which leave out loops, and some gathers and scatters."""
     attention_cycles: int
     memory_bytes: int
+    """What the arguments, the results and the scratch space take at once."""
 
 
 def count_cycles(program: str) -> tuple[int, int]:
-    """Adds up the estimates in the text of a program that was compiled for a TPU.
-
-    Only the program's entry computation counts, since a fusion's estimate covers its parts. Returns the cycles of all
-    operations, and those of attention.
-    """
+    """Adds up the estimated cycles in the text of a TPU's program: of all operations, and of attention."""
+    # Only the entry computation counts, since a fusion's estimate covers its parts.
     _, _, entry = program.partition("\nENTRY ")
     cycles = attention_cycles = 0
     for line in entry.partition("\n}\n")[0].splitlines():
@@ -97,7 +79,7 @@ def count_cycles(program: str) -> tuple[int, int]:
 
 
 def estimate(lowered: Lowered) -> Estimate:
-    """Compiles a program."""
+    """Compiles a program, and reads its costs."""
     compiled = lowered.compile()
     memory: Any = compiled.memory_analysis()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
@@ -125,10 +107,7 @@ def check_compiler() -> None:
 
 
 def compile_for(step: Step, topology: str) -> tuple[Estimate, Estimate]:
-    """Compiles a step for a TPU slice, in a process of its own. It takes a few minutes.
-
-    Returns the estimates of one round, and of the update that ends a step.
-    """
+    """Estimates one round and one update on a TPU slice, in a process of its own. It takes a few minutes."""
     kind, _ = parse_topology(topology)
     variables = {
         "JAX_PLATFORMS": "cpu",

@@ -39,19 +39,18 @@ class _Sample(NamedTuple):
 
 def _sample(feeds: list[Feed]) -> _Sample:
     """Packs the first steps as each host would."""
-    rounds = events = filled = places = 0
+    rounds = events = 0
+    fills = []
     for step in range(_SAMPLED_STEPS):
         shares = [feed.training_work(step, step) for feed in feeds]
         counts = np.stack([counts_of(share) for share in shares])
         works = [completed(share, counts) for share in shares]
         rounds += len(works[0].rounds)
         events += works[0].tokens
-        for rows in (rows for work in works for rows in work.rounds):
-            its_filled, its_places = feeds[0].filled_share(rows.batch)
-            filled += its_filled
-            places += its_places
+        fills += [feeds[0].filled_share(rows.batch) for work in works for rows in work.rounds]
         if step == 0:
             shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), works[0].rounds[0])
+    filled, places = np.sum(fills, axis=0).tolist()
     return _Sample(rounds / _SAMPLED_STEPS, events / _SAMPLED_STEPS, filled / places, shapes)
 
 
@@ -133,10 +132,7 @@ def _advice(plan: dict[str, Any], config: Config, chip: Chip, feed_seconds: floa
 
 
 def check_devices(devices: int | None, hosts: int | None, topology: str) -> tuple[Chip, int, int]:
-    """Checks what a plan is asked about.
-
-    Returns the kind of chip, and how many devices and hosts there are.
-    """
+    """Gives the kind of chip and the numbers of devices and hosts, which by default are those of a TPU slice."""
     kind, chips = parse_topology(topology) if topology else (_USUAL_CHIP, 1 if devices is None else devices)
     if devices not in (None, chips):
         raise InputError(f"--topology {topology} has {chips} chips, and --devices says {devices}.")
@@ -151,12 +147,7 @@ def check_devices(devices: int | None, hosts: int | None, topology: str) -> tupl
 def plan_run(
     cohort: Cohort, config: Config, devices: int | None = None, hosts: int | None = None, topology: str = ""
 ) -> dict[str, Any]:
-    """Plans a run. It trains nothing, and writes no run folder.
-
-    `devices` says how many devices there are on all hosts. By default it is the topology's number, or 1. `hosts` says
-    how many hosts they are on. By default it is as on a TPU slice. Returns the figures that docs/accelerators.md
-    explains, by name.
-    """
+    """Works out the figures that docs/accelerators.md explains. It trains nothing, and writes no run folder."""
     chip, devices, hosts = check_devices(devices, hosts, topology)
     recipe_type = recipe_class(config)
     start = prepare(cohort.whole() if recipe_type.needs_codes else cohort, config)

@@ -25,10 +25,7 @@ def _busy(folder: epath.Path) -> InputError:
 
 @contextlib.contextmanager
 def locked(folder: epath.Path) -> Iterator[None]:
-    """Holds a run folder for as long as the context is open. A local one is left with an empty `.lock`.
-
-    `folder` is the folder, which must exist. It may be in a bucket.
-    """
+    """Holds a folder that exists, for as long as the context is open. A local one is left with an empty `.lock`."""
     if in_bucket(folder):
         with leased(folder, _LEASE_SECONDS):
             yield
@@ -76,7 +73,6 @@ def leased(folder: epath.Path, seconds: float) -> Iterator[None]:
     """Holds a folder in a bucket, which has no file locks, through a file that its holder keeps rewriting.
 
     Each process writes a claim of its own and only then looks for others, so of any two at least one sees the other.
-
     A claim that stays the same for `seconds` was left by a dead process. No clocks are compared.
     """
     claim = folder / f"{LOCK_FILE}-{uuid.uuid4().hex}"
