@@ -15,7 +15,7 @@ from mpvaa_jax.batching.cuts import every_cut_at
 from mpvaa_jax.evaluation.methods import ablated
 from mpvaa_jax.recipes.protocol import Topology
 from mpvaa_jax.recipes.timeline.decoder import place_losses
-from mpvaa_jax.recipes.timeline.events import Events
+from mpvaa_jax.recipes.timeline.events import Tokenizer
 from mpvaa_jax.recipes.timeline.futures import CENSORED, future_ranges
 from mpvaa_jax.recipes.timeline.moments import Queries, Stretches, build_places
 from mpvaa_jax.recipes.timeline.outputs import slot_outputs
@@ -91,7 +91,7 @@ def two_stays():
     )
     config = mpvaa.load_config(TINY, views={"min_term_patients": 1})
     recipe, timeline = untrained_recipe(config, mpvaa.Cohort.from_frames(visits, labs=labs, midnight="exact"))
-    return Events(timeline, recipe.network.tokens, Clock(2.0, (5.0,), next_visit=True))
+    return Tokenizer(timeline, recipe.network.tokens, Clock(2.0, (5.0,), next_visit=True))
 
 
 def places_of(events, query_hours):
@@ -101,7 +101,7 @@ def places_of(events, query_hours):
 
 
 def test_a_query_follows_the_complete_moments_and_holds_what_is_known_of_its_own(two_stays):
-    places = places_of(two_stays, [0.5, 10])
+    places = places_of(two_stays.events, [0.5, 10])
     assert places.hours.tolist() == [1, 3, 6, 20, 22, 24, 0.5, 10]
     assert places.stop[6:].tolist() == [0, 3]
     assert places.idle[6:].tolist() == [0.5, 4]
@@ -115,7 +115,7 @@ def test_a_query_follows_the_complete_moments_and_holds_what_is_known_of_its_own
 
 
 def test_a_future_that_passes_the_end_of_the_record_is_censored_and_a_quiet_one_is_empty(two_stays):
-    horizon, next_visit = future_ranges(two_stays, places_of(two_stays, [10])).swapaxes(0, 1).tolist()
+    horizon, next_visit = future_ranges(two_stays.events, places_of(two_stays.events, [10])).swapaxes(0, 1).tolist()
     censored = [CENSORED, CENSORED]
     assert horizon == [[1, 3], [2, 3], [3, 3], censored, censored, censored, [3, 3]]
     assert next_visit == [[3, 6]] * 3 + [censored] * 3 + [[3, 6]]
@@ -124,9 +124,10 @@ def test_a_future_that_passes_the_end_of_the_record_is_censored_and_a_quiet_one_
 def test_a_visit_after_a_death_is_no_target(two_stays):
     cohort = two_stays.timeline.cohort
     timeline = dataclasses.replace(
-        two_stays.timeline, cohort=dataclasses.replace(cohort, deaths={"a": cohort.visits.end[0]})
+        two_stays.timeline,
+        cohort=dataclasses.replace(cohort, patients=cohort.patients.assign(death=cohort.visits.end[0])),
     )
-    events = Events(timeline, two_stays.tokens, two_stays.clock)
+    events = Tokenizer(timeline, two_stays.tokens, two_stays.events.clock).events
     assert (future_ranges(events, places_of(events, [10]))[:, 1] == CENSORED).all()
 
 

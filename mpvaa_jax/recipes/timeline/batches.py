@@ -11,7 +11,7 @@ from mpvaa_jax.batching.batches import Batches
 from mpvaa_jax.batching.cuts import patients_of
 from mpvaa_jax.batching.histories import TokenFilter
 from mpvaa_jax.batching.packing import stack
-from mpvaa_jax.recipes.timeline.events import EventArrays, Events
+from mpvaa_jax.recipes.timeline.events import EventTokens, Tokenizer
 from mpvaa_jax.recipes.timeline.moments import Queries, Stretches, build_places
 from mpvaa_jax.recipes.timeline.profile import event_windows
 from mpvaa_jax.recipes.timeline.rows import Packer, RowShape, TimelineBatch, blank_row
@@ -22,7 +22,7 @@ class TimelineBatches(Batches):
     """Queries packed into rows. A patient's queries that come one after another share the patient's moments.
 
     Attributes:
-        events: The cohort's events.
+        tokenizer: The cohort's events.
         shape: The usual shape of a row. A patient who does not fit it gets a larger one.
         order: The order in which the cuts are taken, [cuts]. None takes them patient by patient.
         batch_size: The most queries in a row, or None for as many as fit.
@@ -30,7 +30,7 @@ class TimelineBatches(Batches):
         keep: If set, it says which events of the stream each cut keeps.
     """
 
-    events: Events
+    tokenizer: Tokenizer
     shape: RowShape
     order: Int[np.ndarray, " cuts"] | None = None
     batch_size: int | None = None
@@ -55,11 +55,11 @@ class TimelineBatches(Batches):
 
     def _packed_rows(self) -> Iterator[tuple[RowShape, TimelineBatch]]:
         patient = patients_of(self.timeline.cohort, self.cuts)
-        hours = self.events.hours_at(patient, self.cuts.time).clip(0)
+        hours = self.tokenizer.hours_at(patient, self.cuts.time).clip(0)
         keep = self.keep
-        keep_events = None if keep is None else lambda cut, event: keep(cut, self.events.row[event])
-        rows = QueryRows(self.events, self.timeline.patient_hash, self.shape, self.batch_size, keep_events)
-        return rows.pack(patient, self.events.stops(self.cuts), hours, self.order)
+        keep_events = None if keep is None else lambda cut, event: keep(cut, self.tokenizer.row[event])
+        rows = QueryRows(self.tokenizer.events, self.timeline.patient_hash, self.shape, self.batch_size, keep_events)
+        return rows.pack(patient, self.tokenizer.stops(self.cuts), hours, self.order)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +74,7 @@ class QueryRows:
         keep: If set, it says which of `events` each query keeps.
     """
 
-    events: EventArrays
+    events: EventTokens
     patient_hash: UInt32[np.ndarray, " patients"]
     shape: RowShape
     batch_size: int | None = None

@@ -2,10 +2,9 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from mpvaa_jax.arrays import time_keys
 from mpvaa_jax.batching.cuts import Cuts, patients_of
@@ -41,8 +40,9 @@ def key_tokens(keys: list[str], tokens: Tokens) -> Int[np.ndarray, "keys tokens_
     return table
 
 
-class EventArrays:
-    """Some patients' events, patient by patient and in the order in which they became known.
+@dataclass(frozen=True, eq=False)
+class EventTokens:
+    """Some patients' events, in the order in which each patient's became known. Workers pack rows from these.
 
     Attributes:
         clock: The network's clock.
@@ -55,12 +55,12 @@ class EventArrays:
     """
 
     clock: Clock
-    key_tokens: Any
-    first: Any
-    key: Any
-    hours: Any
-    position: Any
-    visit_end: Any
+    key_tokens: Int[np.ndarray, "keys tokens_of_key"]
+    first: Int[np.ndarray, " bounds"]
+    key: Int[np.ndarray, " events"]
+    hours: Float[np.ndarray, " events"]
+    position: Float[np.ndarray, " events"]
+    visit_end: Float[np.ndarray, " events"]
 
     @property
     def resolution(self) -> float:
@@ -73,14 +73,10 @@ class EventArrays:
         return np.repeat(np.arange(len(self.first) - 1, dtype=np.int32), np.diff(self.first))
 
     @functools.cached_property
-    def _first_of_each(self) -> Int[np.ndarray, " patients_with_events"]:
-        return self.first[:-1][np.diff(self.first) > 0]
-
-    @functools.cached_property
     def moment(self) -> Int[np.ndarray, " events"]:
         """Each event's moment, counted from 1 over all the patients, [events]."""
         is_new = np.diff(self.hours // self.resolution, prepend=-1) != 0
-        is_new[self._first_of_each] = True
+        is_new[self.first[:-1][np.diff(self.first) > 0]] = True
         return np.cumsum(is_new)
 
     def moments_in(
@@ -93,117 +89,71 @@ class EventArrays:
         return counts
 
 
-@dataclass(frozen=True, eq=False)
-class Excerpt(EventArrays):
-    """Events that need no cohort, and so can be sent to another process. Its attributes are those of `EventArrays`."""
-
-    clock: Clock
-    key_tokens: Int[np.ndarray, "keys tokens_of_key"]
-    first: Int[np.ndarray, " bounds"]
-    key: Int[np.ndarray, " events"]
-    hours: Float[np.ndarray, " events"]
-    position: Float[np.ndarray, " events"]
-    visit_end: Float[np.ndarray, " events"]
-
-
-@dataclass(frozen=True, eq=False)
-class Events(EventArrays):
-    """The events of a stream that the network reads, in the stream's order. Starts of visits are always among them.
+class Tokenizer:
+    """Picks the events of a cohort that the network reads, and puts times on its clock. Starts of visits always count.
 
     Attributes:
         timeline: The encoded cohort.
         tokens: The network's tokens.
-        clock: The network's clock.
+        row: Each picked event's place in the stream, [events].
+        starts_visit: Which of them are the start of a visit, [events].
+        events: The events.
     """
 
-    timeline: Timeline
-    tokens: Tokens
-    clock: Clock
-
-    @functools.cached_property
-    def key_tokens(self) -> Int[np.ndarray, "keys tokens_of_key"]:
-        """What `key_tokens` gives for the stream's keys."""
-        return key_tokens(self.timeline.stream.keys, self.tokens)
-
-    @functools.cached_property
-    def _is_start_key(self) -> Bool[np.ndarray, " keys"]:
-        return np.array([key == VISIT_START for key in self.timeline.stream.keys], bool)
-
-    @functools.cached_property
-    def row(self) -> Int[np.ndarray, " events"]:
-        """Each event's place in the stream, [events]."""
-        is_read = (self.key_tokens != NO_TOKEN).any(axis=1) | self._is_start_key
-        return np.flatnonzero(is_read[self.timeline.stream.key])
-
-    @functools.cached_property
-    def key(self) -> Int[np.ndarray, " events"]:
-        """Each event's place in the stream's keys, [events]."""
-        return self.timeline.stream.key[self.row]
-
-    @functools.cached_property
-    def first(self) -> Int[np.ndarray, " bounds"]:
-        """Patient `i` has the events from `first[i]` up to `first[i + 1]`, [patients + 1]."""
-        return np.searchsorted(self.row, self.timeline.stream.first)
-
-    @functools.cached_property
-    def starts_visit(self) -> Bool[np.ndarray, " events"]:
-        """Which events are the start of a visit, [events]."""
-        return self._is_start_key[self.key]
-
-    @property
-    def _is_dated(self) -> bool:
-        return self.timeline.cohort.dated and self.clock.resolution_hours > 0
-
-    @functools.cached_property
-    def _start_keys(self) -> np.ndarray:
-        """The patient and the time of each distinct start of a visit."""
-        return np.unique(self.timeline.stream.time_keys[self.row[self.starts_visit]])
+    def __init__(self, timeline: Timeline, tokens: Tokens, clock: Clock) -> None:
+        self.timeline = timeline
+        self.tokens = tokens
+        self._clock = clock
+        stream = timeline.stream
+        tokens_of_key = key_tokens(stream.keys, tokens)
+        is_start_key = np.array([key == VISIT_START for key in stream.keys], bool)
+        self.row = np.flatnonzero(((tokens_of_key != NO_TOKEN).any(axis=1) | is_start_key)[stream.key])
+        key = stream.key[self.row]
+        self.starts_visit = is_start_key[key]
+        self._first = np.searchsorted(self.row, stream.first)
+        hours = self.hours_at(stream.patient[self.row], stream.time[self.row])
+        self.events = EventTokens(
+            clock, tokens_of_key, self._first, key, hours, self._positions(key), self._visit_ends()
+        )
 
     def hours_at(
         self, patient: Int[np.ndarray, " times"], time: Float[np.ndarray, " times"]
     ) -> Float[np.ndarray, " times"]:
-        """Puts times of the cohort on the network's clock.
+        """Gives the hours since each patient's first event. Without dates, each visit so far counts as a moment."""
+        stream = self.timeline.stream
+        if self.timeline.cohort.dated and self._clock.resolution_hours > 0:
+            origin = np.zeros(stream.patients)
+            has_events = np.diff(self._first) > 0
+            origin[has_events] = stream.time[self.row[self._first[:-1][has_events]]]
+            return (time - origin[patient]) / HOUR
+        starts = np.unique(stream.time_keys[self.row[self.starts_visit]])
+        visits_so_far = np.searchsorted(starts, time_keys(patient, time), side="right")
+        visits_so_far -= np.searchsorted(starts.real, patient)
+        return visits_so_far * (self._clock.resolution_hours or _UNDATED_HOURS)
 
-        Returns the hours since the patient's first event, [times]. Without dates, each visit so far counts as a moment.
-        """
-        if self._is_dated:
-            origin = np.append(self.timeline.stream.time[self.row[self._first_of_each]], 0.0)
-            return (time - origin[np.searchsorted(self._first_of_each, self.first[patient])]) / HOUR
-        earlier_patients = np.searchsorted(self._start_keys.real, patient)
-        visits_so_far = np.searchsorted(self._start_keys, time_keys(patient, time), side="right") - earlier_patients
-        return visits_so_far * self.resolution
+    def stops(self, cuts: Cuts) -> Int[np.ndarray, " cuts"]:
+        """Finds where some histories end among `events`."""
+        patient = patients_of(self.timeline.cohort, cuts)
+        return np.searchsorted(self.row, self.timeline.stream.stops(patient, cuts.time, cuts.visit))
 
-    @functools.cached_property
-    def hours(self) -> Float[np.ndarray, " events"]:
-        """When each event became known, on the network's clock, [events]."""
-        return self.hours_at(self.patient, self.timeline.stream.time[self.row])
-
-    @functools.cached_property
-    def position(self) -> Float[np.ndarray, " events"]:
-        """Where each event's number lies along its knots, or `NO_NUMBER`, [events]."""
+    def _positions(self, key: Int[np.ndarray, " events"]) -> Float[np.ndarray, " events"]:
         stream = self.timeline.stream
         value = stream.value[self.row]
         with_number = np.flatnonzero(~np.isnan(value))
         position = np.full(len(value), NO_NUMBER, np.float32)
-        for key, rows in rows_by_key(self.key[with_number]):
-            quantiles = self.tokens.events.quantiles.get(stream.keys[key])
+        for number, rows in rows_by_key(key[with_number]):
+            quantiles = self.tokens.events.quantiles.get(stream.keys[number])
             if quantiles:
                 position[with_number[rows]] = knot_positions(value[with_number[rows]], quantiles)
         return position
 
-    @functools.cached_property
-    def visit_end(self) -> Float[np.ndarray, " events"]:
-        """For the start of a visit, the hour of its end, or `NO_TARGET`, and otherwise NaN, [events]."""
+    def _visit_ends(self) -> Float[np.ndarray, " events"]:
         cohort = self.timeline.cohort
         visit = self.timeline.stream.visit[self.row[self.starts_visit]]
         # A visit that is inferred from its events has no discharge, and ends with the last of them.
-        end = cohort.stays["end"].fillna(cohort.visits["end"]).to_numpy()
+        end = cohort.stays["end"].to_numpy()
+        end = np.where(np.isnan(end), cohort.visits["end"].to_numpy(), end)
         hours = self.hours_at(cohort.visit_patient[visit], end[visit])
         visit_end = np.full(len(self.row), np.nan)
         visit_end[self.starts_visit] = np.where((cohort.open | cohort.after_death)[visit], NO_TARGET, hours)
         return visit_end
-
-    def stops(self, cuts: Cuts) -> Int[np.ndarray, " cuts"]:
-        """Finds where some histories end."""
-        patient = patients_of(self.timeline.cohort, cuts)
-        return np.searchsorted(self.row, self.timeline.stream.stops(patient, cuts.time, cuts.visit))

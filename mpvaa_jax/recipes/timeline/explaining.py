@@ -15,7 +15,7 @@ from mpvaa_jax.batching.cuts import patients_of
 from mpvaa_jax.recipes.axes import Params
 from mpvaa_jax.recipes.explaining import ENCODED_CODES, AttentionMap, Explainer, Items, PartsOf, Wording
 from mpvaa_jax.recipes.protocol import Recipe
-from mpvaa_jax.recipes.timeline.events import Events
+from mpvaa_jax.recipes.timeline.events import Tokenizer
 from mpvaa_jax.recipes.timeline.naming import name_events
 from mpvaa_jax.recipes.timeline.vocabulary import is_code
 from mpvaa_jax.views.events import view_of
@@ -41,13 +41,13 @@ class TimelineExplainer(Explainer):
     Attributes:
         recipe: The timeline network's recipe.
         history: Batches of the history alone.
-        events: The events of its cohort.
+        tokenizer: The events of its cohort.
         window: `timeline.window`.
     """
 
     recipe: Recipe
     history: Batches
-    events: Events
+    tokenizer: Tokenizer
     window: int
 
     wording: ClassVar[Wording] = Wording(
@@ -63,16 +63,16 @@ class TimelineExplainer(Explainer):
 
     @functools.cached_property
     def _event(self) -> Int[np.ndarray, " events"]:
-        """The history's events, as places in `events`."""
+        """The history's events, as places in the tokenizer's."""
         (patient,) = patients_of(self.history.timeline.cohort, self.history.cuts)
-        (stop,) = self.events.stops(self.history.cuts)
-        return np.arange(self.events.first[patient], stop)
+        (stop,) = self.tokenizer.stops(self.history.cuts)
+        return np.arange(self.tokenizer.events.first[patient], stop)
 
     @override
     def items(self) -> Items:
         timeline = self.history.timeline
         stream = timeline.stream
-        rows = self.events.row[self._event]
+        rows = self.tokenizer.row[self._event]
         row_item, pairs = pd.factorize(pair_keys(stream.visit[rows] + 1, stream.key[rows]))
         visit_from_one, key_numbers = split_pair_keys(pairs)
         keys = [stream.keys[number] for number in key_numbers]
@@ -85,8 +85,8 @@ class TimelineExplainer(Explainer):
         history = self.history
         stream = history.timeline.stream
         key_term = np.array([_term_of(key) for key in stream.keys], object)
-        names = [*self.events.tokens.wanted_views, ENCODED_CODES]
-        recorded = [name for name in names if name in key_term[self.events.key[self._event]]]
+        names = [*self.tokenizer.tokens.wanted_views, ENCODED_CODES]
+        recorded = [name for name in names if name in key_term[self.tokenizer.events.key[self._event]]]
 
         # Each copy of the history loses the records of one term, but for the last, which loses none.
         is_kept = key_term != np.array([*recorded, ""], object)[:, None]
@@ -104,7 +104,7 @@ class TimelineExplainer(Explainer):
 
     @override
     def attention(self, params: Params) -> AttentionMap:
-        tokens = self.events.tokens
+        tokens = self.tokenizer.tokens
         weights = self.recipe.attention(params, self.history.timeline, self.history.cuts)
         place = np.arange(weights.shape[1])
         shown = place[-_MOST_SHOWN_MOMENTS:]
@@ -114,8 +114,8 @@ class TimelineExplainer(Explainer):
         relative_weights = np.where(in_sight, weights[:, shown[:, None], shown] * seen_counts, np.nan)
         by_view = dict(zip(tokens.wanted_views, relative_weights, strict=True))
 
-        moment = self.events.moment[self._event]
-        visit_starts = np.unique(moment[self.events.starts_visit[self._event]] - moment[0])
+        moment = self.tokenizer.events.moment[self._event]
+        visit_starts = np.unique(moment[self.tokenizer.starts_visit[self._event]] - moment[0])
         return AttentionMap({view: by_view[view] for view in tokens.views}, visit_starts, int(shown[0]))
 
     @override

@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from mpvaa_jax.arrays import time_keys
-from mpvaa_jax.recipes.timeline.events import NO_TARGET, EventArrays
+from mpvaa_jax.recipes.timeline.events import NO_TARGET, EventTokens
 from mpvaa_jax.recipes.timeline.moments import Places
 from mpvaa_jax.views.clock import Clock
 
@@ -40,7 +40,7 @@ def _horizon(places: Places, later: Int[np.ndarray, " places"], hours: float) ->
     return _ranges(later, stop, places.hours + hours <= record_end)
 
 
-def _next_visit(events: EventArrays, places: Places, later: Int[np.ndarray, " places"]) -> Int[np.ndarray, "places 2"]:
+def _next_visit(events: EventTokens, places: Places, later: Int[np.ndarray, " places"]) -> Int[np.ndarray, "places 2"]:
     """Finds the moments from the start to the end of the first visit that starts after each place."""
     starts = np.flatnonzero(~np.isnan(events.visit_end[places.event]))
     if not len(starts):
@@ -60,7 +60,7 @@ def _next_visit(events: EventArrays, places: Places, later: Int[np.ndarray, " pl
     return _ranges(start_moment[following], stop_moment[following], is_seen)
 
 
-def future_ranges(events: EventArrays, places: Places) -> Int[np.ndarray, "places futures 2"]:
+def future_ranges(events: EventTokens, places: Places) -> Int[np.ndarray, "places futures 2"]:
     """Finds what each place is to forecast."""
     later = _first_later_moment(places)
     ranges = [_horizon(places, later, hours) for hours in events.clock.horizon_hours]

@@ -17,7 +17,7 @@ from scipy import sparse
 
 from mpvaa_jax.batching.graphs import incidence
 from mpvaa_jax.model.gcn import GCN
-from mpvaa_jax.recipes.timeline.events import NO_TOKEN, EventArrays
+from mpvaa_jax.recipes.timeline.events import NO_TOKEN, EventTokens
 from mpvaa_jax.recipes.timeline.table import EventTable
 from mpvaa_jax.recipes.timeline.vocabulary import Tokens
 
@@ -31,7 +31,7 @@ _PAIR_SHRINKAGE = 2.0
 """A pair that shares n moments keeps n / (n + 2) of its mutual information, so chance meetings count for little."""
 
 
-def _association(events: EventArrays, tokens: Tokens) -> sparse.coo_array:
+def _association(events: EventTokens, tokens: Tokens) -> sparse.coo_array:
     """Measures how much more often than chance each code shares a moment with each token, [codes, tokens]."""
     token = events.key_tokens[events.key, 0]
     is_used = token != NO_TOKEN

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.arrays import offsets, pair_keys, spans, split_pair_keys, time_keys
 from mpvaa_jax.batching.histories import TokenFilter
-from mpvaa_jax.recipes.timeline.events import NO_NUMBER, NO_TOKEN, EventArrays
+from mpvaa_jax.recipes.timeline.events import NO_NUMBER, NO_TOKEN, EventTokens
 
 
 class Stretches(NamedTuple):
@@ -102,7 +102,7 @@ class Places:
 
 
 def _entries(
-    events: EventArrays,
+    events: EventTokens,
     place: Int[np.ndarray, " held"],
     event: Int[np.ndarray, " held"],
     places: int,
@@ -136,7 +136,7 @@ def _entries(
 
 
 def build_places(
-    events: EventArrays,
+    events: EventTokens,
     stretches: Stretches,
     queries: Queries,
     *,

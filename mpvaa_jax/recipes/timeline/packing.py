@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int, UInt32
 
 from mpvaa_jax.arrays import offsets, spans, time_keys
 from mpvaa_jax.batching.packing import stack
-from mpvaa_jax.recipes.timeline.events import Excerpt
+from mpvaa_jax.recipes.timeline.events import EventTokens
 from mpvaa_jax.recipes.timeline.futures import CENSORED, future_ranges
 from mpvaa_jax.recipes.timeline.moments import Queries, Stretches, build_places
 from mpvaa_jax.recipes.timeline.rows import Packer, RowShape, TimelineBatch
@@ -63,7 +63,7 @@ class Share(NamedTuple):
         limit: `views.max_tokens`.
     """
 
-    events: Excerpt
+    events: EventTokens
     draws: Draws
     patient_hash: UInt32[np.ndarray, " patients"]
     device: Int[np.ndarray, " patients"]

@@ -22,7 +22,7 @@ from mpvaa_jax.recipes.optimizer import build_optimizer
 from mpvaa_jax.recipes.protocol import Donor, Phase, Recipe, Topology
 from mpvaa_jax.recipes.timeline.batches import TimelineBatches
 from mpvaa_jax.recipes.timeline.decoder import PAST, mean_surprise
-from mpvaa_jax.recipes.timeline.events import Events
+from mpvaa_jax.recipes.timeline.events import Tokenizer
 from mpvaa_jax.recipes.timeline.explaining import TimelineExplainer
 from mpvaa_jax.recipes.timeline.feed import TimelineFeed
 from mpvaa_jax.recipes.timeline.fitting import ReadoutFitter
@@ -113,8 +113,8 @@ class TimelineRecipe(Recipe):
     def measure(config: Config, timeline: Timeline, training: Bool[np.ndarray, " patients"]) -> Profile:
         return measure_profile(config, timeline, training)
 
-    def _events(self, timeline: Timeline) -> Events:
-        return Events(timeline, self._tokens, self._profile.clock)
+    def _tokenizer(self, timeline: Timeline) -> Tokenizer:
+        return Tokenizer(timeline, self._tokens, self._profile.clock)
 
     @override
     def empty_views(self, timeline: Timeline) -> list[View]:
@@ -191,7 +191,7 @@ class TimelineRecipe(Recipe):
             moments = min(1.25 * batch_size * self._profile.mean_moments, _LONGEST_ROW)
             shape = self._profile.shape(moments, batch_size, moments + batch_size)._replace(slots=batch_size)
             order = np.arange(len(cuts)) if order is None else order
-        return TimelineBatches(timeline, cuts, ids, self._events(timeline), shape, order, batch_size, devices, keep)
+        return TimelineBatches(timeline, cuts, ids, self._tokenizer(timeline), shape, order, batch_size, devices, keep)
 
     @override
     def blank_batch(self) -> TimelineBatch:
@@ -262,7 +262,7 @@ class TimelineRecipe(Recipe):
 
     @override
     def explainer(self, history: Batches) -> TimelineExplainer:
-        return TimelineExplainer(self, history, self._events(history.timeline), self._config.timeline.window)
+        return TimelineExplainer(self, history, self._tokenizer(history.timeline), self._config.timeline.window)
 
     @override
     def unforecast_codes(self) -> Int[np.ndarray, " _codes"]:

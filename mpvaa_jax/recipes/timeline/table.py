@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from mpvaa_jax.arrays import offsets
-from mpvaa_jax.recipes.timeline.events import Events, Excerpt, key_tokens
+from mpvaa_jax.recipes.timeline.events import EventTokens, Tokenizer, key_tokens
 from mpvaa_jax.recipes.timeline.vocabulary import Tokens
 from mpvaa_jax.views.clock import Clock
 from mpvaa_jax.views.timeline import Timeline
@@ -46,11 +46,11 @@ class EventTable:
         self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         for patients, shard in timeline.shards("Encoding events"):
-            self._append(patients, Events(shard, tokens, clock))
+            self._append(patients, Tokenizer(shard, tokens, clock).events, shard.stream.keys)
         self._key_tokens = key_tokens(list(self._key_numbers), tokens)
 
-    def _append(self, patients: Int[np.ndarray, " patients"], events: Events) -> None:
-        numbers = [self._key_numbers.setdefault(key, len(self._key_numbers)) for key in events.timeline.stream.keys]
+    def _append(self, patients: Int[np.ndarray, " patients"], events: EventTokens, keys: list[str]) -> None:
+        numbers = [self._key_numbers.setdefault(key, len(self._key_numbers)) for key in keys]
         rows = np.zeros(len(events.key), _EVENT)
         rows["key"] = np.array(numbers, np.int32)[events.key]
         rows["position"] = events.position
@@ -73,7 +73,7 @@ class EventTable:
         """Cuts a list of patients short."""
         return patients[: np.searchsorted(np.cumsum(self.events[patients]), events) + 1]
 
-    def excerpt(self, patients: Int[np.ndarray, " patients"]) -> Excerpt:
+    def excerpt(self, patients: Int[np.ndarray, " patients"]) -> EventTokens:
         """Reads some patients' events. Several threads may call it at once."""
         sizes = self.events[patients] * _EVENT.itemsize
         pieces = []
@@ -83,7 +83,7 @@ class EventTable:
                 pieces.append(self._file.read(size))
         rows = np.frombuffer(b"".join(pieces), _EVENT)
         columns = {name: rows[name].copy() for name in ("key", "position", "hours", "visit_end")}
-        return Excerpt(self.clock, self._key_tokens, offsets(self.events[patients]), **columns)
+        return EventTokens(self.clock, self._key_tokens, offsets(self.events[patients]), **columns)
 
 
 def event_table(timeline: Timeline, tokens: Tokens, clock: Clock) -> EventTable:
