@@ -1,4 +1,4 @@
-"""The converters of PhysioNet 2012, MEPS and NAFLD, on made-up files in the publishers' layouts and on the real ones."""
+"""The converters of PhysioNet 2012, MEPS and NAFLD, on made-up files and on the real ones."""
 
 import io
 import runpy
