@@ -19,7 +19,7 @@ from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.embedding.tables import spreadsheet_csv
 from mpvaa_jax.evaluation import tasks
 from mpvaa_jax.evaluation.floors import FLOORS
-from mpvaa_jax.evaluation.labels.base import Labels
+from mpvaa_jax.evaluation.kinds.base import Kind, Predicted
 from mpvaa_jax.evaluation.methods import ablated
 from mpvaa_jax.evaluation.metrics import mean
 from mpvaa_jax.evaluation.probes.search import Probe, best_of
@@ -43,7 +43,7 @@ def restored(model, tmp_path):
     return mpvaa.restore(shutil.copytree(model.path, tmp_path / "run"))
 
 
-def test_tasks_on_patient_timelines(monkeypatch):
+def test_tasks_on_patient_timelines():
     timelines = {
         "gets it": [("01-01", "4019"), ("01-20", ""), ("06-01", "4019 4280")],
         "had it": [("01-01", "42833"), ("03-01", "2500"), ("03-20", "4019")],
@@ -61,11 +61,11 @@ def test_tasks_on_patient_timelines(monkeypatch):
     codes = visits.assign(code=visits.code.str.split(), kind="diagnosis").explode("code").dropna()
     cohort = mpvaa.Cohort.from_frames(visits, codes.assign(system=np.where(codes.code.str[0] == "I", "ICD10", "ICD9")))
     study = Study(cohort, np.array(["train"] * 4), mpvaa.Config())
-    monkeypatch.setattr(tasks.Task, "checked", lambda task: task)
 
-    def cases(name, field="truth"):
+    def cases(name):
         task = tasks.TASKS[name](study)
-        return dict(zip(cohort.visits.visit_id[task.cuts.visit], getattr(task.labels, field), strict=True))
+        answers = task.truth.relevant if name.endswith("diagnoses") else task.truth[:, 0] == 1
+        return dict(zip(cohort.visits.visit_id[task.cuts.visit], answers, strict=True))
 
     assert cases("heart_failure") == {
         "gets it 0": True,
@@ -77,14 +77,14 @@ def test_tasks_on_patient_timelines(monkeypatch):
     assert cases("heart_failure_incident") == {"gets it 0": True, "never 0": False, "crosses 0": True}
     assert sorted(cases("heart_failure_paper").items(), key=lambda case: case[1])[0] == ("never 0", False)
     assert len(cases("heart_failure_paper")) == 2
-    assert cases("next_diagnoses", "relevant") == {
+    assert cases("next_diagnoses") == {
         "gets it 0": 2,
         "had it 0": 1,
         "had it 1": 1,
         "never 0": 1,
         "crosses 0": 1,
     }
-    assert cases("new_diagnoses", "relevant") == {"gets it 0": 1, "had it 0": 1, "had it 1": 1}
+    assert cases("new_diagnoses") == {"gets it 0": 1, "had it 0": 1, "had it 1": 1}
     assert {visit for visit, label in cases("readmission").items() if label} == {"gets it 0", "had it 1"}
     assert "never 1" not in cases("readmission")
 
@@ -93,7 +93,7 @@ def test_long_histories_give_fewer_cases_of_every_patient_and_say_so(cohort):
     def labels_within(events):
         study = Study(cohort, np.array(["train", "validation", "test"] * 100), mpvaa.load_config(TINY, eval=events))
         task = tasks.TASKS["heart_failure"](study)
-        return pd.Series(task.labels.truth, task.cuts.visit)
+        return pd.Series(task.truth[:, 0], task.cuts.visit)
 
     everyone = labels_within({})
     with pytest.warns(mpvaa.DataWarning, match="at most 1 cases a patient"):
@@ -302,58 +302,47 @@ def test_each_ablation_of_the_history_network_removes_what_it_names(sketch, coho
     )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class NumberLabels(Labels):
+class Numbers(Kind):
     """A kind of label that the package knows nothing about: regression, scored by R²."""
-
-    truth: np.ndarray
-    history: np.ndarray
 
     primary_metric = "r2"
     metrics_note = "r2 is the share of variance explained."
 
-    def identity(self):
-        return self.truth
+    def shortage(self, truth, fewest, part):
+        return "" if len(truth) >= fewest else f"{len(truth)} {part} cases; it needs {fewest}"
 
-    def score_vectors(self, vectors, trial, *, boosted):
+    def predict(self, split, *, boosted):
         assert not boosted
 
         def fit(penalty):
-            return Probe(Ridge(penalty).fit(vectors[trial.train], self.truth[trial.train]).predict, f"ridge {penalty}")
+            return Probe(Ridge(penalty).fit(*split.train).predict, f"ridge {penalty}")
 
         def judge(probe):
-            return -np.square(probe.predict(vectors[trial.validation]) - self.truth[trial.validation]).mean()
+            return -np.square(probe.predict(split.validation.vectors) - split.validation.truth).mean()
 
         probe = best_of([map(fit, (100, 10, 1))], judge)
-        return self._score(probe.predict(vectors[trial.test]), trial, probe.choice)
+        return Predicted(probe.predict(split.test.vectors), probe.choice)
 
-    def score_frequency(self, trial):
-        return self._score(np.full(len(trial.test), self.truth[trial.train].mean()), trial, "none")
+    def frequency_floor(self, split):
+        return Predicted(np.full(len(split.test.truth), split.train.truth.mean()))
 
-    def score_history(self, trial):
-        return self._score(self.history[trial.test], trial, "none")
+    def history_floor(self, split):
+        return Predicted(split.test.vectors)
 
-    def _score(self, predicted, trial, choice):
-        truth = self.truth[trial.test]
-        explained = 1 - np.square(predicted - truth) / truth.var()
-        return {
-            "metrics": {"r2": mean(explained, trial.weights)},
-            "groups": {name: mean(explained[group], trial.weights[group]) for name, group in trial.groups.items()},
-            "probe": choice,
-            "predicted": predicted,
-        }
+    def primary(self, truth, expected, weights):
+        return mean(1 - np.square(expected - truth) / truth.var(), weights)
 
-    def case_counts(self, test):
-        return {"test_distinct": len(set(self.truth[test]))}
+    def case_counts(self, truth):
+        return {"test_distinct": len(set(truth))}
 
-    def prediction_columns(self, test, score):
-        return {"float_value": self.truth[test], "predicted_float_value": np.array(score["predicted"])}
+    def prediction_table(self, truth, expected):
+        return {"float_value": truth, "predicted_float_value": expected}
 
 
 def age_at_next_visit(study, name, source):
     cases = Cases.with_next_visit(study)
     age = study.cohort.visits.age.to_numpy(float)
-    return cases.task(name, "How old next time?", NumberLabels(age[cases.next_visit], age[cases.cuts.visit]))
+    return cases.task(name, "How old next time?", Numbers(), age[cases.next_visit], age[cases.cuts.visit])
 
 
 @pytest.mark.report
@@ -376,14 +365,14 @@ def test_a_new_kind_of_label_needs_only_its_own_class(restored, cohort, tmp_path
 
     page = (folder / "report.html").read_text()
     assert f"How old next time? {len(predictions)} test cases." in page
-    assert NumberLabels.metrics_note in page
+    assert Numbers.metrics_note in page
     assert "r2 by sex and age" in page
     assert "auroc" not in page
     assert base64.b64encode((folder / "figures" / "task_age.png").read_bytes()).decode() in page
     assert set(pd.read_csv(folder / "tables" / "metrics.csv").metric) == {"r2"}
 
     # A second evaluation has only the kept scores to go on.
-    monkeypatch.setattr(NumberLabels, "_score", None)
+    monkeypatch.setattr(Numbers, "primary", None)
     monkeypatch.setattr("mpvaa_jax.evaluation.run.write_report", lambda *arguments: None)
     assert mpvaa.evaluate(restored, cohort, tasks=[], labels={"age": None}) == results
 

@@ -1,5 +1,7 @@
 """The floors and the few-shot draws, against answers worked by hand. No network is trained."""
 
+import dataclasses
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,10 +12,11 @@ import mpvaa_jax as mpvaa
 from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.batching.cuts import Cuts, at_visits
 from mpvaa_jax.evaluation.floors import count_vectors
-from mpvaa_jax.evaluation.labels.binary import BinaryLabels
+from mpvaa_jax.evaluation.kinds.binary import Binary
 from mpvaa_jax.evaluation.probes.search import Probe
 from mpvaa_jax.evaluation.scoring import Scorer
-from mpvaa_jax.evaluation.tasks import TASKS, Task
+from mpvaa_jax.evaluation.tasks import TASKS
+from mpvaa_jax.evaluation.tasks.task import Task
 
 FAILURE = "4280"
 PRESSURE = "4019"
@@ -43,11 +46,6 @@ def study_of(timelines, labs=None, **settings):
 def values_of(score):
     """Each metric on the test cases themselves."""
     return {metric: replicates[0] for metric, replicates in score["metrics"].items()}
-
-
-@pytest.fixture
-def any_number_of_cases(monkeypatch):
-    monkeypatch.setattr(Task, "checked", lambda task: task)
 
 
 def test_count_vectors_of_a_worked_example():
@@ -93,24 +91,24 @@ def test_count_vectors_of_a_worked_example():
         assert dict(row[row != 0]) == pytest.approx(expected[visit] | every_visit), visit
 
 
-def test_the_unfitted_floors_of_heart_failure(any_number_of_cases):
+def test_the_unfitted_floors_of_heart_failure():
     timelines = {
         "train a": [[FAILURE], [FAILURE], [PRESSURE]],
         "validation a": [[FAILURE], [FAILURE]],
         "validation b": [[PRESSURE], [PRESSURE]],
-        "test a": [[FAILURE], [PRESSURE], [FAILURE], [FAILURE]],
+        "test a": [[FAILURE], [FAILURE], [PRESSURE], [FAILURE]],
         "test b": [[PRESSURE], [PRESSURE], [FAILURE]],
         "test c": [[FAILURE], [FAILURE]],
         "test d": [[PRESSURE], [PRESSURE]],
     }
-    truth = np.array([False, True, True, False, True, True, False])
-    share_so_far = np.array([1, 1 / 2, 2 / 3, 0, 0, 1, 0])
+    truth = np.array([True, False, True, False, True, True, False])
+    share_so_far = np.array([1, 1, 2 / 3, 0, 0, 1, 0])
     study = study_of(timelines)
     scorer = Scorer(study, TASKS["heart_failure"](study))
 
     auroc = roc_auc_score(truth, share_so_far)
     history, frequency = (values_of(scorer.unfitted(floor)) for floor in ("history", "frequency"))
-    # Half of the validation cases are positive, so a constant is calibrated to 0.5.
+    # Half of the training cases are positive, so the base rate is 0.5.
     assert (frequency["brier"], frequency["observed_to_expected"]) == pytest.approx((0.25, truth.mean() / 0.5))
     for name in ("brier", "calibration_slope", "observed_to_expected"):
         del history[name], frequency[name]
@@ -118,15 +116,15 @@ def test_the_unfitted_floors_of_heart_failure(any_number_of_cases):
         {
             "auroc": auroc,
             "auprc": average_precision_score(truth, share_so_far),
-            # The validation cases score 0 and 1, so the threshold is halfway.
+            # The validation cases score 0 and 1, so the probability is 0.5 halfway.
             "accuracy": np.mean((share_so_far > 0.5) == truth),
             "auroc@1": auroc,
             "standardised_auroc@1": auroc,
         }
     )
-    # A constant cannot tell the validation cases apart, and the tie goes to calling every case positive.
+    # A probability of exactly 0.5 calls no case positive.
     assert frequency == pytest.approx(
-        {"auroc": 0.5, "auprc": truth.mean(), "accuracy": truth.mean(), "auroc@1": 0.5, "standardised_auroc@1": 0.5}
+        {"auroc": 0.5, "auprc": truth.mean(), "accuracy": 1 - truth.mean(), "auroc@1": 0.5, "standardised_auroc@1": 0.5}
     )
 
 
@@ -148,7 +146,7 @@ DIAGNOSES = {
         ("history", [[4, 3, 2, 101], [4, 3, 102, 81], [4, 103, 102, 1]]),
     ],
 )
-def test_the_unfitted_floors_of_next_diagnoses(any_number_of_cases, floor, scores):
+def test_the_unfitted_floors_of_next_diagnoses(floor, scores):
     # The columns are pressure, diabetes, failure and asthma.
     truth = [[0, 0, 1, 0], [0, 1, 0, 1], [0, 0, 1, 0]]
     study = study_of(DIAGNOSES)
@@ -158,7 +156,7 @@ def test_the_unfitted_floors_of_next_diagnoses(any_number_of_cases, floor, score
 
 
 @pytest.mark.parametrize("floor", ["frequency", "history"])
-def test_new_diagnoses_rank_what_the_patient_has_had_last(any_number_of_cases, floor):
+def test_new_diagnoses_rank_what_the_patient_has_had_last(floor):
     timelines = {
         "train a": [[ASTHMA], [PRESSURE, DIABETES, FAILURE]],
         "train b": [[ASTHMA], [PRESSURE, DIABETES]],
@@ -176,7 +174,8 @@ def scorer_of(truth, **settings):
     parts = np.resize(["train", "validation", "train", "test"], len(truth))
     study = study_of({f"{part} {number}": [[PRESSURE]] for number, part in enumerate(parts)}, **settings)
     cuts = Cuts(np.arange(len(truth)), study.cohort.visits.end.to_numpy())
-    return Scorer(study, Task("made up", "", cuts, study.parts, BinaryLabels(truth, np.zeros(len(truth))), {}))
+    labels = truth.astype(float)[:, None]
+    return Scorer(study, Task("made up", "", Binary(), cuts, study.parts, labels, np.zeros(len(truth)), {}))
 
 
 def test_boosting_learns_an_interaction_that_the_linear_probe_cannot():
@@ -194,17 +193,17 @@ def every_fifth_is_positive(**settings):
 
 def test_a_draw_has_as_many_cases_of_each_class_as_its_size():
     scorer = every_fifth_is_positive(shots=[3, 20, 21, 128], draws=4)
-    draws = scorer.trial.draws
+    draws = scorer.draws
     assert list(draws) == [3, 20]
     for shots, draws_of_size in draws.items():
         assert len(draws_of_size) == 4
         for rows, validation in draws_of_size:
             assert len(rows) == len(set(rows)) == 2 * shots
-            assert scorer.task.labels.truth[rows].sum() == shots
+            assert scorer.task.truth[rows].sum() == shots
             assert set(scorer.task.part[rows]) == {"train"}
             positives = min(shots, 10)
             assert len(validation) == len(set(validation)) == positives + shots
-            assert scorer.task.labels.truth[validation].sum() == positives
+            assert scorer.task.truth[validation].sum() == positives
             assert set(scorer.task.part[validation]) == {"validation"}
 
 
@@ -212,8 +211,8 @@ def test_draws_follow_the_seed_of_the_split_alone():
     scorer = every_fifth_is_positive(shots=[5], draws=3)
 
     def draws_with(changes):
-        config = scorer.study.config.replace(changes)
-        draws = scorer.task.labels.few_shot_draws(scorer.trial.train, scorer.trial.validation, config)
+        study = dataclasses.replace(scorer.study, config=scorer.study.config.replace(changes))
+        draws = Scorer(study, scorer.task).draws
         return [frozenset(np.concatenate(draw)) for draw in draws[5]]
 
     draws = draws_with({})
@@ -237,10 +236,10 @@ def test_every_method_is_fitted_and_chosen_on_the_same_draws(monkeypatch):
 
     monkeypatch.setattr("mpvaa_jax.evaluation.kinds.binary.logistic_probe", note_the_cases)
     monkeypatch.setattr("mpvaa_jax.evaluation.kinds.binary.boosted_probe", note_the_cases)
-    monkeypatch.setattr("mpvaa_jax.evaluation.labels.binary.few_shot_weights", note_the_few_cases)
+    monkeypatch.setattr("mpvaa_jax.evaluation.scoring.few_shot_weights", note_the_few_cases)
     scorer = every_fifth_is_positive(shots=[3, 21], draws=2)
-    first, second = scorer.trial.draws[3]
-    expected = [rows.tolist() for rows in (scorer.trial.train, scorer.trial.validation, *first, *second)]
+    first, second = scorer.draws[3]
+    expected = [rows.tolist() for rows in (scorer.task.rows("train"), scorer.task.rows("validation"), *first, *second)]
     for seed, boosted in enumerate([False, False, True]):
         seen.clear()
         numbered = np.column_stack([np.arange(200), np.random.default_rng(seed).random(200)])
@@ -253,7 +252,7 @@ def test_every_method_is_fitted_and_chosen_on_the_same_draws(monkeypatch):
 def test_the_standardised_auroc_ignores_the_scale_of_columns():
     scorer = every_fifth_is_positive(shots=[8], draws=10)
     vectors = np.random.default_rng(0).normal(size=(200, 64)).astype(np.float32)
-    vectors[:, 0] += 2 * scorer.task.labels.truth
+    vectors[:, 0] += 2 * scorer.task.truth[:, 0]
     plain = values_of(scorer.vectors(vectors))
     vectors[:, 0] *= 64
     stressed = values_of(scorer.vectors(vectors))

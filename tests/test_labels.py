@@ -16,12 +16,16 @@ from sksurv.util import Surv
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax.evaluation.censoring import cumulative_hazard
-from mpvaa_jax.evaluation.kinds import Binary, Multiclass, Multilabel, Regression, Survival
 from mpvaa_jax.evaluation.kinds.base import Examples
-from mpvaa_jax.evaluation.labels.base import Unsupported
+from mpvaa_jax.evaluation.kinds.binary import Binary
+from mpvaa_jax.evaluation.kinds.multiclass import Multiclass
+from mpvaa_jax.evaluation.kinds.multilabel import Multilabel
+from mpvaa_jax.evaluation.kinds.regression import Regression
+from mpvaa_jax.evaluation.kinds.survival import Survival
 from mpvaa_jax.evaluation.metrics import bootstrap_weights
 from mpvaa_jax.evaluation.probes.cox import cox_weights
 from mpvaa_jax.evaluation.tasks.stays import stay_labels
+from mpvaa_jax.evaluation.tasks.task import Unsupported
 from mpvaa_jax.records.labels.table import read_labels
 
 NAN = np.nan

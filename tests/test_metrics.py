@@ -9,6 +9,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import average_precision_score, ndcg_score, roc_auc_score
 
 from mpvaa_jax.evaluation import metrics
+from mpvaa_jax.evaluation.kinds.ranking import CodeSets, top_codes
 from mpvaa_jax.evaluation.probes import components, few_shot, logistic, ranking
 from mpvaa_jax.evaluation.probes.scaling import scalings
 
@@ -27,8 +28,6 @@ def test_weighted_auroc_and_average_precision_with_ties(seed):
         for score in (roc_auc_score, average_precision_score)
     ]
     np.testing.assert_allclose(metrics.ranking_quality(labels, scores, weights), expected, atol=1e-6)
-    best = max(((scores > t) == labels).mean() for t in [-np.inf, *scores])
-    assert ((scores > metrics.best_threshold(labels, scores)) == labels).mean() == best
 
 
 @pytest.mark.parametrize("decimals", [0, 3])
@@ -57,19 +56,22 @@ def test_few_shot_logistic_regression(cases, width, dense):
             np.testing.assert_allclose(weights, expected, atol=2e-3 * np.abs(expected).max())
 
 
+def hits_of(scores, truth):
+    return CodeSets(sparse.csr_array(truth), truth.sum(axis=1), sparse.csr_array(truth.shape)).hits(top_codes(scores))
+
+
 @pytest.mark.parametrize(("codes", "cutoff"), [(60, 5), (60, 15), (60, 25), (9, 15)])
 def test_ndcg(codes, cutoff):
     rng = np.random.default_rng(cutoff)
     truth = rng.random((40, codes)) < 0.3
     scores = rng.normal(size=(40, codes))
     truth[:, 0] = True
-    by_case = metrics.ndcg(metrics.top_hits(scores, sparse.csr_array(truth)), truth.sum(axis=1), cutoff)
+    by_case = metrics.ndcg(hits_of(scores, truth), truth.sum(axis=1), cutoff)
     assert by_case.mean() == pytest.approx(ndcg_score(truth, scores, k=cutoff))
 
 
 def test_ties_are_not_broken_by_the_label():
-    truth = sparse.csr_array(np.eye(200))
-    assert metrics.top_hits(np.zeros((200, 200)), truth).sum() == 25
+    assert hits_of(np.zeros((200, 200)), np.eye(200, dtype=int)).sum() == 25
 
 
 @pytest.mark.parametrize(

@@ -9,15 +9,9 @@ import mpvaa_jax as mpvaa
 from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.batching.cuts import Cuts, next_visits
 from mpvaa_jax.evaluation.floors import count_vectors
-from mpvaa_jax.evaluation.labels.base import Unsupported
 from mpvaa_jax.evaluation.tasks import TASKS
 from mpvaa_jax.evaluation.tasks.label_file import label_task
-from mpvaa_jax.evaluation.tasks.task import Task
-
-
-@pytest.fixture(autouse=True)
-def _any_number_of_cases(monkeypatch):
-    monkeypatch.setattr(Task, "checked", lambda task: task)
+from mpvaa_jax.evaluation.tasks.task import Unsupported
 
 
 def study_of(cohort):
@@ -36,7 +30,7 @@ def one_patient(*visits, died=(), **options):
 
 def answers(cohort, name):
     task = TASKS[name](study_of(cohort))
-    return dict(zip(cohort.visits.visit_id.to_numpy()[task.cuts.visit], task.labels.truth.tolist(), strict=True))
+    return dict(zip(cohort.visits.visit_id.to_numpy()[task.cuts.visit], (task.truth[:, 0] == 1).tolist(), strict=True))
 
 
 def test_a_nested_visit_is_history_and_not_the_next_visit():
@@ -45,7 +39,7 @@ def test_a_nested_visit_is_history_and_not_the_next_visit():
     assert answers(cohort, "heart_failure") == {"0": False, "1": False}
     assert answers(cohort, "heart_failure_incident") == {}
     study = study_of(cohort)
-    assert TASKS["heart_failure"](study).labels.history.tolist() == [0.5, 0.5]
+    assert TASKS["heart_failure"](study).history.tolist() == [0.5, 0.5]
     at_discharge = count_vectors(study, Cuts(np.array([0]), cohort.visits.end.to_numpy()[:1])).toarray()
     assert at_discharge[0, study.timeline.vocabulary.codes.index("diagnosis/ICD9/4280")] > 0
 
@@ -66,7 +60,7 @@ def test_nothing_after_a_death_is_next_or_a_case():
     assert doubt_with(cohort, "1 patients have a visit that starts after their death", "data.trust_deaths=false")
     labels = pd.DataFrame({"patient_id": 1, "time": ["2021-01-13 10:00", "2021-01-14 10:00"], "label": [1, 0]})
     task = label_task(study_of(cohort), "mine", labels)
-    assert (task.labels.truth.tolist(), task.flow["that are not after the patient's death"]) == ([True], 1)
+    assert (task.truth.tolist(), task.flow["that are not after the patient's death"]) == ([[1]], 1)
 
     doubted = one_patient(*visits, died=[1], trust_deaths=False)
     assert (answers(doubted, "readmission"), doubted.doubts) == ({"0": True, "1": True, "2": False}, ())

@@ -71,6 +71,10 @@ def test_each_kind_is_evaluated_beside_every_floor_and_the_predictor_is_that_pro
         predicted = mpvaa.fit(model, cohort, labels[kind]).predict(cohort, labels[kind][is_test(model, labels[kind])])
         written = pd.read_parquet(run / "eval" / "predictions" / f"{kind}.parquet")
         np.testing.assert_allclose(written.iloc[:, -1], predicted.iloc[:, -2], rtol=1e-3, atol=1e-4)
+    called = pd.read_parquet(run / "eval" / "predictions" / "binary.parquet")
+    assert called.predicted_boolean_value.equals(called[CHANCE] > 0.5)
+    accuracy = results["tasks"]["binary"]["mpvaa"]["accuracy"]["value"]
+    assert accuracy == pytest.approx((called.predicted_boolean_value == called.boolean_value).mean(), abs=1e-5)
     briers = {floor: results["tasks"]["binary"][floor]["brier"]["value"] for floor in FLOORS}
     assert results["differences"]["binary"]["mpvaa"]["brier"]["floor"] == min(briers, key=briers.get)
     assert "<b>ICU" not in (run / "eval" / "report.html").read_text()

@@ -15,14 +15,13 @@ from mpvaa_jax.batching.cuts import has_code, next_visits
 from mpvaa_jax.evaluation import run
 from mpvaa_jax.evaluation.floors import FLOORS, count_vectors
 from mpvaa_jax.evaluation.summaries.histories import summaries
-from mpvaa_jax.evaluation.tasks import TASKS, Task
+from mpvaa_jax.evaluation.tasks import TASKS
 from mpvaa_jax.evaluation.tasks.label_file import label_task
 
 
 @pytest.fixture
-def stays(monkeypatch):
+def stays():
     """Makes a study of one patient. Stay 1 begins during stay 0, stay 2 as stay 1 ends, and stay 3 has no code."""
-    monkeypatch.setattr(Task, "checked", lambda task: task)
     visits = pd.DataFrame({"patient_id": "a", "visit_id": range(4)})
     visits["start"] = pd.to_datetime(["2020-01-01", "2020-01-05", "2020-03-01", "2020-06-01"])
     visits["end"] = pd.to_datetime(["2020-01-10", "2020-03-01", "2020-03-05", "2020-06-02"])
@@ -38,7 +37,7 @@ def test_a_visit_that_began_before_the_cut_is_neither_next_nor_a_readmission(sta
     assert next_visits(stays().cohort).tolist() == [2, 2, -1, -1]
     # The first three stays are one spell in hospital.
     assert TASKS["readmission"](stays()).cuts.visit.tolist() == [2]
-    assert TASKS["readmission"](stays(needs_codes=False)).labels.truth.tolist() == [False, False]
+    assert TASKS["readmission"](stays(needs_codes=False)).truth.tolist() == [[0], [0]]
 
 
 def test_a_labelled_case_needs_only_a_known_patient(stays):
@@ -48,7 +47,7 @@ def test_a_labelled_case_needs_only_a_known_patient(stays):
     study = stays(needs_codes=False)
     task = label_task(study, "mine", labels)
     assert task.cuts.visit.tolist() == [-1, 0, 2]
-    assert task.labels.history.tolist() == [0, 1, 3]
+    assert task.history.tolist() == [0, 1, 3]
 
     vocabulary = study.timeline.vocabulary
     columns = [*vocabulary.codes, *vocabulary.features["lab"], *vocabulary.features["dem"], "visits"]

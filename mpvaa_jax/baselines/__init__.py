@@ -4,16 +4,7 @@ Each file holds one family. `study.py` says what a method is, and `trainer.py` a
 share. To add a baseline, write a `Method` and list it in `BASELINES`.
 """
 
-from mpvaa_jax.baselines import (
-    fusions,
-    glove,
-    gram,
-    lstm_ae,
-    med2vec,
-    meta_embeddings,
-    visit_encoders,
-    word2vec,
-)
+from mpvaa_jax.baselines import fusions, glove, gram, lstm_ae, med2vec, meta_embeddings, visit_encoders, word2vec
 from mpvaa_jax.baselines.study import Method
 
 __all__: list[str] = []

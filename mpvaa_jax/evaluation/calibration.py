@@ -5,7 +5,7 @@ from jaxtyping import Bool, Float
 from scipy.optimize import minimize
 from scipy.special import expit, logit
 
-from mpvaa_jax.evaluation.metrics import Replicates, Weights, mean
+from mpvaa_jax.evaluation.metrics import Bootstrap, Replicates
 
 LEAST_SLOPE = 0.05
 """Calibrated scores keep at least this standard deviation, so that calibration never changes their order."""
@@ -49,7 +49,7 @@ def platt_line(scores: Float[np.ndarray, " cases"], labels: Bool[np.ndarray, " c
 
 
 def calibration_slope(
-    labels: Bool[np.ndarray, " cases"], probability: Float[np.ndarray, " cases"], weights: Weights
+    labels: Bool[np.ndarray, " cases"], probability: Float[np.ndarray, " cases"], weights: Bootstrap
 ) -> Replicates:
     """Regresses the labels on the predicted log odds. A slope under 1 means that the predictions are too extreme.
 
@@ -66,17 +66,3 @@ def calibration_slope(
     curvatures = np.einsum("ci,cj,c->ijc", design, design, fitted * (1 - fitted)) @ weights
     steps = np.einsum("rj,jr->r", np.linalg.pinv(curvatures.transpose(2, 0, 1))[:, 0], gradient)
     return np.append(slope, slope + steps[1:])
-
-
-def probability_metrics(
-    labels: Bool[np.ndarray, " cases"], probability: Float[np.ndarray, " cases"], weights: Weights
-) -> dict[str, np.ndarray]:
-    """Measures predicted probabilities.
-
-    Returns the replicates of `brier`, `calibration_slope` and `observed_to_expected`.
-    """
-    return {
-        "brier": mean((probability - labels) ** 2, weights),
-        "calibration_slope": calibration_slope(labels, probability, weights),
-        "observed_to_expected": mean(labels, weights) / mean(probability, weights).clip(_SUREST),
-    }

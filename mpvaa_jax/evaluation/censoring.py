@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Bool, Float
 
-from mpvaa_jax.evaluation.metrics import Replicates, Weights
+from mpvaa_jax.evaluation.metrics import Bootstrap, Replicates
 from mpvaa_jax.evaluation.probes.components import row_blocks
 
 Durations = Float[np.ndarray, " cases"]
@@ -65,7 +65,7 @@ def outcome_weights(durations: Durations, events: Events, horizon: float) -> Flo
 
 
 def concordance(
-    durations: Durations, events: Events, risk: Float[np.ndarray, " cases"], weights: Weights
+    durations: Durations, events: Events, risk: Float[np.ndarray, " cases"], weights: Bootstrap
 ) -> Replicates:
     """Computes Harrell's C: of the pairs whose order is known, the share in which the earlier has the higher risk.
 

@@ -12,14 +12,13 @@ from mpvaa_jax.baselines.study import Method, Study, Vectors
 from mpvaa_jax.batching.cuts import Cuts, patients_of
 from mpvaa_jax.evaluation.digests import digest
 from mpvaa_jax.evaluation.floors import FLOORS
-from mpvaa_jax.evaluation.labels.base import Score
-from mpvaa_jax.evaluation.scoring import Scorer
+from mpvaa_jax.evaluation.scoring import Score, Scorer
 from mpvaa_jax.evaluation.tasks.task import Task
 from mpvaa_jax.files import write_atomically
 from mpvaa_jax.progress import reporter
 from mpvaa_jax.records import Cohort
 
-_SCORING_VERSION = 7
+_SCORING_VERSION = 8
 """Raise it when a probe, a metric or a baseline changes, so that kept scores are computed again."""
 _KEPT_DECIMALS = 7
 
@@ -45,7 +44,7 @@ class Entry:
 
     def applies_to(self, task: Task) -> bool:
         """Says whether the entry can be scored on a task."""
-        return task.labels.supports_boosting or not self.boosted
+        return task.kind.supports_boosting or not self.boosted
 
 
 def _distinct_cuts(cohort: Cohort, tasks: list[Task]) -> tuple[Cuts, list[np.ndarray]]:
@@ -95,7 +94,8 @@ class Comparison:
             patients_of(self._study.cohort, task.cuts),
             task.cuts.visit,
             task.cuts.time,
-            task.labels.identity(),
+            task.kind,
+            task.truth.tobytes(),
         )
         return self._folder / f"{key}.json"
 

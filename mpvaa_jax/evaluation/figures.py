@@ -1,4 +1,4 @@
-"""The report's figures that do not depend on a kind of label, and what all its figures share."""
+"""The report's figures."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,7 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from mpvaa_jax.evaluation.floors import FLOORS
+from mpvaa_jax.evaluation.kinds.base import Kind
 from mpvaa_jax.evaluation.metrics import Interval
+from mpvaa_jax.evaluation.scoring import Score
 from mpvaa_jax.pages import shortened
 
 COLOURS = {
@@ -51,11 +53,11 @@ def intervals(metrics: Metrics, methods: Sequence[str], names: Sequence[str]) ->
     """Draws one panel for each metric, with each method's value and interval, and a line at the run's value."""
     figure, axes = panels(len(names), height=0.9 + 0.23 * len(methods), sharey=True)
     for axis, name in zip(axes, names, strict=True):
-        draw_intervals(axis, metrics, methods, name)
+        _draw_intervals(axis, metrics, methods, name)
     return figure
 
 
-def draw_intervals(axis: Axes, metrics: Metrics, methods: Sequence[str], name: str) -> None:
+def _draw_intervals(axis: Axes, metrics: Metrics, methods: Sequence[str], name: str) -> None:
     """Draws one panel of `intervals`."""
     axis.axvline(metrics["mpvaa"][name]["value"], color=COLOURS["mpvaa"], linewidth=0.6, linestyle=":")
     for place, method in enumerate(methods):
@@ -77,6 +79,56 @@ def draw_calibration(axis: Axes, curves: Mapping[str, Any]) -> None:
     axis.set(title="Calibration", xlabel="predicted", ylabel="observed")
     if len(curves) > 1:
         axis.legend(list(axis.lines[:-1]), map(shortened, curves), loc="center left", bbox_to_anchor=(1, 0.5))
+
+
+def _draw_few_shot(axis: Axes, metrics: Metrics) -> None:
+    """Draws AUROC against the number of labels, which ends with all of them."""
+    few_shot_names = [name for name in metrics["mpvaa"] if name.startswith("auroc@")]
+    names = [*few_shot_names, "auroc"]
+    places = range(len(names))
+    for method, colour in COLOURS.items():
+        intervals = [metrics[method][name] for name in names]
+        values = [interval["value"] for interval in intervals]
+        lows = [interval["low"] for interval in intervals]
+        highs = [interval["high"] for interval in intervals]
+        axis.plot(values, "o-", color=colour, markersize=3)
+        axis.fill_between(places, lows, highs, color=colour, alpha=0.12, linewidth=0)
+    axis.set(title="With few labels", xlabel="positives in training", ylabel="AUROC")
+    sizes = [name.removeprefix("auroc@") for name in few_shot_names]
+    axis.set_xticks(places, [*sizes, "all"])
+
+
+def _binary_task(metrics: Metrics, scores: dict[str, list[Score]]) -> Figure:
+    """Draws the ROC, precision-recall, calibration and few-shot curves of the run and the floors."""
+    figure, (roc, precision, calibration, few_shot) = panels(4, height=3.4)
+    for method, colour in COLOURS.items():
+        curves = scores[method][0]["curves"]
+        roc.plot(*curves["roc"], color=colour, label=method)
+        precision.plot(*curves["precision_recall"], color=colour)
+        if method not in ("frequency", "history"):
+            (curve,) = curves["calibration"].values()
+            calibration.plot(*curve, "o-", color=colour, markersize=3)
+    calibration.axline((0, 0), slope=1, color=PALE_GREY, linestyle=":")
+    roc.set(title="ROC", xlabel="false positive rate", ylabel="true positive rate")
+    figure.legend(loc="outside upper center", ncols=len(COLOURS))
+    precision.set(title="Precision and recall", xlabel="recall", ylabel="precision", ylim=(0, 1.02))
+    calibration.set(title="Calibration", xlabel="predicted", ylabel="observed")
+    _draw_few_shot(few_shot, metrics)
+    return figure
+
+
+def of_task(kind: Kind, metrics: Metrics, scores: dict[str, list[Score]]) -> Figure:
+    """Draws the run beside the floors on one task, with whatever curves its kind of label has."""
+    curves = scores["mpvaa"][0]["curves"]
+    if "roc" in curves:
+        return _binary_task(metrics, scores)
+    run_and_floors = [method for method in metrics if method in ("mpvaa", *FLOORS)]
+    if "calibration" not in curves:
+        return intervals(metrics, run_and_floors, kind.figure_metrics)
+    figure, (primary, calibration) = panels(2, width=4.5)
+    _draw_intervals(primary, metrics, run_and_floors, kind.primary_metric)
+    draw_calibration(calibration, curves["calibration"])
+    return figure
 
 
 def _draw_losses(axis: Axes, records: list[dict[str, Any]], title: str) -> None:

@@ -8,9 +8,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 from scipy import sparse
 from scipy.stats import rankdata
 
-CUTOFFS = (5, 15, 25)
-"""How many of the best-scored codes a ranking metric looks at."""
-Weights = Float[np.ndarray, "cases replicates"]
+Bootstrap = Float[np.ndarray, "cases replicates"]
 """How many times each case counts in each bootstrap replicate. Replicate 0 is the sample itself."""
 Replicates = Float[np.ndarray, " replicates"]
 """A metric's value in each bootstrap replicate. The first is its value on the sample itself."""
@@ -26,7 +24,7 @@ _TIED = 2
 _ROLES = 3
 
 
-def bootstrap_weights(patient: Int[np.ndarray, " cases"], replicates: int, seed: int) -> Weights:
+def bootstrap_weights(patient: Int[np.ndarray, " cases"], replicates: int, seed: int) -> Bootstrap:
     """Draws patients with replacement, each with all their cases.
 
     Returns how many times each case was drawn, [cases, 1 + replicates]. Column 0 is the sample itself, all ones.
@@ -43,7 +41,7 @@ def bootstrap_weights(patient: Int[np.ndarray, " cases"], replicates: int, seed:
 
 
 def _weights_by_level(
-    labels: Bool[np.ndarray, " cases"], scores: Float[np.ndarray, " cases"], weights: Weights
+    labels: Bool[np.ndarray, " cases"], scores: Float[np.ndarray, " cases"], weights: Bootstrap
 ) -> tuple[
     Float[np.ndarray, "levels replicates"],
     Float[np.ndarray, "levels replicates"],
@@ -69,7 +67,7 @@ def _weights_by_level(
 
 
 def ranking_quality(
-    labels: Bool[np.ndarray, " cases"], scores: Float[np.ndarray, " cases"], weights: Weights | None = None
+    labels: Bool[np.ndarray, " cases"], scores: Float[np.ndarray, " cases"], weights: Bootstrap | None = None
 ) -> tuple[Replicates, Replicates]:
     """Measures how well scores put the positive cases above the negative ones.
 
@@ -111,7 +109,7 @@ def auroc_by_column(
 def auroc_over_draws(
     labels: Bool[np.ndarray, " cases"],
     scores: Float[np.ndarray, "cases draws"],
-    weights: Weights,
+    weights: Bootstrap,
     draw_weights: Float[np.ndarray, "draws replicates"],
 ) -> Replicates:
     """Averages AUROC over few-shot draws, in replicates that resample both the cases and the draws.
@@ -138,37 +136,10 @@ def auroc_over_draws(
         return np.average(ordered_pairs, axis=0, weights=draw_weights) / pairs
 
 
-def mean(values: Shaped[np.ndarray, " cases"], weights: Weights) -> Replicates:
+def mean(values: Shaped[np.ndarray, " cases"], weights: Bootstrap) -> Replicates:
     """Averages a value of each case in every replicate."""
     totals = values.astype(np.float32) @ weights
     return totals.astype(float) / weights.sum(axis=0)
-
-
-def best_threshold(labels: Bool[np.ndarray, " cases"], scores: Float[np.ndarray, " cases"]) -> float:
-    """Finds the score above which calling a case positive is most often right."""
-    levels, level = np.unique(scores, return_inverse=True)
-    midpoints = (levels[:-1] + levels[1:]) / 2
-    thresholds = np.concatenate([[-np.inf], midpoints, [np.inf]])
-    # Raising the threshold past a level makes its negatives right and its positives wrong.
-    gain_at_level = np.bincount(level, np.where(labels, -1, 1))
-    gain = np.concatenate([[0], np.cumsum(gain_at_level)])
-    return float(thresholds[gain.argmax()])
-
-
-def top_hits(scores: Float[np.ndarray, "cases codes"], truth: sparse.csr_array) -> Bool[np.ndarray, "cases ranks"]:
-    """Says whether each of a case's best-scored codes is true.
-
-    Ties fall by the scores and the columns alone, and never by the truth.
-
-    Returns the hits, best-scored code first, [cases, ranks]. There are as many ranks as the largest of `CUTOFFS`, or as
-    there are codes if those are fewer.
-    """
-    ranks = min(max(CUTOFFS), scores.shape[1])
-    top_codes = np.sort(np.argpartition(-scores, ranks - 1, axis=1)[:, :ranks], axis=1)
-    top_scores = np.take_along_axis(scores, top_codes, axis=1)
-    best_first = np.argsort(-top_scores, axis=1, kind="stable")
-    ranked_codes = np.take_along_axis(top_codes, best_first, axis=1)
-    return np.take_along_axis(truth.astype(bool).toarray(), ranked_codes, axis=1)
 
 
 def ndcg(

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from mpvaa_jax.baselines import BASELINES
-from mpvaa_jax.evaluation.labels.ranking import NDCG_METRICS
+from mpvaa_jax.evaluation.kinds.ranking import NDCG_METRICS
 from mpvaa_jax.evaluation.methods import ABLATIONS
 from mpvaa_jax.evaluation.tasks import TASKS
 from mpvaa_jax.evaluation.tasks.stays import STAY_TASKS

@@ -36,12 +36,11 @@ def write_predictions(output: OutputFolder, cohort: Cohort, tasks: list[Task], s
     for task in tasks:
         if task.name in TASKS and task.name not in STAY_TASKS:
             continue
-        test = task.rows("test")
-        run_scores = scores[task.name]["mpvaa"]
-        columns = task.labels.prediction_columns(test, run_scores[0])
+        first_seed = scores[task.name]["mpvaa"][0]
+        columns = task.kind.prediction_table(task.truth_of("test"), np.array(first_seed["expected"]))
         if not columns:
             continue
-        cuts = task.cuts[test]
+        cuts = task.cuts[task.rows("test")]
         keys = {
             "subject_id": subject_ids(cohort.patient_ids.to_series().iloc[patients_of(cohort, cuts)]),
             "prediction_time": dates.timestamps(cuts.time),

@@ -9,6 +9,7 @@ from mpvaa_jax import pages
 from mpvaa_jax.embedding.tables import spreadsheet_csv
 from mpvaa_jax.evaluation import figures
 from mpvaa_jax.evaluation.outputs import FIGURE_FORMATS, PAPER_FIGURES, REPORT_FILE, PaperFigure
+from mpvaa_jax.evaluation.scoring import FEW_SHOT_NOTE
 from mpvaa_jax.evaluation.summary import Scores
 from mpvaa_jax.evaluation.tasks.task import Task
 from mpvaa_jax.files import OutputFolder
@@ -100,17 +101,14 @@ def write_report(
     log: list[dict[str, Any]],
     patient_map: pd.DataFrame,
 ) -> None:
-    """Writes the figures, the tables and the page.
-
-    `tasks` is the tasks that were scored. Their labels draw their figures.
-    """
+    """Writes the figures, the tables and the page."""
     metrics = results["tasks"]
     files = _FigureFiles(output)
     task_images = {}
     paper_images = []
     with pages.style():
         for task in tasks:
-            figure = task.labels.figure(metrics[task.name], scores[task.name])
+            figure = figures.of_task(task.kind, metrics[task.name], scores[task.name])
             task_images[task.name] = files.save(f"task_{task.name}", figure)
         for paper_figure in PAPER_FIGURES:
             if paper_figure.can_be_drawn(metrics):
@@ -122,7 +120,8 @@ def write_report(
     page = pages.render(
         "report.html",
         results=results,
-        labels_by_task={task.name: task.labels for task in tasks},
+        kinds={task.name: task.kind for task in tasks},
+        few_shot_note=FEW_SHOT_NOTE,
         task_images=task_images,
         paper_images=paper_images,
         training_image=training_image,

@@ -11,12 +11,11 @@ from mpvaa_jax.baselines import BASELINES
 from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.errors import InputError, unknown
 from mpvaa_jax.evaluation.floors import FLOORS
-from mpvaa_jax.evaluation.labels.base import Unsupported
 from mpvaa_jax.evaluation.methods import ABLATIONS, PAPER_ABLATIONS
 from mpvaa_jax.evaluation.tasks import TASKS
 from mpvaa_jax.evaluation.tasks.label_file import label_task
 from mpvaa_jax.evaluation.tasks.stays import STAY_TASKS
-from mpvaa_jax.evaluation.tasks.task import Task
+from mpvaa_jax.evaluation.tasks.task import Task, Unsupported
 from mpvaa_jax.records.tables.table import TableLike
 
 
@@ -91,7 +90,9 @@ def select_tasks(study: Study, names: Sequence[str] | str | None, labels: Any) -
         if name not in makers:
             raise unknown("task", name, makers)
         try:
-            tasks.append(makers[name](study))
+            task = makers[name](study)
+            task.check_enough()
+            tasks.append(task)
         except Unsupported as reason:
             skipped[name] = str(reason)
     return tasks, skipped

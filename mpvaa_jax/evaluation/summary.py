@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 from mpvaa_jax.evaluation.floors import FLOORS
-from mpvaa_jax.evaluation.labels.base import Labels, Score
 from mpvaa_jax.evaluation.metrics import DECIMALS, Interval, interval
-from mpvaa_jax.evaluation.scoring import Scorer
+from mpvaa_jax.evaluation.scoring import Score, Scorer
 from mpvaa_jax.evaluation.tasks.task import Task
 from mpvaa_jax.splits import PARTS
 
@@ -16,6 +15,8 @@ Scores = dict[str, dict[str, list[Score]]]
 _NamedReplicates = dict[str, np.ndarray]
 """One method's bootstrap replicates, by metric or by group. The first replicate is the sample itself."""
 _SECTIONS = ("tasks", "differences", "against_mpvaa", "verdicts", "groups", "seeds", "probes", "cases")
+_ERRORS = ("brier", "log_loss", "mae", "rmse")
+_BEST_AT_ONE = ("calibration_slope", "observed_to_expected")
 
 
 def verdict(difference: dict[str, Any]) -> str:
@@ -44,17 +45,24 @@ def _intervals(replicates: _NamedReplicates) -> dict[str, Interval]:
     return {metric: interval(values) for metric, values in replicates.items()}
 
 
-def _best_floor(replicates: dict[str, _NamedReplicates], metric: str, labels: Labels) -> str:
+def _merit(metric: str, value: float) -> float:
+    """Turns a metric's value into a number that is higher for a better one."""
+    if metric.startswith(_BEST_AT_ONE):
+        return -abs(value - 1)
+    return -value if metric.startswith(_ERRORS) else value
+
+
+def _best_floor(replicates: dict[str, _NamedReplicates], metric: str) -> str:
     """Picks the best floor on the test cases themselves, which can only count against a method."""
     values = {method: replicates[method][metric][0] for method in replicates if method in FLOORS}
-    return max(values, key=lambda floor: labels.merit(metric, values[floor]))
+    return max(values, key=lambda floor: _merit(metric, values[floor]))
 
 
-def _against_best_floor(replicates: dict[str, _NamedReplicates], labels: Labels) -> dict[str, dict[str, Any]]:
+def _against_best_floor(replicates: dict[str, _NamedReplicates]) -> dict[str, dict[str, Any]]:
     """Subtracts the best floor in each metric from every method that is not a floor."""
     differences: dict[str, dict[str, Any]] = {method: {} for method in replicates if method not in FLOORS}
     for metric in replicates["mpvaa"]:
-        floor = _best_floor(replicates, metric, labels)
+        floor = _best_floor(replicates, metric)
         for method in differences:
             difference = replicates[method][metric] - replicates[floor][metric]
             differences[method][metric] = {**interval(difference), "floor": floor}
@@ -91,14 +99,14 @@ def _describe_cases(task: Task) -> dict[str, Any]:
     cases: dict[str, Any] = {"question": task.question, "flow": task.flow}
     for part in PARTS:
         cases[part] = len(task.rows(part))
-    return cases | task.labels.case_counts(task.rows("test"))
+    return cases | task.kind.case_counts(task.truth_of("test"))
 
 
 def _summarise_task(scorer: Scorer, scores: dict[str, list[Score]]) -> dict[str, Any]:
     """Gives one task's entry in each of the sections."""
-    primary = scorer.task.labels.primary_metric
+    primary = scorer.task.kind.primary_metric
     replicates = {method: _mean_over_seeds(seeds, "metrics") for method, seeds in scores.items()}
-    differences = _against_best_floor(replicates, scorer.task.labels)
+    differences = _against_best_floor(replicates)
     run_difference = differences["mpvaa"][primary]
     return {
         "tasks": {method: _intervals(by_metric) for method, by_metric in replicates.items()},

@@ -13,10 +13,10 @@ from mpvaa_jax.config import Config, EvalConfig
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.evaluation.kinds import kind_of
-from mpvaa_jax.evaluation.kinds.base import Examples, Kind
-from mpvaa_jax.evaluation.labels.base import Unsupported
+from mpvaa_jax.evaluation.kinds.base import Examples, FileKind
 from mpvaa_jax.evaluation.run import split_as_trained
 from mpvaa_jax.evaluation.tasks.stays import STAY_TASKS, stay_labels
+from mpvaa_jax.evaluation.tasks.task import Unsupported
 from mpvaa_jax.prediction.asking import requests
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.labels.table import LabelTable, read_labels
@@ -58,7 +58,7 @@ class Cases:
         flow: How many rows were left after each rule.
     """
 
-    kind: Kind
+    kind: FileKind
     timeline: Timeline
     cuts: Cuts
     vectors: Float[np.ndarray, "cases width"]
@@ -81,7 +81,7 @@ class Cases:
         return Examples(self.vectors[self.rows(part)], self.truth[self.rows(part)])
 
 
-def _with_more_validation(kind: Kind, truth: np.ndarray, part: np.ndarray, patient_ids: pd.Index) -> np.ndarray:
+def _with_more_validation(kind: FileKind, truth: np.ndarray, part: np.ndarray, patient_ids: pd.Index) -> np.ndarray:
     """Splits the patients who are not for testing anew, with each stratum shared out evenly."""
     cases = pd.DataFrame({"patient": patient_ids, "stratum": kind.strata(truth)})[part != "test"]
     patients = cases.groupby("patient").stratum.max().to_frame()
@@ -91,13 +91,13 @@ def _with_more_validation(kind: Kind, truth: np.ndarray, part: np.ndarray, patie
     return np.where(part == "test", part, np.where(patient_ids.isin(validating), "validation", "train"))
 
 
-def _checked_split(kind: Kind, truth: np.ndarray, part: np.ndarray, patient_ids: pd.Index) -> np.ndarray:
+def _checked_split(kind: FileKind, truth: np.ndarray, part: np.ndarray, patient_ids: pd.Index) -> np.ndarray:
     """Sees to it that there are cases to fit on and cases to calibrate on. Test patients stay as they are."""
-    shortage = kind.shortage(truth[part == "validation"], _FEWEST_TO_CALIBRATE).format(part="validation")
+    shortage = kind.shortage(truth[part == "validation"], _FEWEST_TO_CALIBRATE, "validation")
     if shortage:
         part = _with_more_validation(kind, truth, part, patient_ids)
     for name in ("train", "validation"):
-        problem = kind.shortage(truth[part == name], 1).format(part=name)
+        problem = kind.shortage(truth[part == name], 1, name)
         if problem:
             raise InputError(f"The labels are too few to fit a predictor: there are {problem}.")
     if shortage:

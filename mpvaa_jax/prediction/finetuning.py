@@ -18,7 +18,7 @@ import optax
 from mpvaa_jax.config import Config
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import Interrupted, TrainingError, warn
-from mpvaa_jax.evaluation.kinds.base import Examples, Kind
+from mpvaa_jax.evaluation.kinds.base import Examples, FileKind
 from mpvaa_jax.model.pooling import EVEN_MIX, draw_mix
 from mpvaa_jax.prediction.cases import Cases
 from mpvaa_jax.prediction.head import Head
@@ -54,7 +54,9 @@ class Tuned(NamedTuple):
     checks: list[dict[str, float]]
 
 
-def _row_losses(model: Model, kind: Kind, unit: float, params: Params, row: LabelledRow, keys: Keys | None) -> Losses:
+def _row_losses(
+    model: Model, kind: FileKind, unit: float, params: Params, row: LabelledRow, keys: Keys | None
+) -> Losses:
     network = {name: weights for name, weights in params.items() if name != _HEAD}
     mix = jnp.full(row.counts.shape, EVEN_MIX) if keys is None else draw_mix(keys.mix, row.batch.patient)
     vectors = model.recipe.encode(network, row.batch, mix).vector

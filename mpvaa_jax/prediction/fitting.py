@@ -11,7 +11,7 @@ from mpvaa_jax.config import Config
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.evaluation.digests import digest, weights_digest
-from mpvaa_jax.evaluation.kinds.base import Kind
+from mpvaa_jax.evaluation.kinds.base import FileKind
 from mpvaa_jax.evaluation.metrics import Interval, bootstrap_weights, interval
 from mpvaa_jax.evaluation.selection import default_name
 from mpvaa_jax.evaluation.tasks.task import FEWEST_TEST_CASES
@@ -31,7 +31,7 @@ from mpvaa_jax.splits import PARTS
 
 
 def measure(
-    kind: Kind,
+    kind: FileKind,
     truth: Float[np.ndarray, "cases columns"],
     expected: Float[np.ndarray, "cases predictions"],
     patient_ids: pd.Index,
@@ -66,7 +66,7 @@ def _fitted_ids(model: Model, cases: Cases) -> list[str]:
 def _test_metrics(tuned: Tuned, cases: Cases, config: Config) -> dict[str, Interval]:
     rows = cases.rows("test")
     kind = tuned.head.kind
-    if kind.shortage(cases.truth[rows], FEWEST_TEST_CASES):
+    if kind.shortage(cases.truth[rows], FEWEST_TEST_CASES, "test"):
         return {}
     vectors = cases.vectors[rows]
     if tuned.step:

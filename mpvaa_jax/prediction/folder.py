@@ -11,7 +11,7 @@ from jaxtyping import UInt64
 
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import InputError, unknown
-from mpvaa_jax.evaluation.kinds import KINDS
+from mpvaa_jax.evaluation.kinds import FILE_KINDS
 from mpvaa_jax.files import PathLike, check_writable, write_atomically
 from mpvaa_jax.prediction.head import Head
 from mpvaa_jax.runs import contents
@@ -30,7 +30,7 @@ class Description:
 
     Attributes:
         label: The name of the label, which is that of its file.
-        base_rate: The prediction for a case with no history, in the order of `Kind.prediction_names`.
+        base_rate: The prediction for a case with no history, in the order of `FileKind.prediction_names`.
         probe: The penalty and the scaling that validation chose, in words.
         flow: How many labelled rows were left after each rule.
         cases: How many cases each part of the split had.
@@ -153,9 +153,9 @@ class PredictorFolder:
         Returns what `write` was given.
         """
         stored = self._read_description()
-        if stored.kind not in KINDS:
-            raise unknown(f"kind of label in {self.path / PREDICTOR_FILE}:", stored.kind, KINDS)
-        kind = contents.validate(self.path / PREDICTOR_FILE, stored.label_settings, KINDS[stored.kind])
+        if stored.kind not in FILE_KINDS:
+            raise unknown(f"kind of label in {self.path / PREDICTOR_FILE}:", stored.kind, FILE_KINDS)
+        kind = contents.validate(self.path / PREDICTOR_FILE, stored.label_settings, FILE_KINDS[stored.kind])
         model = Model.restore(self.model_path)
         latest = self._head.latest()
         if latest is None:

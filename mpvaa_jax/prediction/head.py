@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from mpvaa_jax.evaluation.kinds.base import Examples, Kind
+from mpvaa_jax.evaluation.kinds.base import Examples, FileKind
 from mpvaa_jax.evaluation.probes.search import Probe
 
 
@@ -18,12 +18,12 @@ class Head(NamedTuple):
         bias: The scores of the vector zero, [outputs].
     """
 
-    kind: Kind
+    kind: FileKind
     weights: Float[np.ndarray, "width outputs"]
     bias: Float[np.ndarray, " outputs"]
 
     @classmethod
-    def of_probe(cls, kind: Kind, probe: Probe, width: int) -> "Head":
+    def of_probe(cls, kind: FileKind, probe: Probe, width: int) -> "Head":
         """Reads the weights off a linear probe."""
         (bias,) = probe.predict(np.zeros((1, width)))
         return cls(kind, probe.predict(np.eye(width)) - bias, bias)

@@ -85,7 +85,7 @@ def _score_labels(predictor: Predictor, cohort: Cohort, source: Any, config: Con
         warn(f"{(~is_living).sum():,} labels come after their patient's death, and are not scored.")
     truth = table.truth[is_kept][is_living]
     expected = expected[is_living]
-    shortage = kind.shortage(truth, 1).format(part="usable")
+    shortage = kind.shortage(truth, 1, "usable")
     if shortage:
         raise InputError(f"The labels are too few to score the predictor: there are {shortage}.")
     patient_ids = cohort.patient_ids[patients_of_moments(moments, cohort)][is_living]

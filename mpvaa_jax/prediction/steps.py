@@ -24,7 +24,7 @@ class LabelledRow(NamedTuple):
 
     Attributes:
         batch: The batch.
-        targets: What `Kind.loss_targets` gave for each slot's case, [slots, targets].
+        targets: What `FileKind.loss_targets` gave for each slot's case, [slots, targets].
         counts: Which slots count, [slots].
     """
 

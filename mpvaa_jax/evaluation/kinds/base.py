@@ -1,25 +1,27 @@
-"""What a kind of label must provide: its probe, its calibration, its loss and its metrics."""
+"""What a kind of label must provide.
+
+A `Kind` is all that evaluation needs. A `FileKind` is one that a label file may hold, and a predictor may predict.
+"""
 
 import abc
-import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Array, Float, Int
+from typing_extensions import override
 
 from mpvaa_jax.baselines.study import Vectors
 from mpvaa_jax.config import EvalConfig
-from mpvaa_jax.evaluation.metrics import Replicates, Weights
-from mpvaa_jax.evaluation.probes.search import Judge, Probe
+from mpvaa_jax.evaluation.metrics import Bootstrap, Replicates
+from mpvaa_jax.evaluation.probes.search import Probe
 
 Truth = Float[np.ndarray, "cases columns"]
 """The cases' labels, as `LabelTable.truth` lays them out."""
 Scores = Float[np.ndarray, "cases outputs"]
 """What a probe gives: log odds, logits, an amount or a log hazard ratio."""
 Expected = Float[np.ndarray, "cases predictions"]
-"""What users get: probabilities or amounts, in the order of `Kind.prediction_names`."""
+"""What users get: probabilities or amounts, in the order of `FileKind.prediction_names`."""
 
 _CURVE_POINTS = 10
 _FEWEST_FOR_A_POINT = 10
@@ -27,15 +29,169 @@ _MOST_CURVES = 8
 
 
 class Examples(NamedTuple):
-    """Some cases to fit on or to judge by.
+    """Some cases to fit on, to judge by or to predict.
 
     Attributes:
         vectors: Their vectors, dense or sparse, [cases, width].
-        truth: Their labels, [cases, columns].
+        truth: Their labels, as the kind lays them out.
     """
 
     vectors: Vectors
-    truth: Float[np.ndarray, "cases columns"]
+    truth: Any
+
+
+class Split(NamedTuple):
+    """A task's cases, by their part of the split.
+
+    Attributes:
+        train: The cases that a probe is fitted on.
+        validation: The cases that choose among probes, and calibrate the chosen one.
+        test: The cases that are predicted.
+    """
+
+    train: Examples
+    validation: Examples
+    test: Examples
+
+
+class Predicted(NamedTuple):
+    """What one method says of the test cases.
+
+    Attributes:
+        expected: The predictions, with a row for each case.
+        probe: What validation chose, in words.
+    """
+
+    expected: np.ndarray
+    probe: str = "none"
+
+
+@dataclass(frozen=True)
+class Kind(abc.ABC):
+    """A kind of label: how it is predicted, and how predictions are measured. It holds no cases.
+
+    Its methods take the cases' labels as `truth`, which is anything that a mask or an array of rows selects from.
+    """
+
+    primary_metric: ClassVar[str]
+    """The metric that probes are chosen by, and verdicts are about. Higher is better in it."""
+    metrics_note: ClassVar[str] = ""
+    """What the metrics are, in sentences for a report."""
+    supports_boosting: ClassVar[bool] = False
+    """Whether the floors `counts-gbm` and `summaries-gbm` apply."""
+
+    @abc.abstractmethod
+    def shortage(self, truth: Any, fewest: int, part: str) -> str:
+        """Says whether some cases are too few to fit or to measure anything.
+
+        Args:
+            truth: Their labels.
+            fewest: How many are needed of whatever is scarcest.
+            part: What to call the cases, such as "test".
+
+        Returns:
+            What there is and what is needed, or "" if there are enough.
+        """
+
+    @abc.abstractmethod
+    def predict(self, split: Split, *, boosted: bool) -> Predicted:
+        """Fits a probe on a method's vectors, and predicts the test cases.
+
+        Args:
+            split: The cases.
+            boosted: Whether the probe is gradient boosting. It is never set without `supports_boosting`.
+
+        Returns:
+            The predictions.
+        """
+
+    @abc.abstractmethod
+    def frequency_floor(self, split: Split) -> Predicted:
+        """Predicts the test cases from the training cases' labels alone.
+
+        Args:
+            split: The cases. Their vectors are not to be used.
+
+        Returns:
+            The predictions.
+        """
+
+    @abc.abstractmethod
+    def history_floor(self, split: Split) -> Predicted:
+        """Predicts the test cases from what each patient's own past says.
+
+        Args:
+            split: The cases, with `Task.history` as their vectors.
+
+        Returns:
+            The predictions.
+        """
+
+    @abc.abstractmethod
+    def primary(self, truth: Any, expected: np.ndarray, weights: Bootstrap) -> Replicates:
+        """Computes `primary_metric`.
+
+        Args:
+            truth: The cases' labels.
+            expected: Their predictions.
+            weights: The bootstrap, [cases, replicates].
+
+        Returns:
+            Its replicates.
+        """
+
+    def metrics(self, truth: Any, expected: np.ndarray, weights: Bootstrap) -> dict[str, np.ndarray]:
+        """Computes every metric.
+
+        Args:
+            truth: The cases' labels.
+            expected: Their predictions.
+            weights: The bootstrap, [cases, replicates].
+
+        Returns:
+            Each one's replicates. Which there are depends on `truth` alone. By default there is only the primary one.
+        """
+        return {self.primary_metric: self.primary(truth, expected, weights)}
+
+    @property
+    def figure_metrics(self) -> tuple[str, ...]:
+        """The metrics that the report draws. By default that is the primary one."""
+        return (self.primary_metric,)
+
+    def curves(self, truth: Any, expected: np.ndarray) -> dict[str, Any]:
+        """Computes the curves that the report draws.
+
+        Args:
+            truth: The cases' labels.
+            expected: Their predictions.
+
+        Returns:
+            Any of `calibration`, `roc` and `precision_recall`. By default there are none.
+        """
+        return {}
+
+    def case_counts(self, truth: Any) -> dict[str, int]:
+        """Counts what metrics.json should say about the test cases, besides how many there are.
+
+        Args:
+            truth: Their labels.
+
+        Returns:
+            The counts by name. By default there are none.
+        """
+        return {}
+
+    def prediction_table(self, truth: Any, expected: np.ndarray) -> dict[str, np.ndarray]:
+        """Lists labels beside their predictions, for `predictions/<task>.parquet`.
+
+        Args:
+            truth: The cases' labels.
+            expected: Their predictions.
+
+        Returns:
+            The columns by name, each [cases]. By default there are none, and no file is written.
+        """
+        return {}
 
 
 class Calibration(NamedTuple):
@@ -47,7 +203,7 @@ class Calibration(NamedTuple):
         offset: What is then added, [outputs].
     """
 
-    kind: "Kind"
+    kind: "FileKind"
     slope: Float[np.ndarray, " outputs"]
     offset: Float[np.ndarray, " outputs"]
 
@@ -64,14 +220,12 @@ class Calibration(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Kind(abc.ABC):
-    """A kind of label. It holds no cases, and a predictor stores its fields as JSON."""
+class FileKind(Kind):
+    """A kind of label that a file may hold, whose probe is calibrated. A predictor stores its fields as JSON."""
 
+    supports_boosting = True
     name: ClassVar[str]
-    primary_metric: ClassVar[str]
-    """The metric that probes are chosen by, and verdicts are about. Higher is better in it."""
-    metrics_note: ClassVar[str]
-    """What the metrics are, in sentences for a report."""
+    """What `eval.label_kind` calls it."""
     score_name: ClassVar[str]
     """What a calibrated score is, in words."""
 
@@ -98,18 +252,6 @@ class Kind(abc.ABC):
     @abc.abstractmethod
     def prediction_names(self) -> list[str]:
         """A name for each column of `expected`. With `predicted_` before it, it names a column of predictions."""
-
-    @abc.abstractmethod
-    def shortage(self, truth: Truth, fewest: int) -> str:
-        """Says whether some cases are too few to fit or to measure anything.
-
-        Args:
-            truth: Their labels, [cases, columns].
-            fewest: How many are needed of whatever is scarcest.
-
-        Returns:
-            What there is and what is needed, with {part} in place of the cases' part of the split, or "".
-        """
 
     def strata(self, truth: Truth) -> Int[np.ndarray, " cases"]:
         """Groups the cases that a split should share out evenly.
@@ -195,45 +337,32 @@ class Kind(abc.ABC):
             The losses, [cases].
         """
 
-    @abc.abstractmethod
-    def primary(self, truth: Truth, expected: Expected, weights: Weights) -> Replicates:
-        """Computes `primary_metric`.
+    @override
+    def predict(self, split: Split, *, boosted: bool) -> Predicted:
+        return self._calibrated(self.fit(split.train, split.validation, boosted=boosted), split)
 
-        Args:
-            truth: The cases' labels, [cases, columns].
-            expected: Their predictions, [cases, predictions].
-            weights: The bootstrap, [cases, replicates].
+    def _calibrated(self, probe: Probe, split: Split) -> Predicted:
+        calibration = self.calibrate(probe.predict(split.validation.vectors), split.validation.truth)
+        return Predicted(calibration.expected(probe.predict(split.test.vectors)), probe.choice)
 
-        Returns:
-            Its replicates.
-        """
+    @override
+    def frequency_floor(self, split: Split) -> Predicted:
+        """Every case gets the base rate of the training cases."""
+        return Predicted(np.tile(self.average(split.train.truth), (len(split.test.truth), 1)))
 
-    @abc.abstractmethod
-    def other_metrics(self, truth: Truth, expected: Expected, weights: Weights) -> dict[str, np.ndarray]:
-        """Computes the other metrics.
+    @override
+    def history_floor(self, split: Split) -> Predicted:
+        """The usual probe is fitted on log(1 + x) of the history."""
+        logged = [Examples(np.log1p(history)[:, None].astype(np.float32), truth) for history, truth in split]
+        return self.predict(Split(*logged), boosted=False)
 
-        Args:
-            truth: The cases' labels, [cases, columns].
-            expected: Their predictions, [cases, predictions].
-            weights: The bootstrap, [cases, replicates].
+    @override
+    def curves(self, truth: Truth, expected: Expected) -> dict[str, Any]:
+        return {"calibration": self.calibration_curves(truth, expected)}
 
-        Returns:
-            Each one's replicates. Which there are depends on `truth` alone.
-        """
-
-    def metrics(self, truth: Truth, expected: Expected, weights: Weights) -> dict[str, np.ndarray]:
-        """Computes every metric.
-
-        Args:
-            truth: The cases' labels, [cases, columns].
-            expected: Their predictions, [cases, predictions].
-            weights: The bootstrap, [cases, replicates].
-
-        Returns:
-            Each one's replicates, the primary one first.
-        """
-        primary = {self.primary_metric: self.primary(truth, expected, weights)}
-        return primary | self.other_metrics(truth, expected, weights)
+    @override
+    def prediction_table(self, truth: Truth, expected: Expected) -> dict[str, np.ndarray]:
+        return self.truth_columns(truth) | self.columns(expected)
 
     @abc.abstractmethod
     def truth_columns(self, truth: Truth) -> dict[str, np.ndarray]:
@@ -304,29 +433,3 @@ class Kind(abc.ABC):
             observed = [float(self.average(truth[group])[column]) for group in groups]
             curves[self.prediction_names[column].removeprefix("probability_")] = [predicted, observed]
         return curves
-
-
-def judge_by(quality: Callable[[Any, Weights], Replicates], validation: Examples) -> Judge:
-    """Makes the judge of a search among probes.
-
-    Args:
-        quality: Measures a probe's scores of the validation cases under some weights.
-        validation: Those cases.
-
-    Returns:
-        The judge. Where the cases cannot tell, every probe is as good as any other.
-    """
-    once_each = np.ones((len(validation.truth), 1), np.float32)
-    return lambda probe: float(np.nan_to_num(quality(probe.predict(validation.vectors), once_each)[0]))
-
-
-def as_column(probe: Probe) -> Probe:
-    """Makes a probe that gives one number a case give `Scores`.
-
-    Args:
-        probe: The probe.
-
-    Returns:
-        The same probe, with one output.
-    """
-    return dataclasses.replace(probe, predict=lambda vectors: probe.predict(vectors).astype(float)[:, None])

@@ -1,23 +1,30 @@
-"""Labels that are true or false. `Kind` documents each method."""
+"""Labels that are true or false."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
 from scipy.special import expit
+from sklearn.metrics import precision_recall_curve, roc_curve
 from typing_extensions import override
 
-from mpvaa_jax.evaluation.calibration import platt_line, probability_metrics
-from mpvaa_jax.evaluation.kinds.base import Calibration, Examples, Expected, Kind, Scores, Truth, as_column, judge_by
-from mpvaa_jax.evaluation.metrics import Replicates, Weights, mean, ranking_quality
+from mpvaa_jax.evaluation.calibration import calibration_slope, platt_line
+from mpvaa_jax.evaluation.kinds.base import Calibration, Examples, Expected, FileKind, Predicted, Scores, Split, Truth
+from mpvaa_jax.evaluation.metrics import Bootstrap, Replicates, mean, ranking_quality
 from mpvaa_jax.evaluation.probes.boosting import boosted_probe
 from mpvaa_jax.evaluation.probes.logistic import logistic_probe
-from mpvaa_jax.evaluation.probes.search import Probe
+from mpvaa_jax.evaluation.probes.search import Probe, as_column, judge_by, threads_for
+
+_THRESHOLD = 0.5
+"""A case is called positive above this probability, which is most often right once it is calibrated."""
+_CURVE_GRID = np.linspace(0, 1, 101)
+"""The false positive rates and the recalls at which curves are kept."""
 
 
 @dataclass(frozen=True)
-class Binary(Kind):
+class Binary(FileKind):
     """One yes or no for each case. The probe is logistic regression, with Platt's calibration."""
 
     name = "binary"
@@ -34,12 +41,12 @@ class Binary(Kind):
         return ["boolean_probability"]
 
     @override
-    def shortage(self, truth: Truth, fewest: int) -> str:
+    def shortage(self, truth: Truth, fewest: int, part: str) -> str:
         positives = int(truth.sum())
         negatives = len(truth) - positives
         if min(positives, negatives) >= fewest:
             return ""
-        return f"{positives} positive and {negatives} negative {{part}} cases; it needs {fewest} of each"
+        return f"{positives} positive and {negatives} negative {part} cases; it needs {fewest} of each"
 
     @override
     def strata(self, truth: Truth) -> Int[np.ndarray, " cases"]:
@@ -48,9 +55,15 @@ class Binary(Kind):
     @override
     def fit(self, train: Examples, validation: Examples, *, boosted: bool) -> Probe:
         is_positive = validation.truth[:, 0] == 1
-        judge = judge_by(lambda scores, weights: ranking_quality(is_positive, scores, weights)[0], validation)
+        judge = judge_by(lambda scores, weights: ranking_quality(is_positive, scores, weights)[0], validation.vectors)
         fit_probe = boosted_probe if boosted else logistic_probe
-        return as_column(fit_probe(train.vectors, train.truth[:, 0] == 1, judge))
+        with threads_for(len(train.truth)):
+            return as_column(fit_probe(train.vectors, train.truth[:, 0] == 1, judge))
+
+    @override
+    def history_floor(self, split: Split) -> Predicted:
+        """The history is the score itself, and is only calibrated."""
+        return self._calibrated(Probe(lambda history: history[:, None], "none"), split)
 
     @override
     def calibrate(self, scores: Scores, truth: Truth) -> Calibration:
@@ -68,16 +81,39 @@ class Binary(Kind):
         return optax.sigmoid_binary_cross_entropy(scores, targets)[:, 0]
 
     @override
-    def primary(self, truth: Truth, expected: Expected, weights: Weights) -> Replicates:
+    def primary(self, truth: Truth, expected: Expected, weights: Bootstrap) -> Replicates:
         auroc, _ = ranking_quality(truth[:, 0] == 1, expected[:, 0], weights)
         return auroc
 
     @override
-    def other_metrics(self, truth: Truth, expected: Expected, weights: Weights) -> dict[str, np.ndarray]:
+    def metrics(self, truth: Truth, expected: Expected, weights: Bootstrap) -> dict[str, np.ndarray]:
         is_positive = truth[:, 0] == 1
-        _, auprc = ranking_quality(is_positive, expected[:, 0], weights)
-        accuracy = mean((expected[:, 0] > 0.5) == is_positive, weights)
-        return {"auprc": auprc, "accuracy": accuracy} | probability_metrics(is_positive, expected[:, 0], weights)
+        probability = expected[:, 0]
+        auroc, auprc = ranking_quality(is_positive, probability, weights)
+        return {
+            "auroc": auroc,
+            "auprc": auprc,
+            "accuracy": mean((probability > _THRESHOLD) == is_positive, weights),
+            "brier": mean((probability - is_positive) ** 2, weights),
+            "calibration_slope": calibration_slope(is_positive, probability, weights),
+            "observed_to_expected": mean(is_positive, weights) / mean(probability, weights).clip(1e-12),
+        }
+
+    @override
+    def curves(self, truth: Truth, expected: Expected) -> dict[str, Any]:
+        """The precision at a recall is the one where that recall is first reached."""
+        false_rate, true_rate, _ = roc_curve(truth[:, 0], expected[:, 0])
+        precision, falling_recall, _ = precision_recall_curve(truth[:, 0], expected[:, 0])
+        recalls = _CURVE_GRID[1:]
+        first_reached = np.searchsorted(falling_recall[::-1], recalls - 1e-12)
+        return super().curves(truth, expected) | {
+            "roc": [_CURVE_GRID, np.interp(_CURVE_GRID, false_rate, true_rate)],
+            "precision_recall": [recalls, precision[::-1][first_reached]],
+        }
+
+    @override
+    def case_counts(self, truth: Truth) -> dict[str, int]:
+        return {"test_positives": int(truth.sum())}
 
     @override
     def truth_columns(self, truth: Truth) -> dict[str, np.ndarray]:
@@ -85,7 +121,7 @@ class Binary(Kind):
 
     @override
     def columns(self, expected: Expected) -> dict[str, np.ndarray]:
-        return {"predicted_boolean_value": expected[:, 0] > 0.5} | super().columns(expected)
+        return {"predicted_boolean_value": expected[:, 0] > _THRESHOLD} | super().columns(expected)
 
     @override
     def in_words(self, expected: Float[np.ndarray, " predictions"], output: int) -> str:

@@ -1,4 +1,4 @@
-"""What multiclass and multilabel labels share: a probability for each class. `Kind` documents each method."""
+"""What multiclass and multilabel labels share: a probability for each class."""
 
 import warnings
 from collections.abc import Callable
@@ -11,8 +11,8 @@ from typing_extensions import override
 
 from mpvaa_jax.config import EvalConfig
 from mpvaa_jax.evaluation.calibration import calibration_slope
-from mpvaa_jax.evaluation.kinds.base import Expected, Kind, Truth
-from mpvaa_jax.evaluation.metrics import Replicates, Weights, ranking_quality
+from mpvaa_jax.evaluation.kinds.base import Expected, FileKind, Truth
+from mpvaa_jax.evaluation.metrics import Bootstrap, Replicates, ranking_quality
 
 
 def rarer_counts(truth: Truth) -> Float[np.ndarray, " columns"]:
@@ -37,7 +37,7 @@ def macro(replicates: Float[np.ndarray, "classes replicates"]) -> Replicates:
 
 
 @dataclass(frozen=True)
-class WithClasses(Kind):
+class WithClasses(FileKind):
     """A kind whose probe has an output for each class.
 
     Attributes:
@@ -59,23 +59,26 @@ class WithClasses(Kind):
         return [f"probability_{name}" for name in self.classes]
 
     @override
-    def shortage(self, truth: Truth, fewest: int) -> str:
+    def shortage(self, truth: Truth, fewest: int, part: str) -> str:
         if rarer_counts(truth).max() >= fewest:
             return ""
-        return f"{len(truth)} {{part}} cases; it needs {fewest} that have some class and {fewest} that do not"
+        return f"{len(truth)} {part} cases; it needs {fewest} that have some class and {fewest} that do not"
 
     @override
-    def primary(self, truth: Truth, expected: Expected, weights: Weights) -> Replicates:
+    def primary(self, truth: Truth, expected: Expected, weights: Bootstrap) -> Replicates:
         if not rarer_counts(truth).any():
             return np.full(weights.shape[1], np.nan)
         return macro(by_class(lambda has, chance: ranking_quality(has, chance, weights)[0], truth, expected))
 
     @override
-    def other_metrics(self, truth: Truth, expected: Expected, weights: Weights) -> dict[str, np.ndarray]:
+    def metrics(self, truth: Truth, expected: Expected, weights: Bootstrap) -> dict[str, np.ndarray]:
         precisions = by_class(lambda has, chance: ranking_quality(has, chance, weights)[1], truth, expected)
         slopes = by_class(lambda has, chance: calibration_slope(has, chance, weights), truth, expected)
         counts = rarer_counts(truth)
-        return {"auprc": macro(precisions), "calibration_slope": np.average(slopes, 0, counts[counts > 0])}
+        return super().metrics(truth, expected, weights) | {
+            "auprc": macro(precisions),
+            "calibration_slope": np.average(slopes, 0, counts[counts > 0]),
+        }
 
     @override
     def in_words(self, expected: Float[np.ndarray, " predictions"], output: int) -> str:

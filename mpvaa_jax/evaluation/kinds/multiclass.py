@@ -1,4 +1,4 @@
-"""Labels that are one of several classes. `Kind` documents each method."""
+"""Labels that are one of several classes."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ from scipy.special import log_softmax, softmax
 from typing_extensions import override
 
 from mpvaa_jax.evaluation.calibration import LEAST_SLOPE, spread
-from mpvaa_jax.evaluation.kinds.base import Calibration, Examples, Expected, Scores, Truth, judge_by
+from mpvaa_jax.evaluation.kinds.base import Calibration, Examples, Expected, Scores, Truth
 from mpvaa_jax.evaluation.kinds.classes import WithClasses, macro
-from mpvaa_jax.evaluation.metrics import Weights, mean
+from mpvaa_jax.evaluation.metrics import Bootstrap, mean
 from mpvaa_jax.evaluation.probes.boosting import boosted_probe
 from mpvaa_jax.evaluation.probes.logistic import logistic_probe
-from mpvaa_jax.evaluation.probes.search import Probe
+from mpvaa_jax.evaluation.probes.search import Probe, judge_by
 
 _LEAST_PROBABILITY = 1e-15
 
@@ -50,7 +50,7 @@ class Multiclass(WithClasses):
             return self.primary(validation.truth, self.expected(of_every_class(logits)), weights)
 
         fit_probe = boosted_probe if boosted else logistic_probe
-        probe = fit_probe(train.vectors, train.truth.argmax(axis=1), judge_by(auroc, validation))
+        probe = fit_probe(train.vectors, train.truth.argmax(axis=1), judge_by(auroc, validation.vectors))
         return dataclasses.replace(probe, predict=lambda vectors: of_every_class(probe.predict(vectors)))
 
     @override
@@ -82,11 +82,11 @@ class Multiclass(WithClasses):
         return optax.softmax_cross_entropy(scores, targets)
 
     @override
-    def other_metrics(self, truth: Truth, expected: Expected, weights: Weights) -> dict[str, np.ndarray]:
+    def metrics(self, truth: Truth, expected: Expected, weights: Bootstrap) -> dict[str, np.ndarray]:
         called = np.eye(len(self.classes))[expected.argmax(axis=1)]
         with np.errstate(invalid="ignore"):
             f1 = 2 * ((called * truth).T @ weights) / ((called + truth).T @ weights)
-        return super().other_metrics(truth, expected, weights) | {
+        return super().metrics(truth, expected, weights) | {
             "accuracy": mean((called * truth).sum(axis=1), weights),
             "f1": macro(f1),
             "brier": mean(((expected - truth) ** 2).sum(axis=1), weights),

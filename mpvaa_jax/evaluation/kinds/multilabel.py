@@ -1,4 +1,4 @@
-"""Labels that are any number of classes. `Kind` documents each method."""
+"""Labels that are any number of classes."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from mpvaa_jax.evaluation.calibration import platt_line
 from mpvaa_jax.evaluation.kinds.base import Calibration, Examples, Expected, Scores, Truth
 from mpvaa_jax.evaluation.kinds.binary import Binary
 from mpvaa_jax.evaluation.kinds.classes import WithClasses, rarer_counts
-from mpvaa_jax.evaluation.metrics import Weights, mean, ranking_quality
+from mpvaa_jax.evaluation.metrics import Bootstrap, mean, ranking_quality
 from mpvaa_jax.evaluation.probes.components import row_blocks
 from mpvaa_jax.evaluation.probes.search import Probe
 from mpvaa_jax.records.labels.layout import INDICATOR_PREFIX
@@ -63,8 +63,8 @@ class Multilabel(WithClasses):
         return optax.sigmoid_binary_cross_entropy(scores, targets).mean(axis=1)
 
     @override
-    def other_metrics(self, truth: Truth, expected: Expected, weights: Weights) -> dict[str, np.ndarray]:
-        return super().other_metrics(truth, expected, weights) | {
+    def metrics(self, truth: Truth, expected: Expected, weights: Bootstrap) -> dict[str, np.ndarray]:
+        return super().metrics(truth, expected, weights) | {
             "micro_auroc": _pooled_auroc(truth, expected, weights),
             "brier": mean(((expected - truth) ** 2).mean(axis=1), weights),
         }
@@ -74,7 +74,7 @@ class Multilabel(WithClasses):
         return {INDICATOR_PREFIX + name: has == 1 for name, has in zip(self.classes, truth.T, strict=True)}
 
 
-def _pooled_auroc(truth: Truth, expected: Expected, weights: Weights) -> np.ndarray:
+def _pooled_auroc(truth: Truth, expected: Expected, weights: Bootstrap) -> np.ndarray:
     """Treats every pair of a case and a class as a case, a few replicates at a time to bound the memory."""
     aurocs = []
     for replicates in row_blocks(weights.shape[1], truth.size):

@@ -1,4 +1,4 @@
-"""Labels that are amounts. `Kind` documents each method."""
+"""Labels that are amounts."""
 
 from dataclasses import dataclass
 
@@ -8,20 +8,20 @@ from scipy.stats import rankdata
 from typing_extensions import override
 
 from mpvaa_jax.evaluation.calibration import spread
-from mpvaa_jax.evaluation.kinds.base import Calibration, Examples, Expected, Kind, Scores, Truth, as_column, judge_by
-from mpvaa_jax.evaluation.metrics import Replicates, Weights
+from mpvaa_jax.evaluation.kinds.base import Calibration, Examples, Expected, FileKind, Scores, Truth
+from mpvaa_jax.evaluation.metrics import Bootstrap, Replicates
 from mpvaa_jax.evaluation.probes.boosting import boosted_probe
 from mpvaa_jax.evaluation.probes.ridge import ridge_probe
-from mpvaa_jax.evaluation.probes.search import Probe
+from mpvaa_jax.evaluation.probes.search import Probe, as_column, judge_by
 
 
-def _mean(values: Float[np.ndarray, " cases"], weights: Weights) -> Replicates:
+def _mean(values: Float[np.ndarray, " cases"], weights: Bootstrap) -> Replicates:
     """Averages in double precision, which amounts of any size need."""
     return values @ weights / weights.sum(axis=0)
 
 
 def _covariance(
-    first: Float[np.ndarray, " cases"], second: Float[np.ndarray, " cases"], weights: Weights
+    first: Float[np.ndarray, " cases"], second: Float[np.ndarray, " cases"], weights: Bootstrap
 ) -> Replicates:
     first = first - np.median(first)
     second = second - np.median(second)
@@ -34,7 +34,7 @@ def _ratio(top: Replicates, bottom: Replicates) -> Replicates:
 
 
 @dataclass(frozen=True)
-class Regression(Kind):
+class Regression(FileKind):
     """One number for each case. The probe is ridge regression, whose predictions are left as they are."""
 
     name = "regression"
@@ -48,14 +48,16 @@ class Regression(Kind):
         return ["float_value"]
 
     @override
-    def shortage(self, truth: Truth, fewest: int) -> str:
+    def shortage(self, truth: Truth, fewest: int, part: str) -> str:
         if len(truth) >= fewest and np.ptp(truth):
             return ""
-        return f"{len(truth)} {{part}} cases; it needs {max(fewest, 2)}, whose labels are not all the same"
+        return f"{len(truth)} {part} cases; it needs {max(fewest, 2)}, whose labels are not all the same"
 
     @override
     def fit(self, train: Examples, validation: Examples, *, boosted: bool) -> Probe:
-        judge = judge_by(lambda amounts, weights: self.primary(validation.truth, amounts[:, None], weights), validation)
+        judge = judge_by(
+            lambda amounts, weights: self.primary(validation.truth, amounts[:, None], weights), validation.vectors
+        )
         if boosted:
             return as_column(boosted_probe(train.vectors, train.truth[:, 0], judge, "squared_error"))
         return as_column(ridge_probe(train.vectors, train.truth[:, 0], judge))
@@ -81,18 +83,18 @@ class Regression(Kind):
         return ((scores[:, 0] - amount) * inverse_spread) ** 2 / 2
 
     @override
-    def primary(self, truth: Truth, expected: Expected, weights: Weights) -> Replicates:
+    def primary(self, truth: Truth, expected: Expected, weights: Bootstrap) -> Replicates:
         variance = _covariance(truth[:, 0], truth[:, 0], weights)
         return _ratio(variance - _mean((truth - expected)[:, 0] ** 2, weights), variance)
 
     @override
-    def other_metrics(self, truth: Truth, expected: Expected, weights: Weights) -> dict[str, np.ndarray]:
+    def metrics(self, truth: Truth, expected: Expected, weights: Bootstrap) -> dict[str, np.ndarray]:
         amount = truth[:, 0]
         guess = expected[:, 0]
         amount_rank = rankdata(amount)
         guess_rank = rankdata(guess)
         rank_variances = _covariance(amount_rank, amount_rank, weights) * _covariance(guess_rank, guess_rank, weights)
-        return {
+        return super().metrics(truth, expected, weights) | {
             "mae": _mean(np.abs(amount - guess), weights),
             "rmse": np.sqrt(_mean((amount - guess) ** 2, weights)),
             "spearman": _ratio(_covariance(amount_rank, guess_rank, weights), np.sqrt(rank_variances.clip(0))),

@@ -1,4 +1,4 @@
-"""Labels that are the time to an event, which some cases are not followed to. `Kind` documents each method."""
+"""Labels that are the time to an event, which some cases are not followed to."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ from mpvaa_jax.config import EvalConfig
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.evaluation.calibration import LEAST_SLOPE, spread
 from mpvaa_jax.evaluation.censoring import concordance, cumulative_hazard, kaplan_meier, outcome_weights
-from mpvaa_jax.evaluation.kinds.base import Calibration, Examples, Expected, Kind, Scores, Truth, as_column, judge_by
-from mpvaa_jax.evaluation.metrics import Replicates, Weights, mean, ranking_quality
+from mpvaa_jax.evaluation.kinds.base import Calibration, Examples, Expected, FileKind, Scores, Truth
+from mpvaa_jax.evaluation.metrics import Bootstrap, Replicates, mean, ranking_quality
 from mpvaa_jax.evaluation.probes.boosting import boosted_probe
 from mpvaa_jax.evaluation.probes.cox import cox_probe, cox_weights
-from mpvaa_jax.evaluation.probes.search import Probe
+from mpvaa_jax.evaluation.probes.search import Probe, as_column, judge_by
 
 _SLOPE_PENALTY = 1.0
 """It keeps the slope finite where a few cases happen to be in perfect order."""
@@ -30,7 +30,7 @@ def _unpack(truth: Truth) -> tuple[np.ndarray, np.ndarray]:
 
 
 @dataclass(frozen=True)
-class Survival(Kind):
+class Survival(FileKind):
     """A duration for each case, and whether the event ended it. The probe is Cox regression.
 
     Boosting fits the rate of events, with each case weighed by the hazard that it was exposed to.
@@ -76,13 +76,11 @@ class Survival(Kind):
         return range(1, 1 + len(self.horizons))
 
     @override
-    def shortage(self, truth: Truth, fewest: int) -> str:
+    def shortage(self, truth: Truth, fewest: int, part: str) -> str:
         durations, events = _unpack(truth)
         if events.sum() >= fewest and (durations[events].min() < durations.max() or not events.all()):
             return ""
-        return (
-            f"{events.sum()} events among {len(truth)} {{part}} cases; it needs {fewest}, and a case that outlasts one"
-        )
+        return f"{events.sum()} events among {len(truth)} {part} cases; it needs {fewest}, and a case that outlasts one"
 
     @override
     def strata(self, truth: Truth) -> Int[np.ndarray, " cases"]:
@@ -90,7 +88,9 @@ class Survival(Kind):
 
     @override
     def fit(self, train: Examples, validation: Examples, *, boosted: bool) -> Probe:
-        judge = judge_by(lambda risk, weights: concordance(*_unpack(validation.truth), risk, weights), validation)
+        judge = judge_by(
+            lambda risk, weights: concordance(*_unpack(validation.truth), risk, weights), validation.vectors
+        )
         if not boosted:
             return as_column(cox_probe(train.vectors, *_unpack(train.truth), judge))
         exposure, events = self.loss_targets(train.truth, np.zeros((len(train.truth), 1))).T
@@ -131,14 +131,14 @@ class Survival(Kind):
         return jnp.exp(risk) * exposure - event * (risk + jnp.log(jnp.where(event > 0, exposure, 1)))
 
     @override
-    def primary(self, truth: Truth, expected: Expected, weights: Weights) -> Replicates:
+    def primary(self, truth: Truth, expected: Expected, weights: Bootstrap) -> Replicates:
         return concordance(*_unpack(truth), expected[:, 0], weights)
 
     @override
-    def other_metrics(self, truth: Truth, expected: Expected, weights: Weights) -> dict[str, np.ndarray]:
+    def metrics(self, truth: Truth, expected: Expected, weights: Bootstrap) -> dict[str, np.ndarray]:
         """A horizon is left out unless some case has the event by then, and some case is followed beyond it."""
         durations, events = _unpack(truth)
-        metrics = {}
+        metrics = super().metrics(truth, expected, weights)
         for horizon, chance in zip(self.horizons, expected[:, 1:].T, strict=True):
             has_event = events & (durations <= horizon)
             if not has_event.any() or durations.max() <= horizon:

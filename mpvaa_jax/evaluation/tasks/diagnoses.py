@@ -7,7 +7,7 @@ from scipy import sparse
 from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.batching.graphs import binary, incidence
 from mpvaa_jax.batching.histories import count_matrix
-from mpvaa_jax.evaluation.labels.ranking import RankingLabels
+from mpvaa_jax.evaluation.kinds.ranking import CodeSets, Ranking
 from mpvaa_jax.evaluation.tasks.task import Cases, Task
 from mpvaa_jax.views.facts import Facts
 
@@ -43,7 +43,7 @@ class _Diagnoses:
         timeline = self._study.timeline
         return count_matrix(timeline, cases.whole_cuts, self._facts, len(self._keys), fade=_HISTORY_FADE)
 
-    def label(self, cases: Cases, *, new_only: bool) -> RankingLabels:
+    def task(self, name: str, question: str, cases: Cases, *, new_only: bool) -> Task:
         """Drops the cases whose next visit has nothing to predict, and labels the rest."""
         cases.thin()
         history = self._of_history(cases)
@@ -58,19 +58,17 @@ class _Diagnoses:
 
         is_training_visit = self._study.training[self._study.cohort.visit_patient]
         training_codes = np.flatnonzero(self._by_visit[is_training_visit].sum(axis=0))
-        return RankingLabels(
-            truth=truth[has_answer][:, training_codes],
-            history=history[has_answer][:, training_codes],
-            relevant=relevant[has_answer],
-            new_only=new_only,
-        )
+        history = history[has_answer][:, training_codes]
+        barred = history if new_only else sparse.csr_array(history.shape)
+        codes = CodeSets(truth[has_answer][:, training_codes], relevant[has_answer], barred)
+        return cases.task(name, question, Ranking(), codes, history)
 
 
 def next_diagnoses(study: Study) -> Task:
     """Asks for all of the next visit's diagnoses."""
     cases = Cases.with_next_visit(study)
-    labels = _Diagnoses(study).label(cases, new_only=False)
-    return cases.task("next_diagnoses", "Which diagnoses does the next visit have?", labels)
+    question = "Which diagnoses does the next visit have?"
+    return _Diagnoses(study).task("next_diagnoses", question, cases, new_only=False)
 
 
 def new_diagnoses(study: Study) -> Task:
@@ -83,5 +81,5 @@ def new_diagnoses(study: Study) -> Task:
     only_icd9 = has_icd9 & ~has_icd10
     crosses = only_icd9[cases.cuts.visit] & has_icd10[cases.next_visit]
     cases.keep("that do not cross from ICD-9 to ICD-10", ~crosses)
-    labels = diagnoses.label(cases, new_only=True)
-    return cases.task("new_diagnoses", "Which diagnoses does the next visit have that are new to the patient?", labels)
+    question = "Which diagnoses does the next visit have that are new to the patient?"
+    return diagnoses.task("new_diagnoses", question, cases, new_only=True)

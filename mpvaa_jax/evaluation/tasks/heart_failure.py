@@ -7,9 +7,7 @@ from jaxtyping import Bool
 from mpvaa_jax.arrays import hash_ids
 from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.batching.histories import count_matrix
-from mpvaa_jax.evaluation.labels.base import Unsupported
-from mpvaa_jax.evaluation.labels.binary import BinaryLabels
-from mpvaa_jax.evaluation.tasks.task import Cases, Task
+from mpvaa_jax.evaluation.tasks.task import Cases, Task, Unsupported
 from mpvaa_jax.records.codes.maps import in_code_list, read_code_list
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.views.facts import Facts
@@ -60,12 +58,11 @@ def _question(study: Study) -> str:
     return f"Does the next visit have {outcome}?"
 
 
-def _labels(study: Study, cases: Cases, outcome: Facts) -> BinaryLabels:
+def _outcome_task(name: str, question: str, study: Study, cases: Cases, outcome: Facts) -> Task:
     """Labels each case by its next visit. Its history is the share of its visits so far that had the outcome."""
     visits_with_outcome = count_matrix(study.timeline, cases.whole_cuts, outcome, 1).toarray()[:, 0]
-    return BinaryLabels(
-        truth=_visits_with(outcome)[cases.next_visit], history=visits_with_outcome / cases.visits_so_far
-    )
+    is_positive = _visits_with(outcome)[cases.next_visit]
+    return cases.binary_task(name, question, is_positive, history=visits_with_outcome / cases.visits_so_far)
 
 
 def _balanced(study: Study, cases: Cases, is_positive: Bool[np.ndarray, " cases"]) -> Bool[np.ndarray, " cases"]:
@@ -83,7 +80,7 @@ def heart_failure(study: Study) -> Task:
     cases = Cases.with_next_visit(study)
     outcome = _find_outcome(study)
     cases.thin()
-    return cases.task("heart_failure", _question(study), _labels(study, cases, outcome))
+    return _outcome_task("heart_failure", _question(study), study, cases, outcome)
 
 
 def heart_failure_incident(study: Study) -> Task:
@@ -94,7 +91,7 @@ def heart_failure_incident(study: Study) -> Task:
     cases.keep("who have not had it", ~had_it_by_visit[cases.whole_cuts.visit])
     cases.thin()
     question = f"{_question(study)} Asked of patients who have not had it."
-    return cases.task("heart_failure_incident", question, _labels(study, cases, outcome))
+    return _outcome_task("heart_failure_incident", question, study, cases, outcome)
 
 
 def heart_failure_paper(study: Study) -> Task:
@@ -107,4 +104,4 @@ def heart_failure_paper(study: Study) -> Task:
     cases.keep("positive, or who never had it", visit_has_it[cases.next_visit] | ~patient_ever_has_it[cases.patient])
     cases.keep("after balancing", _balanced(study, cases, visit_has_it[cases.next_visit]))
     question = f"{_question(study)} The paper's design: one case a patient, negatives never had it, classes balanced."
-    return cases.task("heart_failure_paper", question, _labels(study, cases, outcome))
+    return _outcome_task("heart_failure_paper", question, study, cases, outcome)

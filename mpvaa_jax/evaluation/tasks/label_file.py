@@ -1,14 +1,9 @@
 """A task made from a user's own table of labels."""
 
-import numpy as np
-
 from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.batching.cuts import at_moments, every_cut_at_moments, has_code, patients_of
 from mpvaa_jax.errors import warn
 from mpvaa_jax.evaluation.kinds import kind_of
-from mpvaa_jax.evaluation.labels.base import Labels
-from mpvaa_jax.evaluation.labels.binary import BinaryLabels
-from mpvaa_jax.evaluation.labels.probed import ProbedLabels
 from mpvaa_jax.evaluation.tasks.task import Cases, Task
 from mpvaa_jax.records.labels.table import LabelTable, read_labels
 from mpvaa_jax.records.moments import check_times, warn_of_instants
@@ -46,10 +41,5 @@ def table_task(study: Study, name: str, question: str, table: LabelTable, flow: 
     truth = table.truth[is_usable][cases.keep_living()]
     truth = truth[cases.thin()]
 
-    labels: Labels
-    if table.kind == "binary":
-        labels = BinaryLabels(truth=truth[:, 0] == 1, history=cases.visits_so_far)
-    else:
-        kind = kind_of(table, truth[cases.part == "train"], study.config.eval)
-        labels = ProbedLabels(kind, truth, history=np.log1p(cases.visits_so_far))
-    return cases.task(name, question, labels)
+    kind = kind_of(table, truth[cases.part == "train"], study.config.eval)
+    return cases.task(name, question, kind, truth, history=cases.visits_so_far)

@@ -5,10 +5,8 @@ from jaxtyping import Bool
 
 from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.batching.cuts import first_visits_after
-from mpvaa_jax.evaluation.labels.base import Unsupported
-from mpvaa_jax.evaluation.labels.binary import BinaryLabels
 from mpvaa_jax.evaluation.tasks.spells import inpatient_visits, stays_by_spell
-from mpvaa_jax.evaluation.tasks.task import Cases, Task
+from mpvaa_jax.evaluation.tasks.task import Cases, Task, Unsupported
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.doubts import doubt_about_stays
 from mpvaa_jax.records.tables.dates import DAY
@@ -61,5 +59,4 @@ def readmission(study: Study) -> Task:
     )
     if cohort.visits.type.isna().all():
         question += " No visit has a type, so all count as inpatient."
-    labels = BinaryLabels(truth=is_readmitted[cases.cuts.visit], history=cases.visits_so_far)
-    return cases.task("readmission", question, labels)
+    return cases.binary_task("readmission", question, is_readmitted[cases.cuts.visit], history=cases.visits_so_far)

@@ -5,10 +5,9 @@ import pandas as pd
 
 from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.config import EvalConfig
-from mpvaa_jax.evaluation.labels.base import Unsupported
 from mpvaa_jax.evaluation.tasks.label_file import table_task
 from mpvaa_jax.evaluation.tasks.spells import stays_by_spell
-from mpvaa_jax.evaluation.tasks.task import Task
+from mpvaa_jax.evaluation.tasks.task import Task, Unsupported
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.labels.table import LabelTable
 from mpvaa_jax.records.tables.dates import DAY, HOUR

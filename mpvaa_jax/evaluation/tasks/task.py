@@ -2,12 +2,13 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int, Shaped
 
-from mpvaa_jax.baselines.study import Study
+from mpvaa_jax.baselines.study import Study, Vectors
 from mpvaa_jax.batching.cuts import (
     Cuts,
     at_visits,
@@ -18,10 +19,15 @@ from mpvaa_jax.batching.cuts import (
     with_nested_visits,
 )
 from mpvaa_jax.errors import warn
-from mpvaa_jax.evaluation.labels.base import Labels, Rows, Unsupported
+from mpvaa_jax.evaluation.kinds.base import Examples, Kind, Split
+from mpvaa_jax.evaluation.kinds.binary import Binary
 
 FEWEST_TEST_CASES = 10
 _FEWEST_CASES = {"test": FEWEST_TEST_CASES, "validation": 1, "train": 1}
+
+
+class Unsupported(Exception):
+    """The cohort cannot support a task. The message says why."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,28 +37,41 @@ class Task:
     Attributes:
         name: What metrics.json calls it.
         question: What is asked, in words for the report.
+        kind: Its kind of label, which decides how it is scored.
         cuts: Where each case's history ends.
         part: Whether each case is for "train", "validation" or "test", [cases].
-        labels: Each case's answer. Their kind decides how the task is scored.
+        truth: Each case's label, as the kind lays it out.
+        history: What each patient's own past says, for the `history` floor, [cases, ...].
         flow: How many cases are left after each rule.
     """
 
     name: str
     question: str
+    kind: Kind
     cuts: Cuts
     part: Shaped[np.ndarray, " cases"]
-    labels: Labels
+    truth: Any
+    history: Any
     flow: dict[str, int]
 
-    def rows(self, part: str) -> Rows:
+    def rows(self, part: str) -> Int[np.ndarray, " rows"]:
         """Finds the cases of one part of the split."""
         return np.flatnonzero(self.part == part)
 
-    def checked(self) -> "Task":
-        """Checks that every part of the split has enough cases."""
+    def truth_of(self, part: str) -> Any:
+        """Gives the labels of one part of the split."""
+        return self.truth[self.rows(part)]
+
+    def split(self, vectors: Vectors) -> Split:
+        """Divides a vector for each case among the parts of the split."""
+        return Split(*(Examples(vectors[self.rows(part)], self.truth_of(part)) for part in Split._fields))
+
+    def check_enough(self) -> None:
+        """Raises Unsupported if any part of the split has too few cases."""
         for part, fewest in _FEWEST_CASES.items():
-            self.labels.check_enough(self.rows(part), part, fewest)
-        return self
+            shortage = self.kind.shortage(self.truth_of(part), fewest, part)
+            if shortage:
+                raise Unsupported(shortage)
 
 
 class Cases:
@@ -172,6 +191,12 @@ class Cases:
         first_visit = np.searchsorted(self._study.cohort.visit_patient, self.patient)
         return np.where(self.cuts.visit >= 0, self.whole_cuts.visit - first_visit + 1.0, 0.0)
 
-    def task(self, name: str, question: str, labels: Labels) -> Task:
+    def task(self, name: str, question: str, kind: Kind, truth: Any, history: Any) -> Task:
         """Makes a task of the cases that are left."""
-        return Task(name, question, self.cuts, self.part, labels, self.flow).checked()
+        return Task(name, question, kind, self.cuts, self.part, truth, history, self.flow)
+
+    def binary_task(
+        self, name: str, question: str, is_positive: Bool[np.ndarray, " cases"], history: Float[np.ndarray, " cases"]
+    ) -> Task:
+        """Makes a task of one yes or no for each case. `history` is higher where a yes is more likely."""
+        return self.task(name, question, Binary(), is_positive.astype(float)[:, None], history)
