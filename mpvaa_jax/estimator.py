@@ -13,11 +13,11 @@ from mpvaa_jax import api
 from mpvaa_jax.config import Config, load_config
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import InputError, warn
+from mpvaa_jax.evaluation.cases import trained_on
 from mpvaa_jax.files import PathLike
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.moments import MomentTable
 from mpvaa_jax.records.tables.delimited import column_name
-from mpvaa_jax.runs.folder import RunFolder
 
 
 class PatientEmbedder(TransformerMixin, BaseEstimator):
@@ -72,9 +72,7 @@ class PatientEmbedder(TransformerMixin, BaseEstimator):
         self.fitted_rows_ = set(_keys(ids))
         if self.model is not None:
             self.model_ = self.model if isinstance(self.model, Model) else api.restore(self.model)
-            run = RunFolder(self.model_.path) if self.model_.path else None
-            parts = run.parts if run and run.source else {}
-            self.trained_on_ = {patient for patient, part in parts.items() if part != "test"}
+            self.trained_on_ = trained_on(self.model_)
             return self
         self.trained_on_ = set(ids.patient_id)
         config = load_config(self.config)

@@ -23,7 +23,7 @@ from mpvaa_jax.evaluation.kinds.base import Kind, Predicted
 from mpvaa_jax.evaluation.methods import ablated
 from mpvaa_jax.evaluation.metrics import mean
 from mpvaa_jax.evaluation.probes.search import Probe, best_of
-from mpvaa_jax.evaluation.tasks.task import Cases
+from mpvaa_jax.evaluation.tasks.task import Candidates
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.splits import split_patients
 
@@ -340,7 +340,7 @@ class Numbers(Kind):
 
 
 def age_at_next_visit(study, name, source):
-    cases = Cases.with_next_visit(study)
+    cases = Candidates.with_next_visit(study)
     age = study.cohort.visits.age.to_numpy(float)
     return cases.task(name, "How old next time?", Numbers(), age[cases.next_visit], age[cases.cuts.visit])
 

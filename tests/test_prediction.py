@@ -108,6 +108,40 @@ def test_every_row_is_predicted_in_order_and_those_without_a_history_get_the_bas
         predictor.predict(cohort, asked[3:4])
 
 
+def test_eval_fit_and_a_predictors_scoring_take_the_same_cases(run, frames):
+    visits = frames["visits"]
+    visits["died"] = visits.index % 40 == 7
+    labels = labels_of(frames, "binary").astype({"label": float})
+    labels.loc[::25, "time"] = labels.time - pd.Timedelta(days=2000)
+    labels.loc[1::100, "patient_id"] = "nobody"
+    labels.loc[2::100, "label"] = np.nan
+    death = labels.patient_id.map(visits[visits.died].groupby("patient_id").end.min())
+    is_case = labels.label.notna() & (labels.patient_id != "nobody") & ~(labels.time > death)
+    model, cohort = mpvaa.restore(run), mpvaa.Cohort.from_frames(**frames)
+    tested = labels[is_case & is_test(model, labels)]
+
+    lost = f"Only {is_case.sum()} of the {len(labels)} rows of labels are cases"
+    with pytest.warns(mpvaa.DataWarning, match=lost):
+        evaluated = mpvaa.evaluate(model, cohort, tasks=[], labels=labels, shots=[])["cases"]["labels"]
+    with pytest.warns(mpvaa.DataWarning, match=lost):
+        predictor = mpvaa.fit(model, cohort, labels)
+    with pytest.warns(mpvaa.DataWarning, match=lost):
+        scored = mpvaa.evaluate(predictor, cohort, labels=labels, fitted_patients="skip")
+    cases = scored["cases"]["labels"]
+    assert len(set(evaluated["flow"].values())) == 4
+    assert evaluated["flow"].items() <= predictor.description.flow.items() & cases["flow"].items()
+    assert evaluated["test"] == predictor.description.cases["test"] == cases["test"] == len(tested)
+    assert cases["without_history"] == (tested.index % 25 == 0).sum() > 0
+    for metric, interval in scored["tasks"]["labels"]["mpvaa"].items():
+        assert predictor.description.test[metric] == pytest.approx(interval, abs=1e-3)
+
+    for none in (labels.assign(label=np.nan), labels.assign(patient_id=labels.index)):
+        with pytest.raises(mpvaa.InputError, match=r"None of the .* rows of labels is a case"):
+            mpvaa.fit(model, cohort, none)
+        with pytest.raises(mpvaa.InputError, match=r"None of the .* rows of labels is a case"):
+            mpvaa.evaluate(predictor, cohort, labels=none)
+
+
 def test_a_store_gives_the_same_predictor_and_predictions(predictor, model, folder, cohort, frames, tmp_path):
     store = mpvaa.prepare(folder, tmp_path / "store", shard_rows=1500)
     assert store.shard_count > 1

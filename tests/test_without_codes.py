@@ -68,6 +68,7 @@ def test_a_whole_evaluation_without_codes(coded, tmp_path, monkeypatch):
     recipe = SimpleNamespace(needs_codes=False, forecasts_next_visit=False)
     model = SimpleNamespace(path=tmp_path, params={}, step=0, width=1, recipe=recipe)
     monkeypatch.setattr(run.RunFolder, "open", lambda path: stored)
+    monkeypatch.setattr("mpvaa_jax.evaluation.cases._stored_parts", lambda model: {})
     monkeypatch.setattr(run, "write_report", lambda *arguments: None)
     for module in ("run", "methods"):
         monkeypatch.setattr(f"mpvaa_jax.evaluation.{module}.of_run", lambda model, study: summaries(study))

@@ -1,19 +1,17 @@
 """A whole evaluation: the tasks, the methods, and the files in `RUN/eval/`."""
 
-import dataclasses
 import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from etils import epath
-from jaxtyping import Shaped
 
 from mpvaa_jax.baselines import USE_NEXT_VISIT
 from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.config import Config
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import InputError, warn
+from mpvaa_jax.evaluation.cases import split_as_trained
 from mpvaa_jax.evaluation.cohort import describe_cohort, map_patients
 from mpvaa_jax.evaluation.comparison import Comparison, Entry
 from mpvaa_jax.evaluation.digests import weights_digest
@@ -28,7 +26,6 @@ from mpvaa_jax.evaluation.summary import Scores, summarise
 from mpvaa_jax.files import OutputFolder, PathLike, check_writable
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.runs.folder import RunFolder, model_params
-from mpvaa_jax.splits import split_patients
 
 
 def evaluate_model(
@@ -57,7 +54,8 @@ def evaluate_model(
     check_writable(folder / "scores")
     compared = select_methods(compare, user_methods)
     cohort = in_memory(cohort, config, name_label_tables(labels).values())
-    study = Study(cohort, split_as_trained(run, cohort, config), config, needs_codes=model.recipe.needs_codes)
+    parts = split_as_trained(model, cohort, config).to_numpy()
+    study = Study(cohort, parts, config, needs_codes=model.recipe.needs_codes)
     tasks, skipped_tasks = select_tasks(study, task_names, labels)
 
     comparison = Comparison(study, tasks, folder / "scores")
@@ -107,18 +105,6 @@ def _results_folder(model: Model, run: RunFolder, config: Config, out: PathLike 
     folder = run.path / "eval-changed" / digest
     warn(f"These parameters are not the ones that the run stored, so their results go to {folder}.")
     return folder
-
-
-def split_as_trained(run: RunFolder | None, cohort: Cohort, config: Config) -> Shaped[np.ndarray, " patients"]:
-    """Splits a cohort. The stored split comes first, so whoever the model trained on is never a test case."""
-    if run and run.source:
-        stored_parts = run.parts
-    else:
-        where = run.path if run else "A model without a run folder"
-        warn(f"{where} does not say who the model trained on. If they are in this cohort, the results are too good.")
-        stored_parts = {}
-    parts = split_patients(cohort, dataclasses.replace(config.split, file=""), stored_parts)
-    return parts.to_numpy()
 
 
 def _has_kept_scores(comparison: Comparison, entries: list[Entry]) -> bool:

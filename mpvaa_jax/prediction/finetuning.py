@@ -20,7 +20,7 @@ from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import Interrupted, TrainingError, warn
 from mpvaa_jax.evaluation.kinds.base import Examples, FileKind
 from mpvaa_jax.model.pooling import EVEN_MIX, draw_mix
-from mpvaa_jax.prediction.cases import Cases
+from mpvaa_jax.prediction.cases import EmbeddedCases
 from mpvaa_jax.prediction.head import Head
 from mpvaa_jax.prediction.steps import LOSS, LabelledRow, epoch_steps
 from mpvaa_jax.progress import reporter
@@ -67,14 +67,14 @@ def _row_losses(
 class _Tuner:
     """What stays the same throughout one fine-tuning."""
 
-    def __init__(self, start: Tuned, cases: Cases, config: Config) -> None:
+    def __init__(self, start: Tuned, cases: EmbeddedCases, config: Config) -> None:
         self._start = start
         self._cases = cases
         self._config = config
         model, head, _, _ = start
         self._unit = float(np.sqrt(np.square(head.weights).mean())) / _HEAD_SIZE or 1.0
         self._apply = jax.jit(model.apply)
-        self._validation = model.batches_at(cases.timeline, cases.cuts[cases.rows("validation")])
+        self._validation = cases.batches(model, "validation")
         self.epoch_steps = math.ceil(len(cases.rows("train")) / config.fit.batch_size)
         rate = config.fit.learning_rate
         schedule = optax.linear_schedule(rate / _WARMUP_STEPS, rate, _WARMUP_STEPS)
@@ -115,7 +115,7 @@ class _Tuner:
             raise TrainingError(
                 f"Fine-tuning diverged by step {step}. Lower fit.learning_rate, and choose a new --out."
             )
-        truth = self._cases.truth[self._cases.rows("validation")]
+        truth = self._cases.examples("validation").truth
         head = Head(self._start.head.kind, weights, bias).calibrated(Examples(vectors, truth))
         scores = head.scores(vectors)
         targets = head.kind.loss_targets(truth, scores)
@@ -165,7 +165,7 @@ def _save(checkpoints: Series, state: State, best: Params, progress: _Progress) 
     checkpoints.append(progress.step, item, keep=2)
 
 
-def fine_tune(start: Tuned, cases: Cases, config: Config, checkpoints: Series | None) -> Tuned:
+def fine_tune(start: Tuned, cases: EmbeddedCases, config: Config, checkpoints: Series | None) -> Tuned:
     """Fine-tunes on all of this host's devices, or goes on from a checkpoint."""
     tuner = _Tuner(start, cases, config)
     state, best, progress = _begin(tuner, checkpoints)

@@ -10,13 +10,16 @@ from jaxtyping import Float
 from mpvaa_jax.config import Config
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import InputError
+from mpvaa_jax.evaluation.cases import Cases, trained_on
 from mpvaa_jax.evaluation.digests import digest, weights_digest
+from mpvaa_jax.evaluation.kinds import kind_of
 from mpvaa_jax.evaluation.kinds.base import FileKind
 from mpvaa_jax.evaluation.metrics import Interval, bootstrap_weights, interval
 from mpvaa_jax.evaluation.selection import default_name
+from mpvaa_jax.evaluation.tasks.stays import labels_from
 from mpvaa_jax.evaluation.tasks.task import FEWEST_TEST_CASES
 from mpvaa_jax.files import PathLike
-from mpvaa_jax.prediction.cases import Cases, gather_cases, labels_from
+from mpvaa_jax.prediction.cases import EmbeddedCases, embed_cases
 from mpvaa_jax.prediction.finetuning import Tuned, fine_tune
 from mpvaa_jax.prediction.folder import Description, PredictorFolder
 from mpvaa_jax.prediction.head import Head
@@ -25,25 +28,30 @@ from mpvaa_jax.progress import reporter
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.labels.table import LabelTable
 from mpvaa_jax.records.tables.table import TableLike
-from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.runs.lock import locked
 from mpvaa_jax.splits import PARTS
 
 
 def measure(
-    kind: FileKind,
-    truth: Float[np.ndarray, "cases columns"],
-    expected: Float[np.ndarray, "cases predictions"],
-    patient_ids: pd.Index,
-    config: Config,
+    kind: FileKind, cases: Cases, expected: Float[np.ndarray, "cases predictions"], config: Config
 ) -> dict[str, Interval]:
-    """Scores predictions, with intervals from resampling the patients.
-
-    Returns each metric's interval.
-    """
-    patient, _ = pd.factorize(patient_ids)
+    """Gives each metric of some predictions, with its interval from resampling the patients."""
+    patient, _ = pd.factorize(cases.patient_ids)
     weights = bootstrap_weights(patient, config.eval.bootstraps, config.split.seed)
-    return {name: interval(replicates) for name, replicates in kind.metrics(truth, expected, weights).items()}
+    return {name: interval(replicates) for name, replicates in kind.metrics(cases.truth, expected, weights).items()}
+
+
+def _probed(model: Model, table: LabelTable, embedded: EmbeddedCases, config: Config) -> tuple[Tuned, str]:
+    """Fits and calibrates a head on the frozen model, and says which probe validation chose."""
+    train = embedded.examples("train")
+    validation = embedded.examples("validation")
+    reporter().say(
+        f"Fitting a {table.kind} label on {len(train.truth):,} cases, with {len(validation.truth):,} to calibrate."
+    )
+    kind = kind_of(table, train.truth, config.eval)
+    probe = kind.fit(train, validation, boosted=False)
+    head = Head.of_probe(kind, probe, model.width).calibrated(validation)
+    return Tuned(model, head, step=0, checks=[]), probe.choice
 
 
 def _identity(model: Model, cohort: Cohort, table: LabelTable, config: Config, *, finetune: bool) -> str:
@@ -55,24 +63,20 @@ def _identity(model: Model, cohort: Cohort, table: LabelTable, config: Config, *
     return digest(weights_digest(model.params), records, rows, table.truth, labels, tuning)
 
 
-def _fitted_ids(model: Model, cases: Cases) -> list[str]:
-    """Lists the patients that the head or the network has learned from, or was chosen on."""
-    run = RunFolder(model.path) if model.path else None
-    parts = run.parts if run and run.source else {}
-    of_network = [patient for patient, part in parts.items() if part != "test"]
-    return [*of_network, *cases.patient_ids[cases.part != "test"]]
-
-
-def _test_metrics(tuned: Tuned, cases: Cases, config: Config) -> dict[str, Interval]:
-    rows = cases.rows("test")
+def _test_metrics(tuned: Tuned, base_rate: list[float], embedded: EmbeddedCases, config: Config) -> dict[str, Interval]:
+    """Scores the test cases as `mpvaa eval` would score the predictor, unless they are too few."""
     kind = tuned.head.kind
-    if kind.shortage(cases.truth[rows], FEWEST_TEST_CASES, "test"):
+    is_test = embedded.part == "test"
+    test = embedded.cases.keep("of test patients", is_test)
+    if kind.shortage(test.truth, FEWEST_TEST_CASES, "test"):
         return {}
-    vectors = cases.vectors[rows]
-    if tuned.step:
-        vectors = tuned.model.vectors(tuned.model.batches_at(cases.timeline, cases.cuts[rows]))
-    expected = kind.expected(tuned.head.scores(vectors))
-    return measure(kind, cases.truth[rows], expected, cases.patient_ids[rows], config)
+    rows = embedded.rows("test")
+    vectors = embedded.vectors[rows]
+    if tuned.step and len(rows):
+        vectors = tuned.model.vectors(embedded.batches(tuned.model, "test"))
+    expected = np.tile(base_rate, (len(is_test), 1))
+    expected[rows] = kind.expected(tuned.head.scores(vectors))
+    return measure(kind, test, expected[is_test], config)
 
 
 def fit_predictor(
@@ -90,14 +94,11 @@ def fit_predictor(
             reporter().say(f"{folder.path} is finished.")
             return Predictor.restore(folder.path)
 
-    cases = gather_cases(model, cohort, table, config)
-    counts = {part: len(cases.rows(part)) for part in PARTS}
-    reporter().say(
-        f"Fitting a {table.kind} label on {counts['train']:,} cases, with {counts['validation']:,} to calibrate."
-    )
-    validation = cases.examples("validation")
-    probe = cases.kind.fit(cases.examples("train"), validation, boosted=False)
-    tuned = Tuned(model, Head.of_probe(cases.kind, probe, model.width).calibrated(validation), step=0, checks=[])
+    embedded = embed_cases(model, cohort, table, default_name(labels), config)
+    cases = embedded.cases
+    learned_from = embedded.rows("train", "validation")
+    counts = {part: len(embedded.rows(part)) for part in ("train", "validation")}
+    tuned, choice = _probed(model, table, embedded, config)
     with contextlib.ExitStack() as held:
         if folder:
             folder.path.mkdir(parents=True, exist_ok=True)
@@ -105,14 +106,15 @@ def fit_predictor(
             folder.check_free_for(identity)  # Another fit may have come and gone meanwhile.
             folder.start(identity)
         if finetune:
-            tuned = fine_tune(tuned, cases, config, folder.checkpoints if folder else None)
+            tuned = fine_tune(tuned, embedded, config, folder.checkpoints if folder else None)
+        base_rate = tuned.head.kind.average(cases.truth[learned_from]).tolist()
         description = Description(
             label=default_name(labels),
-            base_rate=tuned.head.kind.average(cases.truth[cases.part != "test"]).tolist(),
-            probe=probe.choice,
-            flow=cases.flow,
-            cases=counts,
-            test=_test_metrics(tuned, cases, config),
+            base_rate=base_rate,
+            probe=choice,
+            flow=cases.flow | {"with a history by then": len(embedded.rows(*PARTS))},
+            cases=counts | {"test": int((embedded.part == "test").sum())},
+            test=_test_metrics(tuned, base_rate, embedded, config),
             finetuning=tuned.checks,
             kept_step=tuned.step,
             synthetic=cohort.synthetic,
@@ -121,7 +123,8 @@ def fit_predictor(
         )
         own_config = config.replace({"data": cohort.origin.get("options", {})})
         own_model = dataclasses.replace(tuned.model, config=own_config)
-        predictor = Predictor(own_model, tuned.head, np.unique(hash_fitted(_fitted_ids(model, cases))), description)
+        fitted = np.unique(hash_fitted([*trained_on(model), *cases.patient_ids[learned_from]]))
+        predictor = Predictor(own_model, tuned.head, fitted, description)
         if folder:
             folder.write(own_model, predictor.head, predictor.fitted, description)
     return dataclasses.replace(predictor, path=str(folder.path)) if folder else predictor

@@ -10,7 +10,6 @@ from jaxtyping import Bool, Float, UInt64
 
 from mpvaa_jax.arrays import hash_ids
 from mpvaa_jax.embedding import Model
-from mpvaa_jax.embedding.asking import Request
 from mpvaa_jax.embedding.saving import check_new_folder, new_folder
 from mpvaa_jax.errors import warn
 from mpvaa_jax.files import PathLike
@@ -89,15 +88,14 @@ class Predictor:
         return np.isin(hash_fitted(patient_ids), self.fitted)
 
     def expected(
-        self, histories: Iterable[Request], rows: int
-    ) -> tuple[Float[np.ndarray, "rows predictions"], Bool[np.ndarray, " rows"]]:
-        """Does the work of `predict`, for histories that are already cut.
-
-        Returns the predictions, [rows, predictions], and which of them come from a history, [rows].
-        """
+        self, cohort: Cohort, moments: pd.DataFrame, *, allow_unknown: bool
+    ) -> tuple[Float[np.ndarray, "rows predictions"], Bool[np.ndarray, " rows"], Coverage]:
+        """Predicts at some moments, and says which of them have a history, and how much of those the model knew."""
+        rows = len(moments)
         expected = np.tile(np.array(self.description.base_rate), (rows, 1))
         has_history = np.zeros(rows, bool)
-        for places, _, vectors in self.model.pieces_of(histories):
+        coverage = Coverage(self.model.vocabulary)
+        for places, _, vectors in self.model.pieces_of(coverage.counting(requests(self.model, cohort, moments))):
             is_read = vectors.any(axis=1)
             expected[places[is_read]] = self.head.kind.expected(self.head.scores(vectors[is_read]))
             has_history[places[is_read]] = True
@@ -106,7 +104,8 @@ class Predictor:
                 f"{(~has_history).sum():,} of {rows:,} rows have no history, and get the base rate: the records lack "
                 "the id, or the model can read nothing by that time."
             )
-        return expected, has_history
+        coverage.check(allow_unknown=allow_unknown)
+        return expected, has_history, coverage
 
     def predict(self, cohort: Cohort, at: TableLike = "patients", *, allow_unknown: bool = False) -> pd.DataFrame:
         """Predicts the label. It streams a store, and uses all local devices.
@@ -127,8 +126,6 @@ class Predictor:
                 the events.
         """
         moments, keys = read_asked(cohort, at)
-        coverage = Coverage(self.model.vocabulary)
-        expected, has_history = self.expected(coverage.counting(requests(self.model, cohort, moments)), len(moments))
-        coverage.check(allow_unknown=allow_unknown)
+        expected, has_history, _ = self.expected(cohort, moments, allow_unknown=allow_unknown)
         predictions = pd.DataFrame(self.head.kind.columns(expected) | {FROM_HISTORY: has_history})
         return pd.concat([keys, predictions], axis=1)

@@ -11,7 +11,7 @@ from jaxtyping import Float, Shaped
 
 from mpvaa_jax.config import Config
 from mpvaa_jax.embedding import Model
-from mpvaa_jax.prediction.cases import Cases
+from mpvaa_jax.prediction.cases import EmbeddedCases
 from mpvaa_jax.recipes.protocol import AnyBatch, Round, Work
 
 LOSS = "label"
@@ -51,13 +51,15 @@ def _work(rows: list[LabelledRow]) -> Work:
 
 
 def epoch_steps(
-    model: Model, cases: Cases, targets: Float[np.ndarray, "train targets"], config: Config, epoch: int
+    model: Model, cases: EmbeddedCases, targets: Float[np.ndarray, "train targets"], config: Config, epoch: int
 ) -> Iterator[Work]:
     """Packs every training case once, in an order that follows from the seed and the epoch."""
-    cuts = cases.cuts[cases.rows("train")]
+    cuts = cases.cuts("train")
     order = np.random.default_rng([config.seed, epoch]).permutation(len(cuts))
     row_size = max(1, config.fit.batch_size // max(_FEWEST_ROWS, jax.local_device_count()))
-    batches = model.recipe.batches(cases.timeline, cuts, pd.RangeIndex(len(cuts)), order=order, batch_size=row_size)
+    batches = model.recipe.batches(
+        cases.histories.timeline, cuts, pd.RangeIndex(len(cuts)), order=order, batch_size=row_size
+    )
     step_of_case = np.argsort(order) // config.fit.batch_size
     for _, of_step in itertools.groupby(batches, lambda batch: step_of_case[batch.index[batch.mask][0]]):
         yield _work([LabelledRow(batch, targets[batch.index].astype(np.float32), batch.mask) for batch in of_step])

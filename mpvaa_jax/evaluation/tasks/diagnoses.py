@@ -8,7 +8,7 @@ from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.batching.graphs import binary, incidence
 from mpvaa_jax.batching.histories import count_matrix
 from mpvaa_jax.evaluation.kinds.ranking import CodeSets, Ranking
-from mpvaa_jax.evaluation.tasks.task import Cases, Task
+from mpvaa_jax.evaluation.tasks.task import Candidates, Task
 from mpvaa_jax.views.facts import Facts
 
 _HISTORY_FADE = 0.8
@@ -34,16 +34,16 @@ class _Diagnoses:
         is_of_system = np.asarray(self._keys.str.contains(f"/{system}/"), float)
         return self._by_visit @ is_of_system > 0
 
-    def _of_next_visit(self, cases: Cases) -> sparse.csr_array:
+    def _of_next_visit(self, cases: Candidates) -> sparse.csr_array:
         """Marks the diagnoses of each case's next visit, [cases, codes]."""
         return self._by_visit[cases.next_visit]
 
-    def _of_history(self, cases: Cases) -> sparse.csr_array:
+    def _of_history(self, cases: Candidates) -> sparse.csr_array:
         """Counts the diagnoses known by each case's cut, recent ones for more, [cases, codes]."""
         timeline = self._study.timeline
         return count_matrix(timeline, cases.whole_cuts, self._facts, len(self._keys), fade=_HISTORY_FADE)
 
-    def task(self, name: str, question: str, cases: Cases, *, new_only: bool) -> Task:
+    def task(self, name: str, question: str, cases: Candidates, *, new_only: bool) -> Task:
         """Drops the cases whose next visit has nothing to predict, and labels the rest."""
         cases.thin()
         history = self._of_history(cases)
@@ -66,14 +66,14 @@ class _Diagnoses:
 
 def next_diagnoses(study: Study) -> Task:
     """Asks for all of the next visit's diagnoses."""
-    cases = Cases.with_next_visit(study)
+    cases = Candidates.with_next_visit(study)
     question = "Which diagnoses does the next visit have?"
     return _Diagnoses(study).task("next_diagnoses", question, cases, new_only=False)
 
 
 def new_diagnoses(study: Study) -> Task:
     """Asks for those of the next visit's diagnoses that the patient has not had."""
-    cases = Cases.with_next_visit(study)
+    cases = Candidates.with_next_visit(study)
     diagnoses = _Diagnoses(study)
     # Across a change of code system, every diagnosis would look new.
     has_icd9 = diagnoses.visits_coded_in("ICD9")

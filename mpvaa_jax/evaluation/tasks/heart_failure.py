@@ -7,7 +7,7 @@ from jaxtyping import Bool
 from mpvaa_jax.arrays import hash_ids
 from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.batching.histories import count_matrix
-from mpvaa_jax.evaluation.tasks.task import Cases, Task, Unsupported
+from mpvaa_jax.evaluation.tasks.task import Candidates, Task, Unsupported
 from mpvaa_jax.records.codes.maps import in_code_list, read_code_list
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.views.facts import Facts
@@ -58,14 +58,14 @@ def _question(study: Study) -> str:
     return f"Does the next visit have {outcome}?"
 
 
-def _outcome_task(name: str, question: str, study: Study, cases: Cases, outcome: Facts) -> Task:
+def _outcome_task(name: str, question: str, study: Study, cases: Candidates, outcome: Facts) -> Task:
     """Labels each case by its next visit. Its history is the share of its visits so far that had the outcome."""
     visits_with_outcome = count_matrix(study.timeline, cases.whole_cuts, outcome, 1).toarray()[:, 0]
     is_positive = _visits_with(outcome)[cases.next_visit]
     return cases.binary_task(name, question, is_positive, history=visits_with_outcome / cases.visits_so_far)
 
 
-def _balanced(study: Study, cases: Cases, is_positive: Bool[np.ndarray, " cases"]) -> Bool[np.ndarray, " cases"]:
+def _balanced(study: Study, cases: Candidates, is_positive: Bool[np.ndarray, " cases"]) -> Bool[np.ndarray, " cases"]:
     """Picks as many cases of each class as the smaller has, in each part of the split, by a hash of the patient."""
     patient_ids = study.cohort.visits.patient_id.iloc[cases.cuts.visit]
     order = hash_ids(patient_ids, f"balance {study.config.split.seed}")
@@ -77,7 +77,7 @@ def _balanced(study: Study, cases: Cases, is_positive: Bool[np.ndarray, " cases"
 
 def heart_failure(study: Study) -> Task:
     """Asks at every visit that another follows."""
-    cases = Cases.with_next_visit(study)
+    cases = Candidates.with_next_visit(study)
     outcome = _find_outcome(study)
     cases.thin()
     return _outcome_task("heart_failure", _question(study), study, cases, outcome)
@@ -85,7 +85,7 @@ def heart_failure(study: Study) -> Task:
 
 def heart_failure_incident(study: Study) -> Task:
     """Asks only while the patient has not had the outcome."""
-    cases = Cases.with_next_visit(study)
+    cases = Candidates.with_next_visit(study)
     outcome = _find_outcome(study)
     had_it_by_visit = pd.Series(_visits_with(outcome)).groupby(study.cohort.visit_patient).cummax().to_numpy()
     cases.keep("who have not had it", ~had_it_by_visit[cases.whole_cuts.visit])
@@ -96,7 +96,7 @@ def heart_failure_incident(study: Study) -> Task:
 
 def heart_failure_paper(study: Study) -> Task:
     """Asks as the paper does: once for each patient, about the last visit, with as many negatives as positives."""
-    cases = Cases.with_next_visit(study)
+    cases = Candidates.with_next_visit(study)
     outcome = _find_outcome(study)
     visit_has_it = _visits_with(outcome)
     patient_ever_has_it = np.bincount(study.cohort.visit_patient, visit_has_it) > 0

@@ -6,7 +6,7 @@ from jaxtyping import Bool
 from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.batching.cuts import first_visits_after
 from mpvaa_jax.evaluation.tasks.spells import inpatient_visits, stays_by_spell
-from mpvaa_jax.evaluation.tasks.task import Cases, Task, Unsupported
+from mpvaa_jax.evaluation.tasks.task import Candidates, Task, Unsupported
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.doubts import doubt_about_stays
 from mpvaa_jax.records.tables.dates import DAY
@@ -43,7 +43,7 @@ def readmission(study: Study) -> Task:
     is_inpatient = inpatient_visits(cohort)
     is_readmitted = _is_readmitted(cohort, is_inpatient)
     dies_soon = cohort.death[cohort.visit_patient] - cohort.visits.end.to_numpy() <= READMISSION_DAYS * DAY
-    cases = Cases.at_discharges(study)
+    cases = Candidates.at_discharges(study)
     cases.keep("that are inpatient stays", is_inpatient[cases.cuts.visit])
     cases.keep("that did not end in death", ~cohort.visits.died.to_numpy()[cases.cuts.visit])
     cases.keep("that did not go on as another stay", ~_goes_on(cohort, is_inpatient)[cases.cuts.visit])

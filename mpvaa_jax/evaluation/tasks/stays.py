@@ -1,16 +1,20 @@
 """Asks at a chosen hour of a stay how it will end: in death, or only after many days."""
 
+import os
+
 import numpy as np
 import pandas as pd
 
 from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.config import EvalConfig
+from mpvaa_jax.errors import InputError
 from mpvaa_jax.evaluation.tasks.label_file import table_task
 from mpvaa_jax.evaluation.tasks.spells import stays_by_spell
 from mpvaa_jax.evaluation.tasks.task import Task, Unsupported
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.labels.table import LabelTable
+from mpvaa_jax.records.labels.table import LabelTable, read_labels
 from mpvaa_jax.records.tables.dates import DAY, HOUR
+from mpvaa_jax.records.tables.table import TableLike
 
 STAY_TASKS = {
     "in_hospital_death": "At hour {hour:g} of a spell in hospital: does the patient die before discharge?",
@@ -60,3 +64,17 @@ def stay_task(study: Study, name: str) -> Task:
     config = study.config.eval
     question = STAY_TASKS[name].format(hour=config.hour, days=config.long_stay_days)
     return table_task(study, name, question, *stay_labels(study.cohort, name, config))
+
+
+def labels_from(source: TableLike, cohort: Cohort, config: EvalConfig, kind: str) -> LabelTable:
+    """Reads a table of labels, or makes those of a built-in task."""
+    if not (isinstance(source, str) and source in STAY_TASKS) or os.path.exists(source):
+        return read_labels(source, cohort, kind)
+    if kind not in ("auto", "binary"):
+        raise InputError(f"{source} is a binary label, and not {kind}.")
+    try:
+        tables = [stay_labels(shard, source, config)[0] for _, shard in cohort.shards()]
+    except Unsupported as reason:
+        raise InputError(f"The records cannot support {source}: {reason}.") from None
+    moments = pd.concat([table.moments for table in tables], ignore_index=True)
+    return LabelTable("binary", moments, np.concatenate([table.truth for table in tables]))

@@ -19,6 +19,7 @@ from mpvaa_jax.batching.cuts import (
     with_nested_visits,
 )
 from mpvaa_jax.errors import warn
+from mpvaa_jax.evaluation.cases import BEFORE_DEATH
 from mpvaa_jax.evaluation.kinds.base import Examples, Kind, Split
 from mpvaa_jax.evaluation.kinds.binary import Binary
 
@@ -74,7 +75,7 @@ class Task:
                 raise Unsupported(shortage)
 
 
-class Cases:
+class Candidates:
     """The cuts that may become a task's cases, narrowed one rule at a time.
 
     Attributes:
@@ -88,7 +89,7 @@ class Cases:
         self.flow = flow
 
     @classmethod
-    def at_discharges(cls, study: Study) -> "Cases":
+    def at_discharges(cls, study: Study) -> "Candidates":
         """Starts from the end of every visit.
 
         Returns the visits that have ended. If the run needs codes, only those that have a code, and by whose end some
@@ -99,19 +100,19 @@ class Cases:
         visits = study.cohort.visits
         cases = cls(study, Cuts(np.arange(len(visits)), visits.end.to_numpy()), {"visits": len(visits)})
         cases.keep("that have ended", ~study.cohort.open)
-        cases.keep_living()
+        cases._keep_living()
         return cases
 
     @classmethod
-    def _at_coded_discharges(cls, study: Study) -> "Cases":
+    def _at_coded_discharges(cls, study: Study) -> "Candidates":
         cuts = at_visits(study.cohort)
         cases = cls(study, cuts, {"visits with a code": len(cuts)})
         cases.keep("with a code known by discharge", has_code(study.cohort, cuts))
-        cases.keep_living()
+        cases._keep_living()
         return cases
 
     @classmethod
-    def with_next_visit(cls, study: Study) -> "Cases":
+    def with_next_visit(cls, study: Study) -> "Candidates":
         """Starts from the end of every visit that another follows."""
         if not len(study.cohort.codes):
             raise Unsupported("it needs codes, and the records have none")
@@ -130,12 +131,10 @@ class Cases:
         self.cuts = self.cuts[passes]
         self.flow[rule] = len(self.cuts)
 
-    def keep_living(self) -> Bool[np.ndarray, " cases"]:
-        """Drops the cases that come after their patient's death. The flow lists the rule only if there are some."""
+    def _keep_living(self) -> None:
         is_living = ~is_after_death(self._study.cohort, self.cuts)
         if not is_living.all():
-            self.keep("that are not after the patient's death", is_living)
-        return is_living
+            self.keep(BEFORE_DEATH, is_living)
 
     def thin(self) -> Bool[np.ndarray, " cases"]:
         """Keeps a random few of each patient's cases, if their histories hold over `eval.history_events` in all.
