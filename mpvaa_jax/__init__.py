@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from mpvaa_jax.embedding.tables import load_embeddings
     from mpvaa_jax.errors import DataWarning, InputError, TrainingError
     from mpvaa_jax.estimator import PatientEmbedder
-    from mpvaa_jax.prediction.predictor import Predictor
     from mpvaa_jax.records.cohort import Cohort
+    from mpvaa_jax.tasks.predictors.predictor import Predictor
 
 __all__ = [
     "Cohort", "Config", "DataWarning", "Explanation", "InputError", "Model", "PatientEmbedder", "Predictor",
@@ -35,7 +35,7 @@ _MODULES = {
     "embedding.model": ("Model",),
     "embedding.tables": ("load_embeddings",),
     "errors": ("DataWarning", "InputError", "TrainingError"),
-    "prediction.predictor": ("Predictor",),
+    "tasks.predictors.predictor": ("Predictor",),
     "records.cohort": ("Cohort",),
     "estimator": ("PatientEmbedder",),
 }

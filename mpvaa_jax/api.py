@@ -12,7 +12,7 @@ from mpvaa_jax.records.tables.table import TableLike
 
 if TYPE_CHECKING:
     from mpvaa_jax.embedding import Model
-    from mpvaa_jax.prediction.predictor import Predictor
+    from mpvaa_jax.tasks.predictors.predictor import Predictor
 
 Shared = TypeVar("Shared", "Model", "Predictor")
 
@@ -154,9 +154,9 @@ def evaluate(
         >>> sorted(results["tasks"]["heart_failure"]["mpvaa"]["auroc"])
         ['high', 'low', 'value']
     """
+    from mpvaa_jax.evaluation.predictor_report import evaluate_predictor
     from mpvaa_jax.evaluation.run import evaluate_model
-    from mpvaa_jax.prediction.predictor import Predictor
-    from mpvaa_jax.prediction.scoring import evaluate_predictor
+    from mpvaa_jax.tasks.predictors.predictor import Predictor
 
     if isinstance(model, Predictor):
         if tasks or compare or methods:
@@ -203,7 +203,7 @@ def fit(
         >>> list(predictor.predict(cohort).columns)
         ['patient_id', 'predicted_boolean_value', 'predicted_boolean_probability', 'predicted_from_history']
     """
-    from mpvaa_jax.prediction.fitting import fit_predictor
+    from mpvaa_jax.tasks.predictors.fitting import fit_predictor
 
     if not isinstance(cohort, Cohort):
         raise InputError(f"Expected a Cohort, not {type(cohort).__name__}. Use mpvaa.read or Cohort.from_frames.")
@@ -224,7 +224,7 @@ def restore_predictor(path: PathLike) -> "Predictor":
         InputError: The folder holds no finished predictor, is from a newer release, or is damaged.
         OSError: The storage failed.
     """
-    from mpvaa_jax.prediction.predictor import Predictor
+    from mpvaa_jax.tasks.predictors.predictor import Predictor
 
     return Predictor.restore(path)
 
@@ -251,8 +251,7 @@ def export(model: Shared, out: PathLike, *, min_patients: int = 10) -> Shared:
         True
     """
     from mpvaa_jax.embedding.export import export_model
-    from mpvaa_jax.prediction.export import export_predictor
-    from mpvaa_jax.prediction.predictor import Predictor
+    from mpvaa_jax.tasks.predictors.predictor import Predictor, export_predictor
 
     if isinstance(model, Predictor):
         return export_predictor(model, out, min_patients)

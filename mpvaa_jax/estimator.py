@@ -13,11 +13,11 @@ from mpvaa_jax import api
 from mpvaa_jax.config import Config, load_config
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import InputError, warn
-from mpvaa_jax.evaluation.cases import trained_on
 from mpvaa_jax.files import PathLike
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.moments import MomentTable
 from mpvaa_jax.records.tables.delimited import column_name
+from mpvaa_jax.tasks.cases import trained_on
 
 
 class PatientEmbedder(TransformerMixin, BaseEstimator):

@@ -11,7 +11,8 @@ from sklearn.model_selection import cross_val_score
 from sklearn.neighbors import KNeighborsClassifier
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.baselines import (
+from mpvaa_jax.batching.cuts import Cuts
+from mpvaa_jax.evaluation.baselines import (
     BASELINES,
     fusions,
     glove,
@@ -22,11 +23,10 @@ from mpvaa_jax.baselines import (
     visit_encoders,
     word2vec,
 )
-from mpvaa_jax.baselines.layers import dense_weights, recurrent_weights
-from mpvaa_jax.baselines.study import Study
-from mpvaa_jax.batching.cuts import Cuts
+from mpvaa_jax.evaluation.baselines.training import dense_weights, recurrent_weights
 from mpvaa_jax.recipes.cohort_graph import fit_cohort_graph
 from mpvaa_jax.splits import split_patients
+from mpvaa_jax.tasks.study import Study
 
 FAMILIES = 4
 MEMBERS = 24

@@ -14,18 +14,18 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import r2_score
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.baselines import BASELINES, glove
-from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.embedding.tables import spreadsheet_csv
-from mpvaa_jax.evaluation import tasks
+from mpvaa_jax.evaluation.baselines import BASELINES, glove
 from mpvaa_jax.evaluation.floors import FLOORS
-from mpvaa_jax.evaluation.kinds.base import Kind, Predicted
 from mpvaa_jax.evaluation.methods import ablated
-from mpvaa_jax.evaluation.metrics import mean
-from mpvaa_jax.evaluation.probes.search import Probe, best_of
-from mpvaa_jax.evaluation.tasks.task import Candidates
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.splits import split_patients
+from mpvaa_jax.tasks.built_in import TASKS
+from mpvaa_jax.tasks.kinds.base import Kind, Predicted
+from mpvaa_jax.tasks.metrics import mean
+from mpvaa_jax.tasks.probes.search import Probe, best_of
+from mpvaa_jax.tasks.study import Study
+from mpvaa_jax.tasks.task import Candidates
 
 HEART = ["heart_failure"]
 
@@ -63,7 +63,7 @@ def test_tasks_on_patient_timelines():
     study = Study(cohort, np.array(["train"] * 4), mpvaa.Config())
 
     def cases(name):
-        task = tasks.TASKS[name](study)
+        task = TASKS[name](study)
         answers = task.truth.relevant if name.endswith("diagnoses") else task.truth[:, 0] == 1
         return dict(zip(cohort.visits.visit_id[task.cuts.visit], answers, strict=True))
 
@@ -92,7 +92,7 @@ def test_tasks_on_patient_timelines():
 def test_long_histories_give_fewer_cases_of_every_patient_and_say_so(cohort):
     def labels_within(events):
         study = Study(cohort, np.array(["train", "validation", "test"] * 100), mpvaa.load_config(TINY, eval=events))
-        task = tasks.TASKS["heart_failure"](study)
+        task = TASKS["heart_failure"](study)
         return pd.Series(task.truth[:, 0], task.cuts.visit)
 
     everyone = labels_within({})
@@ -114,7 +114,7 @@ def test_eval_writes_every_task_and_floor_and_keeps_text_as_text(restored, frame
     assert "the best floor" in capsys.readouterr().out
     folder = tmp_path / "run" / "eval"
     results = json.loads((folder / "metrics.json").read_text())
-    assert {*results["tasks"], *results["skipped"]} == {*tasks.TASKS, path.stem}
+    assert {*results["tasks"], *results["skipped"]} == {*TASKS, path.stem}
     assert set(results["tasks"]["heart_failure"]) == {"mpvaa", *FLOORS, "glove"}
     assert (folder / "figures" / "figure3.pdf").exists()
     assert set(results["tasks"]["heart_failure"]["mpvaa"]) == {
@@ -347,7 +347,7 @@ def age_at_next_visit(study, name, source):
 
 @pytest.mark.report
 def test_a_new_kind_of_label_needs_only_its_own_class(restored, cohort, tmp_path, monkeypatch):
-    monkeypatch.setattr("mpvaa_jax.evaluation.selection.label_task", age_at_next_visit)
+    monkeypatch.setattr("mpvaa_jax.tasks.choosing.label_task", age_at_next_visit)
     results = mpvaa.evaluate(restored, cohort, tasks=[], labels={"age": None})
     r2 = {method: metrics["r2"]["value"] for method, metrics in results["tasks"]["age"].items()}
     assert list(r2) == ["mpvaa", "frequency", "history", "counts", "summaries", "forecast"]

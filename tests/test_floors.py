@@ -9,14 +9,14 @@ from scipy import sparse
 from sklearn.metrics import average_precision_score, ndcg_score, roc_auc_score
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.batching.cuts import Cuts, at_visits
-from mpvaa_jax.evaluation.floors import count_vectors
-from mpvaa_jax.evaluation.kinds.binary import Binary
-from mpvaa_jax.evaluation.probes.search import Probe
+from mpvaa_jax.evaluation.floors.counts import count_vectors
 from mpvaa_jax.evaluation.scoring import Scorer
-from mpvaa_jax.evaluation.tasks import TASKS
-from mpvaa_jax.evaluation.tasks.task import Task
+from mpvaa_jax.tasks.built_in import TASKS
+from mpvaa_jax.tasks.kinds.binary import Binary
+from mpvaa_jax.tasks.probes.search import Probe
+from mpvaa_jax.tasks.study import Study
+from mpvaa_jax.tasks.task import Task
 
 FAILURE = "4280"
 PRESSURE = "4019"
@@ -234,8 +234,8 @@ def test_every_method_is_fitted_and_chosen_on_the_same_draws(monkeypatch):
         seen.extend([vectors[:, 0].tolist(), validation_vectors[:, 0].tolist()])
         return np.eye(2)
 
-    monkeypatch.setattr("mpvaa_jax.evaluation.kinds.binary.logistic_probe", note_the_cases)
-    monkeypatch.setattr("mpvaa_jax.evaluation.kinds.binary.boosted_probe", note_the_cases)
+    monkeypatch.setattr("mpvaa_jax.tasks.kinds.binary.logistic_probe", note_the_cases)
+    monkeypatch.setattr("mpvaa_jax.tasks.kinds.binary.boosted_probe", note_the_cases)
     monkeypatch.setattr("mpvaa_jax.evaluation.scoring.few_shot_weights", note_the_few_cases)
     scorer = every_fifth_is_positive(shots=[3, 21], draws=2)
     first, second = scorer.draws[3]

@@ -15,18 +15,17 @@ from sksurv.nonparametric import kaplan_meier_estimator
 from sksurv.util import Surv
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.evaluation.censoring import cumulative_hazard
-from mpvaa_jax.evaluation.kinds.base import Examples
-from mpvaa_jax.evaluation.kinds.binary import Binary
-from mpvaa_jax.evaluation.kinds.multiclass import Multiclass
-from mpvaa_jax.evaluation.kinds.multilabel import Multilabel
-from mpvaa_jax.evaluation.kinds.regression import Regression
-from mpvaa_jax.evaluation.kinds.survival import Survival
-from mpvaa_jax.evaluation.metrics import bootstrap_weights
-from mpvaa_jax.evaluation.probes.cox import cox_weights
-from mpvaa_jax.evaluation.tasks.stays import stay_labels
-from mpvaa_jax.evaluation.tasks.task import Unsupported
-from mpvaa_jax.records.labels.table import read_labels
+from mpvaa_jax.tasks.built_in.stays import stay_labels
+from mpvaa_jax.tasks.censoring import cumulative_hazard
+from mpvaa_jax.tasks.kinds.base import Examples
+from mpvaa_jax.tasks.kinds.binary import Binary
+from mpvaa_jax.tasks.kinds.classes import Multiclass, Multilabel
+from mpvaa_jax.tasks.kinds.regression import Regression
+from mpvaa_jax.tasks.kinds.survival import Survival
+from mpvaa_jax.tasks.label_table import read_labels
+from mpvaa_jax.tasks.metrics import bootstrap_weights
+from mpvaa_jax.tasks.probes.linear import cox_weights
+from mpvaa_jax.tasks.task import Unsupported
 
 NAN = np.nan
 

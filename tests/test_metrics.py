@@ -8,10 +8,10 @@ from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import average_precision_score, ndcg_score, roc_auc_score
 
-from mpvaa_jax.evaluation import metrics
-from mpvaa_jax.evaluation.kinds.ranking import CodeSets, top_codes
-from mpvaa_jax.evaluation.probes import components, few_shot, logistic, ranking
-from mpvaa_jax.evaluation.probes.scaling import scalings
+from mpvaa_jax.tasks import metrics
+from mpvaa_jax.tasks.kinds.ranking import CodeSets, top_codes
+from mpvaa_jax.tasks.probes import components, few_shot, linear, ranking
+from mpvaa_jax.tasks.probes.search import scalings
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -50,8 +50,8 @@ def test_few_shot_logistic_regression(cases, width, dense):
     labels = x[:, 0] + rng.normal(size=cases) > 0
     paths = few_shot.logistic_paths(x if dense else sparse.csr_array(x), labels)
     for scaling, path in zip(scalings(x), paths, strict=True):
-        for penalty, weights in zip(logistic.LOGISTIC_PENALTIES, path.T, strict=True):
-            reference = logistic._penalised(LogisticRegression(solver="newton-cholesky", tol=1e-10), penalty)
+        for penalty, weights in zip(linear.LOGISTIC_PENALTIES, path.T, strict=True):
+            reference = linear._penalised(LogisticRegression(solver="newton-cholesky", tol=1e-10), penalty)
             expected = reference.fit(scaling(x).astype(float), labels).coef_[0] * scaling.factor
             np.testing.assert_allclose(weights, expected, atol=2e-3 * np.abs(expected).max())
 
@@ -109,6 +109,6 @@ def test_ridge_and_softmax_probes(cases, width, dense):
             probe.predict(x), Ridge(penalty).fit(plain, np.eye(4)[label]).predict(plain), atol=2e-3
         )
     for penalty, probe in zip(ranking.SOFTMAX_PENALTIES, ranking._softmax_path(problem), strict=True):
-        reference = logistic._penalised(LogisticRegression(tol=1e-8, max_iter=1000), penalty)
+        reference = linear._penalised(LogisticRegression(tol=1e-8, max_iter=1000), penalty)
         expected = reference.fit(plain, label).predict_proba(plain)
         np.testing.assert_allclose(softmax(probe.predict(x), axis=1), expected, atol=2e-2)

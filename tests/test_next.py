@@ -6,12 +6,11 @@ import pytest
 from helpers import MIMIC, OMOP, doubt_with, read_files, read_meds
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.batching.cuts import Cuts, next_visits
-from mpvaa_jax.evaluation.floors import count_vectors
-from mpvaa_jax.evaluation.tasks import TASKS
-from mpvaa_jax.evaluation.tasks.label_file import label_task
-from mpvaa_jax.evaluation.tasks.task import Unsupported
+from mpvaa_jax.evaluation.floors.counts import count_vectors
+from mpvaa_jax.tasks.built_in import TASKS
+from mpvaa_jax.tasks.study import Study
+from mpvaa_jax.tasks.task import Unsupported, label_task
 
 
 def study_of(cohort):

@@ -17,6 +17,7 @@ import mpvaa_jax as mpvaa
 from mpvaa_jax.errors import Interrupted
 from mpvaa_jax.evaluation.floors import FLOORS
 from mpvaa_jax.runs.folder import RunFolder
+from mpvaa_jax.tasks.label_table import read_labels
 from mpvaa_jax.training.step import Stepper
 
 CHANCE = "predicted_boolean_probability"
@@ -321,7 +322,7 @@ def test_each_kinds_loss_is_least_at_the_calibrated_scores(model, cohort, frames
     labels = labels_of(frames, kind)
     head = mpvaa.fit(model, cohort, labels).head
     scores = head.scores(model.embed(cohort, labels).to_numpy())
-    targets = head.kind.loss_targets(mpvaa.records.labels.table.read_labels(labels, cohort).truth, scores)
+    targets = head.kind.loss_targets(read_labels(labels, cohort).truth, scores)
     centre = scores.mean(axis=0)
     losses = [
         head.kind.losses(jax.numpy.asarray(centre + factor * (scores - centre)), jax.numpy.asarray(targets)).mean()

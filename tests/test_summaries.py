@@ -10,11 +10,11 @@ from scipy import sparse, stats
 from sklearn.linear_model import Ridge
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.batching.cuts import Cuts, at_visits, patients_of
-from mpvaa_jax.evaluation.summaries import forecast, futures
-from mpvaa_jax.evaluation.summaries.histories import Summariser, summaries, summaries_for_boosting
-from mpvaa_jax.evaluation.summaries.ledger import Ledger, Stretches
+from mpvaa_jax.evaluation.floors import forecast
+from mpvaa_jax.evaluation.floors.event_index import EventIndex, Stretches
+from mpvaa_jax.evaluation.floors.summaries import Summariser, summaries, summaries_for_boosting
+from mpvaa_jax.tasks.study import Study
 
 HOUR = 3600
 
@@ -36,14 +36,14 @@ def described(events, summariser):
     return [*counts, *table.reindex(summariser.items.key).fillna({"measured": 0}).to_numpy().ravel()]
 
 
-def test_a_ledger_describes_any_stretch():
+def test_an_index_describes_any_stretch():
     rng = np.random.default_rng(0)
     events = pd.DataFrame({"owner": rng.integers(-1, 3, 900), "column": rng.integers(-1, 4, 900)})
     events["value"] = rng.integers(-50, 50, 900).astype(np.float32)
-    ledger = Ledger(*(events[name].to_numpy() for name in events), shape=(4, 5))
+    index = EventIndex(*(events[name].to_numpy() for name in events), shape=(4, 5))
     stretches = Stretches(rng.integers(4, size=30), *np.sort(rng.integers(901, size=(2, 30)), axis=0))
-    counts = ledger.counts(stretches).toarray()
-    statistics = ledger.statistics(stretches).toarray().reshape(30, 5, 6)
+    counts = index.counts(stretches).toarray()
+    statistics = index.statistics(stretches).toarray().reshape(30, 5, 6)
     for row, (owner, start, stop) in enumerate(zip(*stretches, strict=True)):
         inside = events[start:stop]
         values = inside[inside.owner == owner].groupby("column").value
@@ -104,7 +104,7 @@ def test_futures_hold_what_followed_and_are_never_censored():
     study = study_of(frames_of(40, 0))
     summariser = Summariser.of(study)
     events = events_of(study)
-    *horizons, next_visit = futures.futures_of(study)
+    *horizons, next_visit = forecast.futures_of(study)
     assert len(horizons) == 2
     for future, hours in zip([*horizons, next_visit], [*summariser.clock.horizon_hours, None], strict=True):
         cuts = future.sample(study.training, 15, np.random.default_rng(0))
@@ -161,7 +161,7 @@ def test_wide_summaries_stay_sparse_and_many_forecasts_are_projected(monkeypatch
     cuts = at_visits(study.cohort)
     dense = summaries(study)(cuts)
     whole = forecast.forecast(study)(cuts)
-    monkeypatch.setattr("mpvaa_jax.evaluation.summaries.histories._WIDEST_DENSE", 0)
+    monkeypatch.setattr("mpvaa_jax.evaluation.floors.summaries._WIDEST_DENSE", 0)
     monkeypatch.setattr(forecast, "_WIDEST", 100)
     np.testing.assert_array_equal(summaries(study)(cuts).toarray(), dense)
     projected = forecast.forecast(study)(cuts)

@@ -9,14 +9,15 @@ import pytest
 from helpers import frames_of
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.baselines import BASELINES
-from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.batching.cuts import has_code, next_visits
 from mpvaa_jax.evaluation import run
-from mpvaa_jax.evaluation.floors import FLOORS, count_vectors
-from mpvaa_jax.evaluation.summaries.histories import summaries
-from mpvaa_jax.evaluation.tasks import TASKS
-from mpvaa_jax.evaluation.tasks.label_file import label_task
+from mpvaa_jax.evaluation.baselines import BASELINES
+from mpvaa_jax.evaluation.floors import FLOORS
+from mpvaa_jax.evaluation.floors.counts import count_vectors
+from mpvaa_jax.evaluation.floors.summaries import summaries
+from mpvaa_jax.tasks.built_in import TASKS
+from mpvaa_jax.tasks.study import Study
+from mpvaa_jax.tasks.task import label_task
 
 
 @pytest.fixture
@@ -68,7 +69,7 @@ def test_a_whole_evaluation_without_codes(coded, tmp_path, monkeypatch):
     recipe = SimpleNamespace(needs_codes=False, forecasts_next_visit=False)
     model = SimpleNamespace(path=tmp_path, params={}, step=0, width=1, recipe=recipe)
     monkeypatch.setattr(run.RunFolder, "open", lambda path: stored)
-    monkeypatch.setattr("mpvaa_jax.evaluation.cases._stored_parts", lambda model: {})
+    monkeypatch.setattr("mpvaa_jax.tasks.cases._stored_parts", lambda model: {})
     monkeypatch.setattr(run, "write_report", lambda *arguments: None)
     for module in ("run", "methods"):
         monkeypatch.setattr(f"mpvaa_jax.evaluation.{module}.of_run", lambda model, study: summaries(study))

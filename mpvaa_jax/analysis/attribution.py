@@ -18,10 +18,10 @@ from mpvaa_jax.analysis.shapley import shapley_values
 from mpvaa_jax.embedding import Batches, Model
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import PathLike
-from mpvaa_jax.prediction.predictor import Predictor
 from mpvaa_jax.recipes.explaining import Explainer, Items
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.tables import dates
+from mpvaa_jax.tasks.predictors.predictor import Predictor
 from mpvaa_jax.views.naming import event_name
 
 _SHORTEST_LENGTH = 1e-12

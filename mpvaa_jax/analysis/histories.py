@@ -10,9 +10,9 @@ import pandas as pd
 
 from mpvaa_jax.embedding import Batches, Model
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.prediction.asking import readable_cuts
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.moments import MomentTable, patients_of_moments
+from mpvaa_jax.tasks.predictors.queries import readable_cuts
 
 
 def is_whole(at: Any) -> bool:

@@ -8,7 +8,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from mpvaa_jax.errors import InputError, unknown
-from mpvaa_jax.prediction.predictor import Predictor
+from mpvaa_jax.tasks.predictors.predictor import Predictor
 
 Vector = Float[np.ndarray, " width"]
 

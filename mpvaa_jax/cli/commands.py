@@ -55,7 +55,7 @@ def train(args: argparse.Namespace) -> None:
 
 def eval(args: argparse.Namespace) -> None:
     """Scores a run's vectors beside the floors, or a predictor as it is. It writes a report, and prints tables."""
-    from mpvaa_jax.evaluation.outputs import output_names
+    from mpvaa_jax.evaluation.report import output_names
     from mpvaa_jax.runs.folder import RunFolder
 
     is_predictor = settings.is_predictor(args)
@@ -83,8 +83,12 @@ def fit(args: argparse.Namespace) -> None:
 
 def predict(args: argparse.Namespace) -> None:
     """Writes a predictor's predictions to a file."""
-    from mpvaa_jax.prediction.predictor import FROM_HISTORY
-    from mpvaa_jax.prediction.tables import check_predictions_path, is_prediction_table, write_predictions
+    from mpvaa_jax.tasks.predictors.prediction_files import (
+        check_predictions_path,
+        is_prediction_table,
+        write_predictions,
+    )
+    from mpvaa_jax.tasks.predictors.predictor import FROM_HISTORY
 
     check_predictions_path(args.out)
     check_output_file(args.out, [*settings.input_paths(args), args.at], is_prediction_table)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:  # They import JAX, which `inspect` does without.
     from mpvaa_jax.analysis.attribution import Explanation
     from mpvaa_jax.analysis.subtypes.finding import Subtypes
     from mpvaa_jax.embedding.model import Model
-    from mpvaa_jax.prediction.predictor import Predictor
+    from mpvaa_jax.tasks.predictors.predictor import Predictor
 
 _MOST_LIST_ITEMS = 5
 """How many items of a list a table's cell shows."""

@@ -149,16 +149,16 @@ def _for_other_records(stored: Config) -> Config:
 
 def is_predictor(args: argparse.Namespace) -> bool:
     """Says whether a command was given a predictor in place of a run."""
-    from mpvaa_jax.prediction.folder import PredictorFolder
+    from mpvaa_jax.tasks.predictors.folder import PredictorFolder
 
     return PredictorFolder(args.run).is_started
 
 
 def _run_config_and_records(args: argparse.Namespace, *sections: str) -> tuple["RunFolder", Config, str]:
     """Opens the run of a command or its predictor's model, and works out the config and the folder of records."""
-    from mpvaa_jax.evaluation.digests import digest
-    from mpvaa_jax.prediction.folder import PredictorFolder
     from mpvaa_jax.runs.folder import RunFolder
+    from mpvaa_jax.tasks.digests import digest
+    from mpvaa_jax.tasks.predictors.folder import PredictorFolder
 
     if args.command == "predict" or (args.command in ("eval", "explain") and is_predictor(args)):
         folder = PredictorFolder(args.run)

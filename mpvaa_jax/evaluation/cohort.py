@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from mpvaa_jax.baselines.study import Embedder, Study
 from mpvaa_jax.batching.cuts import Cuts, at_patients, has_code
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.codes.keys import KINDS, split_keys
 from mpvaa_jax.splits import PARTS
+from mpvaa_jax.tasks.study import Embedder, Study
 
 _PATIENTS_ON_MAP = 2000
 

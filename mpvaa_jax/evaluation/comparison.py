@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from mpvaa_jax.baselines.study import Method, Study, Vectors
 from mpvaa_jax.batching.cuts import Cuts, patients_of
-from mpvaa_jax.evaluation.digests import digest
 from mpvaa_jax.evaluation.floors import FLOORS
 from mpvaa_jax.evaluation.scoring import Score, Scorer
-from mpvaa_jax.evaluation.tasks.task import Task
 from mpvaa_jax.files import write_atomically
 from mpvaa_jax.progress import reporter
 from mpvaa_jax.records import Cohort
+from mpvaa_jax.tasks.digests import digest
+from mpvaa_jax.tasks.probes.search import Vectors
+from mpvaa_jax.tasks.study import Method, Study
+from mpvaa_jax.tasks.task import Task
 
 _SCORING_VERSION = 8
 """Raise it when a probe, a metric or a baseline changes, so that kept scores are computed again."""

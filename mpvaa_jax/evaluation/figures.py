@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from mpvaa_jax.evaluation.floors import FLOORS
-from mpvaa_jax.evaluation.kinds.base import Kind
-from mpvaa_jax.evaluation.metrics import Interval
 from mpvaa_jax.evaluation.scoring import Score
 from mpvaa_jax.pages import shortened
+from mpvaa_jax.tasks.kinds.base import Kind
+from mpvaa_jax.tasks.metrics import Interval
 
 COLOURS = {
     "mpvaa": "#0b62a4",

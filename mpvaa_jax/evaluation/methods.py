@@ -1,28 +1,30 @@
-"""The run itself and its ablations (§3.6) behind the baselines' protocol, and the list of every method."""
+"""Every method that an evaluation can score: the run itself, its ablations (§3.6), the floors and the baselines."""
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from etils import epath
 from jaxtyping import Float
 
-from mpvaa_jax.baselines import BASELINES
-from mpvaa_jax.baselines.study import Embedder, Method, Study
 from mpvaa_jax.batching.cuts import Cuts, has_code
 from mpvaa_jax.config import Config
 from mpvaa_jax.embedding import Model
-from mpvaa_jax.errors import InputError
+from mpvaa_jax.errors import InputError, unknown
+from mpvaa_jax.evaluation.baselines import BASELINES
 from mpvaa_jax.evaluation.comparison import Entry
-from mpvaa_jax.evaluation.digests import digest, weights_digest
-from mpvaa_jax.evaluation.floors import counts
-from mpvaa_jax.evaluation.summaries.forecast import forecast
-from mpvaa_jax.evaluation.summaries.histories import summaries, summaries_for_boosting
+from mpvaa_jax.evaluation.floors import FLOORS
+from mpvaa_jax.evaluation.floors.counts import counts
+from mpvaa_jax.evaluation.floors.forecast import forecast
+from mpvaa_jax.evaluation.floors.summaries import summaries, summaries_for_boosting
 from mpvaa_jax.evaluation.user_methods import of_user
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.runs.folder import RunFolder
+from mpvaa_jax.tasks.choosing import as_list
+from mpvaa_jax.tasks.digests import digest, weights_digest
+from mpvaa_jax.tasks.study import Embedder, Method, Study
 from mpvaa_jax.training.trainer import train_run
 
 _TIMELINE_ABLATIONS: dict[str, dict[str, Any]] = {
@@ -161,3 +163,18 @@ def list_entries(
     for name in ABLATIONS:
         entries[name] = [retrained_entry(name, seed) for seed in seeds]
     return entries
+
+
+def select_methods(compare: Sequence[str] | str, user_names: Iterable[str]) -> list[str]:
+    """Checks the names of the methods to compare with, and expands "all"."""
+    names = as_list(compare)
+    known = ["all", *BASELINES, *ABLATIONS]
+    for name in names:
+        if name not in known:
+            raise unknown("method", name, known)
+    for name in user_names:
+        if name in ("mpvaa", *FLOORS, *BASELINES, *ABLATIONS):
+            raise InputError(f"{name!r} is the name of a built-in method. Give yours another.")
+    if "all" in names:
+        return [*names, *BASELINES, *PAPER_ABLATIONS]
+    return names

@@ -1,5 +1,7 @@
-"""Writes report.html, with its figures as PNG and PDF and its tables as CSV."""
+"""The files of an evaluation, and the writing of report.html, with its figures as PNG and PDF and its tables as CSV."""
 
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
@@ -8,13 +10,22 @@ from matplotlib.figure import Figure
 from mpvaa_jax import pages
 from mpvaa_jax.embedding.tables import spreadsheet_csv
 from mpvaa_jax.evaluation import figures
-from mpvaa_jax.evaluation.outputs import FIGURE_FORMATS, PAPER_FIGURES, REPORT_FILE, PaperFigure
+from mpvaa_jax.evaluation.baselines import BASELINES
+from mpvaa_jax.evaluation.methods import ABLATIONS
 from mpvaa_jax.evaluation.scoring import FEW_SHOT_NOTE
-from mpvaa_jax.evaluation.summary import Scores
-from mpvaa_jax.evaluation.tasks.task import Task
+from mpvaa_jax.evaluation.summary import ScoresByTask
 from mpvaa_jax.files import OutputFolder
+from mpvaa_jax.tasks.built_in import RESERVED_NAMES
+from mpvaa_jax.tasks.kinds.ranking import NDCG_METRICS
+from mpvaa_jax.tasks.task import Task
 
-PAPER_COHORT = {
+METRICS_FILE = "metrics.json"
+REPORT_FILE = "report.html"
+_FIGURE_FORMATS = ("png", "pdf")
+_TABLES = ("metrics", "against_best_floor", "against_mpvaa", "groups", "cohort")
+_HEART_METRICS = ("auroc", "accuracy", "auprc")
+
+_PAPER_COHORT = {
     "patients": 7499,
     "visits": 19_911,
     "visits a patient": 2.66,
@@ -29,6 +40,56 @@ PAPER_COHORT = {
 _INTERVAL_COLUMNS = ("value", "low", "high")
 
 
+@dataclass(frozen=True)
+class _PaperFigure:
+    """One of the paper's figures of results, which the report draws again.
+
+    Attributes:
+        number: Its number in the paper.
+        title: Its title in the report.
+        task: The task that it shows.
+        metrics: The metric of each panel.
+        rivals: The methods that the run is compared with.
+    """
+
+    number: int
+    title: str
+    task: str
+    metrics: tuple[str, ...]
+    rivals: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        """The name of its files, without a suffix."""
+        return f"figure{self.number}"
+
+    def can_be_drawn(self, methods: Mapping[str, Iterable[str]]) -> bool:
+        """Says whether any of its rivals is scored on its task."""
+        return any(method in self.rivals for method in methods.get(self.task, ()))
+
+
+_PAPER_FIGURES = (
+    _PaperFigure(2, "Heart failure, against the baselines", "heart_failure_paper", _HEART_METRICS, tuple(BASELINES)),
+    _PaperFigure(3, "Next diagnoses, against the baselines", "next_diagnoses", NDCG_METRICS, tuple(BASELINES)),
+    _PaperFigure(4, "Heart failure, against the ablations", "heart_failure_paper", _HEART_METRICS, ABLATIONS),
+    _PaperFigure(5, "Next diagnoses, against the ablations", "next_diagnoses", NDCG_METRICS, ABLATIONS),
+)
+
+
+def output_names(methods: Mapping[str, Iterable[str]]) -> list[str]:
+    """Lists the files that an evaluation may write."""
+    figures = ["training"]
+    figures += [f"task_{task}" for task in methods]
+    figures += [figure.name for figure in _PAPER_FIGURES if figure.can_be_drawn(methods)]
+
+    names = [METRICS_FILE, REPORT_FILE]
+    names += [f"tables/{table}.csv" for table in _TABLES]
+    for figure in figures:
+        names += [f"figures/{figure}.{suffix}" for suffix in _FIGURE_FORMATS]
+    names += [f"predictions/{task}.parquet" for task in methods if task not in RESERVED_NAMES]
+    return names
+
+
 class _FigureFiles:
     """The `figures/` folder of one evaluation."""
 
@@ -38,7 +99,7 @@ class _FigureFiles:
 
     def save(self, name: str, figure: Figure) -> str:
         """Writes a figure in every format, and returns an address that holds its PNG."""
-        pictures = {suffix: pages.picture(figure, suffix) for suffix in FIGURE_FORMATS}
+        pictures = {suffix: pages.picture(figure, suffix) for suffix in _FIGURE_FORMATS}
         for suffix, picture in pictures.items():
             file = f"figures/{name}.{suffix}"
             self._output.write(file, picture)
@@ -50,7 +111,7 @@ class _FigureFiles:
         self._output.remove_others("figures", self._written)
 
 
-def _draw_paper_figure(paper_figure: PaperFigure, metrics: figures.Metrics) -> Figure:
+def _draw_paper_figure(paper_figure: _PaperFigure, metrics: figures.Metrics) -> Figure:
     wanted = ("mpvaa", *paper_figure.rivals, "history", "counts", "summaries", "forecast")
     scored = [method for method in wanted if method in metrics]
     return figures.intervals(metrics, scored, paper_figure.metrics)
@@ -77,7 +138,7 @@ def _groups_table(section: dict[str, Any]) -> pd.DataFrame:
 
 
 def _cohort_table(returning: dict[str, Any]) -> pd.DataFrame:
-    rows = [(statistic, returning[statistic], in_paper) for statistic, in_paper in PAPER_COHORT.items()]
+    rows = [(statistic, returning[statistic], in_paper) for statistic, in_paper in _PAPER_COHORT.items()]
     return pd.DataFrame(rows, columns=["statistic", "this cohort", "the paper"], dtype=object)
 
 
@@ -97,7 +158,7 @@ def write_report(
     output: OutputFolder,
     results: dict[str, Any],
     tasks: list[Task],
-    scores: Scores,
+    scores: ScoresByTask,
     log: list[dict[str, Any]],
     patient_map: pd.DataFrame,
 ) -> None:
@@ -110,7 +171,7 @@ def write_report(
         for task in tasks:
             figure = figures.of_task(task.kind, metrics[task.name], scores[task.name])
             task_images[task.name] = files.save(f"task_{task.name}", figure)
-        for paper_figure in PAPER_FIGURES:
+        for paper_figure in _PAPER_FIGURES:
             if paper_figure.can_be_drawn(metrics):
                 figure = _draw_paper_figure(paper_figure, metrics[paper_figure.task])
                 paper_images.append((paper_figure, files.save(paper_figure.name, figure)))
@@ -125,6 +186,6 @@ def write_report(
         task_images=task_images,
         paper_images=paper_images,
         training_image=training_image,
-        paper_cohort=PAPER_COHORT,
+        paper_cohort=_PAPER_COHORT,
     )
     output.write(REPORT_FILE, page)

@@ -1,31 +1,40 @@
-"""A whole evaluation: the tasks, the methods, and the files in `RUN/eval/`."""
+"""A whole evaluation: the patients, the tasks, the methods, and the files in `RUN/eval/`."""
 
+import io
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import pandas as pd
 from etils import epath
 
-from mpvaa_jax.baselines import USE_NEXT_VISIT
-from mpvaa_jax.baselines.study import Study
+from mpvaa_jax.arrays import hash_ids
+from mpvaa_jax.batching.cuts import patients_of
 from mpvaa_jax.config import Config
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import InputError, warn
-from mpvaa_jax.evaluation.cases import split_as_trained
+from mpvaa_jax.evaluation.baselines import USE_NEXT_VISIT
 from mpvaa_jax.evaluation.cohort import describe_cohort, map_patients
 from mpvaa_jax.evaluation.comparison import Comparison, Entry
-from mpvaa_jax.evaluation.digests import weights_digest
 from mpvaa_jax.evaluation.floors import FLOORS
-from mpvaa_jax.evaluation.methods import list_entries, of_run
-from mpvaa_jax.evaluation.outputs import METRICS_FILE, output_names
-from mpvaa_jax.evaluation.predictions import write_predictions
-from mpvaa_jax.evaluation.report import write_report
-from mpvaa_jax.evaluation.sampling import in_memory
-from mpvaa_jax.evaluation.selection import name_label_tables, select_methods, select_tasks
-from mpvaa_jax.evaluation.summary import Scores, summarise
+from mpvaa_jax.evaluation.methods import list_entries, of_run, select_methods
+from mpvaa_jax.evaluation.report import METRICS_FILE, output_names, write_report
+from mpvaa_jax.evaluation.summary import ScoresByTask, summarise
 from mpvaa_jax.files import OutputFolder, PathLike, check_writable
 from mpvaa_jax.records import Cohort
+from mpvaa_jax.records.moments import MomentTable, patients_of_moments
+from mpvaa_jax.records.store.cohort import StoredCohort
+from mpvaa_jax.records.tables import dates
+from mpvaa_jax.records.tables.table import TableLike
 from mpvaa_jax.runs.folder import RunFolder, model_params
+from mpvaa_jax.tasks.built_in import RESERVED_NAMES
+from mpvaa_jax.tasks.cases import split_as_trained
+from mpvaa_jax.tasks.choosing import name_label_tables, select_tasks
+from mpvaa_jax.tasks.digests import weights_digest
+from mpvaa_jax.tasks.predictors.queries import subject_ids
+from mpvaa_jax.tasks.study import Study
+from mpvaa_jax.tasks.task import Task
 
 
 def evaluate_model(
@@ -74,7 +83,7 @@ def evaluate_model(
         "cohort": describe_cohort(study),
     }
     output.write(METRICS_FILE, json.dumps(results, indent=1, allow_nan=False) + "\n")
-    write_predictions(output, cohort, tasks, scores)
+    _write_predictions(output, cohort, tasks, scores)
     patient_map = map_patients(study, of_run(model, study))
     write_report(output, results, tasks, scores, log, patient_map)
     return results
@@ -113,12 +122,12 @@ def _has_kept_scores(comparison: Comparison, entries: list[Entry]) -> bool:
 
 def _score_methods(
     comparison: Comparison, entries: dict[str, list[Entry]], required: Collection[str], compared: Collection[str]
-) -> tuple[Scores, dict[str, str]]:
+) -> tuple[ScoresByTask, dict[str, str]]:
     """Scores the required and the compared methods, and reads the kept scores of the rest.
 
     Only a required method's failure stops the evaluation. The others' failures are returned, by method.
     """
-    scores: Scores = {task: {} for task in comparison.scorers}
+    scores: ScoresByTask = {task: {} for task in comparison.scorers}
     failures = {}
     for name, method_entries in entries.items():
         get_scores = comparison.score if name in required or name in compared else comparison.kept
@@ -141,3 +150,54 @@ def _trained_on_next_visit(model: Model) -> list[str]:
     if model.recipe.forecasts_next_visit:
         return ["mpvaa", *USE_NEXT_VISIT]
     return list(USE_NEXT_VISIT)
+
+
+def in_memory(cohort: Cohort, config: Config, label_tables: Iterable[TableLike]) -> Cohort:
+    """Loads a store, or if it is too large, a random sample of its patients, which is gathered a shard at a time.
+
+    The records of a folder are in memory already, and are not sampled. `label_tables` is the user's own labels. Their
+    patients are drawn before any others.
+    """
+    if not isinstance(cohort, StoredCohort):
+        return cohort
+    rows = cohort.patients[["visits", "notes", "other_notes", "events"]].sum(axis=1).to_numpy()
+    if rows.sum() <= config.eval.store_rows:
+        return cohort.whole()
+    is_labelled = np.zeros(len(cohort), bool)
+    for table in label_tables:
+        patient = patients_of_moments(MomentTable(table, cohort, "labels").read(), cohort)
+        is_labelled[patient[patient >= 0]] = True
+    order = np.lexsort((hash_ids(cohort.patient_ids, f"sample {config.split.seed}"), ~is_labelled))
+    drawn = order[: max(1, int(np.searchsorted(np.cumsum(rows[order]), config.eval.store_rows, side="right")))]
+    labelled = (
+        f", and {is_labelled[drawn].sum():,} of the {is_labelled.sum():,} with labels" if is_labelled.any() else ""
+    )
+    warn(
+        f"The evaluation takes a random {len(drawn):,} of the store's {len(cohort):,} patients{labelled}. "
+        f"For more, raise eval.store_rows ({config.eval.store_rows:,}); they have {rows.sum():,} rows in all."
+    )
+    return cohort.select(cohort.patient_ids[drawn])
+
+
+def _write_predictions(output: OutputFolder, cohort: Cohort, tasks: list[Task], scores: ScoresByTask) -> None:
+    """Writes `predictions/<task>.parquet`, with a row for each test case, for a user's labels and the tasks of a stay.
+
+    Records without dates get no such file, and nor does a kind of label without prediction columns.
+    """
+    if not cohort.dated:
+        return
+    for task in tasks:
+        if task.name in RESERVED_NAMES:
+            continue
+        first_seed = scores[task.name]["mpvaa"][0]
+        columns = task.kind.prediction_table(task.truth_of("test"), np.array(first_seed["expected"]))
+        if not columns:
+            continue
+        cuts = task.cuts[task.rows("test")]
+        keys = {
+            "subject_id": subject_ids(cohort.patient_ids.to_series().iloc[patients_of(cohort, cuts)]),
+            "prediction_time": dates.timestamps(cuts.time),
+        }
+        buffer = io.BytesIO()
+        pd.DataFrame(keys | columns).to_parquet(buffer, index=False)
+        output.write(f"predictions/{task.name}.parquet", buffer.getvalue())

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from mpvaa_jax.evaluation.floors import FLOORS
-from mpvaa_jax.evaluation.metrics import DECIMALS, Interval, interval
 from mpvaa_jax.evaluation.scoring import Score, Scorer
-from mpvaa_jax.evaluation.tasks.task import Task
 from mpvaa_jax.splits import PARTS
+from mpvaa_jax.tasks.metrics import DECIMALS, Interval, interval
+from mpvaa_jax.tasks.task import Task
 
-Scores = dict[str, dict[str, list[Score]]]
+ScoresByTask = dict[str, dict[str, list[Score]]]
 """By task and method, one for each seed."""
 _NamedReplicates = dict[str, np.ndarray]
 """One method's bootstrap replicates, by metric or by group. The first replicate is the sample itself."""
@@ -120,7 +120,7 @@ def _summarise_task(scorer: Scorer, scores: dict[str, list[Score]]) -> dict[str,
     }
 
 
-def summarise(scorers: dict[str, Scorer], scores: Scores) -> dict[str, Any]:
+def summarise(scorers: dict[str, Scorer], scores: ScoresByTask) -> dict[str, Any]:
     """Sums up every task's scores. With several seeds, each bootstrap replicate is the mean over them.
 
     Every task must have the scores of "mpvaa" and of at least one floor. Returns the sections of metrics.json that have

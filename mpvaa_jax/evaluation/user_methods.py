@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from mpvaa_jax.baselines.study import Embedder, Method, Study
 from mpvaa_jax.batching.cuts import Cuts, patients_of
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.tables import dates
+from mpvaa_jax.tasks.study import Embedder, Method, Study
 
 
 def of_user(name: str, given: Any) -> Method:

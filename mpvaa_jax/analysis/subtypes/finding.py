@@ -16,12 +16,12 @@ from mpvaa_jax.analysis.subtypes.shuffling import shuffled_records
 from mpvaa_jax.analysis.subtypes.traits import OUTCOME_COLUMNS, find_traits, headline, outcomes_by_cluster
 from mpvaa_jax.embedding import Batches, Model
 from mpvaa_jax.errors import InputError, warn
-from mpvaa_jax.evaluation.selection import name_label_tables
 from mpvaa_jax.files import PathLike
 from mpvaa_jax.progress import reporter
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.labels.table import LabelTable, read_labels
 from mpvaa_jax.records.moments import patients_of_moments
+from mpvaa_jax.tasks.choosing import name_label_tables
+from mpvaa_jax.tasks.label_table import LabelTable, read_labels
 from mpvaa_jax.views.timeline import encode
 
 _MOST_CLUSTERS = 10

@@ -9,9 +9,9 @@ from mpvaa_jax.batching.cuts import patients_of
 from mpvaa_jax.config import EvalConfig
 from mpvaa_jax.embedding import Batches
 from mpvaa_jax.errors import warn
-from mpvaa_jax.evaluation.kinds import kind_of
 from mpvaa_jax.records.codes.keys import KINDS
-from mpvaa_jax.records.labels.table import LabelTable
+from mpvaa_jax.tasks.kinds import kind_of
+from mpvaa_jax.tasks.label_table import LabelTable
 from mpvaa_jax.views.naming import event_name
 from mpvaa_jax.views.stream import VISIT_START
 

@@ -1,0 +1,89 @@
+"""The protocol that every method follows: given a `Study`, it returns a function from cuts to vectors."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+from jaxtyping import Bool, Int, Shaped
+
+from mpvaa_jax.batching.cuts import Cuts
+from mpvaa_jax.config import Config, ViewsConfig
+from mpvaa_jax.records import Cohort
+from mpvaa_jax.tasks.probes.search import Vectors
+from mpvaa_jax.views.timeline import Timeline, encode
+from mpvaa_jax.views.vocabulary import fit_vocabulary
+
+Embedder = Callable[[Cuts], Vectors]
+"""A fitted method. It gives the vector of the history that ends at each cut."""
+
+_Value = TypeVar("_Value")
+_UNLIMITED_TOKENS = 2**30
+
+
+@dataclass(frozen=True, eq=False)
+class Study:
+    """A cohort and its split. A method learns from the `training` patients alone.
+
+    Attributes:
+        cohort: The records of every patient, whatever their part.
+        parts: Each patient's part of the split, such as "train", "validation" or "test", [patients].
+        config: The settings of the run that the methods are compared with.
+        shared: What several methods build on, such as GloVe's vectors. `once` fills it.
+        needs_codes: Whether the run embeds only histories that hold a code, so that only those can be cases.
+    """
+
+    cohort: Cohort
+    parts: Shaped[np.ndarray, " patients"]
+    config: Config
+    shared: dict[Any, Any] = field(default_factory=dict)
+    needs_codes: bool = True
+
+    @property
+    def training(self) -> Bool[np.ndarray, " patients"]:
+        """Which patients a method may learn from, [patients]."""
+        return self.parts == "train"
+
+    @property
+    def width(self) -> int:
+        """The width of the run's vectors, which every baseline matches."""
+        return self.config.model.width
+
+    @property
+    def views(self) -> ViewsConfig:
+        """The settings that `timeline` is encoded with."""
+        return dataclasses.replace(self.config.views, grouping="", min_count=1, max_tokens=_UNLIMITED_TOKENS)
+
+    @property
+    def timeline(self) -> Timeline:
+        """The cohort with every training code and whole histories, whatever the run itself groups or cuts."""
+        return self.once("timeline", self._encode_cohort)
+
+    @functools.cached_property
+    def first_event_of_visit(self) -> Int[np.ndarray, " visits"]:
+        """Where each visit's earliest event is in `timeline.stream`, [visits]."""
+        stream = self.timeline.stream
+        in_visit = np.flatnonzero(stream.visit >= 0)
+        first_event = np.full(len(self.cohort.visits), len(stream))
+        np.minimum.at(first_event, stream.visit[in_visit], in_visit)
+        return first_event
+
+    def once(self, key: Any, make: Callable[[], _Value]) -> _Value:
+        """Computes a value the first time that it is asked for, and keeps it in `shared`.
+
+        `key` names the value. Studies with different seeds may have the same `shared`, so the key of a value that
+        depends on the seed must hold the seed. `make` computes the value.
+        """
+        if key not in self.shared:
+            self.shared[key] = make()
+        return self.shared[key]
+
+    def _encode_cohort(self) -> Timeline:
+        vocabulary = fit_vocabulary(self.cohort, self.training, self.views, every_note=not self.needs_codes)
+        return encode(self.cohort, vocabulary, self.views)
+
+
+Method = Callable[[Study], Embedder]
+"""Fits one way of making vectors to a study's training patients."""
