@@ -18,10 +18,9 @@ _LINEARITY_TOLERANCE = 1e-4
 
 
 def predictor_score(predictor: Predictor, vector: Vector, class_name: str | None) -> tuple[Vector, float, str, str]:
-    """Picks the score of a predictor that is to be explained.
+    """Gives the weights, intercept and name of a predictor's score, and its prediction as a sentence.
 
-    `class_name` is one of its classes. None stands for its only output, or its likeliest class. Returns the score's
-    weights, [width], its intercept, its name, and the prediction as a sentence.
+    Without a `class_name`, the score is that of its only output, or of its likeliest class.
     """
     kind, weights, bias = predictor.head
     (expected,) = kind.expected(predictor.head.scores(vector[None]))
@@ -38,10 +37,7 @@ def predictor_score(predictor: Predictor, vector: Vector, class_name: str | None
 
 
 def weights_and_intercept(probe: Any, width: int) -> tuple[Vector, float]:
-    """Reads a weight vector, or a fitted linear estimator or pipeline.
-
-    Returns the weights, [width], and the intercept.
-    """
+    """Reads a weight vector, or a fitted linear estimator or pipeline."""
     predict = getattr(probe, "predict", None)
     score = getattr(probe, "decision_function", predict)
     if score is not None:

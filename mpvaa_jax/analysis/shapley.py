@@ -98,10 +98,7 @@ def shapley_values(
     orders: int,
     seed: int,
 ) -> Float[np.ndarray, " rows"]:
-    """Estimates what each event of one history adds to the dot product of its vector with a direction.
-
-    Returns the estimate for each of `items.rows`, [rows]. They add up to the dot product, however few the walks.
-    """
+    """Divides a history's dot product with a direction among `items.rows`. The shares add up, however few the walks."""
     joins_at, steps = _draw_walks(items, orders, seed)
     partial_histories = _partial_histories(model, history, items, joins_at, steps)
     scores = model.vectors(partial_histories) @ direction

@@ -4,10 +4,7 @@ import argparse
 
 
 def parser() -> argparse.ArgumentParser:
-    """Declares every command and its flags.
-
-    Returns the parser. It stores the name of the chosen command as `command`.
-    """
+    """Declares every command and its flags. The chosen command's name is stored as `command`."""
     root = argparse.ArgumentParser(
         prog="mpvaa", description="One vector a patient from health records, without labels."
     )

@@ -33,10 +33,7 @@ def synthetic_cohort(config: Config) -> Cohort:
 
 
 def train_on_synthetic_records(config: Config, run: RunFolder) -> tuple[Cohort, Model]:
-    """Starts a run on new synthetic records, or resumes it on the copy that it kept.
-
-    Returns the cohort, and the trained model.
-    """
+    """Starts a run on new synthetic records, or resumes it on the copy that it kept."""
     kept_copy = run.path / SYNTHETIC_COPY
     with tempfile.TemporaryDirectory() as scratch:
         if kept_copy.exists() and run.started:

@@ -44,12 +44,7 @@ class BarReporter(Reporter):
 
 
 class LineReporter(Reporter):
-    """Writes lines for a log. Each starts with the local time, and a task's gives its rate and the time left.
-
-    A task's line reads `2024-01-31 12:00:00 Training: 1,200/5,000, 12.5/s, 0:05:04 left, loss 0.731`.
-
-    `console` is a file or a pipe. Its clocks are the ones that are read.
-    """
+    """Writes lines for a log, such as `2024-01-31 12:00:00 Training: 1,200/5,000, 12.5/s, 0:05:04 left, loss 0.731`."""
 
     def __init__(self, console: Console) -> None:
         self._console = console

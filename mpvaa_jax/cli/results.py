@@ -156,10 +156,7 @@ def print_explanation(explanation: "Explanation", top: int) -> None:
 
 
 def print_frame(title: str, frame: pd.DataFrame) -> None:
-    """Prints a DataFrame as a table.
-
-    The index becomes the first columns, and a long list in a cell is cut short.
-    """
+    """Prints a DataFrame as a table, with its index as the first columns."""
     table = frame.reset_index()
     rows = [map(_shortened, row) for row in table.astype(object).to_numpy()]
     print_table(title, list(table.columns), rows)

@@ -58,9 +58,8 @@ def launch(args: argparse.Namespace) -> RuntimeConfig:
 def keep_to_this_host(runtime: RuntimeConfig) -> None:
     """Lets one host of a TPU slice work alone, on its own four chips. Its TPU would otherwise wait for all the others.
 
-    It must be called before JAX starts a backend. It does nothing if the user has set one of these variables.
-
-    `runtime` is the `runtime.*` settings. It does nothing if they ask for several hosts.
+    It must be called before JAX starts a backend. It yields to a request for several hosts, and to the user's own
+    values of these variables.
     """
     is_slice = "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
     is_alone = not (runtime.distributed or runtime.coordinator)
@@ -70,19 +69,13 @@ def keep_to_this_host(runtime: RuntimeConfig) -> None:
 
 
 def for_new_run(args: argparse.Namespace) -> Config:
-    """Works out the config of a run that has not been started.
-
-    Returns `--config` under `--set` and the other flags. By default it is `default` with `--data`, and else `demo`.
-    """
+    """Applies the flags to `--config`, which by default is `default` with `--data`, and `demo` without."""
     default_name = "default" if args.data else "demo"
     return load_config(args.config or default_name).replace(_requested_changes(args))
 
 
 def for_training(args: argparse.Namespace, run: "RunFolder") -> Config:
-    """Works out the config of `mpvaa train`.
-
-    `run` is the run folder. If it holds a run and there is no `--config`, the run's settings are the base.
-    """
+    """Works out the config of `mpvaa train`. Without `--config`, a started run goes on from its own settings."""
     from mpvaa_jax.runs.folder import RunFolder
 
     changes = _requested_changes(args)
@@ -186,10 +179,7 @@ def input_paths(args: argparse.Namespace) -> list[str]:
 
 
 def config_and_cohort(args: argparse.Namespace, *sections: str) -> tuple[Config, Cohort]:
-    """Reads the records for a command on a run: those in `--data`, or else those that the run trained on.
-
-    Returns the command's config, and the cohort.
-    """
+    """Reads the records for a command on a run: those in `--data`, or else those that the run trained on."""
     run, config, records = _run_config_and_records(args, *sections)
     run.check_model_files()
     return config, read_records(records, config)

@@ -52,11 +52,7 @@ def _count_events(study: Study) -> dict[str, int]:
 
 
 def describe_cohort(study: Study) -> dict[str, Any]:
-    """Counts what was read, left out and kept. If the run needs codes, visits and patients need one to count.
-
-    Returns the `cohort` section of metrics.json. Its `returning` has the paper's Tables 1 and 2, for the patients with
-    two or more visits.
-    """
+    """Counts what was read, left out and kept. If the run needs codes, visits and patients need one to count."""
     cohort = study.cohort
     visit_counts = np.bincount(cohort.visit_patient[cohort.coded], minlength=len(study.parts))
     kept_parts = study.parts[visit_counts > 0] if study.needs_codes else study.parts
@@ -83,10 +79,7 @@ def _whole_records(study: Study) -> Cuts:
 
 
 def map_patients(study: Study, embed: Embedder) -> pd.DataFrame:
-    """Places a sample of patients on the first two principal components of their vectors.
-
-    Returns a row for each patient in the sample, with `x` and `y`, and with `age` and `visits` to colour them by.
-    """
+    """Places a sample of patients on their vectors' first two principal components, with `age` and `visits`."""
     cohort = study.cohort
     cuts = _whole_records(study)
     shuffled = np.random.default_rng(0).permutation(len(cuts))

@@ -58,11 +58,7 @@ def _distinct_cuts(cohort: Cohort, tasks: list[Task]) -> tuple[Cuts, list[np.nda
 
 
 class Comparison:
-    """Scores entries on a fixed set of tasks.
-
-    Attributes:
-        scorers: Each task's scorer, by the task's name.
-    """
+    """Scores entries on a fixed set of tasks, with one of `scorers` for each."""
 
     def __init__(self, study: Study, tasks: list[Task], folder: epath.Path) -> None:
         self._study = study
@@ -101,10 +97,7 @@ class Comparison:
         return self._folder / f"{key}.json"
 
     def kept(self, entry: Entry) -> dict[str, Score]:
-        """Reads the scores that an earlier evaluation finished. A damaged file counts as missing.
-
-        Returns the scores that there are, by task.
-        """
+        """Reads an entry's scores from an earlier evaluation, by task. A damaged file counts as missing."""
         if entry.identity is None:
             return {}
         scores = {}
@@ -116,10 +109,7 @@ class Comparison:
         return scores
 
     def score(self, entry: Entry) -> dict[str, Score]:
-        """Scores an entry on every task that it applies to. The method is trained only if some score is not kept.
-
-        Returns the scores, by task.
-        """
+        """Scores an entry on every task that it applies to. The method is trained only if some score is not kept."""
         scores = self.kept(entry)
         tasks = [scorer.task for scorer in self.scorers.values()]
         waiting = [task for task in tasks if task.name not in scores and entry.applies_to(task)]

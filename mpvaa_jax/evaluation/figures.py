@@ -40,10 +40,7 @@ Metrics = dict[str, dict[str, Interval]]
 def panels(
     count: int, height: float = 3.1, *, width: float = _PANEL_WIDTH, sharey: bool = False
 ) -> tuple[Figure, list[Axes]]:
-    """Starts a figure with one row of panels.
-
-    Returns the figure, and its panels from left to right.
-    """
+    """Starts a figure with one row of panels."""
     figure = Figure((width * count, height), layout="constrained")
     grid = figure.subplots(1, count, squeeze=False, sharey=sharey)
     return figure, list(grid.flat)

@@ -89,10 +89,7 @@ def _run_settings(config: Config) -> tuple[Any, ...]:
 
 
 def retrained(name: str, folder: epath.Path) -> Method:
-    """Makes a method that trains the run's own config again, on the same split, with one change.
-
-    Each is a run of its own, and resumes like one.
-    """
+    """Makes a method that trains the run's config again with one change, as a run of its own that can resume."""
 
     def method(study: Study) -> Embedder:
         config = ablated(study.config, name)
@@ -132,11 +129,7 @@ def _with_zeros(baseline: Method) -> Method:
 def list_entries(
     model: Model, config: Config, runs_folder: epath.Path, user_methods: Mapping[str, Any]
 ) -> dict[str, list[Entry]]:
-    """Lists every method that an evaluation could score. Nothing is trained yet.
-
-    `model` is the model that is being evaluated. It stands for "mpvaa" at the first seed. Returns each method's
-    entries, one for each seed, in the order of the report.
-    """
+    """Lists each method's entry for each seed, in the order of the report. `model` is "mpvaa" at the first seed."""
     seeds = range(config.seed, config.seed + config.eval.seeds)
     run_settings = _run_settings(config)
     baseline_settings = (config.model.width, config.eval.baseline_steps, config.eval.hierarchy)

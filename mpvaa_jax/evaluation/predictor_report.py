@@ -82,11 +82,7 @@ def _write_report(output: OutputFolder, predictor: Predictor, results: dict[str,
 def evaluate_predictor(
     predictor: Predictor, cohort: Cohort, labels: Any, config: Config, out: PathLike | None
 ) -> dict[str, Any]:
-    """Scores a predictor beside its base rate, and says how much of the records its model knew.
-
-    `out` is the folder for metrics.json and the report. None stands for `PREDICTOR/eval`, if it has a folder. Returns
-    what metrics.json holds: `tasks`, `cases`, `coverage` and `calibration`, each by the labels' name.
-    """
+    """Does `mpvaa.evaluate` for a predictor: scores it beside its base rate, and says how much its model knew."""
     tables = name_label_tables(labels)
     if not tables:
         raise InputError("A predictor is scored on labels. Give --labels.")

@@ -77,7 +77,7 @@ _PAPER_FIGURES = (
 
 
 def output_names(methods: Mapping[str, Iterable[str]]) -> list[str]:
-    """Lists the files that an evaluation may write."""
+    """Lists the files that an evaluation may write, given each task's methods."""
     figures = ["training"]
     figures += [f"task_{task}" for task in methods]
     figures += [figure.name for figure in _PAPER_FIGURES if figure.can_be_drawn(methods)]

@@ -47,12 +47,7 @@ def evaluate_model(
     compare: Sequence[str] | str,
     user_methods: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """Scores a model beside the floors and any other methods, and writes metrics.json, the predictions and the report.
-
-    `out` is the folder to write to. None stands for `RUN/eval`. `task_names` is the built-in tasks to score. None
-    stands for all of them. `compare` is the baselines and ablations to train and score, or "all". Others are shown if
-    their scores are kept. Returns what metrics.json holds.
-    """
+    """Does `mpvaa.evaluate` for a model. A method that is not in `compare` is still shown if its scores are kept."""
     if model.path is None:
         raise InputError("This model has no run folder, which evaluation needs for its split. Use mpvaa.train.")
     run = RunFolder.open(model.path)
@@ -153,11 +148,7 @@ def _trained_on_next_visit(model: Model) -> list[str]:
 
 
 def in_memory(cohort: Cohort, config: Config, label_tables: Iterable[TableLike]) -> Cohort:
-    """Loads a store, or if it is too large, a random sample of its patients, which is gathered a shard at a time.
-
-    The records of a folder are in memory already, and are not sampled. `label_tables` is the user's own labels. Their
-    patients are drawn before any others.
-    """
+    """Loads a store, or a random sample of one that is too large, in which labelled patients come first."""
     if not isinstance(cohort, StoredCohort):
         return cohort
     rows = cohort.patients[["visits", "notes", "other_notes", "events"]].sum(axis=1).to_numpy()
@@ -180,10 +171,7 @@ def in_memory(cohort: Cohort, config: Config, label_tables: Iterable[TableLike])
 
 
 def _write_predictions(output: OutputFolder, cohort: Cohort, tasks: list[Task], scores: ScoresByTask) -> None:
-    """Writes `predictions/<task>.parquet`, with a row for each test case, for a user's labels and the tasks of a stay.
-
-    Records without dates get no such file, and nor does a kind of label without prediction columns.
-    """
+    """Writes the run's predictions of the test cases in the schema of meds-evaluation, which needs dates."""
     if not cohort.dated:
         return
     for task in tasks:

@@ -121,11 +121,7 @@ def _summarise_task(scorer: Scorer, scores: dict[str, list[Score]]) -> dict[str,
 
 
 def summarise(scorers: dict[str, Scorer], scores: ScoresByTask) -> dict[str, Any]:
-    """Sums up every task's scores. With several seeds, each bootstrap replicate is the mean over them.
-
-    Every task must have the scores of "mpvaa" and of at least one floor. Returns the sections of metrics.json that have
-    an entry for each task, by section and then by task.
-    """
+    """Makes the sections of metrics.json that go by task. With several seeds, each replicate is their mean."""
     results: dict[str, Any] = {section: {} for section in _SECTIONS}
     for task, scorer in scorers.items():
         for section, content in _summarise_task(scorer, scores[task]).items():

@@ -15,12 +15,7 @@ from mpvaa_jax.tasks.study import Embedder, Method, Study
 
 
 def of_user(name: str, given: Any) -> Method:
-    """Wraps what a user passed in `methods=`.
-
-    `given` is a DataFrame like `model.embed(cohort, at="visits")`, a function `(cohort, at)` that gives one, or an
-    object with such an `embed`. If the object has `fit`, that is called first with the training patients. Returns the
-    method. Its embedder raises `InputError` unless it gets exactly one finite vector for every case.
-    """
+    """Wraps an entry of `mpvaa.evaluate`'s `methods`, which must give exactly one finite vector for every case."""
 
     def method(study: Study) -> Embedder:
         cohort = study.cohort

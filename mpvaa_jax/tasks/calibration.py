@@ -38,10 +38,7 @@ def _logistic_line(
 
 
 def platt_line(scores: Float[np.ndarray, " cases"], labels: Bool[np.ndarray, " cases"]) -> tuple[float, float]:
-    """Fits Platt's calibration, whose targets lie a little inside 0 and 1 so that few cases never give certainty.
-
-    Returns the slope and the intercept that turn a score into log odds.
-    """
+    """Fits the slope and intercept of Platt's log odds. Its targets lie inside 0 and 1, so it is never certain."""
     positives = labels.sum()
     negatives = len(labels) - positives
     targets = np.where(labels, (positives + 1) / (positives + 2), 1 / (negatives + 2))
@@ -51,10 +48,9 @@ def platt_line(scores: Float[np.ndarray, " cases"], labels: Bool[np.ndarray, " c
 def calibration_slope(
     labels: Bool[np.ndarray, " cases"], probability: Float[np.ndarray, " cases"], weights: Bootstrap
 ) -> Replicates:
-    """Regresses the labels on the predicted log odds. A slope under 1 means that the predictions are too extreme.
+    """Regresses the labels on the predicted log odds. Under 1 the predictions are too extreme, and a constant has 0.
 
-    `weights` is the bootstrap, [cases, replicates]. Each replicate takes one Newton step from the sample's own fit.
-    Returns the slopes, [replicates]. A prediction that is the same for every case has the slope 0.
+    Each replicate takes one Newton step from the sample's own fit.
     """
     log_odds = logit(probability.clip(_SUREST, 1 - _SUREST))
     if not np.ptp(log_odds):

@@ -93,21 +93,20 @@ def require_cases(table: LabelTable, cohort: Cohort, name: str) -> Cases:
     return cases
 
 
-def _stored_parts(model: Model) -> dict[str, str] | None:
-    """Gives each patient's part in the model's training, or None if the model does not say."""
-    run = RunFolder(model.path) if model.path else None
-    return run.parts if run and run.source else None
-
-
 def trained_on(model: Model) -> set[str]:
     """Lists the patients that a model is known to have learned from, or to have been chosen on."""
-    return {patient for patient, part in (_stored_parts(model) or {}).items() if part != "test"}
+    run = RunFolder(model.path) if model.path else None
+    parts = run.parts if run and run.source else {}
+    return {patient for patient, part in parts.items() if part != "test"}
 
 
 def split_as_trained(model: Model, cohort: Cohort, config: Config) -> pd.Series:
     """Gives each patient's part. The stored split comes first, so whoever the model trained on is never tested."""
-    stored = _stored_parts(model)
-    if stored is None:
-        where = model.path or "A model without a run folder"
+    run = RunFolder.open(model.path) if model.path else None
+    if run and run.source:
+        stored_parts = run.parts
+    else:
+        where = run.path if run else "A model without a run folder"
         warn(f"{where} does not say who the model trained on. If they are in this cohort, the results are too good.")
-    return split_patients(cohort, dataclasses.replace(config.split, file=""), stored or {})
+        stored_parts = {}
+    return split_patients(cohort, dataclasses.replace(config.split, file=""), stored_parts)

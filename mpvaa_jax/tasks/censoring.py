@@ -30,10 +30,7 @@ def cumulative_hazard(
 def cox_loss(
     durations: Durations, events: Observed, risk: Float[np.ndarray, " cases"]
 ) -> tuple[float, Float[np.ndarray, " cases"]]:
-    """Computes Cox's negative log partial likelihood, with Breslow's rule for ties.
-
-    Returns the loss, and its gradient with respect to `risk`, [cases].
-    """
+    """Computes Cox's negative log partial likelihood with Breslow's rule for ties, and its gradient in `risk`."""
     risk = (risk - risk.max()).clip(-600)
     loss = (np.log(_at_risk(durations, np.exp(risk), durations[events])) - risk[events]).sum()
     return float(loss), np.exp(risk) * cumulative_hazard(durations, events, risk, durations) - events
@@ -42,10 +39,7 @@ def cox_loss(
 def kaplan_meier(
     durations: Durations, events: Observed, at: Float[np.ndarray, " times"], *, of_censoring: bool = False
 ) -> Float[np.ndarray, " times"]:
-    """Estimates the share of cases that last beyond some times.
-
-    `of_censoring` says whether to estimate instead the share that is not yet censored. At a tie, events come first.
-    """
+    """Estimates the share of cases that last beyond some times, or that are uncensored. At a tie, events come first."""
     times, counts = np.unique(durations[events != of_censoring], return_counts=True)
     at_risk = _at_risk(durations, np.ones(len(durations)), times)
     if of_censoring:
@@ -68,8 +62,7 @@ def concordance(
 ) -> Replicates:
     """Computes Harrell's C: of the pairs whose order is known, the share in which the earlier has the higher risk.
 
-    `risk` is higher for a case whose event is expected sooner, [cases]. A tie counts as half. Returns the index,
-    [replicates]. It is NaN in a replicate that has no such pair.
+    A tie counts as half, and a replicate with no such pair gets NaN.
     """
     ordered = np.zeros(weights.shape[1])
     pairs = np.zeros(weights.shape[1])

@@ -32,10 +32,7 @@ def default_name(source: TableLike) -> str:
 
 
 def name_label_tables(labels: Any) -> dict[str, TableLike]:
-    """Gives each of the user's tables of labels the name that its task will have.
-
-    Returns the tables by name.
-    """
+    """Gives each of the user's tables of labels the name that its task will have."""
     if labels is None:
         return {}
     if isinstance(labels, Mapping):
@@ -56,11 +53,7 @@ def name_label_tables(labels: Any) -> dict[str, TableLike]:
 
 
 def select_tasks(study: Study, names: Sequence[str] | str | None, labels: Any) -> tuple[list[Task], dict[str, str]]:
-    """Makes the tasks that were asked for, as far as the cohort supports them.
-
-    `names` is the built-in tasks to make. None stands for all of them. Returns the tasks, and the reason for each one
-    that is skipped, by its name.
-    """
+    """Makes the named built-in tasks, or all, and those of the labels. It also says why any had to be skipped."""
     label_tables = name_label_tables(labels)
     for name in label_tables.keys() & set(as_list(names or [])) & set(STAY_TASKS):
         raise InputError(f"{name} names both a built-in task and your labels. Rename the file, or drop the task.")

@@ -60,9 +60,7 @@ def _value_counts(moments: MomentTable, column: str) -> pd.Series:
 
 
 def without_currency(values: pd.Series) -> pd.Series:
-    """Takes the signs off amounts of money. In dollars and pounds, a comma parts thousands.
-
-    Returns the same, with plain numbers for those amounts. If they are in several currencies, they stay as they are.
+    """Takes the sign off amounts of money, if all have the same. In dollars and pounds, a comma parts thousands.
 
     Examples:
         >>> without_currency(pd.Series(["$1,111", "-$2.50", "low"], dtype="string")).tolist()

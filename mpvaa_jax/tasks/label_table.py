@@ -161,10 +161,7 @@ def _indicators(cells: pd.Series, layout: LabelLayout) -> tuple[Float[np.ndarray
 
 
 def read_labels(source: TableLike, cohort: Cohort, kind: str = "auto", *, timeless: bool = False) -> LabelTable:
-    """Reads a table of labels, without looking at the cohort's tables.
-
-    `cohort` is the records that the labels are about. Ids and dates are read with the same options as theirs. Returns
-    the labels. A row has none if it repeats another, or if the rows of its history disagree.
+    """Reads a table of labels with the cohort's options for ids and dates. Repeats and contradictions get no label.
 
     Examples:
         >>> table = pd.DataFrame({"visit_id": ["a", "b", "c"], "label": ["home", "hospice", None]})

@@ -26,10 +26,7 @@ _ROLES = 3
 
 
 def bootstrap_weights(patient: Int[np.ndarray, " cases"], replicates: int, seed: int) -> Bootstrap:
-    """Draws patients with replacement, each with all their cases.
-
-    Returns how many times each case was drawn, [cases, 1 + replicates]. Column 0 is the sample itself, all ones.
-    """
+    """Draws patients with replacement, each with all their cases. A first column of ones is the sample itself."""
     patients, patient_of_case = np.unique(patient, return_inverse=True)
     count = len(patients)
     rng = np.random.default_rng(seed)
@@ -68,21 +65,16 @@ def _weights_by_level(
 
 
 def ranking_quality(
-    labels: Bool[np.ndarray, " cases"], scores: Float[np.ndarray, " cases"], weights: Bootstrap | None = None
+    labels: Bool[np.ndarray, " cases"], scores: Float[np.ndarray, " cases"], weights: Bootstrap
 ) -> tuple[Replicates, Replicates]:
-    """Measures how well scores put the positive cases above the negative ones.
-
-    `weights` is the bootstrap, [cases, replicates]. Without it there is one replicate, the sample itself. Returns AUROC
-    and average precision, each [replicates]. AUROC is NaN in a replicate that lacks either class, and average precision
-    in one that lacks positives.
+    """Computes AUROC and average precision. Either is NaN in a replicate that lacks a class that it needs.
 
     Examples:
-        >>> auroc, _ = ranking_quality(np.array([True, False, True, False]), np.array([4.0, 3.0, 2.0, 1.0]))
+        >>> labels = np.array([True, False, True, False])
+        >>> auroc, _ = ranking_quality(labels, np.array([4.0, 3.0, 2.0, 1.0]), weights=np.ones((4, 1)))
         >>> auroc
         array([0.75])
     """
-    if weights is None:
-        weights = np.ones((len(labels), 1), np.float32)
     positive, above, tied = _weights_by_level(labels, scores, weights)
     positives = positive.sum(axis=0)
     negatives = (~labels).astype(np.float32) @ weights
@@ -98,10 +90,7 @@ def ranking_quality(
 def auroc_by_column(
     labels: Bool[np.ndarray, " cases"], scores: Float[np.ndarray, "cases probes"]
 ) -> Float[np.ndarray, " probes"]:
-    """Computes the AUROC of several probes at once, from the ranks of the positive cases.
-
-    `labels` says which cases are positive, [cases]. Both classes must occur.
-    """
+    """Computes the AUROC of several probes at once, from the ranks of the positive cases. Both classes must occur."""
     positives = labels.sum()
     mean_rank = rankdata(scores, axis=0)[labels].mean(axis=0)
     return (mean_rank - (positives + 1) / 2) / (len(labels) - positives)
@@ -113,10 +102,7 @@ def auroc_over_draws(
     weights: Bootstrap,
     draw_weights: Float[np.ndarray, "draws replicates"],
 ) -> Replicates:
-    """Averages AUROC over few-shot draws, in replicates that resample both the cases and the draws.
-
-    Returns the mean AUROC, [replicates]. It is NaN in a replicate that lacks either class.
-    """
+    """Averages AUROC over few-shot draws, in replicates that resample both the cases and the draws."""
     positive_weights = weights[labels]
     negative_weights = weights[~labels]
     positives = len(positive_weights)
@@ -159,10 +145,7 @@ def ndcg(
 
 
 def interval(replicates: Replicates) -> Interval:
-    """Sums up a metric's replicates as its value and its 95% percentile interval.
-
-    `replicates` is the value on the sample itself, and then on each drawn one, [replicates]. Drawn values that are not
-    finite are left out, and if none is left the interval is the value alone.
+    """Sums up a metric as its value and the 95% percentile interval of its finite replicates, if it has any.
 
     Examples:
         >>> interval(np.array([0.5, 0.4, np.nan, 0.6]))

@@ -1,4 +1,4 @@
-"""The protocol that every method follows: given a `Study`, it returns a function from cuts to vectors."""
+"""A study is a cohort and its split. Tasks are made from one, and methods are fitted to one."""
 
 import dataclasses
 import functools
@@ -71,11 +71,7 @@ class Study:
         return first_event
 
     def once(self, key: Any, make: Callable[[], _Value]) -> _Value:
-        """Computes a value the first time that it is asked for, and keeps it in `shared`.
-
-        `key` names the value. Studies with different seeds may have the same `shared`, so the key of a value that
-        depends on the seed must hold the seed. `make` computes the value.
-        """
+        """Computes a value only once. All seeds have the same `shared`, so a key must hold the seed if that matters."""
         if key not in self.shared:
             self.shared[key] = make()
         return self.shared[key]

@@ -83,12 +83,7 @@ class Task:
 
 
 class Candidates:
-    """The cuts that may become a task's cases, narrowed one rule at a time.
-
-    Attributes:
-        cuts: The cuts that are left.
-        flow: How many were left after each rule.
-    """
+    """The cuts that may become a task's cases, narrowed one rule at a time. `flow` counts what each rule left."""
 
     def __init__(self, study: Study, cuts: Cuts, flow: dict[str, int]) -> None:
         self._study = study
@@ -97,36 +92,34 @@ class Candidates:
 
     @classmethod
     def at_discharges(cls, study: Study) -> "Candidates":
-        """Starts from the end of every visit.
-
-        Returns the visits that have ended. If the run needs codes, only those that have a code, and by whose end some
-        code is known.
-        """
+        """Starts from every visit that has ended, or if the run needs codes, from those that have one by then."""
         if study.needs_codes:
             return cls._at_coded_discharges(study)
         visits = study.cohort.visits
-        cases = cls(study, Cuts(np.arange(len(visits)), visits.end.to_numpy()), {"visits": len(visits)})
-        cases.keep("that have ended", ~study.cohort.open)
-        cases._keep_living()
-        return cases
+        candidates = cls(study, Cuts(np.arange(len(visits)), visits.end.to_numpy()), {"visits": len(visits)})
+        candidates.keep("that have ended", ~study.cohort.open)
+        candidates._keep_living()
+        return candidates
 
     @classmethod
     def _at_coded_discharges(cls, study: Study) -> "Candidates":
         cuts = at_visits(study.cohort)
-        cases = cls(study, cuts, {"visits with a code": len(cuts)})
-        cases.keep("with a code known by discharge", has_code(study.cohort, cuts))
-        cases._keep_living()
-        return cases
+        candidates = cls(study, cuts, {"visits with a code": len(cuts)})
+        candidates.keep("with a code known by discharge", has_code(study.cohort, cuts))
+        candidates._keep_living()
+        return candidates
 
     @classmethod
     def with_next_visit(cls, study: Study) -> "Candidates":
         """Starts from the end of every visit that another follows."""
         if not len(study.cohort.codes):
             raise Unsupported("it needs codes, and the records have none")
-        cases = cls._at_coded_discharges(study)
-        cases.keep("with a next visit", cases.next_visit >= 0)
-        cases.keep("whose next visit had not begun by discharge", ~cases._holds_some_of(cases.next_visit))
-        return cases
+        candidates = cls._at_coded_discharges(study)
+        candidates.keep("with a next visit", candidates.next_visit >= 0)
+        candidates.keep(
+            "whose next visit had not begun by discharge", ~candidates._holds_some_of(candidates.next_visit)
+        )
+        return candidates
 
     def _holds_some_of(self, visit: Int[np.ndarray, " cases"]) -> Bool[np.ndarray, " cases"]:
         """Says whether any event of a later visit is in each case's history, as when two visits overlap."""

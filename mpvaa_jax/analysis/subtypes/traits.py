@@ -55,10 +55,7 @@ def _against_the_rest(counts: pd.DataFrame, sums: pd.DataFrame, squares: pd.Data
 
 
 def find_traits(batches: Batches, cluster: Int[np.ndarray, " histories"]) -> pd.DataFrame:
-    """Compares each cluster with the other patients, in who has each kind of event, and in its mean number.
-
-    Returns what `Subtypes.traits` holds.
-    """
+    """Makes `Subtypes.traits`, by comparing each cluster with the rest in who has each event, and at what mean."""
     values = _patient_values(batches, cluster)
     sizes = pd.Series(cluster).value_counts().sort_index()
 
@@ -97,10 +94,7 @@ def outcomes_by_cluster(
     patient: Int[np.ndarray, " rows"],
     config: EvalConfig,
 ) -> pd.DataFrame:
-    """Averages a table of labels in each cluster, with intervals from resampling its patients.
-
-    Returns their rows of `Subtypes.outcomes`.
-    """
+    """Averages a table of labels in each cluster, with intervals from resampling its patients."""
     is_used = table.has_label & (cluster >= 0)
     if not is_used.all():
         warn(f"{(~is_used).sum():,} of the {len(is_used):,} rows of {name} have no label, or no patient in a cluster.")

@@ -15,12 +15,7 @@ _BASELINE_STEPS_PER_GRAPH_STEP = 4
 
 
 def view_tables(study: Study, width: int) -> Float[np.ndarray, "codes views width"]:
-    """Gives each code a vector in each view, from graphs over all training patients.
-
-    The tables are fitted once for each width and seed.
-
-    Returns the vectors, [codes, views, width]. Each has length 1, so that the views count equally.
-    """
+    """Gives each code a vector of length 1 in each view, from graphs over all training patients."""
     seed = study.config.seed
     steps = max(1, study.config.eval.baseline_steps // _BASELINE_STEPS_PER_GRAPH_STEP)
 

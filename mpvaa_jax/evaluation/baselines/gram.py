@@ -49,11 +49,10 @@ def _prefix_path(key: str) -> list[str]:
 
 
 def ancestry(keys: list[str], hierarchy: str) -> Int[np.ndarray, "codes depth"]:
-    """Numbers the nodes of the hierarchy, and lists each code's.
+    """Lists each code's own node, then its ancestors', then -1 as padding. The codes are the first nodes.
 
-    `hierarchy` names files of code groups, as `read_groups` takes them, or "" for none. A code that they list gets its
-    groups as ancestors, in place of its prefixes. Every code's last ancestor is its kind. Returns each code's own node,
-    then its ancestors', then -1 as padding, [codes, depth]. The codes are the first nodes.
+    A code in the files that `hierarchy` names has its groups as ancestors, and any other its prefixes. The last
+    ancestor is always its kind.
 
     Examples:
         The first two codes share the prefixes 4 and 42, and their kind.

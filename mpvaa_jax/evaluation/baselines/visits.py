@@ -82,10 +82,7 @@ class CodedVisits:
     def draw_code_pairs(
         self, rng: np.random.Generator, part: str, size: int
     ) -> tuple[Int[np.ndarray, " size"], Int[np.ndarray, " size"]]:
-        """Draws pairs of different codes that share a visit. Its codes have no order, so the whole visit is the window.
-
-        Returns the target codes and their context codes, each [size].
-        """
+        """Draws target codes, each with another code of its visit. Codes have no order, so the visit is the window."""
         rows = self.draw(rng, part, size, having="two codes")
         lengths = self._lengths(rows)
         target_places = rng.integers(lengths)
@@ -95,19 +92,13 @@ class CodedVisits:
         return self.codes.indices[starts + target_places], self.codes.indices[starts + context_places]
 
     def multi_hot(self, rows: Int[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape codes"]:
-        """Writes some visits' codes out as dense rows.
-
-        Returns 1 where a visit has a code, [*shape, codes]. Visit -1 has none.
-        """
+        """Writes some visits' codes out as dense rows of 1 and 0. Visit -1 has none."""
         dense_rows = self.codes[rows.ravel()].toarray().reshape(*rows.shape, -1)
         dense_rows[rows < 0] = 0
         return dense_rows
 
     def leading_up_to(self, rows: Int[np.ndarray, " batch"], length: int) -> Int[np.ndarray, "batch length"]:
-        """Lists the latest visits of the histories that end at some visits.
-
-        Returns the visits in order of time, [batch, length]. A shorter history is padded at the front with -1.
-        """
+        """Lists the latest visits up to each of these in order of time, padded at the front with -1."""
         latest_first = [rows]
         for _ in range(length - 1):
             later = latest_first[-1]
@@ -146,10 +137,7 @@ def _known_visits(timeline: Timeline, cuts: Cuts) -> KnownVisits:
 
 
 def from_known_visits(study: Study, embed: Callable[[KnownVisits], Float[np.ndarray, "cuts width"]]) -> Embedder:
-    """Makes an embedder that works through its cuts a few thousand at a time, which bounds its memory.
-
-    `embed` gives the vectors of some histories, [cuts, width]. Returns the embedder. Each of its cuts must have a code.
-    """
+    """Makes an embedder of histories that have a code. It takes a few thousand at a time, to bound its memory."""
 
     def embed_chunk(cuts: Cuts) -> Float[np.ndarray, "cuts width"]:
         return embed(_known_visits(study.timeline, cuts)).astype(np.float32)

@@ -23,12 +23,10 @@ def _visit_counts(timeline: Timeline, cuts: Cuts) -> Int[np.ndarray, " cuts"]:
 
 
 def count_vectors(study: Study, cuts: Cuts) -> sparse.csr_array:
-    """Describes each history by counting what is in it.
+    """Describes each history by counting what is in it. One without a visit gets zeros.
 
-    `study` is the cohort and its split. Training patients decide which codes and lab results have a column. `cuts` says
-    where the histories end. One without a visit gets a vector of zeros. Returns the vectors, [cuts, width]. The columns
-    are log(1 + count) / sqrt(visits) of each code and then of each lab result, the share of visits with each
-    demographic feature, and log(visits).
+    The columns are log(1 + count) / sqrt(visits) of each code and then of each lab result that training patients have,
+    the share of visits with each demographic feature, and log(visits).
     """
     timeline = study.timeline
     has_visit = cuts.visit >= 0

@@ -52,10 +52,7 @@ def _reduce_runs(operation: np.ufunc, values: Float[np.ndarray, " events"], runs
 
 
 class EventIndex:
-    """Events sorted by owner, column and place, so that a stretch's events of one column lie together.
-
-    `value` is its number, [events]. Only `statistics` reads it.
-    """
+    """Events sorted by owner, column and place, so that a stretch's events of one column lie together."""
 
     def __init__(
         self,
@@ -90,11 +87,9 @@ class EventIndex:
         return sparse.csr_array((runs.high - runs.low, (runs.stretch, runs.column)), shape, np.float32)
 
     def statistics(self, stretches: Stretches) -> sparse.csr_array:
-        """Describes each column's numbers.
+        """Gives the `STATISTICS` of each column in turn, [stretches, columns * statistics].
 
-        `stretches` says where to look. It is quickest if their owners rise. Returns the `STATISTICS` of the first
-        column, then of the second and so on, [stretches, columns * statistics]. A number is stored even if it is 0, and
-        nothing is stored for a column without events.
+        A number is stored even if it is 0, and nothing is stored for a column without events.
         """
         runs = self._runs(stretches)
         described = [

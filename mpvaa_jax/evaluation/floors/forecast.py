@@ -57,10 +57,7 @@ class Future(abc.ABC):
 
     @abc.abstractmethod
     def sample(self, patients: Bool[np.ndarray, " patients"], most: int, rng: np.random.Generator) -> Cuts:
-        """Draws times whose future is in the record. Any other is censored, and is never drawn.
-
-        Returns the cuts, in the order of their patients. There may be none.
-        """
+        """Draws times whose future is in the record, in the order of their patients. There may be none."""
 
     @abc.abstractmethod
     def _stretches(self, cuts: Cuts) -> Stretches:
@@ -137,10 +134,7 @@ class NextVisit(Future):
 
 
 def futures_of(study: Study) -> list[Future]:
-    """Lists the futures of a cohort's clock.
-
-    Returns each horizon, and then the next visit if patients return. There may be none.
-    """
+    """Lists each horizon of a cohort's clock, and then the next visit if patients return."""
     clock = Summariser.of(study).clock
     futures: list[Future] = [Horizon(study, hours) for hours in clock.horizon_hours]
     if clock.next_visit:
@@ -151,10 +145,7 @@ def futures_of(study: Study) -> list[Future]:
 def ridge_weights(
     inputs: Vectors, targets: sparse.csr_array, validation_inputs: Vectors, validation_targets: sparse.csr_array
 ) -> Float[np.ndarray, "inputs targets"]:
-    """Fits ridge regression, with the penalty that has the least squared error on validation times.
-
-    Returns the weights, [inputs, targets]. The bias is left out, as a probe has its own.
-    """
+    """Fits ridge regression with the penalty that validation prefers. The bias is left to the probe."""
     mean = inputs.mean(axis=0, dtype=float).astype(np.float32)
     target_mean = targets.mean(axis=0).astype(np.float32)
     basis, energy = principal_directions(inputs)
@@ -204,10 +195,7 @@ def _fit_futures(study: Study, columns: Int[np.ndarray, " inputs"]) -> Iterator[
 
 
 def forecast(study: Study) -> Embedder:
-    """Fits a ridge to each future of the cohort's clock, at times that are drawn from training patients' records.
-
-    Returns a function from cuts to their forecasts. If no record has a future, there is one column, of zeros.
-    """
+    """Fits a ridge to each future, at times drawn from training patients' records. With no future, it gives zeros."""
     summariser = Summariser.of(study)
     columns = summariser.commonest_columns(_MOST_INPUTS)
     weights = np.hstack(list(_fit_futures(study, columns)) or [np.zeros((len(columns), 1), np.float32)])

@@ -50,10 +50,7 @@ class Columns:
     def commonest(
         cls, stream: Stream, training: Bool[np.ndarray, " patients"], eligible: Bool[np.ndarray, " events"], most: int
     ) -> "Columns":
-        """Picks the keys that the most training patients have.
-
-        `eligible` says which events count, [events]. The others get no column, whatever their key.
-        """
+        """Picks the keys of the eligible events that the most training patients have. Other events get no column."""
         counted = eligible & training[stream.patient]
         pairs = np.sort(pair_keys(stream.patient[counted], stream.key[counted]))
         _, key_of_pair = split_pair_keys(pairs[np.diff(pairs, prepend=-1) != 0])
@@ -149,11 +146,7 @@ class Summariser:
         return np.sort(np.argsort(-self._patients, kind="stable")[:most])
 
     def raw(self, cuts: Cuts) -> sparse.csr_array:
-        """Summarises some histories.
-
-        `cuts` says where they end. Each must be of a known patient, and may be empty. Returns the summaries in the
-        records' own units, [cuts, width]. A statistic that is missing is not stored.
-        """
+        """Summarises known patients' histories in the records' own units. A missing statistic is not stored."""
         starts = range(0, max(1, len(cuts)), _CUTS_AT_ONCE)
         chunks = [self._raw_chunk(cuts[first : first + _CUTS_AT_ONCE]) for first in starts]
         return sparse.vstack(chunks, format="csr")
@@ -187,20 +180,14 @@ class Summariser:
         return np.log1p(recency)
 
     def for_linear(self, raw: sparse.csr_array) -> Vectors:
-        """Puts summaries on scales that suit a linear model.
-
-        Returns the same columns, dense if they are few, with log(1 + count) and normal scores. What is missing is 0.
-        """
+        """Turns counts into log(1 + count) and numbers into normal scores, with 0 for what is missing."""
         values = self.normal_scores(self._item[raw.indices], raw.data)
         np.log1p(values, out=values, where=self._is_count[raw.indices])
         scaled = sparse.csr_array((values, raw.indices, raw.indptr), raw.shape)
         return scaled.toarray() if raw.shape[1] <= _WIDEST_DENSE else scaled
 
     def for_boosting(self, raw: sparse.csr_array) -> Float[np.ndarray, "cuts columns"]:
-        """Picks the columns that boosting reads.
-
-        Returns the commonest counts and raw statistics, and the recency, [cuts, columns]. What is missing is NaN.
-        """
+        """Picks the commonest columns as they are, with NaN for what is missing."""
         columns = self.commonest_columns(MOST_COLUMNS)
         unstored = np.where(self._item[columns] >= 0, np.nan, 0).astype(np.float32)
         vectors = np.tile(unstored, (raw.shape[0], 1))

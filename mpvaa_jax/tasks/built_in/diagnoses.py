@@ -34,52 +34,52 @@ class _Diagnoses:
         is_of_system = np.asarray(self._keys.str.contains(f"/{system}/"), float)
         return self._by_visit @ is_of_system > 0
 
-    def _of_next_visit(self, cases: Candidates) -> sparse.csr_array:
+    def _of_next_visit(self, candidates: Candidates) -> sparse.csr_array:
         """Marks the diagnoses of each case's next visit, [cases, codes]."""
-        return self._by_visit[cases.next_visit]
+        return self._by_visit[candidates.next_visit]
 
-    def _of_history(self, cases: Candidates) -> sparse.csr_array:
+    def _of_history(self, candidates: Candidates) -> sparse.csr_array:
         """Counts the diagnoses known by each case's cut, recent ones for more, [cases, codes]."""
         timeline = self._study.timeline
-        return count_matrix(timeline, cases.whole_cuts, self._facts, len(self._keys), fade=_HISTORY_FADE)
+        return count_matrix(timeline, candidates.whole_cuts, self._facts, len(self._keys), fade=_HISTORY_FADE)
 
-    def task(self, name: str, question: str, cases: Candidates, *, new_only: bool) -> Task:
+    def task(self, name: str, question: str, candidates: Candidates, *, new_only: bool) -> Task:
         """Drops the cases whose next visit has nothing to predict, and labels the rest."""
-        cases.thin()
-        history = self._of_history(cases)
-        truth = self._of_next_visit(cases)
+        candidates.thin()
+        history = self._of_history(candidates)
+        truth = self._of_next_visit(candidates)
         if new_only:
             truth = truth - truth.multiply(binary(history.copy()))
             truth.eliminate_zeros()
         relevant = np.diff(truth.indptr)
         has_answer = relevant > 0
         rule = "whose next visit has a new diagnosis" if new_only else "whose next visit has a diagnosis"
-        cases.keep(rule, has_answer)
+        candidates.keep(rule, has_answer)
 
         is_training_visit = self._study.training[self._study.cohort.visit_patient]
         training_codes = np.flatnonzero(self._by_visit[is_training_visit].sum(axis=0))
         history = history[has_answer][:, training_codes]
         barred = history if new_only else sparse.csr_array(history.shape)
         codes = CodeSets(truth[has_answer][:, training_codes], relevant[has_answer], barred)
-        return cases.task(name, question, Ranking(), codes, history)
+        return candidates.task(name, question, Ranking(), codes, history)
 
 
 def next_diagnoses(study: Study) -> Task:
     """Asks for all of the next visit's diagnoses."""
-    cases = Candidates.with_next_visit(study)
+    candidates = Candidates.with_next_visit(study)
     question = "Which diagnoses does the next visit have?"
-    return _Diagnoses(study).task("next_diagnoses", question, cases, new_only=False)
+    return _Diagnoses(study).task("next_diagnoses", question, candidates, new_only=False)
 
 
 def new_diagnoses(study: Study) -> Task:
     """Asks for those of the next visit's diagnoses that the patient has not had."""
-    cases = Candidates.with_next_visit(study)
+    candidates = Candidates.with_next_visit(study)
     diagnoses = _Diagnoses(study)
     # Across a change of code system, every diagnosis would look new.
     has_icd9 = diagnoses.visits_coded_in("ICD9")
     has_icd10 = diagnoses.visits_coded_in("ICD10")
     only_icd9 = has_icd9 & ~has_icd10
-    crosses = only_icd9[cases.cuts.visit] & has_icd10[cases.next_visit]
-    cases.keep("that do not cross from ICD-9 to ICD-10", ~crosses)
+    crosses = only_icd9[candidates.cuts.visit] & has_icd10[candidates.next_visit]
+    candidates.keep("that do not cross from ICD-9 to ICD-10", ~crosses)
     question = "Which diagnoses does the next visit have that are new to the patient?"
-    return diagnoses.task("new_diagnoses", question, cases, new_only=True)
+    return diagnoses.task("new_diagnoses", question, candidates, new_only=True)

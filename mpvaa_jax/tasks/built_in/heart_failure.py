@@ -58,18 +58,20 @@ def _question(study: Study) -> str:
     return f"Does the next visit have {outcome}?"
 
 
-def _outcome_task(name: str, question: str, study: Study, cases: Candidates, outcome: Facts) -> Task:
+def _outcome_task(name: str, question: str, study: Study, candidates: Candidates, outcome: Facts) -> Task:
     """Labels each case by its next visit. Its history is the share of its visits so far that had the outcome."""
-    visits_with_outcome = count_matrix(study.timeline, cases.whole_cuts, outcome, 1).toarray()[:, 0]
-    is_positive = _visits_with(outcome)[cases.next_visit]
-    return cases.binary_task(name, question, is_positive, history=visits_with_outcome / cases.visits_so_far)
+    visits_with_outcome = count_matrix(study.timeline, candidates.whole_cuts, outcome, 1).toarray()[:, 0]
+    is_positive = _visits_with(outcome)[candidates.next_visit]
+    return candidates.binary_task(name, question, is_positive, history=visits_with_outcome / candidates.visits_so_far)
 
 
-def _balanced(study: Study, cases: Candidates, is_positive: Bool[np.ndarray, " cases"]) -> Bool[np.ndarray, " cases"]:
+def _balanced(
+    study: Study, candidates: Candidates, is_positive: Bool[np.ndarray, " cases"]
+) -> Bool[np.ndarray, " cases"]:
     """Picks as many cases of each class as the smaller has, in each part of the split, by a hash of the patient."""
-    patient_ids = study.cohort.visits.patient_id.iloc[cases.cuts.visit]
+    patient_ids = study.cohort.visits.patient_id.iloc[candidates.cuts.visit]
     order = hash_ids(patient_ids, f"balance {study.config.split.seed}")
-    table = pd.DataFrame({"part": cases.part, "label": is_positive, "order": order})
+    table = pd.DataFrame({"part": candidates.part, "label": is_positive, "order": order})
     smaller_class = table.groupby("part").label.transform(lambda labels: min(labels.sum(), (~labels).sum()))
     place_in_class = table.groupby(["part", "label"]).order.rank(method="first")
     return (place_in_class <= smaller_class.astype(int)).to_numpy()
@@ -77,31 +79,33 @@ def _balanced(study: Study, cases: Candidates, is_positive: Bool[np.ndarray, " c
 
 def heart_failure(study: Study) -> Task:
     """Asks at every visit that another follows."""
-    cases = Candidates.with_next_visit(study)
+    candidates = Candidates.with_next_visit(study)
     outcome = _find_outcome(study)
-    cases.thin()
-    return _outcome_task("heart_failure", _question(study), study, cases, outcome)
+    candidates.thin()
+    return _outcome_task("heart_failure", _question(study), study, candidates, outcome)
 
 
 def heart_failure_incident(study: Study) -> Task:
     """Asks only while the patient has not had the outcome."""
-    cases = Candidates.with_next_visit(study)
+    candidates = Candidates.with_next_visit(study)
     outcome = _find_outcome(study)
     had_it_by_visit = pd.Series(_visits_with(outcome)).groupby(study.cohort.visit_patient).cummax().to_numpy()
-    cases.keep("who have not had it", ~had_it_by_visit[cases.whole_cuts.visit])
-    cases.thin()
+    candidates.keep("who have not had it", ~had_it_by_visit[candidates.whole_cuts.visit])
+    candidates.thin()
     question = f"{_question(study)} Asked of patients who have not had it."
-    return _outcome_task("heart_failure_incident", question, study, cases, outcome)
+    return _outcome_task("heart_failure_incident", question, study, candidates, outcome)
 
 
 def heart_failure_paper(study: Study) -> Task:
     """Asks as the paper does: once for each patient, about the last visit, with as many negatives as positives."""
-    cases = Candidates.with_next_visit(study)
+    candidates = Candidates.with_next_visit(study)
     outcome = _find_outcome(study)
     visit_has_it = _visits_with(outcome)
     patient_ever_has_it = np.bincount(study.cohort.visit_patient, visit_has_it) > 0
-    cases.keep("whose next visit is the last", cases.visit_after_next < 0)
-    cases.keep("positive, or who never had it", visit_has_it[cases.next_visit] | ~patient_ever_has_it[cases.patient])
-    cases.keep("after balancing", _balanced(study, cases, visit_has_it[cases.next_visit]))
+    candidates.keep("whose next visit is the last", candidates.visit_after_next < 0)
+    candidates.keep(
+        "positive, or who never had it", visit_has_it[candidates.next_visit] | ~patient_ever_has_it[candidates.patient]
+    )
+    candidates.keep("after balancing", _balanced(study, candidates, visit_has_it[candidates.next_visit]))
     question = f"{_question(study)} The paper's design: one case a patient, negatives never had it, classes balanced."
-    return _outcome_task("heart_failure_paper", question, study, cases, outcome)
+    return _outcome_task("heart_failure_paper", question, study, candidates, outcome)

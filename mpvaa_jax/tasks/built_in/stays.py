@@ -31,19 +31,13 @@ def _check_dated(cohort: Cohort) -> None:
 
 
 def _inpatient_visits(cohort: Cohort) -> Bool[np.ndarray, " visits"]:
-    """Finds the inpatient stays.
-
-    Returns which visits are, [visits]. If no visit has a type, all are.
-    """
+    """Marks the inpatient stays. If no visit has a type, all are."""
     no_visit_has_type = bool(cohort.visits.type.isna().all())
     return (cohort.visits.type == "inpatient").fillna(no_visit_has_type).to_numpy(bool)
 
 
 def _stays_by_spell(cohort: Cohort) -> pd.DataFrame:
-    """Gives each inpatient stay that began while its patient lived the number of its spell.
-
-    Returns those rows of `cohort.visits`, with the further columns `patient`, `open` and `spell`.
-    """
+    """Lists the inpatient stays that began while their patient lived, with `patient`, `open` and `spell`."""
     stays = cohort.visits.assign(patient=cohort.visit_patient, open=cohort.open)
     stays = stays[_inpatient_visits(cohort) & ~cohort.after_death]
     latest_end = stays.groupby("patient").end.cummax()
@@ -68,10 +62,7 @@ def _is_readmitted(cohort: Cohort, is_inpatient: Bool[np.ndarray, " visits"]) ->
 
 
 def readmission(study: Study) -> Task:
-    """Asks at the end of every spell of inpatient stays that the patient survived.
-
-    Returns the task. Its `history` floor is the number of visits so far.
-    """
+    """Asks at the end of every spell that the patient survived. The `history` floor is the number of visits so far."""
     cohort = study.cohort
     _check_dated(cohort)
     if doubt_about_stays(cohort):
@@ -79,13 +70,13 @@ def readmission(study: Study) -> Task:
     is_inpatient = _inpatient_visits(cohort)
     is_readmitted = _is_readmitted(cohort, is_inpatient)
     dies_soon = cohort.death[cohort.visit_patient] - cohort.visits.end.to_numpy() <= READMISSION_DAYS * DAY
-    cases = Candidates.at_discharges(study)
-    cases.keep("that are inpatient stays", is_inpatient[cases.cuts.visit])
-    cases.keep("that did not end in death", ~cohort.visits.died.to_numpy()[cases.cuts.visit])
-    cases.keep("that did not go on as another stay", ~_goes_on(cohort, is_inpatient)[cases.cuts.visit])
+    candidates = Candidates.at_discharges(study)
+    candidates.keep("that are inpatient stays", is_inpatient[candidates.cuts.visit])
+    candidates.keep("that did not end in death", ~cohort.visits.died.to_numpy()[candidates.cuts.visit])
+    candidates.keep("that did not go on as another stay", ~_goes_on(cohort, is_inpatient)[candidates.cuts.visit])
     rule = f"with no death within {READMISSION_DAYS} days, unless after a readmission"
-    cases.keep(rule, (is_readmitted | ~dies_soon)[cases.cuts.visit])
-    cases.thin()
+    candidates.keep(rule, (is_readmitted | ~dies_soon)[candidates.cuts.visit])
+    candidates.thin()
 
     question = (
         f"Does an inpatient stay start within {READMISSION_DAYS} days of this one's discharge? A stay with no later "
@@ -95,14 +86,13 @@ def readmission(study: Study) -> Task:
     )
     if cohort.visits.type.isna().all():
         question += " No visit has a type, so all count as inpatient."
-    return cases.binary_task("readmission", question, is_readmitted[cases.cuts.visit], history=cases.visits_so_far)
+    return candidates.binary_task(
+        "readmission", question, is_readmitted[candidates.cuts.visit], history=candidates.visits_so_far
+    )
 
 
 def stay_labels(cohort: Cohort, name: str, config: EvalConfig) -> tuple[LabelTable, dict[str, int]]:
-    """Labels each spell in hospital that has ended, and that the patient was still in at `eval.hour`.
-
-    Returns the labels, and how many spells were left after each rule.
-    """
+    """Labels each ended spell that lasted to `eval.hour`, and counts the spells that are left after each rule."""
     _check_dated(cohort)
     if name == "long_stay" and config.hour * HOUR >= config.long_stay_days * DAY:
         raise Unsupported("by eval.hour every stay is already longer than eval.long_stay_days")
@@ -131,10 +121,7 @@ def stay_labels(cohort: Cohort, name: str, config: EvalConfig) -> tuple[LabelTab
 
 
 def stay_task(study: Study, name: str) -> Task:
-    """Makes a task of `stay_labels`.
-
-    Returns the task. Its `history` floor is the number of visits so far.
-    """
+    """Makes a task of `stay_labels`."""
     config = study.config.eval
     question = STAY_TASKS[name].format(hour=config.hour, days=config.long_stay_days)
     return table_task(study, name, question, *stay_labels(study.cohort, name, config))

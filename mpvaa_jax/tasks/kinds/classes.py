@@ -35,10 +35,7 @@ def _rarer_counts(truth: Truth) -> Float[np.ndarray, " columns"]:
 
 
 def _by_class(measure: Callable[[np.ndarray, np.ndarray], np.ndarray], truth: Truth, expected: Expected) -> np.ndarray:
-    """Measures each class against the rest, if some cases have it and some do not.
-
-    `measure` gives replicates, from which cases have a class and from their probabilities.
-    """
+    """Measures each class against the rest, if some cases have it and some do not."""
     return np.array(
         [measure(truth[:, column] == 1, expected[:, column]) for column in np.flatnonzero(_rarer_counts(truth))]
     )

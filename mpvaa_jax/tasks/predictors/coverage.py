@@ -71,12 +71,7 @@ class Coverage:
         self._names |= timeline.cohort.names
 
     def summary(self) -> dict[str, Any]:
-        """Sums up the counts.
-
-        Returns `known_share` of all the events; `kinds`, with the `events` and `distinct` keys of each kind and how
-        many of both are known; the commonest `unknown` keys; and those that are `shifted`, because over a fifth of
-        their numbers lie beyond nearly all of those in training.
-        """
+        """Gives the known share of all events and of each kind, and the keys that are `unknown` or have `shifted`."""
         table = pd.DataFrame({"key": list(self._events), "events": list(self._events.values())}).astype({"key": str})
         table = table.assign(kind=[key.partition("/")[0] for key in table.key], known=table.key.isin(self._known))
         table = table[table.kind.isin(_COUNTED_KINDS) & (table.events > 0)].sort_values("events", ascending=False)

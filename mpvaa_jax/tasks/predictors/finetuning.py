@@ -75,14 +75,14 @@ def _work(rows: list[_LabelledRow]) -> Work:
 
 
 def _epoch_steps(
-    model: Model, cases: EmbeddedCases, targets: Float[np.ndarray, "train targets"], config: Config, epoch: int
+    model: Model, embedded: EmbeddedCases, targets: Float[np.ndarray, "train targets"], config: Config, epoch: int
 ) -> Iterator[Work]:
     """Packs every training case once, in an order that follows from the seed and the epoch."""
-    cuts = cases.cuts("train")
+    cuts = embedded.cuts("train")
     order = np.random.default_rng([config.seed, epoch]).permutation(len(cuts))
     row_size = max(1, config.fit.batch_size // max(_FEWEST_ROWS, jax.local_device_count()))
     batches = model.recipe.batches(
-        cases.histories.timeline, cuts, pd.RangeIndex(len(cuts)), order=order, batch_size=row_size
+        embedded.histories.timeline, cuts, pd.RangeIndex(len(cuts)), order=order, batch_size=row_size
     )
     step_of_case = np.argsort(order) // config.fit.batch_size
     for _, of_step in itertools.groupby(batches, lambda batch: step_of_case[batch.index[batch.mask][0]]):
@@ -118,15 +118,15 @@ def _row_losses(
 class _Tuner:
     """What stays the same throughout one fine-tuning."""
 
-    def __init__(self, start: Tuned, cases: EmbeddedCases, config: Config) -> None:
+    def __init__(self, start: Tuned, embedded: EmbeddedCases, config: Config) -> None:
         self._start = start
-        self._cases = cases
+        self._embedded = embedded
         self._config = config
         model, head, _, _ = start
         self._unit = float(np.sqrt(np.square(head.weights).mean())) / _HEAD_SIZE or 1.0
         self._apply = jax.jit(model.apply)
-        self._validation = cases.batches(model, "validation")
-        self.epoch_steps = math.ceil(len(cases.rows("train")) / config.fit.batch_size)
+        self._validation = embedded.batches(model, "validation")
+        self.epoch_steps = math.ceil(len(embedded.rows("train")) / config.fit.batch_size)
         rate = config.fit.learning_rate
         schedule = optax.linear_schedule(rate / _WARMUP_STEPS, rate, _WARMUP_STEPS)
         pretraining = model.recipe.phases(self.epoch_steps)[-1]
@@ -148,11 +148,11 @@ class _Tuner:
 
     def steps_from(self, epoch: int, done: int) -> Iterator[tuple[int, int, Work]]:
         """Yields each step after the first `done` of an epoch, with its epoch and how many of that are then done."""
-        train = self._cases.examples("train")
+        train = self._embedded.examples("train")
         head = self._start.head
         targets = head.kind.loss_targets(train.truth, head.scores(train.vectors))
         for number in range(epoch, self._config.fit.epochs):
-            steps = enumerate(_epoch_steps(self._start.model, self._cases, targets, self._config, number), 1)
+            steps = enumerate(_epoch_steps(self._start.model, self._embedded, targets, self._config, number), 1)
             for count, work in itertools.islice(steps, done if number == epoch else 0, None):
                 yield number, count, work
 
@@ -166,7 +166,7 @@ class _Tuner:
             raise TrainingError(
                 f"Fine-tuning diverged by step {step}. Lower fit.learning_rate, and choose a new --out."
             )
-        truth = self._cases.examples("validation").truth
+        truth = self._embedded.examples("validation").truth
         head = LabelHead(self._start.head.kind, weights, bias).calibrated(Examples(vectors, truth))
         scores = head.scores(vectors)
         targets = head.kind.loss_targets(truth, scores)
@@ -216,9 +216,9 @@ def _save(checkpoints: Series, state: State, best: Params, progress: _Progress) 
     checkpoints.append(progress.step, item, keep=2)
 
 
-def fine_tune(start: Tuned, cases: EmbeddedCases, config: Config, checkpoints: Series | None) -> Tuned:
+def fine_tune(start: Tuned, embedded: EmbeddedCases, config: Config, checkpoints: Series | None) -> Tuned:
     """Fine-tunes on all of this host's devices, or goes on from a checkpoint."""
-    tuner = _Tuner(start, cases, config)
+    tuner = _Tuner(start, embedded, config)
     state, best, progress = _begin(tuner, checkpoints)
     stepper = Stepper(tuner.phase, config.seed)
     state = replicate(state)

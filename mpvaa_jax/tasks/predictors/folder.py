@@ -63,9 +63,7 @@ class _Stored:
 
 
 class PredictorFolder:
-    """Reads and writes one predictor's files.
-
-    `path` is the folder, local or in a bucket. It need not exist yet.
+    """Reads and writes one predictor's folder, which may be in a bucket, and need not exist yet.
 
     Attributes:
         path: The folder, as an absolute path.
@@ -148,10 +146,7 @@ class PredictorFolder:
         return self._read_description().description
 
     def read(self) -> tuple[Model, LabelHead, UInt64[np.ndarray, " patients"], Description]:
-        """Undoes `write`.
-
-        Returns what `write` was given.
-        """
+        """Gives back what `write` was given."""
         stored = self._read_description()
         if stored.kind not in FILE_KINDS:
             raise unknown(f"kind of label in {self.path / PREDICTOR_FILE}:", stored.kind, FILE_KINDS)

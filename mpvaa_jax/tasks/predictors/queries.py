@@ -44,10 +44,7 @@ def subject_ids(patient_ids: pd.Series) -> Shaped[np.ndarray, " cases"]:
 
 
 def read_queries(cohort: Cohort, at: TableLike) -> Queries:
-    """Lists the rows that a user asks for.
-
-    Returns the rows. A MEDS table keeps its boolean_value, which meds-evaluation needs beside the predictions.
-    """
+    """Lists the rows that a user asks for. A MEDS table keeps its boolean_value, which meds-evaluation needs."""
     if not isinstance(cohort, Cohort):
         raise InputError(f"Expected a Cohort, not {type(cohort).__name__}. Use mpvaa.read or Cohort.from_frames.")
     check_word(at)
@@ -85,10 +82,7 @@ def _every_visit(cohort: Cohort) -> pd.DataFrame:
 
 
 def readable_cuts(model: Model, timeline: Timeline, moments: pd.DataFrame) -> tuple[Cuts, Int[np.ndarray, " cuts"]]:
-    """Cuts the histories of which a model can read anything.
-
-    Returns the cuts, and the number of each one's row.
-    """
+    """Cuts the histories of which a model can read anything, and gives each one's row in `moments`."""
     cohort = timeline.cohort
     if "time" not in moments and "visit_id" not in moments:
         cuts, ids = model.cuts_at(timeline, "patients")
@@ -107,10 +101,7 @@ def readable_cuts(model: Model, timeline: Timeline, moments: pd.DataFrame) -> tu
 
 
 def requests(model: Model, cohort: Cohort, moments: pd.DataFrame) -> Iterator[Request]:
-    """Goes through a cohort a shard at a time, and then warns about what the model could not use of it.
-
-    Yields the histories in each shard of which the model can read anything. Their `places` are rows of `moments`.
-    """
+    """Yields each shard's readable histories, and then warns about what the model could not use."""
     if model.recipe.needs_codes:
         cohort = cohort.whole()
     patient = patients_of_moments(moments, cohort)

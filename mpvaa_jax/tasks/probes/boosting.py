@@ -59,11 +59,7 @@ def boosted_probe(
     loss: Literal["log_loss", "squared_error", "poisson"] = "log_loss",
     weights: Float[np.ndarray, " cases"] | None = None,
 ) -> Probe:
-    """Fits gradient-boosted trees. Validation cases choose the size of the trees and how many there are.
-
-    `vectors` is the vectors of training cases, [cases, width]. Dense ones may have NaN for what is missing. `weights`
-    says how much each case counts, [cases]. By default all count alike.
-    """
+    """Fits gradient-boosted trees, of the size and number that validation prefers. Dense vectors may have NaN."""
     model_class = HistGradientBoostingClassifier if loss == "log_loss" else HistGradientBoostingRegressor
     leaf_cases = int(np.clip(len(labels) // 16, 2, _FULL_LEAF))
     columns = _splittable_columns(vectors, leaf_cases)

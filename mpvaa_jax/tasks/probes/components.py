@@ -52,10 +52,7 @@ def _strongest_first(
 
 
 def principal_directions(vectors: Vectors) -> tuple[Float[np.ndarray, "width rank"], Float[np.ndarray, " rank"]]:
-    """Finds the directions along which some vectors vary, strongest first.
-
-    Returns the directions, [width, rank], and the centred vectors' sum of squares along each, [rank].
-    """
+    """Finds the directions along which vectors vary, strongest first, and their centred sum of squares along each."""
     cases, width = vectors.shape
     mean = _column_means(vectors)
     if min(cases, width) > _LARGEST_EXACT_SIDE:
@@ -113,8 +110,5 @@ class Components:
         return cls(lambda others: _dense(others @ transposed), basis, mean_products @ basis, energy)
 
     def __call__(self, vectors: Vectors, most: int | None = None) -> Float[np.ndarray, "cases rank"]:
-        """Computes the components of some vectors.
-
-        `most` says how many of the strongest to give. By default all are given.
-        """
+        """Computes the components of some vectors, or only the `most` strongest."""
         return self.inputs(vectors) @ np.ascontiguousarray(self.basis[:, :most]) - self.offset[:most]

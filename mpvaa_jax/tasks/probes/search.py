@@ -44,11 +44,7 @@ Judge = Callable[[Probe], float]
 
 
 def best_of(paths: Iterable[Iterable[Probe]], judge: Judge, patience: int = 2) -> Probe:
-    """Follows each path of probes until it stops improving, and picks the best probe of all.
-
-    `paths` are series of probes that fit ever more closely, such as under falling penalties. A path that is a generator
-    fits no more probes than are judged.
-    """
+    """Follows each path of ever closer fits until it stops improving, and picks the best probe of all."""
     best: list[Probe] = []
     for path in paths:
         best_quality = -np.inf
