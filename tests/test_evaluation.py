@@ -16,9 +16,7 @@ from sklearn.metrics import r2_score
 import mpvaa_jax as mpvaa
 from mpvaa_jax.embedding.tables import spreadsheet_csv
 from mpvaa_jax.evaluation.baselines import BASELINES, glove
-from mpvaa_jax.evaluation.floors import FLOORS
 from mpvaa_jax.evaluation.methods import ablated
-from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.splits import split_patients
 from mpvaa_jax.tasks.built_in import TASKS
 from mpvaa_jax.tasks.kinds.base import Kind, Predicted
@@ -28,6 +26,7 @@ from mpvaa_jax.tasks.study import Study
 from mpvaa_jax.tasks.task import Candidates
 
 HEART = ["heart_failure"]
+FLOORS = ("frequency", "history", "counts", "counts-gbm", "summaries", "summaries-gbm", "forecast")
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +40,10 @@ def _without_the_report(request, monkeypatch):
 def restored(model, tmp_path):
     """The model, restored from a copy of its folder that an evaluation may write to."""
     return mpvaa.restore(shutil.copytree(model.path, tmp_path / "run"))
+
+
+def parts_of(model):
+    return pd.read_csv(f"{model.path}/patients/split.csv", index_col="patient_id").part
 
 
 def test_tasks_on_patient_timelines():
@@ -114,7 +117,10 @@ def test_eval_writes_every_task_and_floor_and_keeps_text_as_text(restored, frame
     assert "the best floor" in capsys.readouterr().out
     folder = tmp_path / "run" / "eval"
     results = json.loads((folder / "metrics.json").read_text())
-    assert {*results["tasks"], *results["skipped"]} == {*TASKS, path.stem}
+    assert {*results["tasks"], *results["skipped"]} == {
+        *("heart_failure", "heart_failure_incident", "heart_failure_paper", "next_diagnoses", "new_diagnoses"),
+        *("readmission", "in_hospital_death", "long_stay", path.stem),
+    }
     assert set(results["tasks"]["heart_failure"]) == {"mpvaa", *FLOORS, "glove"}
     assert (folder / "figures" / "figure3.pdf").exists()
     assert set(results["tasks"]["heart_failure"]["mpvaa"]) == {
@@ -148,7 +154,7 @@ def test_eval_writes_every_task_and_floor_and_keeps_text_as_text(restored, frame
         "predicted_boolean_value",
         "predicted_boolean_probability",
     ]
-    assert set(predicted.subject_id.map(RunFolder(restored.path).parts)) == {"test"}
+    assert set(predicted.subject_id.map(parts_of(restored))) == {"test"}
 
 
 def test_spreadsheet_cells_stay_text_and_numbers_stay_numbers():
@@ -158,23 +164,29 @@ def test_spreadsheet_cells_stay_text_and_numbers_stay_numbers():
 
 
 def test_shuffled_labels_score_at_chance(restored):
-    frames = frames_of(1500, 1)
+    frames = frames_of(700, 1)
     labels = frames["visits"].assign(label=np.random.default_rng(0).permutation(frames["visits"].age > 50))
-    results = mpvaa.evaluate(
-        restored,
-        mpvaa.Cohort.from_frames(**frames),
-        tasks=[],
-        labels=labels[["visit_id", "label"]],
-        compare=["glove"],
-    )
-    assert len(results["tasks"]["labels"]) == 9
+    # Most of the patients that the run has not seen are tested, which narrows chance at little cost.
+    model = dataclasses.replace(restored, config=restored.config.replace({"split.fractions": (0.2, 0.1, 0.7)}))
+    quick = {"shots": [], "bootstraps": 5, "baseline_steps": 20}
+    cohort = mpvaa.Cohort.from_frames(**frames)
+    results = mpvaa.evaluate(model, cohort, tasks=[], labels=labels[["visit_id", "label"]], compare=["glove"], **quick)
+    assert results["cases"]["labels"]["test"] > 750
+    assert set(results["tasks"]["labels"]) == {"mpvaa", *FLOORS, "glove"}
     for found in results["tasks"]["labels"].values():
         assert found["auroc"]["value"] == pytest.approx(0.5, abs=0.06)
 
 
+def test_labels_without_a_case_are_skipped_with_the_reason(restored, cohort):
+    labels = pd.DataFrame({"patient_id": ["nobody", "pt0003x"], "time": "2021-01-01", "label": [1, None]})
+    with pytest.warns(mpvaa.DataWarning, match="2 rows read, 1 with a label, 0 of a known patient"):
+        results = mpvaa.evaluate(restored, cohort, tasks=[], labels=labels)
+    assert results["skipped"] == {"labels": "0 positive and 0 negative test cases; it needs 10 of each"}
+
+
 def test_changing_test_patients_changes_nothing_that_was_fitted(restored, cohort, frames, tmp_path):
     visits = frames["visits"]
-    test = visits.visit_id[visits.patient_id.map(RunFolder(restored.path).parts) == "test"]
+    test = visits.visit_id[visits.patient_id.map(parts_of(restored)) == "test"]
     changed = test[::2]
     for name, column, value in (
         ("labs", "value", 1e4),
@@ -193,7 +205,8 @@ def test_changing_test_patients_changes_nothing_that_was_fitted(restored, cohort
 
     labels = visits.assign(label=visits.weight_kg > 70)[["visit_id", "label"]]
     results = [
-        mpvaa.evaluate(m, c, tasks=["next_diagnoses"], labels=labels) for m, c in ((restored, cohort), (again, other))
+        mpvaa.evaluate(m, c, tasks=["next_diagnoses"], labels=labels, shots=[])
+        for m, c in ((restored, cohort), (again, other))
     ]
     assert results[0]["probes"] == results[1]["probes"]
     left, right = (pd.read_parquet(f"{m.path}/eval/predictions/labels.parquet") for m in (restored, again))
@@ -271,7 +284,7 @@ def test_a_researchers_own_vectors_and_method_get_the_same_evaluation(restored, 
     found = {method: metrics["auroc"]["value"] for method, metrics in found["tasks"]["heart_failure"].items()}
     assert found["table"] == found["object"] == pytest.approx(found["mpvaa"], abs=1e-3)
     assert found["history"] == 1
-    assert mine.saw == {patient for patient, part in RunFolder(restored.path).parts.items() if part == "train"}
+    assert mine.saw == set(parts_of(restored).loc[lambda part: part == "train"].index)
     with pytest.raises(mpvaa.InputError, match="vectors of 'short' lack"):
         mpvaa.evaluate(restored, cohort, tasks=HEART, methods={"short": table[:50]})
 

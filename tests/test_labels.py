@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import TINY
+from helpers import ROOT, TINY
 from scipy import sparse
 from scipy.special import expit, logit, softmax
 from scipy.stats import spearmanr
@@ -28,6 +28,12 @@ from mpvaa_jax.tasks.probes.linear import cox_weights
 from mpvaa_jax.tasks.task import Unsupported
 
 NAN = np.nan
+
+
+@pytest.fixture(scope="module")
+def stored_model():
+    """Labels are refused before a model is used, so one that needs no training will do."""
+    return mpvaa.restore(ROOT / "tests" / "stored" / "v3")
 
 
 def table(**columns):
@@ -89,15 +95,15 @@ def test_each_kind_reads_the_same_from_every_form(cohort, tmp_path, name, form):
         ({"float_value": [1.5], "categorical_value": ["a"]}, "both float_value and categorical_value"),
     ],
 )
-def test_what_is_not_supported_is_refused_by_name(cohort, columns, message):
+def test_what_is_not_supported_is_refused_by_name(stored_model, cohort, columns, message):
     with pytest.raises(mpvaa.InputError, match=message):
-        read_labels(table(**columns), cohort)
+        mpvaa.fit(stored_model, cohort, table(**columns))
 
 
-def test_the_kind_can_be_named(cohort):
+def test_the_kind_can_be_named(stored_model, cohort):
     assert read_labels(table(label=[0, 1, 2]), cohort, "regression").truth.tolist() == [[0], [1], [2]]
     with pytest.raises(mpvaa.InputError, match="holds no survival labels"):
-        read_labels(table(label=[0, 1]), cohort, "survival")
+        mpvaa.fit(stored_model, cohort, table(label=[0, 1]), label_kind="survival")
 
 
 def drawn(name, rng, cases, width=6):

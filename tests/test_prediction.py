@@ -15,12 +15,10 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax.errors import Interrupted
-from mpvaa_jax.evaluation.floors import FLOORS
-from mpvaa_jax.runs.folder import RunFolder
-from mpvaa_jax.tasks.label_table import read_labels
 from mpvaa_jax.training.step import Stepper
 
 CHANCE = "predicted_boolean_probability"
+FLOORS = ("frequency", "history", "counts", "counts-gbm", "summaries", "summaries-gbm", "forecast")
 LEAST = {"binary": 0.8, "multiclass": 0.8, "multilabel": 0.8, "regression": 0.5, "survival": 0.65}
 QUICK = {"epochs": 2, "batch_size": 32, "check_every": 5, "learning_rate": 0.003}
 
@@ -38,8 +36,12 @@ def other_hospital(patients=120):
     return frames
 
 
+def parts_of(model):
+    return pd.read_csv(f"{model.path}/patients/split.csv", index_col="patient_id").part
+
+
 def is_test(model, labels):
-    return labels.patient_id.map(RunFolder(model.path).parts) == "test"
+    return labels.patient_id.map(parts_of(model)) == "test"
 
 
 @pytest.mark.parametrize("kind", LEAST)
@@ -109,7 +111,8 @@ def test_every_row_is_predicted_in_order_and_those_without_a_history_get_the_bas
         predictor.predict(cohort, asked[3:4])
 
 
-def test_eval_fit_and_a_predictors_scoring_take_the_same_cases(run, frames):
+def test_eval_fit_and_a_predictors_scoring_take_the_same_cases(run, frames, monkeypatch):
+    monkeypatch.setattr("mpvaa_jax.evaluation.run.write_report", lambda *arguments: None)
     visits = frames["visits"]
     visits["died"] = visits.index % 40 == 7
     labels = labels_of(frames, "binary").astype({"label": float})
@@ -149,6 +152,10 @@ def test_a_store_gives_the_same_predictor_and_predictions(predictor, model, fold
     again = mpvaa.fit(model, store, labels_of(frames, "binary"))
     for at in ("patients", "visits", labels_of(frames, "binary")[::-3]):
         pd.testing.assert_frame_equal(again.predict(store, at), predictor.predict(cohort, at), atol=1e-3)
+    # Most shards have none of so few labels.
+    few = labels_of(frames, "binary").drop_duplicates("label")
+    scored = [mpvaa.evaluate(again, records, labels=few, fitted_patients="score") for records in (store, cohort)]
+    assert scored[0]["cases"] == scored[1]["cases"]
 
 
 def test_the_command_line_fits_predicts_and_scores_at_another_hospital(run, folder, frames, tmp_path, capsys):
@@ -193,6 +200,13 @@ def test_patients_that_only_the_network_trained_on_count_as_fitted(model, cohort
     predictor = mpvaa.fit(model, cohort, labels[:500])
     with pytest.raises(mpvaa.InputError, match="was fitted on"):
         mpvaa.evaluate(predictor, cohort, labels=labels[520:])
+
+
+def test_a_model_whose_run_folder_is_gone_is_not_fitted_on_another_split(run, cohort, frames):
+    model = mpvaa.restore(run)
+    shutil.rmtree(run)
+    with pytest.raises(mpvaa.InputError, match="does not exist"):
+        mpvaa.fit(model, cohort, labels_of(frames, "binary")[:40])
 
 
 def test_labels_of_another_kind_or_class_are_refused(predictor, model, cohort, frames):
@@ -264,7 +278,7 @@ def test_a_changed_model_is_saved_with_its_split(model, cohort, tmp_path):
     changed.save(tmp_path / "saved")
     restored = mpvaa.restore(tmp_path / "saved")
     jax.tree.map(np.testing.assert_array_equal, restored.params, changed.params)
-    assert RunFolder(restored.path).parts == RunFolder(model.path).parts
+    assert parts_of(restored).equals(parts_of(model))
     before = contents(tmp_path / "saved")
     with pytest.raises(mpvaa.InputError, match="not empty"):
         model.save(tmp_path / "saved")
@@ -322,7 +336,9 @@ def test_each_kinds_loss_is_least_at_the_calibrated_scores(model, cohort, frames
     labels = labels_of(frames, kind)
     head = mpvaa.fit(model, cohort, labels).head
     scores = head.scores(model.embed(cohort, labels).to_numpy())
-    targets = head.kind.loss_targets(read_labels(labels, cohort).truth, scores)
+    columns = labels.drop(columns=["patient_id", "time"])
+    truth = pd.get_dummies(columns.label)[list(head.kind.classes)] if kind == "multiclass" else columns
+    targets = head.kind.loss_targets(truth.to_numpy(float), scores)
     centre = scores.mean(axis=0)
     losses = [
         head.kind.losses(jax.numpy.asarray(centre + factor * (scores - centre)), jax.numpy.asarray(targets)).mean()

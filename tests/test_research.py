@@ -17,7 +17,6 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.analysis.histories import one_history
 from mpvaa_jax.runs.folder import RunFolder
 
 FAMILY_DIGIT = len("diagnosis/ICD9/")
@@ -110,7 +109,7 @@ def test_a_view_is_credited_with_its_own_records_alone(either, cohort, frames, v
 
 def test_rounding_is_not_credited_to_a_view_without_records(sketch, frames):
     del frames["labs"]
-    history = one_history(sketch, mpvaa.Cohort.from_frames(**frames), "pt0003x", "patients")
+    history = sketch.batches(mpvaa.Cohort.from_frames(**frames).select(["pt0003x"]))
     parts = np.ones((1, len(sketch.recipe.part_names), sketch.width))
     passes = iter([parts, parts + 1e-7])
     terms = sketch.recipe.explainer(history).view_terms(lambda batches: next(passes))

@@ -1,7 +1,4 @@
-"""Evaluation of a model that needs no codes, and of visits that overlap. No network is trained."""
-
-import dataclasses
-from types import SimpleNamespace
+"""Evaluation of a model that needs no codes, and of visits that overlap."""
 
 import numpy as np
 import pandas as pd
@@ -10,9 +7,7 @@ from helpers import frames_of
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax.batching.cuts import has_code, next_visits
-from mpvaa_jax.evaluation import run
 from mpvaa_jax.evaluation.baselines import BASELINES
-from mpvaa_jax.evaluation.floors import FLOORS
 from mpvaa_jax.evaluation.floors.counts import count_vectors
 from mpvaa_jax.evaluation.floors.summaries import summaries
 from mpvaa_jax.tasks.built_in import TASKS
@@ -59,20 +54,15 @@ def test_a_labelled_case_needs_only_a_known_patient(stays):
 
 
 @pytest.mark.parametrize("coded", [True, False], ids=["some codes", "labs only"])
-def test_a_whole_evaluation_without_codes(coded, tmp_path, monkeypatch):
+def test_a_whole_evaluation_without_codes(coded, model, tmp_path, monkeypatch):
+    monkeypatch.setattr("mpvaa_jax.evaluation.run.write_report", lambda *arguments: None)
     frames = frames_of(200, 0)
-    cohort = mpvaa.Cohort.from_frames(**frames)
     if not coded:
-        cohort = dataclasses.replace(cohort, codes=cohort.codes[:0])
-    # The summaries stand in for a model that embeds any history.
-    stored = SimpleNamespace(path=tmp_path, log=list, source="made up", parts={}, model_item=lambda: None)
-    recipe = SimpleNamespace(needs_codes=False, forecasts_next_visit=False)
-    model = SimpleNamespace(path=tmp_path, params={}, step=0, width=1, recipe=recipe)
-    monkeypatch.setattr(run.RunFolder, "open", lambda path: stored)
-    monkeypatch.setattr("mpvaa_jax.tasks.cases._stored_parts", lambda model: {})
-    monkeypatch.setattr(run, "write_report", lambda *arguments: None)
-    for module in ("run", "methods"):
-        monkeypatch.setattr(f"mpvaa_jax.evaluation.{module}.of_run", lambda model, study: summaries(study))
+        del frames["codes"]
+    cohort = mpvaa.Cohort.from_frames(**frames)
+
+    # The summaries stand in for the model's vectors, as they tell an empty history from any other without an error.
+    monkeypatch.setattr("mpvaa_jax.evaluation.methods.of_run", lambda model, study: summaries(study))
 
     def of_codes(study):
         return lambda cuts: np.ones((len(cuts), 1)) if has_code(study.cohort, cuts).all() else None
@@ -85,13 +75,12 @@ def test_a_whole_evaluation_without_codes(coded, tmp_path, monkeypatch):
     early = first.assign(time=first.start - pd.Timedelta(days=1), label=False)
     late = first.assign(time=first.end, label=True)
     labels = pd.concat([early, late])[["patient_id", "time", "label"]]
-    config = mpvaa.Config().replace({"eval": {"bootstraps": 5, "shots": [4], "draws": 1}})
-    results = run.evaluate_model(
-        model, cohort, config, tmp_path, ["new_diagnoses"] * (not coded), labels, ["glove"], {"mine": mine}
-    )
+    options = {"compare": ["glove"], "methods": {"mine": mine}, "bootstraps": 5, "shots": [4], "draws": 1}
+    tasks = [] if coded else ["new_diagnoses"]
+    results = mpvaa.evaluate(model, cohort, tasks=tasks, labels=labels, out=tmp_path, **options)
 
     aurocs = {method: metrics["auroc"]["value"] for method, metrics in results["tasks"]["labels"].items()}
-    perfect = {"mpvaa", *FLOORS, *["glove"] * coded} - {"frequency", "forecast"}
+    perfect = {"mpvaa", "history", "counts", "counts-gbm", "summaries", "summaries-gbm", *["glove"] * coded}
     assert {method for method in aurocs if aurocs[method] == 1} >= perfect
     assert aurocs["mine"] == 0.5
     assert list(results["skipped"]) == ([] if coded else ["new_diagnoses", "glove"])
