@@ -398,6 +398,11 @@ def count_readmission_cases(admissions_file, parts):
     readmitted = pairs.hadm_id[wait.between(pd.Timedelta(0), pd.Timedelta(days=30))]
     transferred = pairs.hadm_id[(wait <= pd.Timedelta(0)) & (pairs.dischtime_other > pairs.dischtime)]
     survived = stays[(stays.hospital_expire_flag == 0) & ~stays.hadm_id.isin(transferred)]
+    patients = pd.read_csv(admissions_file.with_name("patients.csv.gz"), parse_dates=["dod"], dtype={"subject_id": str})
+    # A death that has only a date counts as at the end of that day.
+    death = survived.subject_id.map(patients.set_index("subject_id").dod) + pd.Timedelta(days=1)
+    dies_soon = death - survived.dischtime <= pd.Timedelta(days=30)
+    survived = survived[survived.hadm_id.isin(readmitted) | ~dies_soon]
     part = survived.subject_id.map(parts)
     test_positives = survived[part == "test"].hadm_id.isin(readmitted).sum()
     return {**part.value_counts(), "test_positives": test_positives}
@@ -433,7 +438,9 @@ def test_a_run_on_the_mimic_demo_embeds_and_evaluates_every_open_data_set(data, 
         results = mpvaa.evaluate(model, cohort, tasks=asked)
         assert list(results["tasks"]) == expected, name
         assert list(results["skipped"]) == [task for task in asked if task not in expected], name
-        assert all("it needs 10" in reason for reason in results["skipped"].values())
+        for task, reason in results["skipped"].items():
+            is_doubted = name.endswith("omop") and task == "readmission"
+            assert ("readmissions cannot be counted" if is_doubted else "it needs 10") in reason, name
         results_by_data_set[name] = results
 
     results = results_by_data_set["mimic-iv-demo"]
