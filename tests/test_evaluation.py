@@ -14,20 +14,19 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import r2_score
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.baselines import BASELINES, glove
-from mpvaa_jax.baselines.study import Study
 from mpvaa_jax.embedding.tables import spreadsheet_csv
-from mpvaa_jax.evaluation import tasks
-from mpvaa_jax.evaluation.floors import FLOORS
-from mpvaa_jax.evaluation.labels.base import Labels
+from mpvaa_jax.evaluation.baselines import BASELINES, glove
 from mpvaa_jax.evaluation.methods import ablated
-from mpvaa_jax.evaluation.metrics import mean
-from mpvaa_jax.evaluation.probes.search import Probe, best_of
-from mpvaa_jax.evaluation.tasks.task import Cases
-from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.splits import split_patients
+from mpvaa_jax.tasks.built_in import TASKS
+from mpvaa_jax.tasks.kinds.base import Kind, Predicted
+from mpvaa_jax.tasks.metrics import mean
+from mpvaa_jax.tasks.probes.search import Probe, best_of
+from mpvaa_jax.tasks.study import Study
+from mpvaa_jax.tasks.task import Candidates
 
 HEART = ["heart_failure"]
+FLOORS = ("frequency", "history", "counts", "counts-gbm", "summaries", "summaries-gbm", "forecast")
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +42,11 @@ def restored(model, tmp_path):
     return mpvaa.restore(shutil.copytree(model.path, tmp_path / "run"))
 
 
-def test_tasks_on_patient_timelines(monkeypatch):
+def parts_of(model):
+    return pd.read_csv(f"{model.path}/patients/split.csv", index_col="patient_id").part
+
+
+def test_tasks_on_patient_timelines():
     timelines = {
         "gets it": [("01-01", "4019"), ("01-20", ""), ("06-01", "4019 4280")],
         "had it": [("01-01", "42833"), ("03-01", "2500"), ("03-20", "4019")],
@@ -61,11 +64,11 @@ def test_tasks_on_patient_timelines(monkeypatch):
     codes = visits.assign(code=visits.code.str.split(), kind="diagnosis").explode("code").dropna()
     cohort = mpvaa.Cohort.from_frames(visits, codes.assign(system=np.where(codes.code.str[0] == "I", "ICD10", "ICD9")))
     study = Study(cohort, np.array(["train"] * 4), mpvaa.Config())
-    monkeypatch.setattr(tasks.Task, "checked", lambda task: task)
 
-    def cases(name, field="truth"):
-        task = tasks.TASKS[name](study)
-        return dict(zip(cohort.visits.visit_id[task.cuts.visit], getattr(task.labels, field), strict=True))
+    def cases(name):
+        task = TASKS[name](study)
+        answers = task.truth.relevant if name.endswith("diagnoses") else task.truth[:, 0] == 1
+        return dict(zip(cohort.visits.visit_id[task.cuts.visit], answers, strict=True))
 
     assert cases("heart_failure") == {
         "gets it 0": True,
@@ -77,14 +80,14 @@ def test_tasks_on_patient_timelines(monkeypatch):
     assert cases("heart_failure_incident") == {"gets it 0": True, "never 0": False, "crosses 0": True}
     assert sorted(cases("heart_failure_paper").items(), key=lambda case: case[1])[0] == ("never 0", False)
     assert len(cases("heart_failure_paper")) == 2
-    assert cases("next_diagnoses", "relevant") == {
+    assert cases("next_diagnoses") == {
         "gets it 0": 2,
         "had it 0": 1,
         "had it 1": 1,
         "never 0": 1,
         "crosses 0": 1,
     }
-    assert cases("new_diagnoses", "relevant") == {"gets it 0": 1, "had it 0": 1, "had it 1": 1}
+    assert cases("new_diagnoses") == {"gets it 0": 1, "had it 0": 1, "had it 1": 1}
     assert {visit for visit, label in cases("readmission").items() if label} == {"gets it 0", "had it 1"}
     assert "never 1" not in cases("readmission")
 
@@ -92,8 +95,8 @@ def test_tasks_on_patient_timelines(monkeypatch):
 def test_long_histories_give_fewer_cases_of_every_patient_and_say_so(cohort):
     def labels_within(events):
         study = Study(cohort, np.array(["train", "validation", "test"] * 100), mpvaa.load_config(TINY, eval=events))
-        task = tasks.TASKS["heart_failure"](study)
-        return pd.Series(task.labels.truth, task.cuts.visit)
+        task = TASKS["heart_failure"](study)
+        return pd.Series(task.truth[:, 0], task.cuts.visit)
 
     everyone = labels_within({})
     with pytest.warns(mpvaa.DataWarning, match="at most 1 cases a patient"):
@@ -114,7 +117,10 @@ def test_eval_writes_every_task_and_floor_and_keeps_text_as_text(restored, frame
     assert "the best floor" in capsys.readouterr().out
     folder = tmp_path / "run" / "eval"
     results = json.loads((folder / "metrics.json").read_text())
-    assert {*results["tasks"], *results["skipped"]} == {*tasks.TASKS, path.stem}
+    assert {*results["tasks"], *results["skipped"]} == {
+        *("heart_failure", "heart_failure_incident", "heart_failure_paper", "next_diagnoses", "new_diagnoses"),
+        *("readmission", "in_hospital_death", "long_stay", path.stem),
+    }
     assert set(results["tasks"]["heart_failure"]) == {"mpvaa", *FLOORS, "glove"}
     assert (folder / "figures" / "figure3.pdf").exists()
     assert set(results["tasks"]["heart_failure"]["mpvaa"]) == {
@@ -148,7 +154,7 @@ def test_eval_writes_every_task_and_floor_and_keeps_text_as_text(restored, frame
         "predicted_boolean_value",
         "predicted_boolean_probability",
     ]
-    assert set(predicted.subject_id.map(RunFolder(restored.path).parts)) == {"test"}
+    assert set(predicted.subject_id.map(parts_of(restored))) == {"test"}
 
 
 def test_spreadsheet_cells_stay_text_and_numbers_stay_numbers():
@@ -158,23 +164,29 @@ def test_spreadsheet_cells_stay_text_and_numbers_stay_numbers():
 
 
 def test_shuffled_labels_score_at_chance(restored):
-    frames = frames_of(1500, 1)
+    frames = frames_of(700, 1)
     labels = frames["visits"].assign(label=np.random.default_rng(0).permutation(frames["visits"].age > 50))
-    results = mpvaa.evaluate(
-        restored,
-        mpvaa.Cohort.from_frames(**frames),
-        tasks=[],
-        labels=labels[["visit_id", "label"]],
-        compare=["glove"],
-    )
-    assert len(results["tasks"]["labels"]) == 9
+    # Most of the patients that the run has not seen are tested, which narrows chance at little cost.
+    model = dataclasses.replace(restored, config=restored.config.replace({"split.fractions": (0.2, 0.1, 0.7)}))
+    quick = {"shots": [], "bootstraps": 5, "baseline_steps": 20}
+    cohort = mpvaa.Cohort.from_frames(**frames)
+    results = mpvaa.evaluate(model, cohort, tasks=[], labels=labels[["visit_id", "label"]], compare=["glove"], **quick)
+    assert results["cases"]["labels"]["test"] > 750
+    assert set(results["tasks"]["labels"]) == {"mpvaa", *FLOORS, "glove"}
     for found in results["tasks"]["labels"].values():
         assert found["auroc"]["value"] == pytest.approx(0.5, abs=0.06)
 
 
+def test_labels_without_a_case_are_skipped_with_the_reason(restored, cohort):
+    labels = pd.DataFrame({"patient_id": ["nobody", "pt0003x"], "time": "2021-01-01", "label": [1, None]})
+    with pytest.warns(mpvaa.DataWarning, match="2 rows read, 1 with a label, 0 of a known patient"):
+        results = mpvaa.evaluate(restored, cohort, tasks=[], labels=labels)
+    assert results["skipped"] == {"labels": "0 positive and 0 negative test cases; it needs 10 of each"}
+
+
 def test_changing_test_patients_changes_nothing_that_was_fitted(restored, cohort, frames, tmp_path):
     visits = frames["visits"]
-    test = visits.visit_id[visits.patient_id.map(RunFolder(restored.path).parts) == "test"]
+    test = visits.visit_id[visits.patient_id.map(parts_of(restored)) == "test"]
     changed = test[::2]
     for name, column, value in (
         ("labs", "value", 1e4),
@@ -193,7 +205,8 @@ def test_changing_test_patients_changes_nothing_that_was_fitted(restored, cohort
 
     labels = visits.assign(label=visits.weight_kg > 70)[["visit_id", "label"]]
     results = [
-        mpvaa.evaluate(m, c, tasks=["next_diagnoses"], labels=labels) for m, c in ((restored, cohort), (again, other))
+        mpvaa.evaluate(m, c, tasks=["next_diagnoses"], labels=labels, shots=[])
+        for m, c in ((restored, cohort), (again, other))
     ]
     assert results[0]["probes"] == results[1]["probes"]
     left, right = (pd.read_parquet(f"{m.path}/eval/predictions/labels.parquet") for m in (restored, again))
@@ -271,7 +284,7 @@ def test_a_researchers_own_vectors_and_method_get_the_same_evaluation(restored, 
     found = {method: metrics["auroc"]["value"] for method, metrics in found["tasks"]["heart_failure"].items()}
     assert found["table"] == found["object"] == pytest.approx(found["mpvaa"], abs=1e-3)
     assert found["history"] == 1
-    assert mine.saw == {patient for patient, part in RunFolder(restored.path).parts.items() if part == "train"}
+    assert mine.saw == set(parts_of(restored).loc[lambda part: part == "train"].index)
     with pytest.raises(mpvaa.InputError, match="vectors of 'short' lack"):
         mpvaa.evaluate(restored, cohort, tasks=HEART, methods={"short": table[:50]})
 
@@ -302,63 +315,52 @@ def test_each_ablation_of_the_history_network_removes_what_it_names(sketch, coho
     )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class NumberLabels(Labels):
+class Numbers(Kind):
     """A kind of label that the package knows nothing about: regression, scored by R²."""
-
-    truth: np.ndarray
-    history: np.ndarray
 
     primary_metric = "r2"
     metrics_note = "r2 is the share of variance explained."
 
-    def identity(self):
-        return self.truth
+    def shortage(self, truth, fewest, part):
+        return "" if len(truth) >= fewest else f"{len(truth)} {part} cases; it needs {fewest}"
 
-    def score_vectors(self, vectors, trial, *, boosted):
+    def predict(self, split, *, boosted):
         assert not boosted
 
         def fit(penalty):
-            return Probe(Ridge(penalty).fit(vectors[trial.train], self.truth[trial.train]).predict, f"ridge {penalty}")
+            return Probe(Ridge(penalty).fit(*split.train).predict, f"ridge {penalty}")
 
         def judge(probe):
-            return -np.square(probe.predict(vectors[trial.validation]) - self.truth[trial.validation]).mean()
+            return -np.square(probe.predict(split.validation.vectors) - split.validation.truth).mean()
 
         probe = best_of([map(fit, (100, 10, 1))], judge)
-        return self._score(probe.predict(vectors[trial.test]), trial, probe.choice)
+        return Predicted(probe.predict(split.test.vectors), probe.choice)
 
-    def score_frequency(self, trial):
-        return self._score(np.full(len(trial.test), self.truth[trial.train].mean()), trial, "none")
+    def frequency_floor(self, split):
+        return Predicted(np.full(len(split.test.truth), split.train.truth.mean()))
 
-    def score_history(self, trial):
-        return self._score(self.history[trial.test], trial, "none")
+    def history_floor(self, split):
+        return Predicted(split.test.vectors)
 
-    def _score(self, predicted, trial, choice):
-        truth = self.truth[trial.test]
-        explained = 1 - np.square(predicted - truth) / truth.var()
-        return {
-            "metrics": {"r2": mean(explained, trial.weights)},
-            "groups": {name: mean(explained[group], trial.weights[group]) for name, group in trial.groups.items()},
-            "probe": choice,
-            "predicted": predicted,
-        }
+    def primary(self, truth, expected, weights):
+        return mean(1 - np.square(expected - truth) / truth.var(), weights)
 
-    def case_counts(self, test):
-        return {"test_distinct": len(set(self.truth[test]))}
+    def case_counts(self, truth):
+        return {"test_distinct": len(set(truth))}
 
-    def prediction_columns(self, test, score):
-        return {"float_value": self.truth[test], "predicted_float_value": np.array(score["predicted"])}
+    def prediction_table(self, truth, expected):
+        return {"float_value": truth, "predicted_float_value": expected}
 
 
 def age_at_next_visit(study, name, source):
-    cases = Cases.with_next_visit(study)
+    cases = Candidates.with_next_visit(study)
     age = study.cohort.visits.age.to_numpy(float)
-    return cases.task(name, "How old next time?", NumberLabels(age[cases.next_visit], age[cases.cuts.visit]))
+    return cases.task(name, "How old next time?", Numbers(), age[cases.next_visit], age[cases.cuts.visit])
 
 
 @pytest.mark.report
 def test_a_new_kind_of_label_needs_only_its_own_class(restored, cohort, tmp_path, monkeypatch):
-    monkeypatch.setattr("mpvaa_jax.evaluation.selection.label_task", age_at_next_visit)
+    monkeypatch.setattr("mpvaa_jax.tasks.choosing.label_task", age_at_next_visit)
     results = mpvaa.evaluate(restored, cohort, tasks=[], labels={"age": None})
     r2 = {method: metrics["r2"]["value"] for method, metrics in results["tasks"]["age"].items()}
     assert list(r2) == ["mpvaa", "frequency", "history", "counts", "summaries", "forecast"]
@@ -376,14 +378,14 @@ def test_a_new_kind_of_label_needs_only_its_own_class(restored, cohort, tmp_path
 
     page = (folder / "report.html").read_text()
     assert f"How old next time? {len(predictions)} test cases." in page
-    assert NumberLabels.metrics_note in page
+    assert Numbers.metrics_note in page
     assert "r2 by sex and age" in page
     assert "auroc" not in page
     assert base64.b64encode((folder / "figures" / "task_age.png").read_bytes()).decode() in page
     assert set(pd.read_csv(folder / "tables" / "metrics.csv").metric) == {"r2"}
 
     # A second evaluation has only the kept scores to go on.
-    monkeypatch.setattr(NumberLabels, "_score", None)
+    monkeypatch.setattr(Numbers, "primary", None)
     monkeypatch.setattr("mpvaa_jax.evaluation.run.write_report", lambda *arguments: None)
     assert mpvaa.evaluate(restored, cohort, tasks=[], labels={"age": None}) == results
 
@@ -396,6 +398,11 @@ def count_readmission_cases(admissions_file, parts):
     readmitted = pairs.hadm_id[wait.between(pd.Timedelta(0), pd.Timedelta(days=30))]
     transferred = pairs.hadm_id[(wait <= pd.Timedelta(0)) & (pairs.dischtime_other > pairs.dischtime)]
     survived = stays[(stays.hospital_expire_flag == 0) & ~stays.hadm_id.isin(transferred)]
+    patients = pd.read_csv(admissions_file.with_name("patients.csv.gz"), parse_dates=["dod"], dtype={"subject_id": str})
+    # A death that has only a date counts as at the end of that day.
+    death = survived.subject_id.map(patients.set_index("subject_id").dod) + pd.Timedelta(days=1)
+    dies_soon = death - survived.dischtime <= pd.Timedelta(days=30)
+    survived = survived[survived.hadm_id.isin(readmitted) | ~dies_soon]
     part = survived.subject_id.map(parts)
     test_positives = survived[part == "test"].hadm_id.isin(readmitted).sum()
     return {**part.value_counts(), "test_positives": test_positives}
@@ -431,7 +438,9 @@ def test_a_run_on_the_mimic_demo_embeds_and_evaluates_every_open_data_set(data, 
         results = mpvaa.evaluate(model, cohort, tasks=asked)
         assert list(results["tasks"]) == expected, name
         assert list(results["skipped"]) == [task for task in asked if task not in expected], name
-        assert all("it needs 10" in reason for reason in results["skipped"].values())
+        for task, reason in results["skipped"].items():
+            is_doubted = name.endswith("omop") and task == "readmission"
+            assert ("readmissions cannot be counted" if is_doubted else "it needs 10") in reason, name
         results_by_data_set[name] = results
 
     results = results_by_data_set["mimic-iv-demo"]

@@ -8,9 +8,10 @@ from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import average_precision_score, ndcg_score, roc_auc_score
 
-from mpvaa_jax.evaluation import metrics
-from mpvaa_jax.evaluation.probes import components, few_shot, logistic, ranking
-from mpvaa_jax.evaluation.probes.scaling import scalings
+from mpvaa_jax.tasks import metrics
+from mpvaa_jax.tasks.kinds.ranking import CodeSets, top_codes
+from mpvaa_jax.tasks.probes import components, few_shot, linear, ranking
+from mpvaa_jax.tasks.probes.search import scalings
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -27,8 +28,6 @@ def test_weighted_auroc_and_average_precision_with_ties(seed):
         for score in (roc_auc_score, average_precision_score)
     ]
     np.testing.assert_allclose(metrics.ranking_quality(labels, scores, weights), expected, atol=1e-6)
-    best = max(((scores > t) == labels).mean() for t in [-np.inf, *scores])
-    assert ((scores > metrics.best_threshold(labels, scores)) == labels).mean() == best
 
 
 @pytest.mark.parametrize("decimals", [0, 3])
@@ -51,10 +50,14 @@ def test_few_shot_logistic_regression(cases, width, dense):
     labels = x[:, 0] + rng.normal(size=cases) > 0
     paths = few_shot.logistic_paths(x if dense else sparse.csr_array(x), labels)
     for scaling, path in zip(scalings(x), paths, strict=True):
-        for penalty, weights in zip(logistic.LOGISTIC_PENALTIES, path.T, strict=True):
-            reference = logistic._penalised(LogisticRegression(solver="newton-cholesky", tol=1e-10), penalty)
+        for penalty, weights in zip(linear.LOGISTIC_PENALTIES, path.T, strict=True):
+            reference = linear._penalised(LogisticRegression(solver="newton-cholesky", tol=1e-10), penalty)
             expected = reference.fit(scaling(x).astype(float), labels).coef_[0] * scaling.factor
             np.testing.assert_allclose(weights, expected, atol=2e-3 * np.abs(expected).max())
+
+
+def hits_of(scores, truth):
+    return CodeSets(sparse.csr_array(truth), truth.sum(axis=1), sparse.csr_array(truth.shape)).hits(top_codes(scores))
 
 
 @pytest.mark.parametrize(("codes", "cutoff"), [(60, 5), (60, 15), (60, 25), (9, 15)])
@@ -63,13 +66,12 @@ def test_ndcg(codes, cutoff):
     truth = rng.random((40, codes)) < 0.3
     scores = rng.normal(size=(40, codes))
     truth[:, 0] = True
-    by_case = metrics.ndcg(metrics.top_hits(scores, sparse.csr_array(truth)), truth.sum(axis=1), cutoff)
+    by_case = metrics.ndcg(hits_of(scores, truth), truth.sum(axis=1), cutoff)
     assert by_case.mean() == pytest.approx(ndcg_score(truth, scores, k=cutoff))
 
 
 def test_ties_are_not_broken_by_the_label():
-    truth = sparse.csr_array(np.eye(200))
-    assert metrics.top_hits(np.zeros((200, 200)), truth).sum() == 25
+    assert hits_of(np.zeros((200, 200)), np.eye(200, dtype=int)).sum() == 25
 
 
 @pytest.mark.parametrize(
@@ -107,6 +109,6 @@ def test_ridge_and_softmax_probes(cases, width, dense):
             probe.predict(x), Ridge(penalty).fit(plain, np.eye(4)[label]).predict(plain), atol=2e-3
         )
     for penalty, probe in zip(ranking.SOFTMAX_PENALTIES, ranking._softmax_path(problem), strict=True):
-        reference = logistic._penalised(LogisticRegression(tol=1e-8, max_iter=1000), penalty)
+        reference = linear._penalised(LogisticRegression(tol=1e-8, max_iter=1000), penalty)
         expected = reference.fit(plain, label).predict_proba(plain)
         np.testing.assert_allclose(softmax(probe.predict(x), axis=1), expected, atol=2e-2)

@@ -15,11 +15,10 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax.errors import Interrupted
-from mpvaa_jax.evaluation.floors import FLOORS
-from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.training.step import Stepper
 
 CHANCE = "predicted_boolean_probability"
+FLOORS = ("frequency", "history", "counts", "counts-gbm", "summaries", "summaries-gbm", "forecast")
 LEAST = {"binary": 0.8, "multiclass": 0.8, "multilabel": 0.8, "regression": 0.5, "survival": 0.65}
 QUICK = {"epochs": 2, "batch_size": 32, "check_every": 5, "learning_rate": 0.003}
 
@@ -37,8 +36,12 @@ def other_hospital(patients=120):
     return frames
 
 
+def parts_of(model):
+    return pd.read_csv(f"{model.path}/patients/split.csv", index_col="patient_id").part
+
+
 def is_test(model, labels):
-    return labels.patient_id.map(RunFolder(model.path).parts) == "test"
+    return labels.patient_id.map(parts_of(model)) == "test"
 
 
 @pytest.mark.parametrize("kind", LEAST)
@@ -71,6 +74,10 @@ def test_each_kind_is_evaluated_beside_every_floor_and_the_predictor_is_that_pro
         predicted = mpvaa.fit(model, cohort, labels[kind]).predict(cohort, labels[kind][is_test(model, labels[kind])])
         written = pd.read_parquet(run / "eval" / "predictions" / f"{kind}.parquet")
         np.testing.assert_allclose(written.iloc[:, -1], predicted.iloc[:, -2], rtol=1e-3, atol=1e-4)
+    called = pd.read_parquet(run / "eval" / "predictions" / "binary.parquet")
+    assert called.predicted_boolean_value.equals(called[CHANCE] > 0.5)
+    accuracy = results["tasks"]["binary"]["mpvaa"]["accuracy"]["value"]
+    assert accuracy == pytest.approx((called.predicted_boolean_value == called.boolean_value).mean(), abs=1e-5)
     briers = {floor: results["tasks"]["binary"][floor]["brier"]["value"] for floor in FLOORS}
     assert results["differences"]["binary"]["mpvaa"]["brier"]["floor"] == min(briers, key=briers.get)
     assert "<b>ICU" not in (run / "eval" / "report.html").read_text()
@@ -104,12 +111,51 @@ def test_every_row_is_predicted_in_order_and_those_without_a_history_get_the_bas
         predictor.predict(cohort, asked[3:4])
 
 
+def test_eval_fit_and_a_predictors_scoring_take_the_same_cases(run, frames, monkeypatch):
+    monkeypatch.setattr("mpvaa_jax.evaluation.run.write_report", lambda *arguments: None)
+    visits = frames["visits"]
+    visits["died"] = visits.index % 40 == 7
+    labels = labels_of(frames, "binary").astype({"label": float})
+    labels.loc[::25, "time"] = labels.time - pd.Timedelta(days=2000)
+    labels.loc[1::100, "patient_id"] = "nobody"
+    labels.loc[2::100, "label"] = np.nan
+    death = labels.patient_id.map(visits[visits.died].groupby("patient_id").end.min())
+    is_case = labels.label.notna() & (labels.patient_id != "nobody") & ~(labels.time > death)
+    model, cohort = mpvaa.restore(run), mpvaa.Cohort.from_frames(**frames)
+    tested = labels[is_case & is_test(model, labels)]
+
+    lost = f"Only {is_case.sum()} of the {len(labels)} rows of labels are cases"
+    with pytest.warns(mpvaa.DataWarning, match=lost):
+        evaluated = mpvaa.evaluate(model, cohort, tasks=[], labels=labels, shots=[])["cases"]["labels"]
+    with pytest.warns(mpvaa.DataWarning, match=lost):
+        predictor = mpvaa.fit(model, cohort, labels)
+    with pytest.warns(mpvaa.DataWarning, match=lost):
+        scored = mpvaa.evaluate(predictor, cohort, labels=labels, fitted_patients="skip")
+    cases = scored["cases"]["labels"]
+    assert len(set(evaluated["flow"].values())) == 4
+    assert evaluated["flow"].items() <= predictor.description.flow.items() & cases["flow"].items()
+    assert evaluated["test"] == predictor.description.cases["test"] == cases["test"] == len(tested)
+    assert cases["without_history"] == (tested.index % 25 == 0).sum() > 0
+    for metric, interval in scored["tasks"]["labels"]["mpvaa"].items():
+        assert predictor.description.test[metric] == pytest.approx(interval, abs=1e-3)
+
+    for none in (labels.assign(label=np.nan), labels.assign(patient_id=labels.index)):
+        with pytest.raises(mpvaa.InputError, match=r"None of the .* rows of labels is a case"):
+            mpvaa.fit(model, cohort, none)
+        with pytest.raises(mpvaa.InputError, match=r"None of the .* rows of labels is a case"):
+            mpvaa.evaluate(predictor, cohort, labels=none)
+
+
 def test_a_store_gives_the_same_predictor_and_predictions(predictor, model, folder, cohort, frames, tmp_path):
     store = mpvaa.prepare(folder, tmp_path / "store", shard_rows=1500)
     assert store.shard_count > 1
     again = mpvaa.fit(model, store, labels_of(frames, "binary"))
     for at in ("patients", "visits", labels_of(frames, "binary")[::-3]):
         pd.testing.assert_frame_equal(again.predict(store, at), predictor.predict(cohort, at), atol=1e-3)
+    # Most shards have none of so few labels.
+    few = labels_of(frames, "binary").drop_duplicates("label")
+    scored = [mpvaa.evaluate(again, records, labels=few, fitted_patients="score") for records in (store, cohort)]
+    assert scored[0]["cases"] == scored[1]["cases"]
 
 
 def test_the_command_line_fits_predicts_and_scores_at_another_hospital(run, folder, frames, tmp_path, capsys):
@@ -154,6 +200,13 @@ def test_patients_that_only_the_network_trained_on_count_as_fitted(model, cohort
     predictor = mpvaa.fit(model, cohort, labels[:500])
     with pytest.raises(mpvaa.InputError, match="was fitted on"):
         mpvaa.evaluate(predictor, cohort, labels=labels[520:])
+
+
+def test_a_model_whose_run_folder_is_gone_is_not_fitted_on_another_split(run, cohort, frames):
+    model = mpvaa.restore(run)
+    shutil.rmtree(run)
+    with pytest.raises(mpvaa.InputError, match="does not exist"):
+        mpvaa.fit(model, cohort, labels_of(frames, "binary")[:40])
 
 
 def test_labels_of_another_kind_or_class_are_refused(predictor, model, cohort, frames):
@@ -225,7 +278,7 @@ def test_a_changed_model_is_saved_with_its_split(model, cohort, tmp_path):
     changed.save(tmp_path / "saved")
     restored = mpvaa.restore(tmp_path / "saved")
     jax.tree.map(np.testing.assert_array_equal, restored.params, changed.params)
-    assert RunFolder(restored.path).parts == RunFolder(model.path).parts
+    assert parts_of(restored).equals(parts_of(model))
     before = contents(tmp_path / "saved")
     with pytest.raises(mpvaa.InputError, match="not empty"):
         model.save(tmp_path / "saved")
@@ -283,7 +336,9 @@ def test_each_kinds_loss_is_least_at_the_calibrated_scores(model, cohort, frames
     labels = labels_of(frames, kind)
     head = mpvaa.fit(model, cohort, labels).head
     scores = head.scores(model.embed(cohort, labels).to_numpy())
-    targets = head.kind.loss_targets(mpvaa.records.labels.table.read_labels(labels, cohort).truth, scores)
+    columns = labels.drop(columns=["patient_id", "time"])
+    truth = pd.get_dummies(columns.label)[list(head.kind.classes)] if kind == "multiclass" else columns
+    targets = head.kind.loss_targets(truth.to_numpy(float), scores)
     centre = scores.mean(axis=0)
     losses = [
         head.kind.losses(jax.numpy.asarray(centre + factor * (scores - centre)), jax.numpy.asarray(targets)).mean()

@@ -10,7 +10,7 @@ if TYPE_CHECKING:  # They import JAX, which `inspect` does without.
     from mpvaa_jax.analysis.attribution import Explanation
     from mpvaa_jax.analysis.subtypes.finding import Subtypes
     from mpvaa_jax.embedding.model import Model
-    from mpvaa_jax.prediction.predictor import Predictor
+    from mpvaa_jax.tasks.predictors.predictor import Predictor
 
 _MOST_LIST_ITEMS = 5
 """How many items of a list a table's cell shows."""
@@ -156,10 +156,7 @@ def print_explanation(explanation: "Explanation", top: int) -> None:
 
 
 def print_frame(title: str, frame: pd.DataFrame) -> None:
-    """Prints a DataFrame as a table.
-
-    The index becomes the first columns, and a long list in a cell is cut short.
-    """
+    """Prints a DataFrame as a table, with its index as the first columns."""
     table = frame.reset_index()
     rows = [map(_shortened, row) for row in table.astype(object).to_numpy()]
     print_table(title, list(table.columns), rows)

@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from mpvaa_jax.baselines.study import Method, Study, Vectors
 from mpvaa_jax.batching.cuts import Cuts, patients_of
-from mpvaa_jax.evaluation.digests import digest
 from mpvaa_jax.evaluation.floors import FLOORS
-from mpvaa_jax.evaluation.labels.base import Score
-from mpvaa_jax.evaluation.scoring import Scorer
-from mpvaa_jax.evaluation.tasks.task import Task
+from mpvaa_jax.evaluation.scoring import Score, Scorer
 from mpvaa_jax.files import write_atomically
 from mpvaa_jax.progress import reporter
 from mpvaa_jax.records import Cohort
+from mpvaa_jax.tasks.digests import digest
+from mpvaa_jax.tasks.probes.search import Vectors
+from mpvaa_jax.tasks.study import Method, Study
+from mpvaa_jax.tasks.task import Task
 
-_SCORING_VERSION = 7
+_SCORING_VERSION = 8
 """Raise it when a probe, a metric or a baseline changes, so that kept scores are computed again."""
 _KEPT_DECIMALS = 7
 
@@ -45,7 +45,7 @@ class Entry:
 
     def applies_to(self, task: Task) -> bool:
         """Says whether the entry can be scored on a task."""
-        return task.labels.supports_boosting or not self.boosted
+        return task.kind.supports_boosting or not self.boosted
 
 
 def _distinct_cuts(cohort: Cohort, tasks: list[Task]) -> tuple[Cuts, list[np.ndarray]]:
@@ -58,11 +58,7 @@ def _distinct_cuts(cohort: Cohort, tasks: list[Task]) -> tuple[Cuts, list[np.nda
 
 
 class Comparison:
-    """Scores entries on a fixed set of tasks.
-
-    Attributes:
-        scorers: Each task's scorer, by the task's name.
-    """
+    """Scores entries on a fixed set of tasks, with one of `scorers` for each."""
 
     def __init__(self, study: Study, tasks: list[Task], folder: epath.Path) -> None:
         self._study = study
@@ -95,15 +91,13 @@ class Comparison:
             patients_of(self._study.cohort, task.cuts),
             task.cuts.visit,
             task.cuts.time,
-            task.labels.identity(),
+            task.kind,
+            task.truth.tobytes(),
         )
         return self._folder / f"{key}.json"
 
     def kept(self, entry: Entry) -> dict[str, Score]:
-        """Reads the scores that an earlier evaluation finished. A damaged file counts as missing.
-
-        Returns the scores that there are, by task.
-        """
+        """Reads an entry's scores from an earlier evaluation, by task. A damaged file counts as missing."""
         if entry.identity is None:
             return {}
         scores = {}
@@ -115,10 +109,7 @@ class Comparison:
         return scores
 
     def score(self, entry: Entry) -> dict[str, Score]:
-        """Scores an entry on every task that it applies to. The method is trained only if some score is not kept.
-
-        Returns the scores, by task.
-        """
+        """Scores an entry on every task that it applies to. The method is trained only if some score is not kept."""
         scores = self.kept(entry)
         tasks = [scorer.task for scorer in self.scorers.values()]
         waiting = [task for task in tasks if task.name not in scores and entry.applies_to(task)]

@@ -7,20 +7,15 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from mpvaa_jax.baselines.study import Embedder, Method, Study
 from mpvaa_jax.batching.cuts import Cuts, patients_of
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.tables import dates
+from mpvaa_jax.tasks.study import Embedder, Method, Study
 
 
 def of_user(name: str, given: Any) -> Method:
-    """Wraps what a user passed in `methods=`.
-
-    `given` is a DataFrame like `model.embed(cohort, at="visits")`, a function `(cohort, at)` that gives one, or an
-    object with such an `embed`. If the object has `fit`, that is called first with the training patients. Returns the
-    method. Its embedder raises `InputError` unless it gets exactly one finite vector for every case.
-    """
+    """Wraps an entry of `mpvaa.evaluate`'s `methods`, which must give exactly one finite vector for every case."""
 
     def method(study: Study) -> Embedder:
         cohort = study.cohort

@@ -9,9 +9,9 @@ from mpvaa_jax.batching.cuts import patients_of
 from mpvaa_jax.config import EvalConfig
 from mpvaa_jax.embedding import Batches
 from mpvaa_jax.errors import warn
-from mpvaa_jax.evaluation.kinds import kind_of
 from mpvaa_jax.records.codes.keys import KINDS
-from mpvaa_jax.records.labels.table import LabelTable
+from mpvaa_jax.tasks.kinds import kind_of
+from mpvaa_jax.tasks.label_table import LabelTable
 from mpvaa_jax.views.naming import event_name
 from mpvaa_jax.views.stream import VISIT_START
 
@@ -55,10 +55,7 @@ def _against_the_rest(counts: pd.DataFrame, sums: pd.DataFrame, squares: pd.Data
 
 
 def find_traits(batches: Batches, cluster: Int[np.ndarray, " histories"]) -> pd.DataFrame:
-    """Compares each cluster with the other patients, in who has each kind of event, and in its mean number.
-
-    Returns what `Subtypes.traits` holds.
-    """
+    """Makes `Subtypes.traits`, by comparing each cluster with the rest in who has each event, and at what mean."""
     values = _patient_values(batches, cluster)
     sizes = pd.Series(cluster).value_counts().sort_index()
 
@@ -97,10 +94,7 @@ def outcomes_by_cluster(
     patient: Int[np.ndarray, " rows"],
     config: EvalConfig,
 ) -> pd.DataFrame:
-    """Averages a table of labels in each cluster, with intervals from resampling its patients.
-
-    Returns their rows of `Subtypes.outcomes`.
-    """
+    """Averages a table of labels in each cluster, with intervals from resampling its patients."""
     is_used = table.has_label & (cluster >= 0)
     if not is_used.all():
         warn(f"{(~is_used).sum():,} of the {len(is_used):,} rows of {name} have no label, or no patient in a cluster.")
