@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from mpvaa_jax.config import Config, EvalConfig, load_config
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import PathLike
-from mpvaa_jax.records import Cohort
+from mpvaa_jax.records.cohort import Cohort, check_is_cohort
 from mpvaa_jax.records.sources import read_folder
 from mpvaa_jax.records.tables.table import TableLike
 
@@ -92,8 +92,7 @@ def train(
     from mpvaa_jax.runs.folder import RunFolder, new_run_path
     from mpvaa_jax.training.trainer import train_run
 
-    if not isinstance(cohort, Cohort):
-        raise InputError(f"Expected a Cohort, not {type(cohort).__name__}. Use mpvaa.read or Cohort.from_frames.")
+    check_is_cohort(cohort)
     resolved = load_config(config, **changes).replace({"data": cohort.origin.get("options", {})})
     return train_run(cohort, resolved, RunFolder(new_run_path() if out is None else out))
 
@@ -205,8 +204,7 @@ def fit(
     """
     from mpvaa_jax.tasks.predictors.fitting import fit_predictor
 
-    if not isinstance(cohort, Cohort):
-        raise InputError(f"Expected a Cohort, not {type(cohort).__name__}. Use mpvaa.read or Cohort.from_frames.")
+    check_is_cohort(cohort)
     changes = {f"eval.{key}" if hasattr(EvalConfig, key) else f"fit.{key}": value for key, value in options.items()}
     return fit_predictor(model, cohort, labels, model.config.replace(changes), out, finetune=finetune)
 

@@ -218,9 +218,7 @@ def test_changing_test_patients_changes_nothing_that_was_fitted(restored, cohort
 def test_a_data_sets_own_split_cannot_put_training_patients_in_the_test(restored, cohort):
     honest = mpvaa.evaluate(restored, cohort, tasks=HEART)
     assert (
-        mpvaa.evaluate(
-            restored, dataclasses.replace(cohort, parts=dict.fromkeys(cohort.patient_ids, "test")), tasks=HEART
-        )
+        mpvaa.evaluate(restored, dataclasses.replace(cohort, patients=cohort.patients.assign(part="test")), tasks=HEART)
         == honest
     )
 

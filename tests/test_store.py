@@ -10,9 +10,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import OMOP, ROOT, TINY, assert_same_cohort, cli, contents, frames_of, plant, write_files, write_frames
+from sklearn.metrics import adjusted_rand_score
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.evaluation.sampling import in_memory
+from mpvaa_jax.evaluation.run import in_memory
 from mpvaa_jax.preparing import steps
 from mpvaa_jax.recipes.choice import recipe_class
 from mpvaa_jax.recipes.protocol import Topology
@@ -245,8 +246,22 @@ def test_embed_writes_a_store_a_few_rows_at_a_time(store, stored, cohort, model,
     np.testing.assert_allclose(table["vectors"] if suffix == "npz" else table[expected.columns], expected, atol=1e-5)
 
 
-def test_the_history_network_and_inspect_take_a_store(stored, cohort, sketch, folder, capsys):
+def test_the_history_network_takes_a_store(stored, cohort, sketch):
     pd.testing.assert_frame_equal(sketch.embed(mpvaa.read(stored)), sketch.embed(cohort))
+
+
+def test_the_analyses_read_a_store_a_shard_at_a_time(store, cohort, model):
+    for at in ("patients", "visits"):
+        found, expected = (mpvaa.similar(model, records, "pt0150x", at=at) for records in (store, cohort))
+        pd.testing.assert_frame_equal(found, expected, atol=1e-4)
+    found, expected = (mpvaa.reconstruction_score(model, records).loss for records in (store, cohort))
+    pd.testing.assert_series_equal(found, expected, atol=1e-4)
+    found, expected = (mpvaa.cluster(model, records, k=4) for records in (store, cohort))
+    assert adjusted_rand_score(found.assignments.cluster, expected.assignments.cluster) > 0.7
+    assert len(set(found.traits.key) & set(expected.traits.key)) > 0.7 * expected.traits.key.nunique()
+
+
+def test_inspect_reads_a_store_a_shard_at_a_time(store, stored, folder, capsys):
     described = []
     for records in (stored, folder):
         assert cli("inspect", records, "--json") == 0

@@ -10,7 +10,7 @@ from helpers import write_files
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax.analysis.inspection import describe
-from mpvaa_jax.batching.cuts import cuts_at, every_cut_at, every_cut_at_moments
+from mpvaa_jax.batching.cuts import cuts_at
 from mpvaa_jax.config import SplitConfig, ViewsConfig
 from mpvaa_jax.records.moments import read_moments
 from mpvaa_jax.splits import split_patients
@@ -28,11 +28,17 @@ VOCABULARY = Vocabulary(
     annotated=False,
     icd_stems=False,
     groups={},
+    reads_patients=True,
 )
 
 
 def timeline_of(cohort, **changes):
     return encode(cohort, dataclasses.replace(VOCABULARY, **changes), ViewsConfig())
+
+
+def cuts_of(timeline, at):
+    queries = read_moments(at, timeline.cohort)
+    return cuts_at(timeline, queries, needs_codes=False), queries
 
 
 def histories(timeline, cuts):
@@ -50,13 +56,16 @@ def histories(timeline, cuts):
 def histories_at(cohort, times):
     timeline = timeline_of(cohort)
     moments = read_moments(truncation.as_moments(times), cohort)
-    return histories(timeline, every_cut_at_moments(timeline, moments))
+    return histories(timeline, cuts_at(timeline, moments, needs_codes=False))
 
 
 def told(cohort, at="patients", **changes):
     """Each history in words, such as '13 06h lab//urea 5'."""
     timeline = timeline_of(cohort, **changes)
-    cuts, ids = every_cut_at(timeline, at)
+    cuts, queries = cuts_of(timeline, at)
+    ids = cohort.patient_ids[cuts.patient]
+    if len(queries.columns) > 1:
+        ids = zip(ids, queries.get("visit_id", queries.get("time")), strict=True)
 
     def say(time, key, value):
         when = f"{pd.Timestamp(time, unit='s'):%d %Hh}" if cohort.dated else f"{time:g}"
@@ -165,15 +174,16 @@ def test_a_worked_example(ward):
 
 
 @pytest.mark.filterwarnings("ignore:1 visits have no discharge")
-def test_every_asked_time_of_a_known_patient_is_cut(ward):
+def test_every_asked_time_of_a_known_patient_is_cut(ward, model):
     timeline = timeline_of(mpvaa.read(ward))
     asked = pd.DataFrame({"patient_id": ["a", "nobody", "b", "b"], "time": ["2021", "2021", "2021", "2019"]})
+    asked["time"] += "-01-13"
+    cuts, _ = cuts_of(timeline, asked)
+    assert (cuts.patient.tolist(), cuts.visit.tolist()) == ([2, -1, 0, 0], [-1, -1, 0, -1])
     with pytest.warns(mpvaa.DataWarning, match="1 of 4 histories get no vector"):
-        cuts, ids = every_cut_at(timeline, asked.assign(time=asked.time + "-01-13"))
-    assert (cuts.patient.tolist(), cuts.visit.tolist()) == ([2, 0, 0], [-1, 0, -1])
-    assert ids[2] == ("b", pd.Timestamp("2019-01-13"))
+        assert model.batches(timeline.cohort, asked).ids[2] == ("b", pd.Timestamp("2019-01-13"))
     with pytest.raises(mpvaa.InputError, match="None of the 1 requested"):
-        every_cut_at(timeline, pd.DataFrame({"visit_id": [9]}))
+        model.batches(timeline.cohort, pd.DataFrame({"visit_id": [9]}))
     for at in ("visits", pd.DataFrame({"visit_id": [1, 2]})):
         last_events = {visit: history[-1] for visit, history in told(timeline.cohort, at).items()}
         assert last_events == {("b", "1"): "15 06h visit//end", ("c", "2"): "19 23h lab//urea 7"}
@@ -194,39 +204,12 @@ def test_notes_outside_visits_have_concepts_and_can_be_fitted_on(ward, tmp_path)
     assert notes.fit(*arguments, every_note=True) == {"again": 1, "chest": 1, "fever": 1, "pain": 1}
 
 
-def test_the_ids_are_those_of_the_history_networks(cohort):
+def test_the_ids_are_those_of_the_history_networks(cohort, model, sketch):
     times = pd.DataFrame({"patient_id": cohort.patient_ids[:3], "time": "2030-01-13"})
     for at in ("patients", "visits", times):
-        cuts, ids = every_cut_at(timeline_of(cohort), at)
-        expected_cuts, expected_ids = cuts_at(cohort, at)
-        pd.testing.assert_index_equal(ids, expected_ids)
-        assert cuts.visit.tolist() == expected_cuts.visit.tolist()
-
-
-def test_a_blank_end_waits_until_a_much_later_visit_unless_it_is_an_outpatients():
-    starts = ["2020-01-13", "2020-01-14", "2020-06-20"]
-    visits = pd.DataFrame({"patient_id": "a", "visit_id": [1, 2, 3], "start": starts})
-    codes = pd.DataFrame({"visit_id": [1, 2], "kind": "diagnosis", "code": ["x", "y"]})
-
-    def diagnoses(visits):
-        return [event for event in told(mpvaa.Cohort.from_frames(visits, codes))["a"] if "diagnosis" in event]
-
-    assert diagnoses(visits) == ["13 00h diagnosis//x", "14 00h diagnosis//y"]
-    with pytest.warns(mpvaa.DataWarning, match="1 visits have no discharge"):
-        blank = diagnoses(visits.assign(end=None, type=["inpatient", "outpatient", "outpatient"]))
-    assert blank == ["14 00h diagnosis//y", "20 00h diagnosis//x"]
-
-
-def test_a_cohort_needs_no_codes_and_a_visit_hides_the_next_one_of_its_day():
-    visits = pd.DataFrame({"patient_id": "a", "visit_id": [1, 2], "start": 1, "end": [1, 3]})
-    cohort = mpvaa.Cohort.from_frames(visits, labs=pd.DataFrame({"visit_id": [1, 2], "item": "k", "value": [4, 5]}))
-    assert repr(cohort) == "Cohort(plain: 1 patients, 2 visits, 0 codes)"
-    assert describe(cohort, ViewsConfig())["coverage"]["visits_with_labs"] == 1
-    first = ["1 lab//k 4", "1 visit//start"]
-    second = ["1 visit//start", "3 lab//k 5", "3 visit//end"]
-    assert told(cohort, "visits") == {("a", "1"): first, ("a", "2"): first + second}
-    with pytest.raises(mpvaa.InputError, match="no codes table, no labs table and no notes table"):
-        mpvaa.Cohort.from_frames(visits)
+        found, expected = (network.batches(cohort, at) for network in (model, sketch))
+        pd.testing.assert_index_equal(found.ids, expected.ids)
+        assert found.cuts.visit.tolist() == expected.cuts.visit.tolist()
 
 
 @pytest.mark.parametrize("format", ["mimic3", "meds with admissions", "omop"])

@@ -8,7 +8,7 @@ import pytest
 from helpers import OMOP, PLAIN, doubt_with, frames_of, plant, read_files, spelled, write_files, write_frames
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.records.labels.table import read_labels
+from mpvaa_jax.tasks.label_table import read_labels
 
 LABS = "visit_id,item,value\n1,urea,5\n"
 

@@ -11,7 +11,7 @@ from steps import random_weights, untrained_recipe
 from timeline_reference import Reference
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.batching.cuts import every_cut_at
+from mpvaa_jax.embedding.requests import Requests
 from mpvaa_jax.evaluation.methods import ablated
 from mpvaa_jax.recipes.protocol import Topology
 from mpvaa_jax.recipes.timeline.decoder import place_losses
@@ -19,10 +19,16 @@ from mpvaa_jax.recipes.timeline.events import Tokenizer
 from mpvaa_jax.recipes.timeline.futures import CENSORED, future_ranges
 from mpvaa_jax.recipes.timeline.moments import Queries, Stretches, build_places
 from mpvaa_jax.recipes.timeline.outputs import slot_outputs
+from mpvaa_jax.records.moments import read_moments
 from mpvaa_jax.views.clock import Clock, measure_clock
 from mpvaa_jax.views.timeline import encode
 
 START = pd.Timestamp("2020-01-13")
+
+
+def cuts_and_ids(recipe, timeline, at):
+    (request,) = Requests(recipe, timeline, read_moments(at, timeline.cohort)).of_host()
+    return request.cuts, request.ids
 
 
 def at_hours(hours):
@@ -55,7 +61,7 @@ def test_packed_rows_give_what_the_plain_reference_gives_for_each_history_alone(
     rng = np.random.default_rng(0)
     asked = frames["labs"].merge(frames["visits"]).sample(14, random_state=rng)
     asked["time"] += pd.to_timedelta(rng.choice([0, 1, 30, 9000], len(asked)), "h")
-    cuts, ids = every_cut_at(timeline, asked[["patient_id", "time"]])
+    cuts, ids = cuts_and_ids(recipe, timeline, asked[["patient_id", "time"]])
 
     @jax.jit
     def outputs(batch, mix):
@@ -184,7 +190,7 @@ def fused_states(name):
 
     def states(frames, mix=0.5):
         timeline = encode(mpvaa.Cohort.from_frames(**frames), recipe.network.tokens.vocabulary, config.views)
-        (batch,) = recipe.batches(timeline, *every_cut_at(timeline, "patients"))
+        (batch,) = recipe.batches(timeline, *cuts_and_ids(recipe, timeline, "patients"))
         return encode_row(batch, np.full(len(batch.index), mix, np.float32))[batch.mask]
 
     return recipe.network, params, states

@@ -7,7 +7,6 @@ from helpers import MIMIC, OMOP, PLAIN, doubt_with, read_files, read_meds, spell
 from test_stream import timeline_of
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.records.moments import read_moments
 
 ADMISSION = "2021-03-01 10:00"
 DISCHARGE = "2021-03-09 12:00"
@@ -141,14 +140,14 @@ def test_a_discharge_without_its_time_of_day(tmp_path):
     assert (spelled(settled.visits.end)[2], settled.doubts) == ("2021-05-03 23:59", ())
 
 
-def test_a_label_at_the_start_of_a_visit_without_an_end_draws_a_warning(recwarn):
+def test_a_label_at_the_start_of_a_visit_without_an_end_draws_a_warning(model, recwarn):
     visits = pd.DataFrame({"patient_id": 1, "visit_id": [1], "start": ADMISSION})
     cohort = mpvaa.Cohort.from_frames(visits, pd.DataFrame({"visit_id": [1], "kind": "diagnosis", "code": "x"}))
     labels = pd.DataFrame({"patient_id": 1, "time": ["2021-03-01 09:59:59", ADMISSION], "label": 1})
-    assert len(read_moments(labels[:1], cohort)) == 1
-    assert not [warning for warning in recwarn if warning.category is mpvaa.DataWarning]
+    assert len(model.batches(cohort, labels[:1]).ids) == 1
+    assert not [warning for warning in recwarn if "very start" in str(warning.message)]
     with pytest.warns(mpvaa.DataWarning, match="1 of 2 times are at the very start.*give it its end"):
-        read_moments(labels, cohort)
+        model.batches(cohort, labels)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -12,7 +12,6 @@ from mpvaa_jax.embedding import Batches, Model
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.moments import MomentTable, patients_of_moments
-from mpvaa_jax.tasks.predictors.queries import readable_cuts
 
 
 def is_whole(at: Any) -> bool:
@@ -45,9 +44,7 @@ def one_history(model: Model, cohort: Cohort, patient: str, at: Any) -> Batches:
     moments = moments[patients_of_moments(moments, alone) >= 0]
     if len(moments) != 1:
         raise InputError(f"`at` must have one row for patient {patient}, and has {len(moments):,}.")
-    timeline = model.timeline(alone)
-    cuts, _ = readable_cuts(model, timeline, moments)
-    if not len(cuts):
+    found = [request for request in model.requests(alone, moments).with_history() if len(request.cuts)]
+    if not found:
         raise InputError(f"The model can read nothing of patient {patient} by that time.")
-    model.recipe.warn_about_long(timeline, cuts)
-    return model.batches_at(timeline, cuts)
+    return model.batches_at(found[0].timeline, found[0].cuts)

@@ -72,8 +72,8 @@ def _mentioned_share(timeline: Timeline) -> float:
     with_note = 0
     for _, shard in timeline.shards("Finding codes in notes"):
         has_note = np.isin(shard.tokens.owner, shard.cohort.notes.visit)
-        mentioned += np.count_nonzero(np.diff(shard.contexts.first)[has_note])
-        with_note += np.count_nonzero(has_note)
+        mentioned += int((np.diff(shard.contexts.first)[has_note] > 0).sum())
+        with_note += int(has_note.sum())
     return mentioned / max(with_note, 1)
 
 

@@ -1,15 +1,16 @@
 """A patient's nearest patients, and a code's nearest codes."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int
+from jaxtyping import Float
 
 from mpvaa_jax.analysis.histories import at_for, is_time, is_whole
 from mpvaa_jax.batching.cuts import patients_of
-from mpvaa_jax.embedding import Batches, Model
-from mpvaa_jax.embedding.tables import vector_table
+from mpvaa_jax.embedding import Model
+from mpvaa_jax.embedding.requests import Request
 from mpvaa_jax.errors import InputError, unknown, warn
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.by_visit import starts_with
@@ -35,7 +36,8 @@ def similar(
     """Finds the patients that are most like a patient, or the codes that are most like a code.
 
     Give a cohort and a patient, or else a code. Likeness is the cosine similarity of the vectors that `Model.embed`
-    or `Model.embed_codes` gives. A search for a patient embeds the whole cohort, at every call.
+    or `Model.embed_codes` gives. A search for a patient embeds the whole cohort at every call, a shard at a
+    time.
 
     Args:
         model: A trained model.
@@ -76,67 +78,86 @@ def similar(
             raise InputError("A code's vector has no time, so a search for a code takes no `at`.")
         row = _find_code(model, code)
         vectors = model.embed_codes()
-        rows, similarity = _nearest(vectors, row, top)
-        return pd.DataFrame({"similarity": similarity}, vectors.index[rows])
+        similarity = _cosines(vectors.to_numpy(), _direction(vectors.to_numpy()[row], vectors.index[row]))
+        rows = _nearest(similarity, np.arange(len(vectors)) != row, top)
+        return pd.DataFrame({"similarity": similarity[rows]}, vectors.index[rows])
     if cohort is None or patient is None or code is not None:
         raise InputError("Give a cohort and a patient, or else a code.")
     return _similar_patients(model, cohort, str(patient), top, at)
 
 
-def _nearest(vectors: pd.DataFrame, row: int, top: int) -> tuple[np.ndarray, np.ndarray]:
-    """Finds the `top` other rows with the highest cosine similarity to this one, and gives that too."""
-    directions = vectors.to_numpy(float)
-    lengths = np.linalg.norm(directions, axis=1, keepdims=True)
-    if not directions[row].any():
-        warn(f"The vector of {vectors.index[row]!r} is zero, so every similarity is 0 and their order means nothing.")
-    directions = directions / np.maximum(lengths, _SHORTEST_LENGTH)
-    similarity = directions @ directions[row]
+def _direction(vector: Float[np.ndarray, " width"], name: object) -> Float[np.ndarray, " width"]:
+    if not vector.any():
+        warn(f"The vector of {name!r} is zero, so every similarity is 0 and their order means nothing.")
+    return vector / max(float(np.linalg.norm(vector.astype(float))), _SHORTEST_LENGTH)
+
+
+def _cosines(vectors: Float[np.ndarray, "rows width"], direction: Float[np.ndarray, " width"]) -> np.ndarray:
+    vectors = vectors.astype(float)
+    return vectors @ direction / np.maximum(np.linalg.norm(vectors, axis=1), _SHORTEST_LENGTH)
+
+
+def _nearest(similarity: np.ndarray, is_candidate: np.ndarray, top: int) -> np.ndarray:
     nearest_first = np.argsort(-similarity, kind="stable")
-    neighbours = nearest_first[nearest_first != row][:top]
-    return neighbours, similarity[neighbours]
+    return nearest_first[is_candidate[nearest_first]][:top]
 
 
 def _similar_patients(model: Model, cohort: Cohort, patient: str, top: int, at: Any) -> pd.DataFrame:
-    batches = model.batches(cohort, at_for(cohort.patient_ids, at))
-    vectors = vector_table(model.vectors(batches), batches.ids)
-    is_own = batches.ids.get_level_values("patient_id") == patient
+    requests = model.requests_at(cohort, at_for(cohort.patient_ids, at))
+    ids = requests.ids.droplevel("time") if is_time(at) else requests.ids
+    is_own = requests.ids.get_level_values("patient_id") == patient
     if not is_own.any():
         which = " with a code" if model.recipe.needs_codes else ""
         raise InputError(f"The cohort has no patient {patient!r}{which}{'' if is_whole(at) else ' at that time'}.")
-    own = np.flatnonzero(is_own)[np.lexsort((batches.cuts.visit[is_own], batches.cuts.time[is_own]))[-1]]
-    is_candidate = ~is_own if is_whole(at) else ~is_own & vectors.to_numpy().any(axis=1)
-    rows = np.append(own, np.flatnonzero(is_candidate))
-    if is_time(at):
-        vectors = vectors.droplevel("time")
-    places, similarity = _nearest(vectors.iloc[rows], 0, top)
-    shared = _shared_codes(model, batches, np.append(own, rows[places]))
-    return pd.DataFrame({"similarity": similarity, "shared": shared}, vectors.index[rows[places]])
+    (own,) = requests.select(is_own)
+    own = own.take(np.lexsort((own.cuts.visit, own.cuts.time))[-1:])
+    (vector,) = model.vectors(model.batches_at(own.timeline, own.cuts))
+    direction = _direction(vector.astype(float), ids[own.places[0]])
+
+    similarity = np.zeros(len(requests))
+    is_candidate = ~is_own
+    latest = -np.inf
+    for request in requests.of_host():
+        latest = max(latest, request.cuts.time.max())
+        for places, _, vectors in model.pieces_of([request]):
+            similarity[places] = _cosines(vectors, direction)
+            is_candidate[places] &= is_whole(at) | vectors.any(axis=1)
+    rows = _nearest(similarity, is_candidate, top)
+
+    counts = Counter[str]()
+    for _, shard in cohort.shards("Counting codes"):
+        codes = _every_code(model, shard)
+        counts.update(codes.key[codes.time <= latest].value_counts().to_dict())
+    (own_codes,) = _codes_by_place(model, own).values()
+    rarest_first = sorted(own_codes, key=lambda key: (counts[key], key))
+    codes_of: dict[int, set[str]] = {}
+    for request in requests.select(np.isin(np.arange(len(requests)), rows)):
+        codes_of |= _codes_by_place(model, request)
+    shared = [
+        [f"{key} {cohort.names.get(key, '')}".strip() for key in rarest_first if key in codes_of[row]] for row in rows
+    ]
+    return pd.DataFrame({"similarity": similarity[rows], "shared": shared}, ids[rows])
 
 
 def _every_code(model: Model, cohort: Cohort) -> pd.DataFrame:
-    """Lists the key, patient, visit and time of each code in a visit, and of any others that the model reads."""
+    """Lists the key, patient, visit and time of each code that the model reads."""
     if model.recipe.needs_codes:
         return cohort.codes.assign(patient=cohort.visit_patient[cohort.codes.visit.to_numpy()], key=cohort.codes.code)
     codes = cohort.events[starts_with(cohort.events.code, CODE_PREFIXES)]
     return codes.assign(patient=codes.patient_id.cat.codes, visit=codes.visit_id.cat.codes, key=codes.code)
 
 
-def _shared_codes(model: Model, batches: Batches, rows: Int[np.ndarray, " rows"]) -> list[list[str]]:
-    """Lists, for each history but the first, the keys and names of the first's codes that it has too, rarest first."""
-    cohort = batches.timeline.cohort
+def _codes_by_place(model: Model, request: Request) -> dict[int, set[str]]:
+    """Lists the codes of each of some histories."""
+    cohort = request.timeline.cohort
     codes = _every_code(model, cohort)
-    cuts = batches.cuts[rows]
 
-    def codes_of(patient: int, visit: int, time: float) -> pd.Series:
+    def codes_of(patient: int, visit: int, time: float) -> set[str]:
         is_known = (codes.time < time) | ((codes.time == time) & (codes.visit <= visit))
-        return codes.key[(codes.patient == patient) & is_known]
+        return set(codes.key[(codes.patient == patient) & is_known])
 
-    own, *others = map(codes_of, patients_of(cohort, cuts), cuts.visit, cuts.time)
-    own = own.drop_duplicates().astype(str)
-    cohort_counts = codes.key[codes.time <= batches.cuts.time.max()].value_counts()[own].to_numpy()
-    rarest_first = own.iloc[np.argsort(cohort_counts, kind="stable")]
-    shared = [rarest_first[rarest_first.isin(keys)] for keys in others]
-    return [[f"{key} {cohort.names.get(key, '')}".strip() for key in keys] for keys in shared]
+    found = map(codes_of, patients_of(cohort, request.cuts), request.cuts.visit, request.cuts.time)
+    return dict(zip(request.places.tolist(), found, strict=True))
 
 
 def _find_code(model: Model, code: str) -> int:

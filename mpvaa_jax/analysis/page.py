@@ -4,7 +4,7 @@ import matplotlib
 import numpy as np
 import pandas as pd
 from etils import epath
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
@@ -12,11 +12,10 @@ from matplotlib.ticker import MaxNLocator
 
 from mpvaa_jax import pages
 from mpvaa_jax.analysis.lanes import colours_of, draw_lanes, lanes_of
-from mpvaa_jax.batching.histories import Histories
 from mpvaa_jax.config import VIEWS, View
 from mpvaa_jax.embedding import Batches, Model
 from mpvaa_jax.files import PathLike, write_atomically
-from mpvaa_jax.recipes.explaining import AttentionMap
+from mpvaa_jax.recipes.explaining import AttentionMap, CodeEdges
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.tables import dates
 
@@ -56,35 +55,11 @@ def _strongest_codes(codes: pd.DataFrame) -> pd.DataFrame:
     return distinct.head(_MOST_NODES).sort_index()
 
 
-def _edges(
-    history: Histories, tokens: Int[np.ndarray, " nodes"]
-) -> tuple[Int[np.ndarray, " edges"], Int[np.ndarray, " edges"], Float[np.ndarray, "edges views"]]:
-    """Finds the pairs of these tokens whose codes share a visit: both ends, and the Dice similarity in each view."""
-    columns = history.columns
-    node_group = columns["tokens.group"][tokens]
-    node_class = columns["tokens.class"][tokens]
-    group_sizes = columns["groups.size"]
-    group_count = len(group_sizes)
-
-    groups_linked = np.zeros((group_count, group_count), bool)
-    groups_linked[columns["edges.receiver"], columns["edges.sender"]] = True
-    nodes_linked = groups_linked[np.ix_(node_group, node_group)]
-    first, second = np.nonzero(np.triu(nodes_linked, 1))
-
-    # A history holds only each group's summed similarity to each class. So an edge gets the mean over one end's
-    # group, taken in both directions.
-    summed_dice = columns["pairs.weight"].reshape(group_count, -1, len(VIEWS))
-    mean_dice = summed_dice / group_sizes[:, None, None]
-    forward = mean_dice[node_group[first], node_class[second]]
-    backward = mean_dice[node_group[second], node_class[first]]
-    return first, second, (forward + backward) / 2
-
-
-def _draw_graphs(nodes: pd.DataFrame, history: Histories, views: tuple[View, ...]) -> Figure:
+def _draw_graphs(nodes: pd.DataFrame, edges: CodeEdges, views: tuple[View, ...]) -> Figure:
     """Draws some codes on a circle for each view. An edge's shade is its codes' Dice similarity in that view."""
     angles = np.arange(len(nodes)) * 2 * np.pi / len(nodes)
     points = np.column_stack([np.sin(angles), np.cos(angles)])
-    first, second, dice = _edges(history, nodes.index.to_numpy())
+    first, second, dice = edges
     segments = list(np.stack([points[first], points[second]], axis=1))
 
     figure, panels = _view_panels(views)
@@ -151,10 +126,10 @@ def write_page(
     cohort = batches.timeline.cohort
     explainer = model.recipe.explainer(batches)
     wording = explainer.wording
-    graphs = explainer.graphs()
     attention = explainer.attention(model.params)
     visit_table = _visit_table(cohort, visits)
     nodes = _strongest_codes(codes)
+    graphs = explainer.graph_edges(nodes.index.to_numpy())
     (cut,) = batches.cuts.time
     with pages.style():
         timeline_image = _inline(draw_lanes(lanes_of(events, cohort), cohort, cut))

@@ -62,15 +62,15 @@ def next_diagnoses(model: Model, cohort: Cohort, at: TableLike = "patients", *, 
         raise InputError("This model forecasts no diagnosis. It must train on records that have some, in the dem view.")
     top = min(top, len(diagnoses))
 
-    # `collect` gathers one array, so each score travels beside its place among the diagnoses.
-    def likeliest(batch: AnyBatch) -> Float[np.ndarray, "slots top 2"]:
+    # `rows_at` gathers one array, so each score travels beside its place among the diagnoses.
+    def likeliest(batch: AnyBatch) -> Float[np.ndarray, "slots pairs"]:
         logits = model.compiled(model.params, batch, key=None).forecast
         probabilities = jax.nn.softmax(jnp.asarray(logits))
         scores, places = jax.lax.top_k(probabilities[:, diagnoses], top)
-        return np.stack([scores, places], axis=-1)
+        return np.stack([scores, places], axis=-1).reshape(len(scores), -1)
 
-    batches = model.batches(cohort, at)
-    scores, places = model.collect(batches, likeliest).reshape(-1, 2).T
+    pairs, ids = model.rows_at(cohort, at, likeliest)
+    scores, places = pairs.reshape(-1, 2).T
     codes = diagnoses[places.astype(int)]
     table = {
         "rank": np.arange(len(codes)) % top + 1,
@@ -78,7 +78,7 @@ def next_diagnoses(model: Model, cohort: Cohort, at: TableLike = "patients", *, 
         "name": np.array(model.vocabulary.names, object)[codes],
         "score": scores,
     }
-    return pd.DataFrame(table, batches.ids.repeat(top))
+    return pd.DataFrame(table, ids.repeat(top))
 
 
 def reconstruction_score(model: Model, cohort: Cohort, at: TableLike = "patients") -> pd.DataFrame:
@@ -109,9 +109,8 @@ def reconstruction_score(model: Model, cohort: Cohort, at: TableLike = "patients
         >>> to_review = scores[scores.unusual].sort_values("loss", ascending=False)
     """
     batch_losses = jax.jit(model.recipe.reconstruction_losses)
-    batches = model.batches(cohort, at)
-    values = model.collect(batches, lambda batch: batch_losses(model.params, batch))
-    losses = pd.Series(values, batches.ids)
+    values, ids = model.rows_at(cohort, at, lambda batch: batch_losses(model.params, batch)[:, None])
+    losses = pd.Series(values[:, 0], ids)
     lower_quartile, upper_quartile = losses.quantile([0.25, 0.75])
     fence = upper_quartile + _TUKEY_FENCE * (upper_quartile - lower_quartile)
     return pd.DataFrame({"loss": losses, "percentile": 100 * losses.rank(pct=True), "unusual": losses > fence})

@@ -8,11 +8,8 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.arrays import time_keys
-from mpvaa_jax.errors import InputError, warn
+from mpvaa_jax.errors import InputError
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.moments import read_moments
-from mpvaa_jax.records.tables import dates
-from mpvaa_jax.records.tables.table import TableLike
 from mpvaa_jax.views.timeline import Timeline
 
 
@@ -52,7 +49,7 @@ def patients_of(cohort: Cohort, cuts: Cuts) -> Int[np.ndarray, " cuts"]:
     """
     if cuts.patient is not None:
         return cuts.patient
-    return np.where(cuts.visit >= 0, cohort.visit_patient[cuts.visit], -1)
+    return np.append(cohort.visit_patient, -1)[cuts.visit]
 
 
 def has_code(cohort: Cohort, cuts: Cuts) -> Bool[np.ndarray, " cuts"]:
@@ -60,7 +57,7 @@ def has_code(cohort: Cohort, cuts: Cuts) -> Bool[np.ndarray, " cuts"]:
     earliest_in_visit = np.full(len(cohort.visits), np.inf)
     np.minimum.at(earliest_in_visit, cohort.codes.visit.to_numpy(), cohort.codes.time.to_numpy())
     earliest_so_far = pd.Series(earliest_in_visit).groupby(cohort.visit_patient).cummin().to_numpy()
-    return (cuts.visit >= 0) & (earliest_so_far[cuts.visit] <= cuts.time)
+    return np.append(earliest_so_far, np.nan)[cuts.visit] <= cuts.time
 
 
 def next_visits(cohort: Cohort) -> Int[np.ndarray, " visits"]:
@@ -118,15 +115,33 @@ def at_patients(cohort: Cohort) -> Cuts:
     return Cuts(last_visit, last_end)
 
 
-def at_moments(cohort: Cohort, moments: pd.DataFrame) -> Cuts:
-    """Cuts at the moments that a table lists.
+def cuts_at(timeline: Timeline, queries: pd.DataFrame, *, needs_codes: bool) -> Cuts:
+    """Cuts a history for each query, as a network that needs codes reads it, or as one that reads the stream does.
 
-    Returns one cut for each row. Some may have no visit or no code, which `has_code` tells.
+    For the second, an open visit is cut at its last event. A cut's patient is -1 if the cohort lacks the id.
     """
-    if "visit_id" in moments:
-        visit = _listed_visits(cohort, moments)
-        return Cuts(visit, cohort.visits.end.to_numpy()[visit])
-    return _at_listed_times(cohort, moments)
+    cohort = timeline.cohort
+    if needs_codes:
+        return hindsight_cuts(cohort, queries)
+    if "visit_id" in queries:
+        return _at_visit_ends(timeline, _listed_visits(cohort, queries))
+    patient = cohort.patient_ids.get_indexer(queries["patient_id"])
+    time = queries["time"].to_numpy(float) if "time" in queries else _last_event_times(timeline)[patient]
+    return Cuts(_latest_visits(cohort, cohort.stays["start"], patient, time), time, patient)
+
+
+def hindsight_cuts(cohort: Cohort, queries: pd.DataFrame) -> Cuts:
+    """Cuts a history for each query by `cohort.visits`. Some may have no visit or no code, which `has_code` tells."""
+    if "visit_id" in queries:
+        visit = _listed_visits(cohort, queries)
+        return Cuts(visit, np.append(cohort.visits.end, 0.0)[visit])
+    patient = cohort.patient_ids.get_indexer(queries.patient_id)
+    if "time" in queries:
+        time = queries.time.to_numpy(float)
+        return Cuts(_latest_visits(cohort, cohort.visits.start, patient, time), time, patient)
+    whole = at_patients(cohort)
+    place = pd.Index(patients_of(cohort, whole)).get_indexer(patient)
+    return Cuts(np.append(whole.visit, -1)[place], np.append(whole.time, 0.0)[place], patient)
 
 
 def _listed_visits(cohort: Cohort, moments: pd.DataFrame) -> Int[np.ndarray, " cuts"]:
@@ -141,118 +156,24 @@ def _listed_visits(cohort: Cohort, moments: pd.DataFrame) -> Int[np.ndarray, " c
     return visit
 
 
-def _at_listed_times(cohort: Cohort, moments: pd.DataFrame) -> Cuts:
-    """Cuts at each row's time, with the patient's last visit that had started by then."""
-    patient = cohort.patient_ids.get_indexer(moments.patient_id)
-    time = moments.time.to_numpy()
-    visit_starts = time_keys(cohort.visit_patient, cohort.visits.start.to_numpy())
-    visit = np.searchsorted(visit_starts, time_keys(patient, time), side="right") - 1
-    is_same_patient = cohort.visit_patient[visit] == patient
-    return Cuts(np.where(is_same_patient, visit, -1), time, patient)
-
-
-def cuts_at(cohort: Cohort, at: TableLike) -> tuple[Cuts, pd.Index]:
-    """Finds the histories that a user asks for, and warns about those that have no code.
-
-    Returns the cuts that have a code, and an id for each: `patient_id`, along with `visit_id` or `time` unless `at` is
-    "patients".
-
-    Examples:
-        >>> cuts, ids = cuts_at(mpvaa.read("data/records"), "visits")
-        >>> ids[0]
-        ('pt0000x', 'pt0000x-0')
-    """
-    cuts, id_columns = _requested_cuts(cohort, at)
-    is_usable = has_code(cohort, cuts)
-    if not is_usable.any():
-        raise InputError(f"None of the {len(cuts):,} requested histories has a code. Check the ids and the times.")
-    if not is_usable.all():
-        warn(f"{(~is_usable).sum():,} of {len(cuts):,} histories get no vector: no such id, or no code known by then.")
-    cuts = cuts[is_usable]
-    time = dates.timestamps(cuts.time) if cohort.dated else cuts.time
-    ids = cohort.visits.iloc[cuts.visit].assign(time=time)
-    ids = ids.astype({"patient_id": str, "visit_id": str})
-    return cuts, ids.set_index(id_columns).index
-
-
-def every_cut_at(timeline: Timeline, at: TableLike) -> tuple[Cuts, pd.Index]:
-    """Finds the histories that a user asks for, whether they have a code or not, and warns about unknown ids.
-
-    Returns the cuts in the order asked for, and an id for each, as `cuts_at` gives them.
-    """
-    cohort = timeline.cohort
-    check_word(at)
-    if isinstance(at, str) and at == "patients":
-        return _at_last_events(timeline), cohort.patient_ids.astype(str)
-    if isinstance(at, str) and at == "visits":
-        visit = np.arange(len(cohort.visits))
-        return _known(cohort, _at_visit_ends(timeline, visit), "visit_id", cohort.visits.visit_id.array)
-    return known_cuts_at(timeline, read_moments(at, cohort))
-
-
-def known_cuts_at(timeline: Timeline, moments: pd.DataFrame) -> tuple[Cuts, pd.Index]:
-    """Does what `every_cut_at` does, for a table that has been read.
-
-    Returns the cuts in the table's order, and an id for each.
-    """
-    name = "visit_id" if "visit_id" in moments else "time"
-    return _known(timeline.cohort, every_cut_at_moments(timeline, moments), name, moments[name].array)
-
-
-def check_known(is_known: Bool[np.ndarray, " cuts"]) -> None:
-    """Warns of the requested histories whose ids the cohort lacks."""
-    if not is_known.any():
-        raise InputError(f"None of the {len(is_known):,} requested histories is in the cohort. Check the ids.")
-    if not is_known.all():
-        warn(f"{(~is_known).sum():,} of {len(is_known):,} histories get no vector: no such id.")
-
-
-def _known(cohort: Cohort, cuts: Cuts, name: str, moment: Any) -> tuple[Cuts, pd.Index]:
-    """Keeps the cuts of known ids, and names each by its patient and its `moment`."""
-    patient = patients_of(cohort, cuts)
-    is_known = patient >= 0
-    check_known(is_known)
-    cuts = cuts[is_known]
-    if name == "visit_id":
-        level = pd.Index(moment[is_known]).astype(str)
-    else:
-        level = pd.Index(dates.timestamps(cuts.time) if cohort.dated else cuts.time)
-    patient_ids = cohort.patient_ids[patient[is_known]].astype(str)
-    return cuts, pd.MultiIndex.from_arrays([patient_ids, level], names=["patient_id", name])
-
-
-def every_cut_at_moments(timeline: Timeline, moments: pd.DataFrame) -> Cuts:
-    """Cuts at the moments that a table lists. An open visit is cut at its last event.
-
-    Returns one cut for each row, whose patient is -1 if the cohort lacks the id.
-    """
-    cohort = timeline.cohort
-    if "visit_id" in moments:
-        return _at_visit_ends(timeline, _listed_visits(cohort, moments))
-    patient = cohort.patient_ids.get_indexer(moments.patient_id)
-    time = moments.time.to_numpy(float)
-    return Cuts(_latest_visits(cohort, patient, time), time, patient)
-
-
 def _latest_visits(
-    cohort: Cohort, patient: Int[np.ndarray, " cuts"], time: Float[np.ndarray, " cuts"]
+    cohort: Cohort, start: pd.Series, patient: Int[np.ndarray, " cuts"], time: Float[np.ndarray, " cuts"]
 ) -> Int[np.ndarray, " cuts"]:
-    """Gives each patient's last visit that was known by a time, or -1."""
-    starts = time_keys(cohort.visit_patient, cohort.stays["start"].to_numpy())
+    """Gives each patient's last visit whose `start` had come by a time, or -1."""
+    starts = time_keys(cohort.visit_patient, start.to_numpy())
     order = np.argsort(starts, kind="stable")
     latest = np.append(np.maximum.accumulate(order), -1)
     visit = latest[np.searchsorted(starts[order], time_keys(patient, time), side="right") - 1]
     return np.where(np.append(cohort.visit_patient, -1)[visit] == patient, visit, -1)
 
 
-def _at_last_events(timeline: Timeline) -> Cuts:
-    """Cuts after all of each patient's events. The time of a patient who has none is 0."""
+def _last_event_times(timeline: Timeline) -> Float[np.ndarray, " patients"]:
+    """Gives the time of each patient's last event, or 0 for one who has none."""
     stream = timeline.stream
-    patient = np.arange(stream.patients)
     has_events = np.diff(stream.first) > 0
     time = np.zeros(stream.patients)
     time[has_events] = stream.time[stream.first[1:][has_events] - 1]
-    return Cuts(_latest_visits(timeline.cohort, patient, time), time, patient)
+    return time
 
 
 def _at_visit_ends(timeline: Timeline, visit: Int[np.ndarray, " cuts"]) -> Cuts:
@@ -267,22 +188,3 @@ def _at_visit_ends(timeline: Timeline, visit: Int[np.ndarray, " cuts"]) -> Cuts:
     # A history that ends as its visit starts is bounded by the number that the visit has in `Stream.tie`.
     bound = np.arange(len(end)) + np.where(end == start, cohort.stays["shift"].to_numpy(), 0)
     return Cuts(np.append(bound, -1)[visit], np.append(end, 0.0)[visit], np.append(cohort.visit_patient, -1)[visit])
-
-
-def check_word(at: TableLike) -> None:
-    """Refuses a word that is neither "patients" nor "visits", and is unlikely to be a file's name."""
-    if isinstance(at, str) and at.isalpha() and at not in ("patients", "visits"):
-        raise InputError(f"`at` must be patients, visits or a table of times, not {at!r}.")
-
-
-def _requested_cuts(cohort: Cohort, at: TableLike) -> tuple[Cuts, list[str]]:
-    """Gives every cut that `at` asks for, and the columns that tell them apart."""
-    if isinstance(at, str):
-        if at == "patients":
-            return at_patients(cohort), ["patient_id"]
-        if at == "visits":
-            return at_visits(cohort), ["patient_id", "visit_id"]
-    check_word(at)
-    moments = read_moments(at, cohort)
-    moment_column = "visit_id" if "visit_id" in moments else "time"
-    return at_moments(cohort, moments), ["patient_id", moment_column]

@@ -129,7 +129,7 @@ def inspect(args: argparse.Namespace) -> None:
     from mpvaa_jax.analysis.inspection import describe
 
     config = settings.for_reading(args, load_config(args.config or "default"), "views")
-    description = describe(read_folder(args.data, config.data).whole(), config.views)
+    description = describe(read_folder(args.data, config.data), config.views)
     if args.json:
         print(json.dumps(description, indent=1))
     else:

@@ -15,11 +15,11 @@ from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 
 from mpvaa_jax.arrays import one_behind
 from mpvaa_jax.batching.batches import Batches
-from mpvaa_jax.batching.cuts import Cuts, cuts_at, every_cut_at
+from mpvaa_jax.batching.cuts import Cuts
 from mpvaa_jax.config import Config, RuntimeConfig
-from mpvaa_jax.embedding.asking import Request, ShardRequests
 from mpvaa_jax.embedding.devices import devices_for, on_any_device, on_local_devices
 from mpvaa_jax.embedding.pieces import Piece, block_rows, join_in_memory
+from mpvaa_jax.embedding.requests import Request, Requests
 from mpvaa_jax.embedding.saving import check_new_folder, new_folder
 from mpvaa_jax.embedding.tables import vector_table
 from mpvaa_jax.errors import InputError, unknown
@@ -29,8 +29,9 @@ from mpvaa_jax.progress import reporter
 from mpvaa_jax.recipes.axes import Params
 from mpvaa_jax.recipes.choice import recipe_class
 from mpvaa_jax.recipes.protocol import AnyBatch, AnyProfile, Encoding, Recipe
-from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.codes.keys import split_keys
+from mpvaa_jax.records.cohort import Cohort, check_is_cohort
+from mpvaa_jax.records.moments import read_moments
 from mpvaa_jax.records.tables.table import TableLike
 from mpvaa_jax.runs.folder import RunFolder, model_params
 from mpvaa_jax.views.timeline import Timeline, encode
@@ -231,25 +232,24 @@ class Model:
 
     def timeline(self, cohort: Cohort) -> Timeline:
         """Encodes a cohort in this model's vocabulary, and warns about what the model cannot use. It loads a store."""
-        if not isinstance(cohort, Cohort):
-            raise InputError(f"Expected a Cohort, not {type(cohort).__name__}. Use mpvaa.read or Cohort.from_frames.")
         timeline = encode(cohort.whole(), self.vocabulary, self.config.views)
         self.recipe.warn_about_gaps(timeline)
         return timeline
 
-    def cuts_at(self, timeline: Timeline, at: TableLike) -> tuple[Cuts, pd.Index]:
-        """Finds the histories that are asked for and that this model can embed, and warns about any others.
+    def requests(self, cohort: Cohort, queries: pd.DataFrame) -> Requests:
+        """Finds the histories of a table of queries that this model can embed."""
+        return Requests(self.recipe, encode(cohort, self.vocabulary, self.config.views), queries)
 
-        Returns the cuts, and an id for each.
-        """
-        return cuts_at(timeline.cohort, at) if self.recipe.needs_codes else every_cut_at(timeline, at)
+    def requests_at(self, cohort: Cohort, at: TableLike, *, whole: bool = False) -> Requests:
+        """Does the same for a user's `at`, and warns about the others. With `whole`, they are all of one shard."""
+        check_is_cohort(cohort)
+        cohort = cohort.whole() if whole else cohort
+        requests = self.requests(cohort, read_moments(at, cohort))
+        requests.warn_of_left_out()
+        return requests
 
     def batches_at(self, timeline: Timeline, cuts: Cuts, ids: pd.Index | None = None) -> Batches:
-        """Packs the histories of a cohort that is already encoded.
-
-        `cuts` says where the histories end. Each must be of a known patient, and for the history network have a code.
-        `ids` is a name for each cut. By default they are numbered.
-        """
+        """Packs histories that are already cut. Without `ids`, they are numbered."""
         ids = pd.RangeIndex(len(cuts)) if ids is None else ids
         return self.recipe.batches(timeline, cuts, ids)
 
@@ -282,9 +282,7 @@ class Model:
         for name, value in (("batch_size", batch_size), ("devices", devices)):
             if value is not None and (not isinstance(value, int | np.integer) or value < 1):
                 raise InputError(f"{name} must be a whole number above 0, not {value!r}.")
-        timeline = self.timeline(cohort)
-        cuts, ids = self.cuts_at(timeline, at)
-        self.recipe.warn_about_long(timeline, cuts)
+        ((timeline, cuts, ids, _),) = self.requests_at(cohort, at, whole=True).of_host()
         order = None
         if shuffle is not False and shuffle is not None:
             order = np.random.default_rng(self.config.seed if shuffle is True else shuffle).permutation(len(cuts))
@@ -386,14 +384,19 @@ class Model:
         """
         if view is not None and view not in self.config.model.views:
             raise unknown("view", view, self.config.model.views)
-        if isinstance(cohort, Cohort) and cohort.shard_count > 1 and not self.recipe.needs_codes:
-            asked = ShardRequests(self.recipe, encode(cohort, self.vocabulary, self.config.views), at)
-            return asked.count, self.pieces_of(asked.of_shards(range(host, cohort.shard_count, hosts)), view, key)
-        batches = self.batches(cohort, at)
-        count = len(batches.ids)
-        whole = Request(batches.timeline, batches.cuts, batches.ids, np.arange(count))
-        share = whole.take(slice(host * count // hosts, (host + 1) * count // hosts))
-        return count, self.pieces_of([share], view, key)
+        requests = self.requests_at(cohort, at)
+        return len(requests), self.pieces_of(requests.of_host(host, hosts), view, key)
+
+    def rows_at(
+        self, cohort: Cohort, at: TableLike, compute: Callable[[AnyBatch], Any]
+    ) -> tuple[Float[np.ndarray, "histories width"], pd.Index]:
+        """Gathers what a function gives for each slot, [slots, width], for the histories at `at`, and names them."""
+        requests = self.requests_at(cohort, at)
+        pieces = (
+            Piece(places, ids, self.collect(self.batches_at(timeline, cuts, ids), compute))
+            for timeline, cuts, ids, places in requests.of_host()
+        )
+        return join_in_memory(pieces, len(requests))
 
     def pieces_of(
         self, requests: Iterable[Request], view: str | None = None, key: PRNGKeyArray | None = None
@@ -443,14 +446,13 @@ class Model:
         """
         if draws < 2:
             raise InputError(f"draws must be at least 2, not {draws}.")
-        batches = self.batches(cohort, at)
         draw_keys = jax.random.split(key, draws)
 
         def compute(batch: AnyBatch) -> Array:
             drawn = [self._compiled_apply(self.params, batch, draw_key) for draw_key in draw_keys]
             return jnp.stack(drawn).std(axis=0, ddof=1)
 
-        return vector_table(self.collect(batches, compute), batches.ids)
+        return vector_table(*self.rows_at(cohort, at, compute))
 
     def embed_codes(self) -> pd.DataFrame:
         """Gives each code of the vocabulary a vector, in which codes that go together lie near each other.

@@ -7,9 +7,11 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from mpvaa_jax.batching.cuts import Cuts, at_patients, has_code
+from mpvaa_jax.batching.cuts import Cuts, cuts_at, has_code, patients_of
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.codes.keys import KINDS, split_keys
+from mpvaa_jax.records.codes.keys import split_keys
+from mpvaa_jax.records.schema import KINDS
+from mpvaa_jax.records.tables.dates import YEAR
 from mpvaa_jax.splits import PARTS
 from mpvaa_jax.tasks.study import Embedder, Study
 
@@ -69,13 +71,10 @@ def describe_cohort(study: Study) -> dict[str, Any]:
 
 
 def _whole_records(study: Study) -> Cuts:
-    """Cuts at the latest discharge of each patient who has a visit, and whom the run can embed."""
+    """Cuts at the end of the record of each patient whom the run can embed."""
     cohort = study.cohort
-    if study.needs_codes:
-        cuts = at_patients(cohort)
-        return cuts[has_code(cohort, cuts)]
-    last_visit = np.flatnonzero(np.diff(cohort.visit_patient, append=-1))
-    return Cuts(last_visit, cohort.visits.end.groupby(cohort.visit_patient).max().to_numpy())
+    cuts = cuts_at(study.timeline, cohort.patient_ids.to_frame(), needs_codes=study.needs_codes)
+    return cuts[has_code(cohort, cuts) if study.needs_codes else np.diff(study.timeline.stream.first) > 0]
 
 
 def map_patients(study: Study, embed: Embedder) -> pd.DataFrame:
@@ -89,11 +88,13 @@ def map_patients(study: Study, embed: Embedder) -> pd.DataFrame:
     # Columns of zeros stand in where there are fewer than two components.
     components = np.pad(left * strength, ((0, 0), (0, 2)))
     visits_so_far = pd.Series(cohort.coded | (not study.needs_codes)).groupby(cohort.visit_patient).cumsum().to_numpy()
+    age = np.append(cohort.visits.age, np.nan)[cuts.visit]
+    age_by_birth = (cuts.time - cohort.patients.birth.to_numpy()[patients_of(cohort, cuts)]) / YEAR
     return pd.DataFrame(
         {
             "x": components[:, 0],
             "y": components[:, 1],
-            "age": cohort.visits.age.to_numpy()[cuts.visit],
-            "visits": visits_so_far[cuts.visit],
+            "age": np.where(np.isnan(age), age_by_birth, age),
+            "visits": np.append(visits_so_far, 0)[cuts.visit],
         }
     )

@@ -68,7 +68,6 @@ class Comparison:
         self._conditions = digest(
             _SCORING_VERSION,
             study.cohort.fingerprint,
-            study.cohort.event_fingerprint,
             study.parts.astype(str),
             study.needs_codes,
             config.split.seed,

@@ -94,8 +94,7 @@ def retrained(name: str, folder: epath.Path) -> Method:
     def method(study: Study) -> Embedder:
         config = ablated(study.config, name)
         config = config.replace({"split.file": "", "runtime.distributed": False, "runtime.coordinator": ""})
-        parts = dict(zip(study.cohort.patient_ids, study.parts, strict=True))
-        cohort = dataclasses.replace(study.cohort, parts=parts)
+        cohort = dataclasses.replace(study.cohort, patients=study.cohort.patients.assign(part=study.parts))
         key = digest(config.views, *_run_settings(config), study.cohort.fingerprint, study.parts.astype(str))
         run = RunFolder(folder / f"{name}-seed{config.seed}-{key[:8]}")
         model = train_run(cohort, config, run, store_vectors=False)

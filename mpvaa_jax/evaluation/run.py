@@ -32,7 +32,7 @@ from mpvaa_jax.tasks.built_in import RESERVED_NAMES
 from mpvaa_jax.tasks.cases import split_as_trained
 from mpvaa_jax.tasks.choosing import name_label_tables, select_tasks
 from mpvaa_jax.tasks.digests import weights_digest
-from mpvaa_jax.tasks.predictors.queries import subject_ids
+from mpvaa_jax.tasks.predictors.key_columns import subject_ids
 from mpvaa_jax.tasks.study import Study
 from mpvaa_jax.tasks.task import Task
 
@@ -151,7 +151,7 @@ def in_memory(cohort: Cohort, config: Config, label_tables: Iterable[TableLike])
     """Loads a store, or a random sample of one that is too large, in which labelled patients come first."""
     if not isinstance(cohort, StoredCohort):
         return cohort
-    rows = cohort.patients[["visits", "notes", "other_notes", "events"]].sum(axis=1).to_numpy()
+    rows = cohort.row_counts
     if rows.sum() <= config.eval.store_rows:
         return cohort.whole()
     is_labelled = np.zeros(len(cohort), bool)

@@ -1,4 +1,4 @@
-"""The fingerprints in runs of formats 1 and 2, which hashed row numbers in place of ids."""
+"""The fingerprints in runs of formats 1 and 2 and in their predictors, which hashed row numbers, and not ids."""
 
 import hashlib
 from collections.abc import Mapping
@@ -20,11 +20,15 @@ def changed_records(source: Mapping[str, Any], cohort: Cohort) -> list[str]:
     stored = source["fingerprint"]
     if "spans" not in stored:
         return [name for name, digest in stored.items() if cohort.fingerprint.get(name) != digest]
+    of_tables, of_events = numbered_fingerprints(cohort)
+    changed = [name for name, digest in of_tables.items() if stored[name] != digest]
+    return [_OUTSIDE_VISITS] if not changed and source.get("event_fingerprint", of_events) != of_events else changed
+
+
+def numbered_fingerprints(cohort: Cohort) -> tuple[dict[str, str], str]:
+    """Gives the old digests of the tables of visits, and of all else. It loads a store."""
     cohort = cohort.whole()
-    changed = [name for name, table in _main_tables(cohort).items() if stored[name] != _digest(table)]
-    if not changed and source.get("event_fingerprint") not in (None, _event_digest(cohort)):
-        return [_OUTSIDE_VISITS]
-    return changed
+    return {name: _digest(table) for name, table in _main_tables(cohort).items()}, _event_digest(cohort)
 
 
 def _digest(table: pd.DataFrame) -> str:

@@ -7,7 +7,6 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from mpvaa_jax.batching.batches import Batches
-from mpvaa_jax.batching.histories import Histories
 from mpvaa_jax.config import View
 from mpvaa_jax.recipes.axes import Params
 
@@ -72,6 +71,14 @@ class Wording(NamedTuple):
     attention_note: str
 
 
+class CodeEdges(NamedTuple):
+    """The pairs of some codes that share a visit, with their Dice similarity in each view."""
+
+    first: Int[np.ndarray, " edges"]
+    second: Int[np.ndarray, " edges"]
+    dice: Float[np.ndarray, "edges views"]
+
+
 class Explainer(Protocol):
     """One history, as a network reads it. Get one from `Recipe.explainer`."""
 
@@ -93,8 +100,5 @@ class Explainer(Protocol):
     def attention(self, params: Params) -> AttentionMap:
         """Runs the encoders, and reads their attention."""
 
-    def graphs(self) -> Histories | None:
-        """Builds the history's own graphs of codes (eq. 2), in which each token is an item.
-
-        Returns the history with its graphs, or None if the network has no such graphs.
-        """
+    def graph_edges(self, items: Int[np.ndarray, " nodes"]) -> CodeEdges | None:
+        """Links some items as the history's own graphs do (eq. 2), or gives None if the network has no such graphs."""

@@ -204,10 +204,6 @@ class Cohort(Description):
         return digests(table_sums(shard.tables) for _, shard in self.shards())
 
     @property
-    def event_fingerprint(self) -> str:
-        return ""
-
-    @property
     def tables(self) -> dict[str, pd.DataFrame]:
         """The tables that are not derived, by name."""
         return {name: getattr(self, name) for name in COLUMNS}
@@ -274,6 +270,12 @@ class Cohort(Description):
         if len(absent):
             raise InputError(f"The cohort has no patient {absent[0]!r} ({len(absent)} of those asked for).")
         return wanted
+
+
+def check_is_cohort(cohort: object) -> None:
+    """Refuses anything else where a user's cohort is expected."""
+    if not isinstance(cohort, Cohort):
+        raise InputError(f"Expected a Cohort, not {type(cohort).__name__}. Use mpvaa.read or Cohort.from_frames.")
 
 
 def join(cohorts: Sequence[Cohort], origin: dict[str, Any]) -> Cohort:

@@ -34,7 +34,7 @@ class Collector:
     ) -> None:
         """Adds codes, results or measures."""
         kept = placed.is_kept
-        count = np.count_nonzero(kept)
+        count = int(kept.sum())
         self._events.append(
             **_placing_columns(placed),
             code=code[kept],

@@ -92,14 +92,28 @@ class MomentTable:
         return keys
 
 
-def read_moments(source: TableLike, cohort: Cohort) -> pd.DataFrame:
-    """Reads the times to embed at, and warns of any that rarely mean what they seem to.
+def is_word(at: TableLike) -> bool:
+    """Tells "patients" and "visits" from a table, and refuses any other word that is unlikely to be a file's name."""
+    if not isinstance(at, str) or not at.isalpha():
+        return False
+    if at not in ("patients", "visits"):
+        raise InputError(f"`at` must be patients, visits or a table of times, not {at!r}.")
+    return True
 
-    Returns what `MomentTable.read` gives.
-    """
-    moments = MomentTable(source, cohort, "times").read()
-    warn_of_instants(check_times(moments, cohort), len(moments), "times")
-    return moments
+
+def read_moments(at: TableLike, cohort: Cohort) -> pd.DataFrame:
+    """Makes the table of queries that `at` stands for: one for each patient, each visit, or each row of a table."""
+    if not is_word(at):
+        return MomentTable(at, cohort, "times").read()
+    if at == "patients":
+        return cohort.patient_ids.to_frame(index=False)
+    if not cohort.visit_counts.any():
+        raise InputError("These records have no visits. Ask at patients, or give a table of patient_id and time.")
+    by_shard = [
+        shard.visits[["patient_id", "visit_id"]].set_axis(patients[shard.visit_patient])
+        for patients, shard in cohort.shards("Listing visits")
+    ]
+    return pd.concat(by_shard).sort_index(kind="stable").reset_index(drop=True)
 
 
 def patients_of_moments(moments: pd.DataFrame, cohort: Cohort) -> Int[np.ndarray, " moments"]:

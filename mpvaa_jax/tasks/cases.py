@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from mpvaa_jax.batching.cuts import at_moments, is_after_death
+from mpvaa_jax.batching.cuts import hindsight_cuts, is_after_death
 from mpvaa_jax.config import Config
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import InputError, warn
@@ -63,7 +63,7 @@ def find_cases(table: LabelTable, cohort: Cohort, flow: dict[str, int] | None = 
     is_living = np.ones(len(cases), bool)
     for patients, shard in cohort.shards("Finding cases"):
         rows = np.isin(patient[is_known], patients)
-        is_living[rows] = ~is_after_death(shard, at_moments(shard, cases.moments[rows]))
+        is_living[rows] = ~is_after_death(shard, hindsight_cuts(shard, cases.moments[rows]))
     return cases if is_living.all() else cases.keep(BEFORE_DEATH, is_living)
 
 

@@ -10,16 +10,17 @@ from jaxtyping import Bool, Float, Int, Shaped
 
 from mpvaa_jax.batching.cuts import (
     Cuts,
-    at_moments,
     at_visits,
-    every_cut_at_moments,
+    cuts_at,
     has_code,
+    hindsight_cuts,
     is_after_death,
     next_visits,
     patients_of,
     with_nested_visits,
 )
 from mpvaa_jax.errors import warn
+from mpvaa_jax.records.follow_up import followed_until
 from mpvaa_jax.records.moments import check_times, warn_of_instants
 from mpvaa_jax.records.tables.table import TableLike
 from mpvaa_jax.tasks.cases import BEFORE_DEATH, find_cases, warn_of_lost_rows
@@ -30,6 +31,7 @@ from mpvaa_jax.tasks.label_table import LabelTable, read_labels
 from mpvaa_jax.tasks.probes.search import Vectors
 from mpvaa_jax.tasks.study import Study
 
+NO_VISITS = "it needs visits, and the records have none"
 FEWEST_TEST_CASES = 10
 _FEWEST_CASES = {"test": FEWEST_TEST_CASES, "validation": 1, "train": 1}
 
@@ -112,12 +114,17 @@ class Candidates:
     @classmethod
     def with_next_visit(cls, study: Study) -> "Candidates":
         """Starts from the end of every visit that another follows."""
+        if not len(study.cohort.visits):
+            raise Unsupported(NO_VISITS)
         if not len(study.cohort.codes):
             raise Unsupported("it needs codes, and the records have none")
         candidates = cls._at_coded_discharges(study)
         candidates.keep("with a next visit", candidates.next_visit >= 0)
         candidates.keep(
             "whose next visit had not begun by discharge", ~candidates._holds_some_of(candidates.next_visit)
+        )
+        candidates.keep_followed(
+            "followed until the next visit", study.cohort.visits.start.to_numpy()[candidates.next_visit]
         )
         return candidates
 
@@ -130,6 +137,12 @@ class Candidates:
         """Drops the cases that fail a rule, and notes how many are left."""
         self.cuts = self.cuts[passes]
         self.flow[rule] = len(self.cuts)
+
+    def keep_followed(self, rule: str, until: Float[np.ndarray, " cases"]) -> None:
+        """Drops the cases whose patient was not followed from the cut until a time, and lists the rule if any is."""
+        is_followed = followed_until(self._study.cohort, self.patient, self.cuts.time) >= until
+        if not is_followed.all():
+            self.keep(rule, is_followed)
 
     def _keep_living(self) -> None:
         is_living = ~is_after_death(self._study.cohort, self.cuts)
@@ -215,10 +228,8 @@ def table_task(study: Study, name: str, question: str, table: LabelTable, flow: 
     cohort = study.cohort
     cases = find_cases(table, cohort, flow)
     if study.needs_codes:
-        cases = cases.keep("with a code known by then", has_code(cohort, at_moments(cohort, cases.moments)))
-        cuts = at_moments(cohort, cases.moments)
-    else:
-        cuts = every_cut_at_moments(study.timeline, cases.moments)
+        cases = cases.keep("with a code known by then", has_code(cohort, hindsight_cuts(cohort, cases.moments)))
+    cuts = cuts_at(study.timeline, cases.moments, needs_codes=study.needs_codes)
     candidates = Candidates(study, cuts, cases.flow)
     truth = cases.truth[candidates.thin()]
     kind = kind_of(table, truth[candidates.part == "train"], study.config.eval)

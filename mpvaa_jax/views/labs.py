@@ -177,5 +177,7 @@ def encode(cohort: Cohort, features: pd.Index, edges: dict[str, list[float]], ow
         label = np.where(results.level >= 0, results.level, quantile_label)
         feature = np.where(np.isnan(results.value), code_feature[results.code], label_feature[item, label])
         parts.append(Facts.of(results.visit, feature, results.time, visits))
-    columns = (np.concatenate([getattr(part, name) for part in parts]) for name in ("owner", "value", "time"))
-    return Facts.of(*columns, visits)
+    visit, feature, time = (
+        np.concatenate([getattr(part, name) for part in parts]) for name in ("owner", "value", "time")
+    )
+    return Facts.of(visit, feature, time, visits)

@@ -49,7 +49,14 @@ class Timeline:
         Yields the numbers of each shard's patients, and the shard in the same vocabulary.
         """
         for patients, shard in self.cohort.shards(title):
-            yield patients, self if shard is self.cohort else dataclasses.replace(self, cohort=shard)
+            yield patients, self._of(shard)
+
+    def shard(self, number: int) -> "Timeline":
+        """Loads one shard, in the same vocabulary."""
+        return self._of(self.cohort.shard(number))
+
+    def _of(self, shard: Cohort) -> "Timeline":
+        return self if shard is self.cohort else dataclasses.replace(self, cohort=shard)
 
     @functools.cached_property
     def stream(self) -> Stream:

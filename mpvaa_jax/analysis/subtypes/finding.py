@@ -1,6 +1,8 @@
 """Finds subtypes: clusters of patients, how stable they are, and what sets each apart."""
 
+import dataclasses
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +16,9 @@ from mpvaa_jax.analysis.subtypes.partitions import STABLE_OVERLAP, Division, div
 from mpvaa_jax.analysis.subtypes.places import Points, amount_of_record, place
 from mpvaa_jax.analysis.subtypes.shuffling import shuffled_records
 from mpvaa_jax.analysis.subtypes.traits import OUTCOME_COLUMNS, find_traits, headline, outcomes_by_cluster
-from mpvaa_jax.embedding import Batches, Model
+from mpvaa_jax.embedding import Model
+from mpvaa_jax.embedding.pieces import join_in_memory
+from mpvaa_jax.embedding.requests import Request
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.files import PathLike
 from mpvaa_jax.progress import reporter
@@ -22,7 +26,6 @@ from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.moments import patients_of_moments
 from mpvaa_jax.tasks.choosing import name_label_tables
 from mpvaa_jax.tasks.label_table import LabelTable, read_labels
-from mpvaa_jax.views.timeline import encode
 
 _MOST_CLUSTERS = 10
 """The most that are tried if the user gives no number."""
@@ -63,18 +66,27 @@ class Subtypes:
         return f"Subtypes({len(self.clusters)} clusters of {len(self.assignments):,} patients, stable={self.stable})"
 
 
-def _histories(model: Model, cohort: Cohort, at: Any) -> tuple[Batches, np.ndarray]:
-    """Embeds one history of each patient, and leaves out those of whom the model can read nothing."""
-    batches = model.batches(cohort, at_for(cohort.patient_ids, at))
-    patient_ids = batches.ids.get_level_values("patient_id")
-    if patient_ids.has_duplicates:
-        example = patient_ids[patient_ids.duplicated()][0]
-        raise InputError(f"`at` must have one row for each patient, and has several for {example!r}.")
-    vectors = model.vectors(batches)
-    is_read = vectors.any(axis=1)
-    if not is_read.all():
-        warn(f"{(~is_read).sum():,} of {len(vectors):,} patients have no history by then, and are in no cluster.")
-    return model.batches_at(batches.timeline, batches.cuts[is_read], patient_ids[is_read]), vectors[is_read]
+class _Histories:
+    """One history of each patient of whom the model can read anything, with its `vectors` and its `patient_ids`."""
+
+    def __init__(self, model: Model, cohort: Cohort, at: Any) -> None:
+        self._requests = model.requests_at(cohort, at_for(cohort.patient_ids, at))
+        patient_ids = self._requests.ids.get_level_values("patient_id")
+        if patient_ids.has_duplicates:
+            example = patient_ids[patient_ids.duplicated()][0]
+            raise InputError(f"`at` must have one row for each patient, and has several for {example!r}.")
+        vectors, _ = join_in_memory(model.pieces_of(self._requests.of_host()), len(self._requests))
+        self._is_read = np.asarray(vectors.any(axis=1))
+        unread = (~self._is_read).sum()
+        if unread:
+            warn(f"{unread:,} of {len(vectors):,} patients have no history by then, and are in no cluster.")
+        self.vectors = vectors[self._is_read]
+        self.patient_ids = patient_ids[self._is_read]
+
+    def by_shard(self) -> Iterator[Request]:
+        """Cuts them again, with their rows in `vectors` as their places."""
+        row = np.cumsum(self._is_read) - 1
+        return (request._replace(places=row[request.places]) for request in self._requests.select(self._is_read))
 
 
 def _counts_to_try(k: int | None, vectors: np.ndarray) -> list[int]:
@@ -90,18 +102,19 @@ def _counts_to_try(k: int | None, vectors: np.ndarray) -> list[int]:
     return [k] if k else list(range(2, min(most, _MOST_CLUSTERS) + 1))
 
 
-def _places(
-    model: Model, batches: Batches, vectors: np.ndarray, sample: np.ndarray, seed: int
-) -> tuple[Points, list[Points]]:
+def _places(model: Model, histories: _Histories, sample: np.ndarray, seed: int) -> tuple[Points, list[Points]]:
     """Places the patients, and places each shuffle of the sample's records in the same way, to stand for chance."""
+    vectors = histories.vectors
     total = np.zeros_like(vectors)
-    sampled = []
-    for number in range(_SHUFFLES):
-        records = shuffled_records(batches.timeline.cohort, np.random.default_rng([seed, number]))
-        timeline = encode(records, model.vocabulary, model.config.views)
-        shuffled = model.vectors(model.batches_at(timeline, batches.cuts))
-        total += shuffled
-        sampled.append(shuffled[sample])
+    sampled = np.zeros((_SHUFFLES, len(sample), model.width), vectors.dtype)
+    generators = [np.random.default_rng([seed, number]) for number in range(_SHUFFLES)]
+    for timeline, cuts, _, places in histories.by_shard():
+        in_sample = pd.Index(sample).get_indexer(places)
+        for number, rng in enumerate(generators):
+            records = dataclasses.replace(timeline, cohort=shuffled_records(timeline.cohort, rng))
+            shuffled = model.vectors(model.batches_at(records, cuts))
+            total[places] += shuffled
+            sampled[number, in_sample[in_sample >= 0]] = shuffled[in_sample >= 0]
     by_chance = []
     for shuffled in sampled:
         mean_of_others = (total[sample] - shuffled) / (_SHUFFLES - 1)
@@ -151,7 +164,7 @@ def cluster(
     out: PathLike | None = None,
     seed: int = 0,
 ) -> Subtypes:
-    """Finds subtypes of patients by k-means on their vectors, and says whether they are stable. It loads a store.
+    """Finds subtypes of patients by k-means on their vectors, and says whether they are stable.
 
     What the mere amount of a record explains is first taken out of the vectors, as docs/subtypes.md describes.
 
@@ -180,21 +193,21 @@ def cluster(
         raise InputError(f"seed must be a whole number from 0 to 2**31, not {seed!r}.")
     output = None if out is None else check_outputs(out)
     tables = {name: read_labels(source, cohort, timeless=True) for name, source in name_label_tables(labels).items()}
-    batches, vectors = _histories(model, cohort, at)
-    cohort = batches.timeline.cohort
+    histories = _Histories(model, cohort, at)
+    vectors = histories.vectors
     sample = np.random.default_rng(seed).permutation(len(vectors))[:_MOST_FITTED]
     counts = _counts_to_try(k, vectors[sample])
 
     reporter().say(f"Embedding {_SHUFFLES} shuffles of the records, to see what their amount and chance explain.")
-    points, by_chance = _places(model, batches, vectors, sample, seed)
+    points, by_chance = _places(model, histories, sample, seed)
     reporter().say(f"Clustering {len(sample):,} patients, and resampling them.")
     # A resample may have fewer distinct patients than there are clusters, which its overlaps then show.
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         divisions = divide(points[sample], by_chance, counts, seed)
     division = _chosen(divisions)
 
-    assigned = pd.Series(nearest_centre(points, division.centres) + 1, batches.ids, name="cluster")
-    traits = find_traits(batches, assigned.to_numpy())
+    assigned = pd.Series(nearest_centre(points, division.centres) + 1, histories.patient_ids, name="cluster")
+    traits = find_traits(histories.by_shard(), assigned.to_numpy(), cohort.names)
     numbers = pd.RangeIndex(1, len(division.centres) + 1, name="cluster")
     clusters = {
         "patients": assigned.value_counts().reindex(numbers, fill_value=0),

@@ -1,5 +1,7 @@
 """What sets each cluster apart, and how its patients fared."""
 
+from collections.abc import Iterable, Mapping
+
 import numpy as np
 import pandas as pd
 from jaxtyping import Int
@@ -7,9 +9,9 @@ from jaxtyping import Int
 from mpvaa_jax.arrays import spans
 from mpvaa_jax.batching.cuts import patients_of
 from mpvaa_jax.config import EvalConfig
-from mpvaa_jax.embedding import Batches
+from mpvaa_jax.embedding.requests import Request
 from mpvaa_jax.errors import warn
-from mpvaa_jax.records.codes.keys import KINDS
+from mpvaa_jax.records.schema import KINDS
 from mpvaa_jax.tasks.kinds import kind_of
 from mpvaa_jax.tasks.label_table import LabelTable
 from mpvaa_jax.views.naming import event_name
@@ -25,15 +27,18 @@ _OUTCOME_RESAMPLES = 200
 OUTCOME_COLUMNS = ["label", "outcome", "cluster", "cases", "value", "low", "high"]
 
 
-def _patient_values(batches: Batches, cluster: Int[np.ndarray, " histories"]) -> pd.DataFrame:
-    """Gives a row for each key of each history, with its `cluster` and the mean `value` of its numbers."""
-    stream = batches.timeline.stream
-    patient = patients_of(batches.timeline.cohort, batches.cuts)
-    history, rows = spans(stream.first[patient], stream.stops(patient, batches.cuts.time, batches.cuts.visit))
+def _sums(request: Request, cluster: Int[np.ndarray, " histories"]) -> pd.DataFrame:
+    """For each key and cluster, counts the histories that have it or a number for it, and sums their mean numbers."""
+    timeline, cuts, _, places = request
+    stream = timeline.stream
+    patient = patients_of(timeline.cohort, cuts)
+    history, rows = spans(stream.first[patient], stream.stops(patient, cuts.time, cuts.visit))
     events = pd.DataFrame({"history": history, "key": stream.key[rows], "value": stream.value[rows].astype(float)})
     values = events.groupby(["history", "key"]).value.agg(["mean", "size"]).reset_index()
-    is_start = np.array([key == VISIT_START for key in stream.keys])[values.key]
-    return values.assign(cluster=cluster[values.history], value=values["mean"].mask(is_start, values["size"]))
+    key = np.array(stream.keys, object)[values.key]
+    value = values["mean"].mask(key == VISIT_START, values["size"])
+    columns = {"having": 1, "measured": value.notna(), "total": value, "square": value**2}
+    return pd.DataFrame(columns).groupby([key, cluster[places[values.history]]]).sum()
 
 
 def _against_the_rest(counts: pd.DataFrame, sums: pd.DataFrame, squares: pd.DataFrame) -> pd.DataFrame:
@@ -54,26 +59,26 @@ def _against_the_rest(counts: pd.DataFrame, sums: pd.DataFrame, squares: pd.Data
     return pd.DataFrame({"cluster": counts.columns[cluster], "key": counts.index[key]} | found)
 
 
-def find_traits(batches: Batches, cluster: Int[np.ndarray, " histories"]) -> pd.DataFrame:
-    """Makes `Subtypes.traits`, by comparing each cluster with the rest in who has each event, and at what mean."""
-    values = _patient_values(batches, cluster)
+def find_traits(
+    requests: Iterable[Request], cluster: Int[np.ndarray, " histories"], names: Mapping[str, str]
+) -> pd.DataFrame:
+    """Makes `Subtypes.traits`: how each cluster differs in who has each kind of event, and in its mean number."""
+    sums = pd.concat(_sums(request, cluster) for request in requests).groupby(level=[0, 1]).sum()
     sizes = pd.Series(cluster).value_counts().sort_index()
 
-    def by_cluster(column: pd.Series) -> pd.DataFrame:
-        sums = column.groupby([values.key, values.cluster]).sum().unstack(fill_value=0)
-        return sums.reindex(columns=sizes.index, fill_value=0)
+    def by_cluster(column: str) -> pd.DataFrame:
+        return sums[column].unstack(fill_value=0).reindex(columns=sizes.index, fill_value=0)
 
-    having = by_cluster(pd.Series(1, values.index))
+    having = by_cluster("having")
     having = having[having.sum(axis=1) >= _FEWEST_PATIENTS]
     shares = _against_the_rest(having * 0 + sizes, having, having)
-    means = _against_the_rest(by_cluster(values.value.notna()), by_cluster(values.value), by_cluster(values.value**2))
+    means = _against_the_rest(by_cluster("measured"), by_cluster("total"), by_cluster("square"))
     traits = pd.concat([shares.assign(measure="share"), means.assign(measure="mean")], ignore_index=True)
 
-    timeline = batches.timeline
-    keys = [timeline.stream.keys[key] for key in traits.key]
-    names = ["number of visits" if key == VISIT_START else event_name(key, timeline.cohort.names) for key in keys]
+    keys = traits.key.tolist()
+    in_words = ["number of visits" if key == VISIT_START else event_name(key, names) for key in keys]
     groups = [_GROUPS.get(key.partition("/")[0], "demographics") for key in keys]
-    traits = traits.assign(key=keys, name=names, group=groups, size=traits.effect.abs())
+    traits = traits.assign(key=keys, name=in_words, group=groups, size=traits.effect.abs())
     # Of what is merely more or less often recorded, what a cluster has says more than what it lacks.
     traits["size"] /= np.where((traits.measure == "share") & (traits.effect < 0), 2, 1)
     traits = traits.sort_values(["cluster", "size"], ascending=[True, False], kind="stable")

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from typing_extensions import override
 
 from mpvaa_jax.batching.batches import Batches
-from mpvaa_jax.batching.histories import Histories, build_histories, select_tokens
+from mpvaa_jax.batching.histories import build_histories, select_tokens
 from mpvaa_jax.config import VIEWS, View
 from mpvaa_jax.recipes.axes import Params
-from mpvaa_jax.recipes.explaining import ENCODED_CODES, AttentionMap, Explainer, Items, PartsOf, Wording
+from mpvaa_jax.recipes.explaining import ENCODED_CODES, AttentionMap, CodeEdges, Explainer, Items, PartsOf, Wording
 from mpvaa_jax.recipes.protocol import Recipe
 
 
@@ -87,5 +87,22 @@ class HistoryExplainer(Explainer):
         return AttentionMap(relative_weights, visit_starts=np.flatnonzero(np.diff(visit, prepend=-1)))
 
     @override
-    def graphs(self) -> Histories:
-        return build_histories(self.history.timeline, self.history.cuts)
+    def graph_edges(self, items: Int[np.ndarray, " nodes"]) -> CodeEdges:
+        columns = build_histories(self.history.timeline, self.history.cuts).columns
+        node_group = columns["tokens.group"][items]
+        node_class = columns["tokens.class"][items]
+        group_sizes = columns["groups.size"]
+        group_count = len(group_sizes)
+
+        groups_linked = np.zeros((group_count, group_count), bool)
+        groups_linked[columns["edges.receiver"], columns["edges.sender"]] = True
+        nodes_linked = groups_linked[np.ix_(node_group, node_group)]
+        first, second = np.nonzero(np.triu(nodes_linked, 1))
+
+        # A history holds only each group's summed similarity to each class. So an edge gets the mean over one end's
+        # group, taken in both directions.
+        summed_dice = columns["pairs.weight"].reshape(group_count, -1, len(VIEWS))
+        mean_dice = summed_dice / group_sizes[:, None, None]
+        forward = mean_dice[node_group[first], node_class[second]]
+        backward = mean_dice[node_group[second], node_class[first]]
+        return CodeEdges(first, second, (forward + backward) / 2)

@@ -84,6 +84,8 @@ class HistoryRecipe(Recipe):
     @staticmethod
     @override
     def measure(config: Config, timeline: Timeline, training: Bool[np.ndarray, " patients"]) -> Profile:
+        if not len(timeline.cohort.visits):
+            raise InputError("These records have no visits, which `paper` and `sketch` need. `default` needs none.")
         if len(timeline.vocabulary.codes) == 1:
             raise InputError("No training patient has a code, which `paper` and `sketch` need. `default` needs none.")
         return measure_profile(config, timeline, training)

@@ -119,5 +119,5 @@ class TimelineExplainer(Explainer):
         return AttentionMap({view: by_view[view] for view in tokens.views}, visit_starts, int(shown[0]))
 
     @override
-    def graphs(self) -> None:
+    def graph_edges(self, items: Int[np.ndarray, " nodes"]) -> None:
         return None

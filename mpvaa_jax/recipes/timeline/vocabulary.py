@@ -12,7 +12,7 @@ from jaxtyping import Bool, Int
 from mpvaa_jax.batching.graphs import binary, incidence
 from mpvaa_jax.config import VIEWS, Config, View
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.records.codes.keys import KINDS
+from mpvaa_jax.records.schema import KINDS
 from mpvaa_jax.views.events import KNOTS, EventVocabulary, ancestors_of, fit_quantiles, view_of, view_order
 from mpvaa_jax.views.histogram import Histogram, rows_by_key
 from mpvaa_jax.views.stream import Stream

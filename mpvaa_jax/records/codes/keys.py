@@ -4,8 +4,6 @@ import re
 
 import pandas as pd
 
-from mpvaa_jax.records.schema import KINDS  # noqa: F401
-
 _ICD_SYSTEMS = ["ICD9", "ICD10"]
 _SYSTEM_NAMES = {
     "ICD9": "ICD9(?:CM|PROC|PCS)?",

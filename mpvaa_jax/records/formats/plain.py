@@ -11,9 +11,9 @@ from jaxtyping import Float
 
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.records.builder import Builder, People
-from mpvaa_jax.records.codes.keys import KINDS
 from mpvaa_jax.records.cohort import Cohort
 from mpvaa_jax.records.results import read_results
+from mpvaa_jax.records.schema import KINDS
 from mpvaa_jax.records.spellings import genders, one_of
 from mpvaa_jax.records.tables import dates, text
 from mpvaa_jax.records.tables.chunks import Chunk, When

@@ -9,8 +9,9 @@ from pathlib import Path
 import pandas as pd
 
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.records.codes.keys import KINDS, code_keys
+from mpvaa_jax.records.codes.keys import code_keys
 from mpvaa_jax.records.notes.words import STOP_WORDS
+from mpvaa_jax.records.schema import KINDS
 from mpvaa_jax.records.tables.chunks import Chunk
 from mpvaa_jax.records.tables.delimited import open_lines
 from mpvaa_jax.records.tables.reading import Reading

@@ -11,10 +11,11 @@ from mpvaa_jax.batching.cuts import first_visits_after
 from mpvaa_jax.config import EvalConfig
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.doubts import doubt_about_stays
+from mpvaa_jax.records.follow_up import followed_until
 from mpvaa_jax.records.tables.dates import DAY, HOUR
 from mpvaa_jax.tasks.label_table import LabelTable
 from mpvaa_jax.tasks.study import Study
-from mpvaa_jax.tasks.task import Candidates, Task, Unsupported, table_task
+from mpvaa_jax.tasks.task import NO_VISITS, Candidates, Task, Unsupported, table_task
 
 READMISSION_DAYS = 30
 
@@ -25,7 +26,9 @@ STAY_TASKS = {
 """The question of each."""
 
 
-def _check_dated(cohort: Cohort) -> None:
+def _check_dated_visits(cohort: Cohort) -> None:
+    if not cohort.visit_counts.any():
+        raise Unsupported(NO_VISITS)
     if not cohort.dated:
         raise Unsupported("it needs dates, and the visits' `start` only gives their order")
 
@@ -64,7 +67,7 @@ def _is_readmitted(cohort: Cohort, is_inpatient: Bool[np.ndarray, " visits"]) ->
 def readmission(study: Study) -> Task:
     """Asks at the end of every spell that the patient survived. The `history` floor is the number of visits so far."""
     cohort = study.cohort
-    _check_dated(cohort)
+    _check_dated_visits(cohort)
     if doubt_about_stays(cohort):
         raise Unsupported(doubt_about_stays(cohort).rstrip("."))
     is_inpatient = _inpatient_visits(cohort)
@@ -76,14 +79,20 @@ def readmission(study: Study) -> Task:
     candidates.keep("that did not go on as another stay", ~_goes_on(cohort, is_inpatient)[candidates.cuts.visit])
     rule = f"with no death within {READMISSION_DAYS} days, unless after a readmission"
     candidates.keep(rule, (is_readmitted | ~dies_soon)[candidates.cuts.visit])
+    needs_until = candidates.cuts.time + ~is_readmitted[candidates.cuts.visit] * READMISSION_DAYS * DAY
+    candidates.keep_followed(f"followed for {READMISSION_DAYS} days, or until a readmission", needs_until)
     candidates.thin()
 
     question = (
-        f"Does an inpatient stay start within {READMISSION_DAYS} days of this one's discharge? A stay with no later "
-        "record counts as no readmission, so the rate is understated near the end of the data. A stay that began "
+        f"Does an inpatient stay start within {READMISSION_DAYS} days of this one's discharge? A stay that began "
         "before the discharge, or at it, is a transfer, and the question is asked when the last such stay ends. "
-        "A patient who dies in that time without a readmission is no case."
+        "A patient who dies or is no longer followed in that time, without a readmission, is no case."
     )
+    if cohort.patients.observed_until.isna().any():
+        question += (
+            " Where the records do not say when follow-up ended, no later stay counts as no readmission, so the rate "
+            "is understated near the end of the data."
+        )
     if cohort.visits.type.isna().all():
         question += " No visit has a type, so all count as inpatient."
     return candidates.binary_task(
@@ -93,7 +102,7 @@ def readmission(study: Study) -> Task:
 
 def stay_labels(cohort: Cohort, name: str, config: EvalConfig) -> tuple[LabelTable, dict[str, int]]:
     """Labels each ended spell that lasted to `eval.hour`, and counts the spells that are left after each rule."""
-    _check_dated(cohort)
+    _check_dated_visits(cohort)
     if name == "long_stay" and config.hour * HOUR >= config.long_stay_days * DAY:
         raise Unsupported("by eval.hour every stay is already longer than eval.long_stay_days")
     how_to_join = {
@@ -112,6 +121,10 @@ def stay_labels(cohort: Cohort, name: str, config: EvalConfig) -> tuple[LabelTab
     spells = spells[np.minimum(spells.end, spells.death) > spells.time]
     flow[f"with the patient alive and in hospital at hour {config.hour:g}"] = len(spells)
 
+    is_followed = followed_until(cohort, spells.patient.to_numpy(int), spells.time.to_numpy()) >= spells.end
+    if not is_followed.all():
+        spells = spells[is_followed]
+        flow["followed from then until discharge"] = len(spells)
     if name == "long_stay":
         truth = spells.end - spells.start > config.long_stay_days * DAY
     else:

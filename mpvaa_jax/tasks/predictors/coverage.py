@@ -9,9 +9,9 @@ import pandas as pd
 
 from mpvaa_jax.arrays import spans
 from mpvaa_jax.batching.cuts import patients_of
-from mpvaa_jax.embedding.asking import Request
+from mpvaa_jax.embedding.requests import Request
 from mpvaa_jax.errors import InputError, warn
-from mpvaa_jax.records.codes.keys import KINDS
+from mpvaa_jax.records.schema import KINDS
 from mpvaa_jax.views.naming import event_name
 from mpvaa_jax.views.vocabulary import Vocabulary
 

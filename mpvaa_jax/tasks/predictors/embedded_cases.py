@@ -11,14 +11,13 @@ from mpvaa_jax.batching.batches import Batches
 from mpvaa_jax.batching.cuts import Cuts
 from mpvaa_jax.config import Config
 from mpvaa_jax.embedding import Model
-from mpvaa_jax.embedding.asking import Request
+from mpvaa_jax.embedding.requests import Request
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.tasks.cases import Cases, require_cases, split_as_trained
 from mpvaa_jax.tasks.kinds import kind_of
 from mpvaa_jax.tasks.kinds.base import Examples, FileKind
 from mpvaa_jax.tasks.label_table import LabelTable
-from mpvaa_jax.tasks.predictors.queries import requests
 
 _FEWEST_TO_CALIBRATE = 10
 _ONE_IN = 3
@@ -92,7 +91,10 @@ def embed_cases(model: Model, cohort: Cohort, table: LabelTable, name: str, conf
     if cohort.shard_count > 1:
         cohort = cohort.select(cases.patient_ids.unique())
     cohort = cohort.whole()
-    (histories,) = requests(model, cohort, cases.moments)
+    requests = model.requests(cohort, cases.moments)
+    if not len(requests):
+        raise InputError(f"None of the {len(cases):,} cases has a code by then, which this model needs.")
+    (histories,) = requests.with_history()
     vectors = np.zeros((len(cases), model.width), np.float32)
     for piece in model.pieces_of([histories]):
         vectors[piece.places] = piece.vectors

@@ -11,6 +11,7 @@ from mpvaa_jax.config import Config
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import PathLike
+from mpvaa_jax.migrations.fingerprints import numbered_fingerprints
 from mpvaa_jax.progress import reporter
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.tables.table import TableLike
@@ -53,10 +54,9 @@ def _probed(model: Model, table: LabelTable, embedded: EmbeddedCases, config: Co
     return Tuned(model, head, step=0, checks=[]), probe.choice
 
 
-def _identity(model: Model, cohort: Cohort, table: LabelTable, config: Config, *, finetune: bool) -> str:
-    """Hashes all that a fit depends on."""
+def _identity(model: Model, records: object, table: LabelTable, config: Config, *, finetune: bool) -> str:
+    """Hashes all that a fit depends on. `records` is their fingerprint."""
     rows = pd.util.hash_pandas_object(table.moments, index=False).to_numpy()
-    records = (cohort.fingerprint, cohort.event_fingerprint)
     labels = (table.kind, table.classes, config.eval.horizons)
     tuning = (config.fit, config.seed) if finetune else None
     return digest(weights_digest(model.params), records, rows, table.truth, labels, tuning)
@@ -86,7 +86,9 @@ def fit_predictor(
         raise InputError(f"Expected a Model, not {type(model).__name__}. Use mpvaa.restore.")
     folder = None if out is None else PredictorFolder(out)
     table = labels_from(labels, cohort, config.eval, config.eval.label_kind)
-    identity = _identity(model, cohort, table, config, finetune=finetune)
+    identity = _identity(model, cohort.fingerprint, table, config, finetune=finetune)
+    if folder and folder.is_started and folder.identity != identity:
+        identity = _identity(model, numbered_fingerprints(cohort), table, config, finetune=finetune)
     if folder:
         folder.check_free_for(identity)
         if folder.is_finished:

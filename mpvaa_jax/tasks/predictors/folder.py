@@ -88,6 +88,13 @@ class PredictorFolder:
         """Whether a predictor is in it, or is being fitted."""
         return self.is_finished or (self.path.is_dir() and (self.path / _STARTED_FILE).exists())
 
+    @property
+    def identity(self) -> str:
+        """The hash of the fit that has been started here."""
+        if self.is_finished:
+            return self.description().identity
+        return self._files.read_as(_STARTED_FILE, dict[str, str]).get("identity", "")
+
     def check_free_for(self, identity: str) -> None:
         """Checks that a fit would destroy nothing here."""
         if not self.is_started:
@@ -95,11 +102,7 @@ class PredictorFolder:
                 raise InputError(f"{self.path} is not empty, and holds no predictor. Choose a new --out.")
             check_writable(self.path)
             return
-        if self.is_finished:
-            stored = self._read_description().description.identity
-        else:
-            stored = self._files.read_as(_STARTED_FILE, dict[str, str]).get("identity", "")
-        if identity != stored:
+        if identity != self.identity:
             raise InputError(
                 f"{self.path} holds a predictor of another model, other records, other labels or other settings. "
                 "Choose a new --out."

@@ -12,14 +12,14 @@ from mpvaa_jax.arrays import hash_ids
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.embedding.export import write_export
 from mpvaa_jax.embedding.saving import check_new_folder, new_folder
-from mpvaa_jax.errors import warn
+from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.files import PathLike
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.tables.table import TableLike
 from mpvaa_jax.tasks.predictors.coverage import Coverage
 from mpvaa_jax.tasks.predictors.folder import PREDICTOR_FILE, Description, PredictorFolder
 from mpvaa_jax.tasks.predictors.head import LabelHead
-from mpvaa_jax.tasks.predictors.queries import read_queries, requests
+from mpvaa_jax.tasks.predictors.key_columns import read_with_keys
 
 FROM_HISTORY = "predicted_from_history"
 """The column that is false where a row got the base rate."""
@@ -106,7 +106,10 @@ class Predictor:
         expected = np.tile(np.array(self.description.base_rate), (rows, 1))
         has_history = np.zeros(rows, bool)
         coverage = Coverage(self.model.vocabulary)
-        for places, _, vectors in self.model.pieces_of(coverage.counting(requests(self.model, cohort, moments))):
+        requests = self.model.requests(cohort, moments)
+        if not requests.has_known_id:
+            raise InputError(f"None of the {rows:,} rows is of a patient or a visit in the records. Check the ids.")
+        for places, _, vectors in self.model.pieces_of(coverage.counting(requests.with_history())):
             is_read = vectors.any(axis=1)
             expected[places[is_read]] = self.head.kind.expected(self.head.scores(vectors[is_read]))
             has_history[places[is_read]] = True
@@ -136,7 +139,7 @@ class Predictor:
             InputError: `at` cannot be read, none of its ids is in the cohort, or the model does not know most of
                 the events.
         """
-        moments, keys = read_queries(cohort, at)
+        moments, keys = read_with_keys(cohort, at)
         expected, has_history, _ = self.expected(cohort, moments, allow_unknown=allow_unknown)
         predictions = pd.DataFrame(self.head.kind.columns(expected) | {FROM_HISTORY: has_history})
         return pd.concat([keys, predictions], axis=1)

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.records.codes.keys import KINDS
 from mpvaa_jax.records.doubts import NO_RULE
+from mpvaa_jax.records.schema import KINDS
 
 
 class Meaning(NamedTuple):

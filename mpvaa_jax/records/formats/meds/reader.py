@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Bool
 
 from mpvaa_jax.records.builder import Builder, People
-from mpvaa_jax.records.codes.keys import KINDS, code_keys
+from mpvaa_jax.records.codes.keys import code_keys
 from mpvaa_jax.records.cohort import Cohort
 from mpvaa_jax.records.dropped import count_dropped
 from mpvaa_jax.records.formats.meds.meanings import SAYS_DEATH, interpreter
@@ -17,6 +17,7 @@ from mpvaa_jax.records.formats.meds.stream import RowMeanings, interpreted_chunk
 from mpvaa_jax.records.formats.meds.survey import Survey, survey_events
 from mpvaa_jax.records.formats.meds.visits import find_visits
 from mpvaa_jax.records.results import Results, read_results
+from mpvaa_jax.records.schema import KINDS
 from mpvaa_jax.records.splitfile import read_split
 from mpvaa_jax.records.tables import text
 from mpvaa_jax.records.tables.chunks import Chunk

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from mpvaa_jax.records.births import earliest_by_birth
-from mpvaa_jax.records.codes.keys import KINDS
 from mpvaa_jax.records.formats.meds.stream import interpreted_chunks
+from mpvaa_jax.records.schema import KINDS
 from mpvaa_jax.records.tables import dates, text
 from mpvaa_jax.records.tables.chunks import Chunk
 from mpvaa_jax.records.tables.table import Table
