@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.records.synthetic import write_synthetic
+from mpvaa_jax.readers.synthetic import write_synthetic
 
 
 def synthetic(patients: int) -> mpvaa.Cohort:

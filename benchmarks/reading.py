@@ -17,8 +17,8 @@ from common import peak_gb, report, seconds
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax.config import ViewsConfig
-from mpvaa_jax.records.synthetic import synthetic_tables
-from mpvaa_jax.views.timeline import encode
+from mpvaa_jax.readers.synthetic import synthetic_tables
+from mpvaa_jax.views.encoded import encode
 from mpvaa_jax.views.vocabulary import fit_vocabulary
 
 ROWS_A_VISIT, ITEMS, BLOCK = 475, 753, 1_000_000

@@ -12,7 +12,7 @@ import mpvaa_jax as mpvaa
 from mpvaa_jax.config import VIEWS
 from mpvaa_jax.progress import Reporter, reporting
 from mpvaa_jax.recipes.cohort_graph import fit_cohort_graph
-from mpvaa_jax.views.timeline import encode
+from mpvaa_jax.views.encoded import encode
 from mpvaa_jax.views.vocabulary import fit_vocabulary
 
 
@@ -42,8 +42,8 @@ def main() -> None:
     else:
         config, cohort, found = mpvaa.load_config("paper"), synthetic(7499), []
         everyone = np.ones(len(cohort), bool)
-        timeline = encode(cohort, fit_vocabulary(cohort, everyone, config.views), config.views)
-        took = seconds(lambda: found.append(fit_cohort_graph(timeline, everyone, VIEWS, width=500, steps=100, seed=0)))
+        encoded = encode(cohort, fit_vocabulary(cohort, everyone, config.views), config.views)
+        took = seconds(lambda: found.append(fit_cohort_graph(encoded, everyone, VIEWS, width=500, steps=100, seed=0)))
         results = {"codes": len(found[0].tables), "seconds": took, "peak_gb": peak_gb()}
         results |= {f"held_out_auroc_{view}": value for view, value in found[0].auroc.items()}
     report(results, as_json=args.json)

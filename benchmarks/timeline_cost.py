@@ -83,7 +83,7 @@ def briefly_trained(cohort: mpvaa.Cohort, run: Path) -> mpvaa.Model:
 
 def sized_for(model: mpvaa.Model, cohort: mpvaa.Cohort) -> mpvaa.Model:
     """The same network, with the rows that training on this cohort would have given it."""
-    profile = model.recipe.measure(model.config, model.timeline(cohort), np.ones(len(cohort), bool))
+    profile = model.recipe.measure(model.config, model.encode_cohort(cohort), np.ones(len(cohort), bool))
     return dataclasses.replace(model, profile=dataclasses.replace(profile, clock=model.profile.clock))
 
 
@@ -92,7 +92,7 @@ def epoch_runner(model: mpvaa.Model, cohort: mpvaa.Cohort) -> Callable[[], None]
     topology = Topology(jax.local_device_count())
     # A model's own recipe is set for embedding, and has not the rows that its config trains with.
     recipe = recipe_class(model.config)(model.config, model.vocabulary, model.profile)
-    feed = recipe.feed(model.timeline(cohort), np.full(len(cohort), "train"), topology)
+    feed = recipe.feed(model.encode_cohort(cohort), np.full(len(cohort), "train"), topology)
     phase = recipe.phases(feed.epoch_steps)[-1]
     stepper = Stepper(phase, model.config.seed)
     state = replicate(first_state(phase, model.params))

@@ -80,7 +80,7 @@ def main() -> None:
         model = mpvaa.train(cohort, config, folder)
 
     recipe = recipe_class(config)(config, model.vocabulary, model.profile)
-    feed = recipe.feed(model.timeline(cohort), np.full(len(cohort), "train"), Topology(1))
+    feed = recipe.feed(model.encode_cohort(cohort), np.full(len(cohort), "train"), Topology(1))
     phase = recipe.phases(feed.epoch_steps)[-1]
     works = [feed.training_work(step, step) for step in range(args.steps)]
     jobs = {"jax": jax_steps(model, phase, works)}

@@ -18,12 +18,11 @@ import numpy as np
 from common import report, seconds, synthetic
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.batching.cuts import Cuts
-from mpvaa_jax.batching.histories import TABLES, build_histories, token_bounds
-from mpvaa_jax.batching.layouts import Profile
 from mpvaa_jax.config import parse_settings
 from mpvaa_jax.recipes.history.feed import HistoryFeed
+from mpvaa_jax.recipes.history.histories import TABLES, build_histories
 from mpvaa_jax.recipes.history.initial import random_params
+from mpvaa_jax.recipes.history.layouts import HistoryProfile
 from mpvaa_jax.recipes.history.phases import plan_phases
 from mpvaa_jax.recipes.history.recipe import HistoryRecipe
 from mpvaa_jax.recipes.history.sampler import Sampler
@@ -31,7 +30,9 @@ from mpvaa_jax.recipes.protocol import Phase, Round, Topology
 from mpvaa_jax.training.prefetch import prefetch
 from mpvaa_jax.training.state import first_state, replicate
 from mpvaa_jax.training.step import Stepper
-from mpvaa_jax.views.timeline import encode
+from mpvaa_jax.views.cuts import Cuts
+from mpvaa_jax.views.encoded import encode
+from mpvaa_jax.views.visit_tokens import token_bounds
 from mpvaa_jax.views.vocabulary import fit_vocabulary
 
 PIECE_TOKENS = 4096
@@ -136,11 +137,11 @@ def main() -> None:
 
     config, cohort = mpvaa.load_config("paper").replace(parse_settings(args.set)), synthetic(args.patients)
     everyone = np.ones(len(cohort), bool)
-    timeline = encode(cohort, fit_vocabulary(cohort, everyone, config.views), config.views)
-    sampler = Sampler(timeline, everyone, config)
-    profile = Profile.measure(timeline, sampler.cuts, everyone, graphs=True)
-    recipe = HistoryRecipe(config, timeline.vocabulary, profile)
-    feed = recipe.feed(timeline, np.full(len(cohort), "train"), Topology(jax.local_device_count()))
+    encoded = encode(cohort, fit_vocabulary(cohort, everyone, config.views), config.views)
+    sampler = Sampler(encoded, everyone, config)
+    profile = HistoryProfile.measure(encoded, sampler.cuts, everyone, graphs=True)
+    recipe = HistoryRecipe(config, encoded.vocabulary, profile)
+    feed = recipe.feed(encoded, np.full(len(cohort), "train"), Topology(jax.local_device_count()))
     network = recipe.network
     params = random_params(network, feed.layout)
     phase = recipe.phases(sampler.steps)[-1]
@@ -159,12 +160,12 @@ def main() -> None:
     if args.unmerged:
         unmerged = plan_phases(network.clone(merge=False), sampler.steps)[1]
         times["unmerged_"], _ = jax_seconds(unmerged, params, feed, steps, config)
-    sizes = np.concatenate([build_histories(timeline, cuts).sizes for cuts in steps])
+    sizes = np.concatenate([build_histories(encoded, cuts).sizes for cuts in steps])
     lengths, groups = (sizes[:, TABLES.index(table)] for table in ("tokens", "groups"))
     encoded = {"": groups if network.merges() else lengths, "unmerged_": lengths}
     flops = {way: useful_flops(lengths, own, config, network.codes) for way, own in encoded.items()}
 
-    model = mpvaa.Model(config, timeline.vocabulary, profile, jax.device_put(params), 0)
+    model = mpvaa.Model(config, encoded.vocabulary, profile, jax.device_put(params), 0)
     one, many = cohort.select(cohort.patient_ids[:1]), cohort.select(cohort.patient_ids[:128])
     model.embed(one)
     results = {
@@ -182,7 +183,7 @@ def main() -> None:
         print("Timing PyTorch", file=sys.stderr)
 
         def patients(cuts):
-            return [Patient.of(build_histories(timeline, cuts[n : n + 1]).columns) for n in range(len(cuts))]
+            return [Patient.of(build_histories(encoded, cuts[n : n + 1]).columns) for n in range(len(cuts))]
 
         # Without this, tiny gradients would send PyTorch down the processor's slow path. XLA does the same.
         torch.set_flush_denormal(True)
@@ -190,7 +191,7 @@ def main() -> None:
             TorchMPVAA(params, config.model.heads),
             [patients(cuts) for cuts in steps],
         )
-        sizes = token_bounds(timeline, few)
+        sizes = token_bounds(encoded, few)
         theirs = (
             rival(patients(few), torch.full((len(few),), 0.5), int(sizes.max()), head_on_real=False).item()
             / sizes.sum()

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from mpvaa_jax.api import evaluate, export, fit, prepare, read, restore, restore_predictor, train
     from mpvaa_jax.config import Config, load_config
     from mpvaa_jax.embedding.model import Model
-    from mpvaa_jax.embedding.tables import load_embeddings
+    from mpvaa_jax.embedding.vector_files import load_embeddings
     from mpvaa_jax.errors import DataWarning, InputError, TrainingError
     from mpvaa_jax.estimator import PatientEmbedder
     from mpvaa_jax.records.cohort import Cohort

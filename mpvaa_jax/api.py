@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from mpvaa_jax.config import Config, EvalConfig, load_config
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import PathLike
+from mpvaa_jax.readers.tables.table import TableLike
 from mpvaa_jax.records.cohort import Cohort, check_is_cohort
-from mpvaa_jax.records.sources import read_folder
-from mpvaa_jax.records.tables.table import TableLike
+from mpvaa_jax.stores.opening import read_folder
 
 if TYPE_CHECKING:
     from mpvaa_jax.embedding import Model
@@ -61,7 +61,7 @@ def prepare(path: PathLike, out: PathLike, *, shard_rows: int = 2_000_000, **opt
         >>> store.fingerprint == mpvaa.read("data/records").fingerprint
         True
     """
-    from mpvaa_jax.preparing.steps import prepare_store
+    from mpvaa_jax.stores.preparing import prepare_store
 
     return read(prepare_store(path, out, Config().replace({"data": options}).data, shard_rows))
 

@@ -8,6 +8,7 @@ from typing import TypeVar, cast
 
 import numpy as np
 from jaxtyping import Complex, Float, Int, UInt64
+from scipy import sparse
 
 T = TypeVar("T")
 
@@ -95,3 +96,28 @@ def time_keys(owner: Int[np.ndarray, " rows"], time: Float[np.ndarray, " rows"])
         array([2])
     """
     return owner + 1j * time
+
+
+def incidence(
+    rows: Int[np.ndarray, " entries"], columns: Int[np.ndarray, " entries"], shape: tuple[int, int]
+) -> sparse.csr_array:
+    """Builds a sparse matrix of zeros and ones.
+
+    `columns` is its column, [entries]. An entry that is listed twice is still 1.
+
+    Examples:
+        >>> incidence(np.array([0, 0, 1]), np.array([2, 2, 0]), (2, 3)).toarray().tolist()
+        [[0.0, 0.0, 1.0], [1.0, 0.0, 0.0]]
+    """
+    ones = np.ones(len(rows), np.float32)
+    return binary(sparse.csr_array((ones, (rows, columns)), shape=shape))
+
+
+def binary(matrix: sparse.sparray) -> sparse.csr_array:
+    """Sets every stored entry of a sparse matrix to 1.
+
+    A matrix that is already in CSR form is changed in place.
+    """
+    matrix = matrix.tocsr()
+    matrix.data[:] = 1
+    return matrix

@@ -14,9 +14,9 @@ from mpvaa_jax.config import Config, load_config
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.files import PathLike
+from mpvaa_jax.readers.queries import QueryTable
+from mpvaa_jax.readers.tables.delimited import column_name
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.moments import MomentTable
-from mpvaa_jax.records.tables.delimited import column_name
 from mpvaa_jax.tasks.cases import trained_on
 
 
@@ -125,7 +125,7 @@ class PatientEmbedder(TransformerMixin, BaseEstimator):
         if isinstance(rows, pd.MultiIndex):
             rows = rows.to_frame(index=False)
         if isinstance(rows, pd.DataFrame) and "patient_id" in rows:
-            names = MomentTable(rows, self.cohort, "times", timeless=True).key_names
+            names = QueryTable(rows, self.cohort, "times", timeless=True).key_names
             rows = rows.rename(columns=column_name)[list(names.values())]
             return rows.set_axis(list(names), axis="columns").astype({"patient_id": str})
         values = np.asarray(rows)

@@ -9,9 +9,9 @@ from jaxtyping import Shaped
 from mpvaa_jax.arrays import hash_ids
 from mpvaa_jax.config import SplitConfig
 from mpvaa_jax.errors import InputError, warn
+from mpvaa_jax.readers.splitfile import PARTS, read_split
+from mpvaa_jax.readers.tables.table import Table
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.splitfile import PARTS, read_split
-from mpvaa_jax.records.tables.table import Table
 
 __all__ = ["PARTS", "split_patients"]
 

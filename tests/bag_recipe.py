@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mpvaa_jax.batching.batches import Batches
-from mpvaa_jax.batching.cuts import at_patients
-from mpvaa_jax.batching.histories import count_matrix
 from mpvaa_jax.recipes.axes import VocabularyAxes
+from mpvaa_jax.recipes.batches import Batches
 from mpvaa_jax.recipes.optimizer import build_optimizer
 from mpvaa_jax.recipes.protocol import Feed, Phase, Recipe, Round, Work
+from mpvaa_jax.views.cuts import at_patients
+from mpvaa_jax.views.visit_tokens import count_matrix
 
 
 @dataclass
@@ -36,8 +36,8 @@ class Bag(NamedTuple):
         return cls(**flat)
 
 
-def bag_of(timeline, cuts, index, slots):
-    counts = count_matrix(timeline, cuts[index], timeline.tokens, len(timeline.vocabulary.codes)).toarray()
+def bag_of(encoded, cuts, index, slots):
+    counts = count_matrix(encoded, cuts[index], encoded.tokens, len(encoded.vocabulary.codes)).toarray()
     counts = np.pad(counts, ((0, slots - len(index)), (0, 0))).astype(np.float32)
     index = np.pad(index, (0, slots - len(index)), constant_values=-1).astype(np.int32)
     return Bag(index, index >= 0, np.zeros(slots, np.uint32), counts)
@@ -49,20 +49,20 @@ class Bags(Batches):
 
     def __iter__(self):
         for first in range(0, len(self.cuts), self.slots):
-            yield bag_of(self.timeline, self.cuts, np.arange(len(self.cuts))[first : first + self.slots], self.slots)
+            yield bag_of(self.encoded, self.cuts, np.arange(len(self.cuts))[first : first + self.slots], self.slots)
 
 
 class BagFeed(Feed):
     """For one device, with the patients in their own order."""
 
-    def __init__(self, timeline, parts, slots):
-        self.timeline, self.slots, self.cuts = timeline, slots, at_patients(timeline.cohort)
+    def __init__(self, encoded, parts, slots):
+        self.encoded, self.slots, self.cuts = encoded, slots, at_patients(encoded.cohort)
         self.training, self.validation = np.flatnonzero(parts == "train"), np.flatnonzero(parts == "validation")
         self.patients, self.validation_patients = len(self.training), len(self.validation)
         self.epoch_steps = math.ceil(self.patients / slots)
 
     def work(self, patients, first):
-        bag = bag_of(self.timeline, self.cuts, patients[first : first + self.slots], self.slots)
+        bag = bag_of(self.encoded, self.cuts, patients[first : first + self.slots], self.slots)
         rows = Round(jax.tree.map(lambda leaf: leaf[None, None], bag), np.zeros((1, 1), np.int32))
         return Work([rows], dict.fromkeys(("error", "size"), bag.mask.sum()), int(bag.counts.sum()))
 
@@ -91,11 +91,11 @@ class BagRecipe(Recipe):
         self.network = nn.Dense(config.model.width, use_bias=False)
 
     @staticmethod
-    def measure(config, timeline, training):
+    def measure(config, encoded, training):
         return BagProfile(config.train.batch_size)
 
-    def feed(self, timeline, parts, topology):
-        return BagFeed(timeline, parts, self.layout)
+    def feed(self, encoded, parts, topology):
+        return BagFeed(encoded, parts, self.layout)
 
     def phases(self, epoch_steps):
         def row_losses(params, batch, keys):
@@ -107,14 +107,14 @@ class BagRecipe(Recipe):
         average = self.config.train.average
         return [Phase("bags", "Bags", steps, ("error", "size"), row_losses, optimizer, lambda name: True, average)]
 
-    def initial_params(self, timeline, training, donor, log):
+    def initial_params(self, encoded, training, donor, log):
         params = self.network.init(jax.random.key(self.config.seed), np.zeros(self.codes))["params"]
         if donor is None:
             return params
-        return self.vocabulary_axes.carry_over(donor.params, donor.vocabulary, timeline.vocabulary, params)
+        return self.vocabulary_axes.carry_over(donor.params, donor.vocabulary, encoded.vocabulary, params)
 
-    def batches(self, timeline, cuts, ids, **options):
-        return Bags(timeline, cuts, ids, self.layout)
+    def batches(self, encoded, cuts, ids, **options):
+        return Bags(encoded, cuts, ids, self.layout)
 
     def blank_batch(self):
         index = np.full(self.layout, -1, np.int32)

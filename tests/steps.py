@@ -5,12 +5,12 @@ import numpy as np
 from helpers import TINY, TINY_SKETCH, frames_of
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.batching.packing import blank
 from mpvaa_jax.recipes.choice import recipe_class
+from mpvaa_jax.recipes.history.packing import blank
 from mpvaa_jax.recipes.protocol import Topology
 from mpvaa_jax.training.state import first_state, replicate
 from mpvaa_jax.training.step import Stepper
-from mpvaa_jax.views.timeline import encode
+from mpvaa_jax.views.encoded import encode
 from mpvaa_jax.views.vocabulary import fit_vocabulary
 
 NETWORKS = ("timeline", "history")
@@ -20,9 +20,9 @@ def untrained_recipe(config, cohort):
     """Gives the recipe and the encoded cohort, with every patient for training."""
     everyone = np.ones(len(cohort), bool)
     kind = recipe_class(config)
-    timeline = encode(cohort, fit_vocabulary(cohort, everyone, config.views), config.views)
-    timeline = encode(cohort, kind.complete_vocabulary(config, timeline, everyone), config.views)
-    return kind(config, timeline.vocabulary, kind.measure(config, timeline, everyone)), timeline
+    encoded = encode(cohort, fit_vocabulary(cohort, everyone, config.views), config.views)
+    encoded = encode(cohort, kind.complete_vocabulary(config, encoded, everyone), config.views)
+    return kind(config, encoded.vocabulary, kind.measure(config, encoded, everyone)), encoded
 
 
 def random_weights(network, batch, mix):
@@ -41,8 +41,8 @@ def setting_up(network, **runtime):
         config = mpvaa.load_config(TINY_SKETCH, graph={"frozen": False}, **changes)
     else:
         config = mpvaa.load_config(TINY, **changes)
-    recipe, timeline = untrained_recipe(config, mpvaa.Cohort.from_frames(**frames_of(100, 0)))
-    feed = recipe.feed(timeline, np.full(100, "train"), Topology(jax.local_device_count()))
+    recipe, encoded = untrained_recipe(config, mpvaa.Cohort.from_frames(**frames_of(100, 0)))
+    feed = recipe.feed(encoded, np.full(100, "train"), Topology(jax.local_device_count()))
     if network == "history":
         params = random_weights(recipe.network, blank(feed.layout), np.zeros(feed.layout.slots))
         work = feed.work(feed.sampler.step(0))

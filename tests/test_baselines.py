@@ -11,7 +11,6 @@ from sklearn.model_selection import cross_val_score
 from sklearn.neighbors import KNeighborsClassifier
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.batching.cuts import Cuts
 from mpvaa_jax.evaluation.baselines import (
     BASELINES,
     fusions,
@@ -27,6 +26,7 @@ from mpvaa_jax.evaluation.baselines.training import dense_weights, recurrent_wei
 from mpvaa_jax.recipes.cohort_graph import fit_cohort_graph
 from mpvaa_jax.splits import split_patients
 from mpvaa_jax.tasks.study import Study
+from mpvaa_jax.views.cuts import Cuts
 
 FAMILIES = 4
 MEMBERS = 24
@@ -109,7 +109,7 @@ def test_codes_of_a_family_end_up_together(study, name):
 
 
 def test_the_cohort_graph_predicts_held_out_edges_and_is_not_flat(study):
-    graph = fit_cohort_graph(study.timeline, study.training, ("dem", "lab"), width=WIDTH, steps=60, seed=0)
+    graph = fit_cohort_graph(study.encoded, study.training, ("dem", "lab"), width=WIDTH, steps=60, seed=0)
     assert min(graph.auroc.values()) > 0.85
     assert np.linalg.svd(graph.tables[:, 0], compute_uv=False)[2] > 0.1 * np.linalg.norm(graph.tables[:, 0])
 

@@ -14,8 +14,8 @@ import pytest
 from helpers import ROOT, contents, frames_of, plant, python, write_frames
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.records import cache as cache_module
-from mpvaa_jax.records.formats import plain
+from mpvaa_jax.readers.formats import plain
+from mpvaa_jax.stores import cache as cache_module
 
 
 @pytest.fixture
@@ -108,9 +108,7 @@ def test_a_damaged_entry_is_rebuilt(source, cache, reads, damage):
         assert len(reads) == 2
 
 
-@pytest.mark.parametrize(
-    "module", ["arrays.py", "records/builder.py", "records/tables/dates.py", "records/formats/meds/meanings.py"]
-)
+@pytest.mark.parametrize("module", ["arrays.py", "records/schema.py", "readers/tables/dates.py", "stores/layout.py"])
 def test_a_change_to_the_reading_code_makes_an_entry_stale(source, cache, reads, tmp_path, monkeypatch, module):
     package = shutil.copytree(ROOT / "mpvaa_jax", tmp_path / "package", ignore=shutil.ignore_patterns("__pycache__"))
     mpvaa.read(source, cache_dir=cache)

@@ -19,6 +19,7 @@ from helpers import ROOT, TINY, TINY_SKETCH, cli, frames_of, python
 from steps import NETWORKS, gradients, untrained_recipe
 
 import mpvaa_jax as mpvaa
+from mpvaa_jax import locks as lock
 from mpvaa_jax.cli import settings
 from mpvaa_jax.config import RuntimeConfig
 from mpvaa_jax.model import fused
@@ -26,7 +27,6 @@ from mpvaa_jax.model.attention import Compute, attend, bounds
 from mpvaa_jax.model.platforms import tracing_for
 from mpvaa_jax.planning import compiling, plan
 from mpvaa_jax.recipes.protocol import Topology
-from mpvaa_jax.runs import lock
 from mpvaa_jax.training import hardware, loop
 from mpvaa_jax.training.prefetch import fed_steps
 from mpvaa_jax.training.shares import completed, counts_of
@@ -39,16 +39,16 @@ def untrained(config=TINY, patients=100, **settings):
 
 
 def feed_of(topology, **settings):
-    _, recipe, timeline = untrained(**settings)
-    return recipe.feed(timeline, np.full(len(timeline.cohort), "train"), topology)
+    _, recipe, encoded = untrained(**settings)
+    return recipe.feed(encoded, np.full(len(encoded.cohort), "train"), topology)
 
 
 def step_of(config_file, **settings):
-    config, recipe, timeline = untrained(config_file, runtime__dtype="bfloat16", runtime__rows_per_device=2, **settings)
-    feed = recipe.feed(timeline, np.full(100, "train"), Topology())
+    config, recipe, encoded = untrained(config_file, runtime__dtype="bfloat16", runtime__rows_per_device=2, **settings)
+    feed = recipe.feed(encoded, np.full(100, "train"), Topology())
     rows = jax.tree.map(lambda leaf: leaf[0], feed.training_work(0, 0).rounds[0])
-    profile = recipe.measure(config, timeline, np.ones(100, bool))
-    return compiling.Step(config, timeline.vocabulary, profile, 1, rows)
+    profile = recipe.measure(config, encoded, np.ones(100, bool))
+    return compiling.Step(config, encoded.vocabulary, profile, 1, rows)
 
 
 @pytest.mark.parametrize("batch_size", [2, 40], ids=["an idle host", "busy hosts"])

@@ -7,8 +7,8 @@ import pytest
 from helpers import ROOT, cli, frames_of
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.batching.histories import build_histories
 from mpvaa_jax.model import MPVAA
+from mpvaa_jax.recipes.history.histories import build_histories
 from mpvaa_jax.recipes.history.losses import reconstruction_loss
 from mpvaa_jax.recipes.history.sketch import _counts
 
@@ -91,7 +91,7 @@ def test_swapping_pooled_vectors_between_patients_raises_the_loss(sketch, cohort
 
 def test_the_sketch_is_applied_to_the_counts_that_it_was_fitted_on(sketch, cohort):
     batches, weights = sketch.batches(cohort), sketch.params["sketch"]
-    histories = build_histories(batches.timeline, batches.cuts, graphs=False)
+    histories = build_histories(batches.encoded, batches.cuts, graphs=False)
     counts = _counts(histories, len(weights["codes"]), len(weights["features"]))
     parts = sketch.collect(batches, lambda batch: sketch.compiled(sketch.params, batch, key=None).parts)
     expected = counts @ np.vstack([weights[name] for name in ("codes", "features", "length")])

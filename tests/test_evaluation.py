@@ -14,7 +14,7 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import r2_score
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.embedding.tables import spreadsheet_csv
+from mpvaa_jax.embedding.vector_files import spreadsheet_csv
 from mpvaa_jax.evaluation.baselines import BASELINES, glove
 from mpvaa_jax.evaluation.methods import ablated
 from mpvaa_jax.splits import split_patients
@@ -55,8 +55,8 @@ def test_tasks_on_patient_timelines():
     }
     rows = [
         (who, f"{who} {n}", f"2020-{day}", codes)
-        for who, timeline in timelines.items()
-        for n, (day, codes) in enumerate(timeline)
+        for who, encoded in timelines.items()
+        for n, (day, codes) in enumerate(encoded)
     ]
     visits = pd.DataFrame(rows, columns=["patient_id", "visit_id", "start", "code"]).assign(
         died=lambda v: v.visit_id == "never 1"

@@ -9,7 +9,6 @@ from scipy import sparse
 from sklearn.metrics import average_precision_score, ndcg_score, roc_auc_score
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.batching.cuts import Cuts, at_visits
 from mpvaa_jax.evaluation.floors.counts import count_vectors
 from mpvaa_jax.evaluation.scoring import Scorer
 from mpvaa_jax.tasks.built_in import TASKS
@@ -17,6 +16,7 @@ from mpvaa_jax.tasks.kinds.binary import Binary
 from mpvaa_jax.tasks.probes.search import Probe
 from mpvaa_jax.tasks.study import Study
 from mpvaa_jax.tasks.task import Task
+from mpvaa_jax.views.cuts import Cuts, at_visits
 
 FAILURE = "4280"
 PRESSURE = "4019"
@@ -28,8 +28,8 @@ def study_of(timelines, labs=None, **settings):
     """A patient's id starts with their part of the split, and their timeline has the diagnoses of each visit."""
     visits = []
     codes = []
-    for patient, timeline in timelines.items():
-        for number, diagnoses in enumerate(timeline):
+    for patient, encoded in timelines.items():
+        for number, diagnoses in enumerate(encoded):
             visit = f"{patient}/{number}"
             visits.append((patient, visit, pd.Timestamp("2020-01-01") + pd.Timedelta(days=100 * number)))
             codes += [(visit, "diagnosis", "ICD9", code) for code in diagnoses]
@@ -57,7 +57,7 @@ def test_count_vectors_of_a_worked_example():
     assert vectors.dtype == np.float32
     assert vectors.indices.dtype == np.int32
 
-    vocabulary = study.timeline.vocabulary
+    vocabulary = study.encoded.vocabulary
     columns = [*vocabulary.codes, *vocabulary.features["lab"], *vocabulary.features["dem"], "visits"]
     table = pd.DataFrame(vectors.toarray(), study.cohort.visits.visit_id[cuts.visit], columns)
     unknown = vocabulary.codes[0]

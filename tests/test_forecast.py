@@ -6,9 +6,9 @@ import jax
 import numpy as np
 import pytest
 
-from mpvaa_jax.batching.packing import Layout, blank
-from mpvaa_jax.recipes.history.counts import Forecast, VarianceScaler
+from mpvaa_jax.model.counts import Forecast, VarianceScaler
 from mpvaa_jax.recipes.history.losses import next_visit_loss
+from mpvaa_jax.recipes.history.packing import Layout, blank
 
 CODES = 4
 LAYOUT = Layout(slots=3, tokens=10, visits=6, features=1, groups=1, classes=1, edges=1, pairs=1, targets=6)

@@ -8,7 +8,7 @@ import pytest
 from helpers import cli, codes_by_visit, frames_of, write_frames
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.records.synthetic import synthetic_tables
+from mpvaa_jax.readers.synthetic import synthetic_tables
 
 
 @pytest.mark.parametrize(
@@ -209,7 +209,7 @@ def test_omop_note_nlp_gives_the_notes_concepts(tmp_path):
 @pytest.mark.parametrize("writer", ["mimic4", "meds with admissions", "omop"])
 def test_a_model_knows_its_codes_in_another_format(tmp_path, model, frames, writer):
     cohort = mpvaa.read(write(WRITERS[writer](frames), tmp_path))
-    assert len(model.timeline(cohort).unknown) == 0
+    assert len(model.encode_cohort(cohort).unknown) == 0
     assert np.isfinite(model.embed(cohort)).all(axis=None)
 
 

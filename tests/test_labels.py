@@ -258,8 +258,8 @@ def test_the_tasks_of_a_stay_on_patient_timelines():
     def labels(name, **settings):
         found, _ = stay_labels(cohort, name, mpvaa.load_config(TINY, eval=settings).eval)
         hours = settings.get("hour", 24)
-        assert set(found.moments.time) == {pd.Timestamp("2020-01-01 10:00").timestamp() + 3600 * hours}
-        return dict(zip(found.moments.patient_id, found.truth[:, 0], strict=True))
+        assert set(found.queries.time) == {pd.Timestamp("2020-01-01 10:00").timestamp() + 3600 * hours}
+        return dict(zip(found.queries.patient_id, found.truth[:, 0], strict=True))
 
     nobody = {"dies on day 3": 0, "leaves on day 2": 0, "is transferred": 0, "stays exactly a week": 0}
     assert labels("in_hospital_death") == nobody | {"dies on day 3": 1, "is transferred": 1}

@@ -29,6 +29,8 @@ def test_every_released_name_imports_from_where_it_did(package):
 
 def test_no_files_import_each_other_in_a_circle():
     graph = grimp.build_graph("mpvaa_jax", cache_dir=None)
+    # The one exception: `Cohort.from_frames` loads the readers when it is called.
+    graph.remove_import(importer="mpvaa_jax.records.cohort", imported="mpvaa_jax.readers.sources")
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     order = list(graphlib.TopologicalSorter(imports).static_order())
     assert order.index("mpvaa_jax.errors") < order.index("mpvaa_jax.api")

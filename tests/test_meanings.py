@@ -7,9 +7,9 @@ import pytest
 from helpers import MIMIC, OMOP, PLAIN, cli, doubt_with, read_files, read_meds, spelled, write_files
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.records.notes.annotations import read_annotations
+from mpvaa_jax.readers.notes.annotations import read_annotations
+from mpvaa_jax.readers.tables.reading import Reading
 from mpvaa_jax.records.schema import HIGH, LOW, NO_RANGE, NORMAL
-from mpvaa_jax.records.tables.reading import Reading
 
 START = "2021-03-01 10:00"
 LATER = "2021-03-02 09:00"

@@ -6,11 +6,11 @@ import pytest
 from helpers import MIMIC, OMOP, doubt_with, read_files, read_meds
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.batching.cuts import Cuts, next_visits
 from mpvaa_jax.evaluation.floors.counts import count_vectors
 from mpvaa_jax.tasks.built_in import TASKS
 from mpvaa_jax.tasks.study import Study
 from mpvaa_jax.tasks.task import Unsupported, label_task
+from mpvaa_jax.views.cuts import Cuts, next_visits
 
 
 def study_of(cohort):
@@ -40,7 +40,7 @@ def test_a_nested_visit_is_history_and_not_the_next_visit():
     study = study_of(cohort)
     assert TASKS["heart_failure"](study).history.tolist() == [0.5, 0.5]
     at_discharge = count_vectors(study, Cuts(np.array([0]), cohort.visits.end.to_numpy()[:1])).toarray()
-    assert at_discharge[0, study.timeline.vocabulary.codes.index("diagnosis/ICD9/4280")] > 0
+    assert at_discharge[0, study.encoded.vocabulary.codes.index("diagnosis/ICD9/4280")] > 0
 
 
 @pytest.mark.parametrize("second_start", [4, 3], ids=["at discharge", "before discharge"])

@@ -158,9 +158,10 @@ def test_every_command_takes_records_without_visits(trained, people, tables, tmp
     assert results["tasks"]["death"]["mpvaa"]["concordance"]["value"] > 0.65
     predictor = mpvaa.fit(trained, people, labels)
     assert len(predictor.predict(store, at_entry(tables))) == 240
-    found = mpvaa.explain(predictor, people, "7", at=ENTRY)
+    found = mpvaa.explain(trained, people, "7", probe=predictor, at=ENTRY)
     assert found.baseline + found.events.contribution.sum() == pytest.approx(found.score, abs=1e-3)
-    assert "marker" in found.to_html()
+    found.to_html(tmp_path / "page.html")
+    assert "marker" in (tmp_path / "page.html").read_text()
     assert len(mpvaa.similar(trained, store, "7", top=3)) == 3
     assert len(mpvaa.cluster(trained, store, k=2).assignments) == 240
 

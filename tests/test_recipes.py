@@ -13,7 +13,7 @@ from mpvaa_jax.recipes.history.sampler import Sampler
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.training.journal import Journal
 from mpvaa_jax.training.state import to_host
-from mpvaa_jax.views.timeline import encode
+from mpvaa_jax.views.encoded import encode
 from mpvaa_jax.views.vocabulary import fit_vocabulary
 
 

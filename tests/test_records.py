@@ -9,7 +9,7 @@ import pytest
 from helpers import codes_by_visit, frames_of, write_files
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.records.tables import dates
+from mpvaa_jax.readers.tables import dates
 
 VISITS = """patient_id,visit_id,start,end
 1,10,2020-01-13,2020-01-15

@@ -16,10 +16,10 @@ from etils import epath
 from helpers import ROOT, TINY, cli, contents, plant, python
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.records.sources import READING_RULES
+from mpvaa_jax.locks import LOCK_FILE, locked
+from mpvaa_jax.readers.sources import READING_RULES
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.runs.items import Series
-from mpvaa_jax.runs.lock import LOCK_FILE, locked
 
 STORED = ROOT / "tests" / "stored"
 

@@ -9,12 +9,12 @@ from helpers import frames_of
 from jax.flatten_util import ravel_pytree
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.batching.cuts import at_patients
-from mpvaa_jax.batching.histories import build_histories
-from mpvaa_jax.batching.packing import Layout, pack
 from mpvaa_jax.model import MPVAA
+from mpvaa_jax.recipes.history.histories import build_histories
 from mpvaa_jax.recipes.history.losses import reconstruction_loss
-from mpvaa_jax.views.timeline import encode
+from mpvaa_jax.recipes.history.packing import Layout, pack
+from mpvaa_jax.views.cuts import at_patients
+from mpvaa_jax.views.encoded import encode
 from mpvaa_jax.views.vocabulary import fit_vocabulary
 
 PATIENTS = 14
@@ -82,7 +82,7 @@ def packed(seed, kernel, **model):
 
 @pytest.mark.parametrize(("seed", "kernel", "merge"), [(0, "blocked", True), (1, "blocked", False), (2, "dense", True)])
 def test_equations_2_to_21(seed, kernel, merge, monkeypatch):
-    monkeypatch.setattr("mpvaa_jax.recipes.history.network.WIDE", 8)
+    monkeypatch.setattr("mpvaa_jax.model.mpvaa.WIDE", 8)
     frames, cohort, vocabulary, network, params, batch, mix = packed(seed, kernel)
 
     @jax.jit

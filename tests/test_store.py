@@ -14,10 +14,10 @@ from sklearn.metrics import adjusted_rand_score
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax.evaluation.run import in_memory
-from mpvaa_jax.preparing import steps
 from mpvaa_jax.recipes.choice import recipe_class
 from mpvaa_jax.recipes.protocol import Topology
-from mpvaa_jax.records.store.cohort import StoredCohort
+from mpvaa_jax.stores import preparing
+from mpvaa_jax.stores.stored_cohort import StoredCohort
 from mpvaa_jax.training.start import prepare
 from mpvaa_jax.views.histogram import Histogram
 
@@ -140,8 +140,8 @@ def test_preparing_goes_on_after_each_interruption_and_does_nothing_twice(tmp_pa
         monkeypatch.setattr(module, name, interrupted)
 
     for name in ("spool_table", "sort_into_shards", "write_index"):
-        once_then_interrupted(steps, name)
-    once_then_interrupted(steps.files, "write_shard")
+        once_then_interrupted(preparing, name)
+    once_then_interrupted(preparing.layout, "write_shard")
     while cli("prepare", folder, "--out", tmp_path / "store", "--shard-rows", 90):
         with pytest.raises(mpvaa.InputError, match="unfinished"):
             mpvaa.read(tmp_path / "store")
@@ -203,11 +203,11 @@ def test_a_store_gives_the_vocabulary_and_the_steps_of_its_folder(store, cohort)
     found = []
     for records in (store, cohort):
         start = prepare(records, config)
-        recipe = recipe_class(config)(config, start.timeline.vocabulary, start.profile)
-        feed = recipe.feed(start.timeline, start.parts.to_numpy(), Topology(2))
+        recipe = recipe_class(config)(config, start.encoded.vocabulary, start.profile)
+        feed = recipe.feed(start.encoded, start.parts.to_numpy(), Topology(2))
         works = [feed.training_work(3, 3), *feed.validation_work()]
         found.append(
-            (json.dumps(dataclasses.asdict(start.timeline.vocabulary)), start.profile, [work[:3] for work in works])
+            (json.dumps(dataclasses.asdict(start.encoded.vocabulary)), start.profile, [work[:3] for work in works])
         )
     assert found[0][:2] == found[1][:2]
     jax.tree.map(np.testing.assert_array_equal, found[0][2], found[1][2])

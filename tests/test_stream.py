@@ -10,12 +10,12 @@ from helpers import write_files
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax.analysis.inspection import describe
-from mpvaa_jax.batching.cuts import cuts_at
 from mpvaa_jax.config import SplitConfig, ViewsConfig
-from mpvaa_jax.records.moments import read_moments
+from mpvaa_jax.readers.queries import read_queries
 from mpvaa_jax.splits import split_patients
 from mpvaa_jax.views import notes
-from mpvaa_jax.views.timeline import encode
+from mpvaa_jax.views.cuts import cuts_at
+from mpvaa_jax.views.encoded import encode
 from mpvaa_jax.views.vocabulary import UNKNOWN, Vocabulary
 
 VOCABULARY = Vocabulary(
@@ -36,14 +36,14 @@ def timeline_of(cohort, **changes):
     return encode(cohort, dataclasses.replace(VOCABULARY, **changes), ViewsConfig())
 
 
-def cuts_of(timeline, at):
-    queries = read_moments(at, timeline.cohort)
-    return cuts_at(timeline, queries, needs_codes=False), queries
+def cuts_of(encoded, at):
+    queries = read_queries(at, encoded.cohort)
+    return cuts_at(encoded, queries, needs_codes=False), queries
 
 
-def histories(timeline, cuts):
+def histories(encoded, cuts):
     """For each cut, its events as (seconds, key, value or None)."""
-    stream = timeline.stream
+    stream = encoded.stream
     values = np.where(np.isnan(stream.value), None, stream.value)
     keys = np.array(stream.keys, object)[stream.key]
     result = []
@@ -54,15 +54,15 @@ def histories(timeline, cuts):
 
 
 def histories_at(cohort, times):
-    timeline = timeline_of(cohort)
-    moments = read_moments(truncation.as_moments(times), cohort)
-    return histories(timeline, cuts_at(timeline, moments, needs_codes=False))
+    encoded = timeline_of(cohort)
+    queries = read_queries(truncation.as_moments(times), cohort)
+    return histories(encoded, cuts_at(encoded, queries, needs_codes=False))
 
 
 def told(cohort, at="patients", **changes):
     """Each history in words, such as '13 06h lab//urea 5'."""
-    timeline = timeline_of(cohort, **changes)
-    cuts, queries = cuts_of(timeline, at)
+    encoded = timeline_of(cohort, **changes)
+    cuts, queries = cuts_of(encoded, at)
     ids = cohort.patient_ids[cuts.patient]
     if len(queries.columns) > 1:
         ids = zip(ids, queries.get("visit_id", queries.get("time")), strict=True)
@@ -71,7 +71,7 @@ def told(cohort, at="patients", **changes):
         when = f"{pd.Timestamp(time, unit='s'):%d %Hh}" if cohort.dated else f"{time:g}"
         return f"{when} {key}" + ("" if value is None else f" {value:g}")
 
-    return dict(zip(ids, [[say(*event) for event in history] for history in histories(timeline, cuts)], strict=True))
+    return dict(zip(ids, [[say(*event) for event in history] for history in histories(encoded, cuts)], strict=True))
 
 
 @pytest.mark.parametrize("seed", [0, 3])
@@ -175,17 +175,17 @@ def test_a_worked_example(ward):
 
 @pytest.mark.filterwarnings("ignore:1 visits have no discharge")
 def test_every_asked_time_of_a_known_patient_is_cut(ward, model):
-    timeline = timeline_of(mpvaa.read(ward))
+    encoded = timeline_of(mpvaa.read(ward))
     asked = pd.DataFrame({"patient_id": ["a", "nobody", "b", "b"], "time": ["2021", "2021", "2021", "2019"]})
     asked["time"] += "-01-13"
-    cuts, _ = cuts_of(timeline, asked)
+    cuts, _ = cuts_of(encoded, asked)
     assert (cuts.patient.tolist(), cuts.visit.tolist()) == ([2, -1, 0, 0], [-1, -1, 0, -1])
     with pytest.warns(mpvaa.DataWarning, match="1 of 4 histories get no vector"):
-        assert model.batches(timeline.cohort, asked).ids[2] == ("b", pd.Timestamp("2019-01-13"))
+        assert model.batches(encoded.cohort, asked).ids[2] == ("b", pd.Timestamp("2019-01-13"))
     with pytest.raises(mpvaa.InputError, match="None of the 1 requested"):
-        model.batches(timeline.cohort, pd.DataFrame({"visit_id": [9]}))
+        model.batches(encoded.cohort, pd.DataFrame({"visit_id": [9]}))
     for at in ("visits", pd.DataFrame({"visit_id": [1, 2]})):
-        last_events = {visit: history[-1] for visit, history in told(timeline.cohort, at).items()}
+        last_events = {visit: history[-1] for visit, history in told(encoded.cohort, at).items()}
         assert last_events == {("b", "1"): "15 06h visit//end", ("c", "2"): "19 23h lab//urea 7"}
 
 

@@ -11,7 +11,7 @@ from sklearn.metrics import adjusted_rand_score
 import mpvaa_jax as mpvaa
 from mpvaa_jax.analysis.subtypes.partitions import divide
 from mpvaa_jax.analysis.subtypes.shuffling import shuffled_records
-from mpvaa_jax.records.synthetic import synthetic_tables
+from mpvaa_jax.readers.synthetic import synthetic_tables
 
 
 @pytest.fixture(scope="module")

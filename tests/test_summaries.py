@@ -10,11 +10,11 @@ from scipy import sparse, stats
 from sklearn.linear_model import Ridge
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.batching.cuts import Cuts, at_visits, patients_of
 from mpvaa_jax.evaluation.floors import forecast
-from mpvaa_jax.evaluation.floors.event_index import EventIndex, Stretches
+from mpvaa_jax.evaluation.floors.event_index import EventIndex, EventRanges
 from mpvaa_jax.evaluation.floors.summaries import Summariser, summaries, summaries_for_boosting
 from mpvaa_jax.tasks.study import Study
+from mpvaa_jax.views.cuts import Cuts, at_visits, patients_of
 
 HOUR = 3600
 
@@ -25,7 +25,7 @@ def study_of(frames):
 
 
 def events_of(study):
-    stream = study.timeline.stream
+    stream = study.encoded.stream
     return pd.DataFrame({name: getattr(stream, name) for name in ("patient", "time", "key", "value", "visit")})
 
 
@@ -41,7 +41,7 @@ def test_an_index_describes_any_stretch():
     events = pd.DataFrame({"owner": rng.integers(-1, 3, 900), "column": rng.integers(-1, 4, 900)})
     events["value"] = rng.integers(-50, 50, 900).astype(np.float32)
     index = EventIndex(*(events[name].to_numpy() for name in events), shape=(4, 5))
-    stretches = Stretches(rng.integers(4, size=30), *np.sort(rng.integers(901, size=(2, 30)), axis=0))
+    stretches = EventRanges(rng.integers(4, size=30), *np.sort(rng.integers(901, size=(2, 30)), axis=0))
     counts = index.counts(stretches).toarray()
     statistics = index.statistics(stretches).toarray().reshape(30, 5, 6)
     for row, (owner, start, stop) in enumerate(zip(*stretches, strict=True)):

@@ -50,8 +50,8 @@ def test_workbooks_are_read_under_their_titles_and_other_sheets_are_named(tmp_pa
     labels = pd.DataFrame({"patient_id": [7, "007"], "time": pd.Timestamp("2021-03-04 05:06"), "label": [True, False]})
     labels.to_excel(tmp_path / "labels.xlsx", index=False)
     found = read_labels(tmp_path / "labels.xlsx", cohort)
-    assert (found.moments.patient_id.tolist(), found.truth.tolist()) == (["7", "007"], [[1], [0]])
-    assert spelled(found.moments.time) == ["2021-03-04 05:06"] * 2
+    assert (found.queries.patient_id.tolist(), found.truth.tolist()) == (["7", "007"], [[1], [0]])
+    assert spelled(found.queries.time) == ["2021-03-04 05:06"] * 2
     (tmp_path / "labels.xlsx").write_text("patient_id,time,label\n")
     with pytest.raises(mpvaa.InputError, match=r"labels\.xlsx is damaged"):
         read_labels(tmp_path / "labels.xlsx", cohort)

@@ -29,8 +29,8 @@ def knowing(model, cohort):
     config = model.config.replace(
         {"views.min_term_patients": 1, "timeline.resolution_hours": 12, "timeline.targets": 16}
     )
-    recipe, timeline = untrained_recipe(config, cohort)
-    profile = recipe.measure(config, timeline, np.ones(len(cohort), bool))
+    recipe, encoded = untrained_recipe(config, cohort)
+    profile = recipe.measure(config, encoded, np.ones(len(cohort), bool))
     blank, rng = recipe.blank_batch(), np.random.default_rng(0)
     shapes = jax.eval_shape(recipe.network.init, jax.random.key(0), blank, np.zeros(len(blank.first)))["params"]
     columns = np.zeros((recipe.network.tokens.columns, 1))
@@ -38,7 +38,7 @@ def knowing(model, cohort):
     shapes["readout"] |= {f"forecast_{name}_weights": columns + np.zeros(4) for name in recipe.network.heads[1:]}
     shapes["sketch"] = model.params["sketch"] | dict.fromkeys(["ever", "latest"], columns + np.zeros(12))
     params = jax.tree.map(lambda shape: rng.normal(0, 0.3, shape.shape).astype(np.float32), shapes)
-    return mpvaa.Model(config, timeline.vocabulary, profile, params, step=0)
+    return mpvaa.Model(config, encoded.vocabulary, profile, params, step=0)
 
 
 def assert_same_without_later_rows(model, whole, early, times):
@@ -182,9 +182,9 @@ def test_rows_that_grow_to_hold_long_records_hold_their_queries_too(model, even_
     start = pd.Timestamp("2000-01-01") + pd.to_timedelta(30 * np.tile(np.arange(250), 8), unit="D")
     visits = pd.DataFrame({"patient_id": patient, "visit_id": np.arange(len(patient)), "start": start})
     codes = visits[["visit_id"]].assign(kind="diagnosis", system="ICD9", code="4280")
-    timeline = model.timeline(mpvaa.Cohort.from_frames(visits=visits, codes=codes))
+    encoded = model.encode_cohort(mpvaa.Cohort.from_frames(visits=visits, codes=codes))
     config = model.config.replace({"runtime.row_tokens": 64, "timeline.even_steps": even_steps})
-    profile = model.recipe.measure(config, timeline, np.ones(8, bool))
-    feed = recipe_class(config)(config, model.vocabulary, profile).feed(timeline, np.full(8, "train"), Topology(1))
+    profile = model.recipe.measure(config, encoded, np.ones(8, bool))
+    feed = recipe_class(config)(config, model.vocabulary, profile).feed(encoded, np.full(8, "train"), Topology(1))
     for step in range(5):
         assert [rows.batch.moment_patient.shape[-1] for rows in feed.training_work(step, step).rounds] == [256] * 8

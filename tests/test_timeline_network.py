@@ -13,21 +13,21 @@ from timeline_reference import Reference
 import mpvaa_jax as mpvaa
 from mpvaa_jax.embedding.requests import Requests
 from mpvaa_jax.evaluation.methods import ablated
+from mpvaa_jax.readers.queries import read_queries
 from mpvaa_jax.recipes.protocol import Topology
 from mpvaa_jax.recipes.timeline.decoder import place_losses
 from mpvaa_jax.recipes.timeline.events import Tokenizer
 from mpvaa_jax.recipes.timeline.futures import CENSORED, future_ranges
 from mpvaa_jax.recipes.timeline.moments import Queries, Stretches, build_places
 from mpvaa_jax.recipes.timeline.outputs import slot_outputs
-from mpvaa_jax.records.moments import read_moments
 from mpvaa_jax.views.clock import Clock, measure_clock
-from mpvaa_jax.views.timeline import encode
+from mpvaa_jax.views.encoded import encode
 
 START = pd.Timestamp("2020-01-13")
 
 
-def cuts_and_ids(recipe, timeline, at):
-    (request,) = Requests(recipe, timeline, read_moments(at, timeline.cohort)).of_host()
+def cuts_and_ids(recipe, encoded, at):
+    (request,) = Requests(recipe, encoded, read_queries(at, encoded.cohort)).of_host()
     return request.cuts, request.ids
 
 
@@ -51,17 +51,17 @@ def test_packed_rows_give_what_the_plain_reference_gives_for_each_history_alone(
     settings = {"timeline": {"window": window, "resolution_hours": 4, "targets": 40}, "model": {"layers": 2}}
     config = mpvaa.load_config(TINY, views={"min_term_patients": 1}, **settings)
     frames = ward(12, seed=window)
-    recipe, timeline = untrained_recipe(config, mpvaa.Cohort.from_frames(**frames))
+    recipe, encoded = untrained_recipe(config, mpvaa.Cohort.from_frames(**frames))
     network, blank = recipe.network, recipe.blank_batch()
     params = random_weights(network, blank, np.zeros(len(blank.first)))
-    reference = Reference(config, timeline.vocabulary, 4, jax.device_get(params))
+    reference = Reference(config, encoded.vocabulary, 4, jax.device_get(params))
     assert network.tokens.views == ["dem", "lab", "notes"]
     assert network.tokens.targets < len(network.tokens.keys)
 
     rng = np.random.default_rng(0)
     asked = frames["labs"].merge(frames["visits"]).sample(14, random_state=rng)
     asked["time"] += pd.to_timedelta(rng.choice([0, 1, 30, 9000], len(asked)), "h")
-    cuts, ids = cuts_and_ids(recipe, timeline, asked[["patient_id", "time"]])
+    cuts, ids = cuts_and_ids(recipe, encoded, asked[["patient_id", "time"]])
 
     @jax.jit
     def outputs(batch, mix):
@@ -69,8 +69,8 @@ def test_packed_rows_give_what_the_plain_reference_gives_for_each_history_alone(
         counts = found.trunk.tallies.so_far(batch)[-len(mix) :]
         return found.fused.sum(axis=0), found.logits, place_losses(found.logits["past"], counts, network.tokens)
 
-    stream, compared = timeline.stream, 0
-    for batch in recipe.batches(timeline, cuts, ids):
+    stream, compared = encoded.stream, 0
+    for batch in recipe.batches(encoded, cuts, ids):
         mix = rng.random(len(batch.index), np.float32)
         fused, logits, losses = jax.device_get(outputs(batch, mix))
         for slot in np.flatnonzero(batch.mask):
@@ -96,8 +96,8 @@ def two_stays():
         {"visit_id": [1, 1, 1, 2], "item": "urea", "value": [1, 3, 5, 7], "time": at_hours([0, 1, 3, 22])}
     )
     config = mpvaa.load_config(TINY, views={"min_term_patients": 1})
-    recipe, timeline = untrained_recipe(config, mpvaa.Cohort.from_frames(visits, labs=labs, midnight="exact"))
-    return Tokenizer(timeline, recipe.network.tokens, Clock(2.0, (5.0,), next_visit=True))
+    recipe, encoded = untrained_recipe(config, mpvaa.Cohort.from_frames(visits, labs=labs, midnight="exact"))
+    return Tokenizer(encoded, recipe.network.tokens, Clock(2.0, (5.0,), next_visit=True))
 
 
 def places_of(events, query_hours):
@@ -128,12 +128,12 @@ def test_a_future_that_passes_the_end_of_the_record_is_censored_and_a_quiet_one_
 
 
 def test_a_visit_after_a_death_is_no_target(two_stays):
-    cohort = two_stays.timeline.cohort
-    timeline = dataclasses.replace(
-        two_stays.timeline,
+    cohort = two_stays.encoded.cohort
+    encoded = dataclasses.replace(
+        two_stays.encoded,
         cohort=dataclasses.replace(cohort, patients=cohort.patients.assign(death=cohort.visits.end[0])),
     )
-    events = Tokenizer(timeline, two_stays.tokens, two_stays.events.clock).events
+    events = Tokenizer(encoded, two_stays.tokens, two_stays.events.clock).events
     assert (future_ranges(events, places_of(events, [10]))[:, 1] == CENSORED).all()
 
 
@@ -145,10 +145,10 @@ def test_a_visit_after_a_death_is_no_target(two_stays):
 def test_the_clock_follows_the_records(gap_hours, times, clock):
     visits = pd.DataFrame({"patient_id": ["a"], "visit_id": 1, "start": START})
     labs = pd.DataFrame({"patient_id": "a", "item": "urea", "value": 1, "time": at_hours(gap_hours * np.arange(times))})
-    _, timeline = untrained_recipe(
+    _, encoded = untrained_recipe(
         mpvaa.load_config(TINY), mpvaa.Cohort.from_frames(visits, labs=labs, midnight="exact")
     )
-    assert measure_clock(timeline, np.ones(1, bool)) == clock
+    assert measure_clock(encoded, np.ones(1, bool)) == clock
 
 
 def visits_without_a_discharge(folder):
@@ -166,8 +166,8 @@ def visits_without_a_discharge(folder):
 def test_no_training_future_holds_a_moment_that_its_place_knows_or_one_of_another_patient(discharged, tmp_path):
     config = mpvaa.load_config(TINY, timeline={"resolution_hours": 4}, views={"max_tokens": 12})
     cohort = mpvaa.Cohort.from_frames(**ward(48, seed=1)) if discharged else visits_without_a_discharge(tmp_path)
-    recipe, timeline = untrained_recipe(config, cohort)
-    feed = recipe.feed(timeline, np.full(48, "train"), Topology(1))
+    recipe, encoded = untrained_recipe(config, cohort)
+    feed = recipe.feed(encoded, np.full(48, "train"), Topology(1))
     futures = queries = 0
     for work in (feed.training_work(step, step) for step in range(4)):
         for row in (jax.tree.map(lambda column: column[0, 0], rows.batch) for rows in work.rounds):
@@ -189,8 +189,8 @@ def fused_states(name):
     encode_row = jax.jit(lambda batch, mix: slot_outputs(recipe.network, params, batch, mix).fused.sum(axis=0))
 
     def states(frames, mix=0.5):
-        timeline = encode(mpvaa.Cohort.from_frames(**frames), recipe.network.tokens.vocabulary, config.views)
-        (batch,) = recipe.batches(timeline, *cuts_and_ids(recipe, timeline, "patients"))
+        encoded = encode(mpvaa.Cohort.from_frames(**frames), recipe.network.tokens.vocabulary, config.views)
+        (batch,) = recipe.batches(encoded, *cuts_and_ids(recipe, encoded, "patients"))
         return encode_row(batch, np.full(len(batch.index), mix, np.float32))[batch.mask]
 
     return recipe.network, params, states

@@ -12,14 +12,14 @@ from helpers import TINY, TINY_SKETCH, frames_of, python
 from steps import NETWORKS, gradients, setting_up
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.batching.cuts import at_visits
-from mpvaa_jax.batching.histories import build_histories
-from mpvaa_jax.runs import lock
+from mpvaa_jax import locks as lock
+from mpvaa_jax.recipes.history.histories import build_histories
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.training.journal import Journal
 from mpvaa_jax.training.start import prepare
 from mpvaa_jax.training.state import State, replicate
 from mpvaa_jax.training.step import Stepper, _compiled_with
+from mpvaa_jax.views.cuts import at_visits
 
 
 def assert_same_params(left, right):
@@ -223,7 +223,7 @@ def test_a_run_that_starts_from_an_export_takes_its_map_of_codes(model, cohort, 
 
     def vocabulary(grouping):
         config = stored.config.replace({"train.init_from": run, "views.grouping": grouping})
-        return prepare(cohort, config).timeline.vocabulary
+        return prepare(cohort, config).encoded.vocabulary
 
     for name in ("mine", "other"):
         (tmp_path / f"{name}.csv").write_text(f"code,group\n5001,{name}\n")
@@ -269,7 +269,7 @@ def test_a_hidden_code_is_read_as_an_unseen_one_is(sketch, cohort, frames):
     renamed = mpvaa.Cohort.from_frames(**frames)
     original = dataclasses.replace(cohort, notes=renamed.notes)
     cuts = at_visits(cohort)
-    expected = build_histories(sketch.timeline(renamed), cuts)
-    found = build_histories(sketch.timeline(original), cuts, hidden=hidden)
+    expected = build_histories(sketch.encode_cohort(renamed), cuts)
+    found = build_histories(sketch.encode_cohort(original), cuts, hidden=hidden)
     assert (expected.columns["tokens.code"] == 0).any()
     assert_same_params(found.columns, expected.columns)

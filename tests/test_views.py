@@ -9,13 +9,13 @@ import pytest
 from helpers import frames_of
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.batching.packing import Layout, first_fit
 from mpvaa_jax.config import SplitConfig, ViewsConfig
-from mpvaa_jax.records.codes.maps import in_code_list, read_code_list
-from mpvaa_jax.records.notes import titles
-from mpvaa_jax.records.notes.words import Matcher, Words, word_starts
+from mpvaa_jax.readers.codes.maps import in_code_list, read_code_list
+from mpvaa_jax.readers.notes import titles
+from mpvaa_jax.readers.notes.words import Matcher, Words, word_starts
+from mpvaa_jax.recipes.history.packing import Layout, first_fit
 from mpvaa_jax.splits import split_patients
-from mpvaa_jax.views.timeline import encode
+from mpvaa_jax.views.encoded import encode
 from mpvaa_jax.views.vocabulary import fit_vocabulary
 
 NOTE = "Seen by [**Dr X**] for severe chest pain; congestive heart failure worsened overnight. Aspirin given."
@@ -31,18 +31,18 @@ def timeline_of(cohort, **options):
     return encode(cohort, fit_vocabulary(cohort, everyone, config), config)
 
 
-def names_of(timeline, view, facts, owner):
-    names = list(timeline.vocabulary.features[view])
+def names_of(encoded, view, facts, owner):
+    names = list(encoded.vocabulary.features[view])
     values = facts.value[facts.first[owner] : facts.first[owner + 1]]
     return {names[value] for value in values}
 
 
-def features_of(timeline, view, visit):
-    return names_of(timeline, view, timeline.features[view], visit)
+def features_of(encoded, view, visit):
+    return names_of(encoded, view, encoded.features[view], visit)
 
 
-def context_of(timeline, token):
-    return names_of(timeline, "notes", timeline.contexts, token)
+def context_of(encoded, token):
+    return names_of(encoded, "notes", encoded.contexts, token)
 
 
 def with_note(**options):
@@ -56,10 +56,10 @@ def with_note(**options):
 
 
 def test_the_context_of_a_mention_is_two_words_each_side():
-    timeline = timeline_of(with_note())
-    assert context_of(timeline, HEART_FAILURE) == {"chest", "pain", "worsened", "overnight"}
-    assert context_of(timeline, ANEMIA) == set()
-    terms = features_of(timeline, "notes", visit=0)
+    encoded = timeline_of(with_note())
+    assert context_of(encoded, HEART_FAILURE) == {"chest", "pain", "worsened", "overnight"}
+    assert context_of(encoded, ANEMIA) == set()
+    terms = features_of(encoded, "notes", visit=0)
     assert "concept:congestive heart failure" in terms
     assert not terms & {"dr", "for", "heart"}
 
@@ -95,10 +95,10 @@ def concept_source(route):
 def test_every_route_to_concepts_gives_the_same_context(tmp_path, route):
     option, name, content = concept_source(route)
     (tmp_path / name).write_bytes(gzip.compress(content.encode()) if name.endswith("gz") else content.encode())
-    timeline = timeline_of(with_note(**{option: tmp_path / name}))
-    assert list(timeline.vocabulary.features["notes"]) == ["concept:C1", "concept:C2", "concept:C3"]
-    assert context_of(timeline, HEART_FAILURE) == {"concept:C1"}
-    assert timeline.cohort.links.to_numpy().tolist() == ([["C2", "diagnosis/ICD9/4280"]] if option == "lexicon" else [])
+    encoded = timeline_of(with_note(**{option: tmp_path / name}))
+    assert list(encoded.vocabulary.features["notes"]) == ["concept:C1", "concept:C2", "concept:C3"]
+    assert context_of(encoded, HEART_FAILURE) == {"concept:C1"}
+    assert encoded.cohort.links.to_numpy().tolist() == ([["C2", "diagnosis/ICD9/4280"]] if option == "lexicon" else [])
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -164,10 +164,10 @@ def test_bins_on_a_worked_example():
             pd.DataFrame({"visit_id": 0, "item": ["na", "urine"], "value": [150, "Cloudy"], "high": [145, None]}),
         ]
     )
-    timeline = timeline_of(mpvaa.Cohort.from_frames(visits, visits.assign(kind="diagnosis", code="x"), labs))
+    encoded = timeline_of(mpvaa.Cohort.from_frames(visits, visits.assign(kind="diagnosis", code="x"), labs))
 
     def published_features(visit):
-        return {name for name in features_of(timeline, "dem", visit) if "decade" not in name}
+        return {name for name in features_of(encoded, "dem", visit) if "decade" not in name}
 
     assert [published_features(visit) for visit in range(5)] == [
         {"age=0", "weight=0", "gender=0"},
@@ -176,7 +176,7 @@ def test_bins_on_a_worked_example():
         {"age=3", "weight=1", "gender=1"},
         set(),
     ]
-    assert [features_of(timeline, "lab", visit) for visit in range(6)] == [
+    assert [features_of(encoded, "lab", visit) for visit in range(6)] == [
         {"k=q0", "na=high", "urine=text:cloudy"}, {"k=q0"}, {"k=q1"}, {"k=q1"}, {"k=q2"}, {"k=q2"},
     ]  # fmt: skip
 

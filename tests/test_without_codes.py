@@ -6,13 +6,13 @@ import pytest
 from helpers import frames_of
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.batching.cuts import has_code, next_visits
 from mpvaa_jax.evaluation.baselines import BASELINES
 from mpvaa_jax.evaluation.floors.counts import count_vectors
 from mpvaa_jax.evaluation.floors.summaries import summaries
 from mpvaa_jax.tasks.built_in import TASKS
 from mpvaa_jax.tasks.study import Study
 from mpvaa_jax.tasks.task import label_task
+from mpvaa_jax.views.cuts import has_code, next_visits
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_a_labelled_case_needs_only_a_known_patient(stays):
     assert task.cuts.visit.tolist() == [-1, 0, 2]
     assert task.history.tolist() == [0, 1, 3]
 
-    vocabulary = study.timeline.vocabulary
+    vocabulary = study.encoded.vocabulary
     columns = [*vocabulary.codes, *vocabulary.features["lab"], *vocabulary.features["dem"], "visits"]
     counts = pd.DataFrame(count_vectors(study, task.cuts).toarray(), columns=columns)
     assert not counts.iloc[0].any()

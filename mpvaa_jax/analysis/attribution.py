@@ -18,9 +18,9 @@ from mpvaa_jax.analysis.shapley import shapley_values
 from mpvaa_jax.embedding import Batches, Model
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import PathLike
+from mpvaa_jax.readers.tables import dates
 from mpvaa_jax.recipes.explaining import Explainer, Items
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.tables import dates
 from mpvaa_jax.tasks.predictors.predictor import Predictor
 from mpvaa_jax.views.naming import event_name
 
@@ -201,13 +201,13 @@ def explain(
     contributions = shapley_values(model, history, items, direction, orders, seed)
     codes = pd.DataFrame(
         {
-            "visit_id": _visit_ids(history.timeline.cohort)[items.visit],
+            "visit_id": _visit_ids(history.encoded.cohort)[items.visit],
             "code": items.keys,
             "name": items.names,
             "contribution": np.bincount(items.row_item, contributions),
         }
     )
-    events = _event_table(codes, items, history.timeline.cohort).assign(contribution=contributions)
+    events = _event_table(codes, items, history.encoded.cohort).assign(contribution=contributions)
     views = pd.Series({name: term @ direction for name, term in terms.items()}, name="contribution")
     return Explanation(
         subject=subject,

@@ -10,8 +10,8 @@ import pandas as pd
 
 from mpvaa_jax.embedding import Batches, Model
 from mpvaa_jax.errors import InputError
+from mpvaa_jax.readers.queries import QueryTable, patients_of_queries
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.moments import MomentTable, patients_of_moments
 
 
 def is_whole(at: Any) -> bool:
@@ -40,11 +40,11 @@ def one_history(model: Model, cohort: Cohort, patient: str, at: Any) -> Batches:
         return model.batches(alone)
     if isinstance(at, str) and at.isalpha():
         raise InputError(f"`at` must be patients, a time, or a table with one row for the patient, not {at!r}.")
-    moments = MomentTable(at_for([patient], at), alone, "times").read()
-    moments = moments[patients_of_moments(moments, alone) >= 0]
-    if len(moments) != 1:
-        raise InputError(f"`at` must have one row for patient {patient}, and has {len(moments):,}.")
-    found = [request for request in model.requests(alone, moments).with_history() if len(request.cuts)]
+    queries = QueryTable(at_for([patient], at), alone, "times").read()
+    queries = queries[patients_of_queries(queries, alone) >= 0]
+    if len(queries) != 1:
+        raise InputError(f"`at` must have one row for patient {patient}, and has {len(queries):,}.")
+    found = [request for request in model.requests(alone, queries).with_history() if len(request.cuts)]
     if not found:
         raise InputError(f"The model can read nothing of patient {patient} by that time.")
-    return model.batches_at(found[0].timeline, found[0].cuts)
+    return model.batches_at(found[0].encoded, found[0].cuts)

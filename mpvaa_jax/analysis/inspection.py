@@ -8,10 +8,9 @@ import pandas as pd
 from jaxtyping import Int
 
 from mpvaa_jax.config import ViewsConfig
-from mpvaa_jax.records import Cohort
+from mpvaa_jax.records import Cohort, categories
 from mpvaa_jax.records.schema import KINDS
-from mpvaa_jax.records.tables import text
-from mpvaa_jax.views.timeline import Timeline, encode
+from mpvaa_jax.views.encoded import EncodedCohort, encode
 from mpvaa_jax.views.vocabulary import empty_vocabulary, fit_vocabulary
 
 _COMMONEST_PER_KIND = 5
@@ -31,7 +30,7 @@ def _events(cohort: Cohort, config: ViewsConfig) -> pd.DataFrame:
     """Lists the events that the timeline network is given, with their patient, visit, key and kind."""
     stream = encode(cohort, empty_vocabulary(), config).stream
     kinds = [key.partition("/")[0] for key in stream.keys]
-    key, kind = (text.categorical(stream.key, names) for names in (stream.keys, kinds))
+    key, kind = (categories.categorical(stream.key, names) for names in (stream.keys, kinds))
     return pd.DataFrame({"patient": stream.patient, "visit": stream.visit, "key": key, "kind": kind})
 
 
@@ -66,11 +65,11 @@ def _notable(cohort: Cohort, config: ViewsConfig) -> dict[str, int]:
     return {name: int(mask.sum()) for name, mask in masks.items()}
 
 
-def _mentioned_share(timeline: Timeline) -> float:
+def _mentioned_share(encoded: EncodedCohort) -> float:
     """Gives the share of the codes of visits with a note that have a mention, with some context, in it."""
     mentioned = 0
     with_note = 0
-    for _, shard in timeline.shards("Finding codes in notes"):
+    for _, shard in encoded.shards("Finding codes in notes"):
         has_note = np.isin(shard.tokens.owner, shard.cohort.notes.visit)
         mentioned += int((np.diff(shard.contexts.first)[has_note] > 0).sum())
         with_note += int(has_note.sum())

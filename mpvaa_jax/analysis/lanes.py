@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from mpvaa_jax.pages import shortened
+from mpvaa_jax.readers.tables import dates
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.tables import dates
 from mpvaa_jax.views.naming import event_name
 
 _RAISING_COLOUR = "#0b62a4"
@@ -83,19 +83,19 @@ def _draw_time_axis(panel: Axes, cohort: Cohort, cut: float, first: float) -> fl
 def draw_lanes(lanes: list[tuple[str, pd.DataFrame]], cohort: Cohort, cut: float) -> Figure:
     """Draws each lane's events at their times, and beside them what the lane adds in all."""
     figure = Figure((11, 0.9 + 0.42 * len(lanes)), layout="constrained")
-    timeline, totals = figure.subplots(1, 2, sharey=True, width_ratios=(4, 1))
+    encoded, totals = figure.subplots(1, 2, sharey=True, width_ratios=(4, 1))
     tables = [rows.assign(position=axis_dates.date2num(rows.time) if cohort.dated else rows.time) for _, rows in lanes]
     everything = pd.concat(tables)
-    length = _draw_time_axis(timeline, cohort, cut, everything.position.min())
+    length = _draw_time_axis(encoded, cohort, cut, everything.position.min())
     strongest = everything.contribution.abs().max() or 1
     for lane, rows in enumerate(tables):
         areas = np.interp(rows.contribution.abs(), (0, strongest), _AREAS)
-        timeline.axhline(lane, color=_LINE_COLOUR, linewidth=0.3, zorder=1)
-        timeline.scatter(rows.position, [lane] * len(rows), areas, colours_of(rows.contribution), alpha=0.75, lw=0)
+        encoded.axhline(lane, color=_LINE_COLOUR, linewidth=0.3, zorder=1)
+        encoded.scatter(rows.position, [lane] * len(rows), areas, colours_of(rows.contribution), alpha=0.75, lw=0)
         if lane < _MOST_LANES:
-            _label_points(timeline, lane, rows, _LABEL_ROOM * length)
-    timeline.set_yticks(range(len(lanes)), [name for name, _ in lanes])
-    timeline.set_ylim(len(lanes) - 0.5, -0.75)
+            _label_points(encoded, lane, rows, _LABEL_ROOM * length)
+    encoded.set_yticks(range(len(lanes)), [name for name, _ in lanes])
+    encoded.set_ylim(len(lanes) - 0.5, -0.75)
 
     sums = pd.Series([rows.contribution.sum() for rows in tables])
     bars = totals.barh(sums.index, sums, height=0.5, color=colours_of(sums))

@@ -8,15 +8,15 @@ import pandas as pd
 from jaxtyping import Float
 
 from mpvaa_jax.analysis.histories import at_for, is_time, is_whole
-from mpvaa_jax.batching.cuts import patients_of
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.embedding.requests import Request
 from mpvaa_jax.errors import InputError, unknown, warn
+from mpvaa_jax.readers.codes.keys import split_keys
+from mpvaa_jax.readers.codes.maps import in_code_list, read_code_list
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.by_visit import starts_with
-from mpvaa_jax.records.codes.keys import split_keys
-from mpvaa_jax.records.codes.maps import in_code_list, read_code_list
 from mpvaa_jax.records.schema import CODE_PREFIXES
+from mpvaa_jax.views.cuts import patients_of
 
 _SHORTEST_LENGTH = 1e-12
 """Stands in for the length of a zero vector, to divide by."""
@@ -111,7 +111,7 @@ def _similar_patients(model: Model, cohort: Cohort, patient: str, top: int, at: 
         raise InputError(f"The cohort has no patient {patient!r}{which}{'' if is_whole(at) else ' at that time'}.")
     (own,) = requests.select(is_own)
     own = own.take(np.lexsort((own.cuts.visit, own.cuts.time))[-1:])
-    (vector,) = model.vectors(model.batches_at(own.timeline, own.cuts))
+    (vector,) = model.vectors(model.batches_at(own.encoded, own.cuts))
     direction = _direction(vector.astype(float), ids[own.places[0]])
 
     similarity = np.zeros(len(requests))
@@ -149,7 +149,7 @@ def _every_code(model: Model, cohort: Cohort) -> pd.DataFrame:
 
 def _codes_by_place(model: Model, request: Request) -> dict[int, set[str]]:
     """Lists the codes of each of some histories."""
-    cohort = request.timeline.cohort
+    cohort = request.encoded.cohort
     codes = _every_code(model, cohort)
 
     def codes_of(patient: int, visit: int, time: float) -> set[str]:

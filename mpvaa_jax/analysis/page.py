@@ -15,9 +15,9 @@ from mpvaa_jax.analysis.lanes import colours_of, draw_lanes, lanes_of
 from mpvaa_jax.config import VIEWS, View
 from mpvaa_jax.embedding import Batches, Model
 from mpvaa_jax.files import PathLike, write_atomically
+from mpvaa_jax.readers.tables import dates
 from mpvaa_jax.recipes.explaining import AttentionMap, CodeEdges
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.tables import dates
 
 _VISIT_BORDER_COLOUR = "#d9730d"
 _UNSEEN_COLOUR = "#cfcfcf"
@@ -123,7 +123,7 @@ def write_page(
     prediction: str,
 ) -> None:
     """Draws an explanation, and writes it as one HTML file. The keyword arguments are an `Explanation`'s fields."""
-    cohort = batches.timeline.cohort
+    cohort = batches.encoded.cohort
     explainer = model.recipe.explainer(batches)
     wording = explainer.wording
     attention = explainer.attention(model.params)

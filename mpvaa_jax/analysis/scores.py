@@ -8,9 +8,9 @@ from jaxtyping import Float
 
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import InputError
+from mpvaa_jax.readers.tables.table import TableLike
 from mpvaa_jax.recipes.protocol import AnyBatch
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.tables.table import TableLike
 
 _TUKEY_FENCE = 1.5
 """A loss is unusual if it is more than this many interquartile ranges above the upper quartile."""

@@ -70,7 +70,7 @@ def _partial_histories(
 
     copies = orders * steps
     cuts = history.cuts[np.zeros(copies, int)]
-    return model.recipe.batches(history.timeline, cuts, pd.RangeIndex(copies), keep=has_joined)
+    return model.recipe.batches(history.encoded, cuts, pd.RangeIndex(copies), keep=has_joined)
 
 
 def _share_gains(

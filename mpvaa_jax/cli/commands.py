@@ -16,8 +16,8 @@ from mpvaa_jax.config import RuntimeConfig, load_config
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import OutputFolder, check_output_file
 from mpvaa_jax.progress import reporter
-from mpvaa_jax.records.sources import read_folder
-from mpvaa_jax.records.synthetic import write_synthetic
+from mpvaa_jax.readers.synthetic import write_synthetic
+from mpvaa_jax.stores.opening import read_folder
 
 
 @contextlib.contextmanager
@@ -110,7 +110,7 @@ def cluster(args: argparse.Namespace) -> None:
 
 def embed(args: argparse.Namespace) -> None:
     """Writes a cohort's vectors to a file."""
-    from mpvaa_jax.embedding.tables import check_table_path, is_vector_table, write_vectors
+    from mpvaa_jax.embedding.vector_files import check_table_path, is_vector_table, write_vectors
     from mpvaa_jax.training.vectors import embedded_together
 
     check_table_path(args.out)
@@ -138,7 +138,7 @@ def inspect(args: argparse.Namespace) -> None:
 
 def prepare(args: argparse.Namespace) -> None:
     """Writes a folder of records as a store, or goes on with an unfinished one."""
-    from mpvaa_jax.preparing.steps import prepare_store
+    from mpvaa_jax.stores.preparing import prepare_store
 
     config = settings.for_reading(args, load_config(args.config or "default"))
     store = prepare_store(args.data, args.out, config.data, args.shard_rows)

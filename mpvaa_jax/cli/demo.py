@@ -10,8 +10,8 @@ from etils import epath
 from mpvaa_jax.cli.settings import SYNTHETIC_COPY, read_records
 from mpvaa_jax.config import Config
 from mpvaa_jax.embedding.model import Model
+from mpvaa_jax.readers.synthetic import write_synthetic
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.synthetic import write_synthetic
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.training.trainer import train_run
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from mpvaa_jax.config import Config, RuntimeConfig, load_config, parse_settings
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.progress import reporter
+from mpvaa_jax.readers.tables.folder import some_of
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.sources import read_folder
-from mpvaa_jax.records.tables.folder import some_of
+from mpvaa_jax.stores.opening import read_folder
 
 if TYPE_CHECKING:  # It imports JAX, which `inspect` does without.
     from mpvaa_jax.runs.folder import RunFolder

@@ -23,9 +23,9 @@ from mpvaa_jax.config.sections import (
     TrainConfig,
     ViewsConfig,
 )
-from mpvaa_jax.config.stored import with_defaults_of_old_runs
 from mpvaa_jax.config.validation import Schema
 from mpvaa_jax.errors import InputError
+from mpvaa_jax.migrations.configs import with_defaults_of_old_runs
 
 _NAME_A_HISTORY_CONFIG = "For the history network, start from sketch, sketch-demo, sketch-tpu or paper."
 _HISTORY_KEYS = frozenset(

@@ -14,27 +14,27 @@ import pandas as pd
 from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 
 from mpvaa_jax.arrays import one_behind
-from mpvaa_jax.batching.batches import Batches
-from mpvaa_jax.batching.cuts import Cuts
 from mpvaa_jax.config import Config, RuntimeConfig
 from mpvaa_jax.embedding.devices import devices_for, on_any_device, on_local_devices
 from mpvaa_jax.embedding.pieces import Piece, block_rows, join_in_memory
 from mpvaa_jax.embedding.requests import Request, Requests
 from mpvaa_jax.embedding.saving import check_new_folder, new_folder
-from mpvaa_jax.embedding.tables import vector_table
+from mpvaa_jax.embedding.vector_files import vector_table
 from mpvaa_jax.errors import InputError, unknown
 from mpvaa_jax.files import PathLike
 from mpvaa_jax.model.pooling import EVEN_MIX, draw_mix
 from mpvaa_jax.progress import reporter
+from mpvaa_jax.readers.codes.keys import split_keys
+from mpvaa_jax.readers.queries import read_queries
+from mpvaa_jax.readers.tables.table import TableLike
 from mpvaa_jax.recipes.axes import Params
+from mpvaa_jax.recipes.batches import Batches
 from mpvaa_jax.recipes.choice import recipe_class
 from mpvaa_jax.recipes.protocol import AnyBatch, AnyProfile, Encoding, Recipe
-from mpvaa_jax.records.codes.keys import split_keys
 from mpvaa_jax.records.cohort import Cohort, check_is_cohort
-from mpvaa_jax.records.moments import read_moments
-from mpvaa_jax.records.tables.table import TableLike
 from mpvaa_jax.runs.folder import RunFolder, model_params
-from mpvaa_jax.views.timeline import Timeline, encode
+from mpvaa_jax.views.cuts import Cuts
+from mpvaa_jax.views.encoded import EncodedCohort, encode
 from mpvaa_jax.views.vocabulary import Vocabulary
 
 
@@ -230,11 +230,11 @@ class Model:
         params, batch = jax.tree.map(jnp.asarray, (params, batch))
         return on_any_device(self.recipe.states, params, batch)
 
-    def timeline(self, cohort: Cohort) -> Timeline:
+    def encode_cohort(self, cohort: Cohort) -> EncodedCohort:
         """Encodes a cohort in this model's vocabulary, and warns about what the model cannot use. It loads a store."""
-        timeline = encode(cohort.whole(), self.vocabulary, self.config.views)
-        self.recipe.warn_about_gaps(timeline)
-        return timeline
+        encoded = encode(cohort.whole(), self.vocabulary, self.config.views)
+        self.recipe.warn_about_gaps(encoded)
+        return encoded
 
     def requests(self, cohort: Cohort, queries: pd.DataFrame) -> Requests:
         """Finds the histories of a table of queries that this model can embed."""
@@ -244,14 +244,14 @@ class Model:
         """Does the same for a user's `at`, and warns about the others. With `whole`, they are all of one shard."""
         check_is_cohort(cohort)
         cohort = cohort.whole() if whole else cohort
-        requests = self.requests(cohort, read_moments(at, cohort))
+        requests = self.requests(cohort, read_queries(at, cohort))
         requests.warn_of_left_out()
         return requests
 
-    def batches_at(self, timeline: Timeline, cuts: Cuts, ids: pd.Index | None = None) -> Batches:
+    def batches_at(self, encoded: EncodedCohort, cuts: Cuts, ids: pd.Index | None = None) -> Batches:
         """Packs histories that are already cut. Without `ids`, they are numbered."""
         ids = pd.RangeIndex(len(cuts)) if ids is None else ids
-        return self.recipe.batches(timeline, cuts, ids)
+        return self.recipe.batches(encoded, cuts, ids)
 
     def batches(
         self,
@@ -282,11 +282,11 @@ class Model:
         for name, value in (("batch_size", batch_size), ("devices", devices)):
             if value is not None and (not isinstance(value, int | np.integer) or value < 1):
                 raise InputError(f"{name} must be a whole number above 0, not {value!r}.")
-        ((timeline, cuts, ids, _),) = self.requests_at(cohort, at, whole=True).of_host()
+        ((encoded, cuts, ids, _),) = self.requests_at(cohort, at, whole=True).of_host()
         order = None
         if shuffle is not False and shuffle is not None:
             order = np.random.default_rng(self.config.seed if shuffle is True else shuffle).permutation(len(cuts))
-        return self.recipe.batches(timeline, cuts, ids, order=order, batch_size=batch_size, devices=devices)
+        return self.recipe.batches(encoded, cuts, ids, order=order, batch_size=batch_size, devices=devices)
 
     @functools.cached_property
     def compiled(self) -> Callable[..., Encoding]:
@@ -393,8 +393,8 @@ class Model:
         """Gathers what a function gives for each slot, [slots, width], for the histories at `at`, and names them."""
         requests = self.requests_at(cohort, at)
         pieces = (
-            Piece(places, ids, self.collect(self.batches_at(timeline, cuts, ids), compute))
-            for timeline, cuts, ids, places in requests.of_host()
+            Piece(places, ids, self.collect(self.batches_at(encoded, cuts, ids), compute))
+            for encoded, cuts, ids, places in requests.of_host()
         )
         return join_in_memory(pieces, len(requests))
 
@@ -405,10 +405,10 @@ class Model:
         rows = block_rows(self.width)
         for request in requests:
             for first in range(0, len(request.places), rows):
-                timeline, cuts, ids, places = request.take(slice(first, first + rows))
+                encoded, cuts, ids, places = request.take(slice(first, first + rows))
                 devices = devices_for(len(cuts))
                 compute = functools.partial(self._embedder(view, spread=devices is not None), key=key)
-                vectors = self.collect(self.recipe.batches(timeline, cuts, ids, devices=devices), compute)
+                vectors = self.collect(self.recipe.batches(encoded, cuts, ids, devices=devices), compute)
                 yield Piece(places, ids, vectors)
 
     @functools.cached_property

@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Int
 
-from mpvaa_jax.batching.cuts import Cuts, cuts_at, has_code, hindsight_cuts, patients_of
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.progress import reporter
+from mpvaa_jax.readers.queries import check_times, patients_of_queries, warn_of_instants
+from mpvaa_jax.readers.tables import dates
 from mpvaa_jax.recipes.protocol import Recipe
-from mpvaa_jax.records.moments import check_times, patients_of_moments, warn_of_instants
-from mpvaa_jax.records.tables import dates
-from mpvaa_jax.views.timeline import Timeline
+from mpvaa_jax.views.cuts import Cuts, cuts_at, has_code, hindsight_cuts, patients_of
+from mpvaa_jax.views.encoded import EncodedCohort
 
 
 class Request(NamedTuple):
@@ -28,14 +28,14 @@ class Request(NamedTuple):
         places: Each one's row in the whole result, rising, [cuts].
     """
 
-    timeline: Timeline
+    encoded: EncodedCohort
     cuts: Cuts
     ids: pd.Index
     places: Int[np.ndarray, " cuts"]
 
     def take(self, rows: Any) -> "Request":
         """Selects histories, by a slice, a mask or their numbers."""
-        return Request(self.timeline, self.cuts[rows], self.ids[rows], self.places[rows])
+        return Request(self.encoded, self.cuts[rows], self.ids[rows], self.places[rows])
 
 
 class Requests:
@@ -47,14 +47,14 @@ class Requests:
         ids: A name for each: `patient_id`, with `visit_id` or `time` if the queries have one.
     """
 
-    def __init__(self, recipe: Recipe, timeline: Timeline, queries: pd.DataFrame) -> None:
+    def __init__(self, recipe: Recipe, encoded: EncodedCohort, queries: pd.DataFrame) -> None:
         if recipe.needs_codes:
-            timeline = dataclasses.replace(timeline, cohort=timeline.cohort.whole())
+            encoded = dataclasses.replace(encoded, cohort=encoded.cohort.whole())
         self._recipe = recipe
-        self._timeline = timeline
+        self._timeline = encoded
         self._asked = len(queries)
-        cohort = timeline.cohort
-        patient = patients_of_moments(queries, cohort)
+        cohort = encoded.cohort
+        patient = patients_of_queries(queries, cohort)
         self.has_known_id = bool((patient >= 0).any())
         is_answered = has_code(cohort, hindsight_cuts(cohort, queries)) if recipe.needs_codes else patient >= 0
         self.rows = np.flatnonzero(is_answered)
@@ -106,12 +106,12 @@ class Requests:
         instants = 0
         for request in self.select(self._share(host, hosts)):
             if cohort.shard_count > 1:
-                keys.update(request.timeline.stream.key_counts())
+                keys.update(request.encoded.stream.key_counts())
             else:
-                self._recipe.warn_about_gaps(request.timeline)
+                self._recipe.warn_about_gaps(request.encoded)
             if "time" in self._queries:
-                instants += check_times(self._queries.iloc[request.places], request.timeline.cohort)
-            self._recipe.warn_about_long(request.timeline, request.cuts)
+                instants += check_times(self._queries.iloc[request.places], request.encoded.cohort)
+            self._recipe.warn_about_long(request.encoded, request.cuts)
             yield request
         if keys:
             self._recipe.warn_about_keys(keys, dated=cohort.dated)
@@ -130,8 +130,8 @@ class Requests:
         for request in self.of_host():
             request = request._replace(places=self.rows[request.places])
             if not self._recipe.needs_codes:
-                stream = request.timeline.stream
+                stream = request.encoded.stream
                 cuts = request.cuts
-                patient = patients_of(request.timeline.cohort, cuts)
+                patient = patients_of(request.encoded.cohort, cuts)
                 request = request.take(stream.stops(patient, cuts.time, cuts.visit) > stream.first[patient])
             yield request

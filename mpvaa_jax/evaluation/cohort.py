@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from mpvaa_jax.batching.cuts import Cuts, cuts_at, has_code, patients_of
+from mpvaa_jax.readers.codes.keys import split_keys
+from mpvaa_jax.readers.tables.dates import YEAR
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.codes.keys import split_keys
 from mpvaa_jax.records.schema import KINDS
-from mpvaa_jax.records.tables.dates import YEAR
 from mpvaa_jax.splits import PARTS
 from mpvaa_jax.tasks.study import Embedder, Study
+from mpvaa_jax.views.cuts import Cuts, cuts_at, has_code, patients_of
 
 _PATIENTS_ON_MAP = 2000
 
@@ -46,7 +46,7 @@ def _count_events(study: Study) -> dict[str, int]:
         keys = cohort.codes.code.value_counts().to_dict()
         keys["lab/"] = int(cohort.coded[cohort.labs.visit.to_numpy()].sum())
     else:
-        keys = study.timeline.stream.key_counts()
+        keys = study.encoded.stream.key_counts()
     counts = Counter[str]()
     for key, count in keys.items():
         counts[key.partition("/")[0]] += count
@@ -73,8 +73,8 @@ def describe_cohort(study: Study) -> dict[str, Any]:
 def _whole_records(study: Study) -> Cuts:
     """Cuts at the end of the record of each patient whom the run can embed."""
     cohort = study.cohort
-    cuts = cuts_at(study.timeline, cohort.patient_ids.to_frame(), needs_codes=study.needs_codes)
-    return cuts[has_code(cohort, cuts) if study.needs_codes else np.diff(study.timeline.stream.first) > 0]
+    cuts = cuts_at(study.encoded, cohort.patient_ids.to_frame(), needs_codes=study.needs_codes)
+    return cuts[has_code(cohort, cuts) if study.needs_codes else np.diff(study.encoded.stream.first) > 0]
 
 
 def map_patients(study: Study, embed: Embedder) -> pd.DataFrame:

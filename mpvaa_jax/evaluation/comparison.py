@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from mpvaa_jax.batching.cuts import Cuts, patients_of
 from mpvaa_jax.evaluation.floors import FLOORS
 from mpvaa_jax.evaluation.scoring import Score, Scorer
 from mpvaa_jax.files import write_atomically
@@ -18,6 +17,7 @@ from mpvaa_jax.tasks.digests import digest
 from mpvaa_jax.tasks.probes.search import Vectors
 from mpvaa_jax.tasks.study import Method, Study
 from mpvaa_jax.tasks.task import Task
+from mpvaa_jax.views.cuts import Cuts, patients_of
 
 _SCORING_VERSION = 8
 """Raise it when a probe, a metric or a baseline changes, so that kept scores are computed again."""

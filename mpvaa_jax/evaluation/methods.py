@@ -9,7 +9,6 @@ import numpy as np
 from etils import epath
 from jaxtyping import Float
 
-from mpvaa_jax.batching.cuts import Cuts, has_code
 from mpvaa_jax.config import Config
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import InputError, unknown
@@ -26,6 +25,7 @@ from mpvaa_jax.tasks.choosing import as_list
 from mpvaa_jax.tasks.digests import digest, weights_digest
 from mpvaa_jax.tasks.study import Embedder, Method, Study
 from mpvaa_jax.training.trainer import train_run
+from mpvaa_jax.views.cuts import Cuts, has_code
 
 _TIMELINE_ABLATIONS: dict[str, dict[str, Any]] = {
     "no-values": {"timeline.values": False},
@@ -68,11 +68,11 @@ def ablated(config: Config, name: str) -> Config:
 
 def _of_model(model: Model, cohort: Cohort) -> Embedder:
     """Encodes the cohort for a model, and gives a function from cuts to the model's vectors."""
-    timeline = model.timeline(cohort)
+    encoded = model.encode_cohort(cohort)
 
     def embed(cuts: Cuts) -> Float[np.ndarray, "cuts width"]:
-        model.recipe.warn_about_long(timeline, cuts)
-        return model.vectors(model.batches_at(timeline, cuts))
+        model.recipe.warn_about_long(encoded, cuts)
+        return model.vectors(model.batches_at(encoded, cuts))
 
     return embed
 

@@ -11,8 +11,8 @@ from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.evaluation import figures
 from mpvaa_jax.evaluation.report import METRICS_FILE, REPORT_FILE
 from mpvaa_jax.files import OutputFolder, PathLike
+from mpvaa_jax.readers.tables.table import TableLike
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.tables.table import TableLike
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.tasks.cases import Cases, require_cases
 from mpvaa_jax.tasks.choosing import labels_from, name_label_tables
@@ -51,7 +51,7 @@ def _score_labels(predictor: Predictor, cohort: Cohort, name: str, source: Table
     shortage = kind.shortage(cases.truth, 1, "usable")
     if shortage:
         raise InputError(f"The labels are too few to score the predictor: there are {shortage}.")
-    expected, has_history, coverage = predictor.expected(cohort, cases.moments, allow_unknown=True)
+    expected, has_history, coverage = predictor.expected(cohort, cases.queries, allow_unknown=True)
     base_rate = np.tile(predictor.description.base_rate, (len(cases), 1))
     return {
         "tasks": {

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from mpvaa_jax import pages
-from mpvaa_jax.embedding.tables import spreadsheet_csv
+from mpvaa_jax.embedding.vector_files import spreadsheet_csv
 from mpvaa_jax.evaluation import figures
 from mpvaa_jax.evaluation.baselines import BASELINES
 from mpvaa_jax.evaluation.methods import ABLATIONS

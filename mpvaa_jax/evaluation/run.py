@@ -10,7 +10,6 @@ import pandas as pd
 from etils import epath
 
 from mpvaa_jax.arrays import hash_ids
-from mpvaa_jax.batching.cuts import patients_of
 from mpvaa_jax.config import Config
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import InputError, warn
@@ -22,12 +21,12 @@ from mpvaa_jax.evaluation.methods import list_entries, of_run, select_methods
 from mpvaa_jax.evaluation.report import METRICS_FILE, output_names, write_report
 from mpvaa_jax.evaluation.summary import ScoresByTask, summarise
 from mpvaa_jax.files import OutputFolder, PathLike, check_writable
+from mpvaa_jax.readers.queries import QueryTable, patients_of_queries
+from mpvaa_jax.readers.tables import dates
+from mpvaa_jax.readers.tables.table import TableLike
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.moments import MomentTable, patients_of_moments
-from mpvaa_jax.records.store.cohort import StoredCohort
-from mpvaa_jax.records.tables import dates
-from mpvaa_jax.records.tables.table import TableLike
 from mpvaa_jax.runs.folder import RunFolder, model_params
+from mpvaa_jax.stores.stored_cohort import StoredCohort
 from mpvaa_jax.tasks.built_in import RESERVED_NAMES
 from mpvaa_jax.tasks.cases import split_as_trained
 from mpvaa_jax.tasks.choosing import name_label_tables, select_tasks
@@ -35,6 +34,7 @@ from mpvaa_jax.tasks.digests import weights_digest
 from mpvaa_jax.tasks.predictors.key_columns import subject_ids
 from mpvaa_jax.tasks.study import Study
 from mpvaa_jax.tasks.task import Task
+from mpvaa_jax.views.cuts import patients_of
 
 
 def evaluate_model(
@@ -156,7 +156,7 @@ def in_memory(cohort: Cohort, config: Config, label_tables: Iterable[TableLike])
         return cohort.whole()
     is_labelled = np.zeros(len(cohort), bool)
     for table in label_tables:
-        patient = patients_of_moments(MomentTable(table, cohort, "labels").read(), cohort)
+        patient = patients_of_queries(QueryTable(table, cohort, "labels").read(), cohort)
         is_labelled[patient[patient >= 0]] = True
     order = np.lexsort((hash_ids(cohort.patient_ids, f"sample {config.split.seed}"), ~is_labelled))
     drawn = order[: max(1, int(np.searchsorted(np.cumsum(rows[order]), config.eval.store_rows, side="right")))]

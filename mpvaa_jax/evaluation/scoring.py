@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from mpvaa_jax.batching.cuts import patients_of
 from mpvaa_jax.tasks.kinds.base import Examples, Predicted
 from mpvaa_jax.tasks.kinds.binary import Binary
 from mpvaa_jax.tasks.metrics import Bootstrap, Replicates, auroc_over_draws, bootstrap_weights
@@ -16,6 +15,7 @@ from mpvaa_jax.tasks.probes.few_shot import few_shot_weights
 from mpvaa_jax.tasks.probes.search import Vectors, threads_for
 from mpvaa_jax.tasks.study import Study
 from mpvaa_jax.tasks.task import FEWEST_TEST_CASES, Task
+from mpvaa_jax.views.cuts import patients_of
 
 Score = dict[str, Any]
 """How one method did on one task. It is kept as JSON, so whoever reads it later finds lists in place of arrays.

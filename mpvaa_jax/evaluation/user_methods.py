@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from mpvaa_jax.batching.cuts import Cuts, patients_of
 from mpvaa_jax.errors import InputError
+from mpvaa_jax.readers.tables import dates
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.tables import dates
 from mpvaa_jax.tasks.study import Embedder, Method, Study
+from mpvaa_jax.views.cuts import Cuts, patients_of
 
 
 def of_user(name: str, given: Any) -> Method:
@@ -41,8 +41,8 @@ def _as_request(cohort: Cohort, cuts: Cuts) -> tuple[str | pd.DataFrame, pd.Mult
     if (visits.end.to_numpy() == cuts.time).all():
         return "visits", pd.MultiIndex.from_arrays([patient_ids, visits.visit_id.astype(str)])
     time = dates.timestamps(cuts.time) if cohort.dated else cuts.time
-    moments = patient_ids.to_frame(index=False).assign(time=time)
-    return moments.drop_duplicates(), pd.MultiIndex.from_frame(moments)
+    queries = patient_ids.to_frame(index=False).assign(time=time)
+    return queries.drop_duplicates(), pd.MultiIndex.from_frame(queries)
 
 
 def _indexed_by(name: str, table: Any, keys: list[str]) -> pd.DataFrame:

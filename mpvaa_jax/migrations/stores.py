@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mpvaa_jax.records import categories
 from mpvaa_jax.records.schema import IN_WORDS, LAB, NO_RANGE, end_to_end, in_document_order, spans_of, table_of
-from mpvaa_jax.records.tables import text
 
 
 def upgraded_info(info: dict[str, Any]) -> dict[str, Any]:
@@ -48,14 +48,14 @@ def upgraded_tables(old: Mapping[str, pd.DataFrame], info: Mapping[str, Any]) ->
         defaults = {"hindsight_visit": -1, "level": NO_RANGE}
         table = table.assign(**{column: value for column, value in defaults.items() if column not in table})
         ids = {
-            "patient_id": text.categorical(table.patient.to_numpy(), patient_ids),
-            "visit_id": text.categorical(table.visit.to_numpy(), visits.visit_id),
-            "hindsight_visit_id": text.categorical(table.hindsight_visit.to_numpy(), visits.visit_id),
+            "patient_id": categories.categorical(table.patient.to_numpy(), patient_ids),
+            "visit_id": categories.categorical(table.visit.to_numpy(), visits.visit_id),
+            "hindsight_visit_id": categories.categorical(table.hindsight_visit.to_numpy(), visits.visit_id),
         }
         return table_of(name, table.assign(**ids))
 
     labs = old["labs"]
-    lab_code = text.combine(
+    lab_code = categories.combine(
         [labs.item.array, labs.text.array], lambda item, words: LAB + item + (IN_WORDS + words).fillna("")
     )
     # The timeline read each row that has a source value from `events`, so these are for hindsight alone.

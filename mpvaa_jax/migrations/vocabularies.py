@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 import pandas as pd
 
-from mpvaa_jax.records.codes.keys import code_keys, split_keys
-from mpvaa_jax.records.item_units import unit_name
-from mpvaa_jax.records.results import item_names
+from mpvaa_jax.readers.codes.keys import code_keys, split_keys
+from mpvaa_jax.readers.item_units import unit_name
+from mpvaa_jax.readers.results import item_names
 from mpvaa_jax.records.schema import IN_WORDS, LAB
 
 

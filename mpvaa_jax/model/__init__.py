@@ -6,26 +6,17 @@
     Eqs. 11-13   pooling.py    Mixed pooling.
     Eqs. 14-19   decoder.py    The multi-view decoder.
 
-`MPVAA`, in recipes/history/network.py, joins them, and holds the sum in eq. 18 and the head of eq. 20.
+`MPVAA`, in mpvaa.py, joins them, and holds the sum in eq. 18 and the head of eq. 20.
 
 The layers have no batch axis. Sequences are packed end to end along one axis of tokens, and a `segment` array says
 which sequence each token is in: [0, 0, 0, 1, 1, -1] is a sequence of three tokens, one of two, and a token of padding.
 """
 
-import importlib
-from typing import Any
-
 from mpvaa_jax.model.attention import MultiHeadAttention, attend
 from mpvaa_jax.model.decoder import MultiViewDecoder
 from mpvaa_jax.model.encoder import Encoder
 from mpvaa_jax.model.gcn import GCN
+from mpvaa_jax.model.mpvaa import MPVAA
 from mpvaa_jax.model.pooling import MixedPooling
 
 __all__ = ["GCN", "MPVAA", "Encoder", "MixedPooling", "MultiHeadAttention", "MultiViewDecoder", "attend"]
-
-
-def __getattr__(name: str) -> Any:
-    """Loads `MPVAA` on first use. It belongs to its recipe, and only its public name is here."""
-    if name == "MPVAA":
-        return getattr(importlib.import_module("mpvaa_jax.recipes.history.network"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import jraph
 from jaxtyping import Array, Float
 
-from mpvaa_jax.batching.packing import Edges
 from mpvaa_jax.model.inputs import AnyArray
 from mpvaa_jax.model.messages import Nodes, propagate
+from mpvaa_jax.views.batch import Edges
 
 
 def two_layers(

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import jraph
 from jaxtyping import Array, Float, Shaped
 
-from mpvaa_jax.batching.packing import Edges
 from mpvaa_jax.model.platforms import target_platform
+from mpvaa_jax.views.batch import Edges
 
 _CHUNK_EDGES = 1024
 Nodes = Float[Array, "nodes views width"]

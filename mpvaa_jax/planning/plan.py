@@ -151,14 +151,14 @@ def plan_run(
     chip, devices, hosts = check_devices(devices, hosts, topology)
     recipe_type = recipe_class(config)
     start = prepare(cohort.whole() if recipe_type.needs_codes else cohort, config)
-    recipe = recipe_type(config, start.timeline.vocabulary, start.profile)
+    recipe = recipe_type(config, start.encoded.vocabulary, start.profile)
     parts = start.parts.to_numpy()[: len(cohort)]
     reporter().say("Packing the first steps.")
-    feeds = [recipe.feed(start.timeline, parts, Topology(devices // hosts, hosts, host)) for host in range(hosts)]
+    feeds = [recipe.feed(start.encoded, parts, Topology(devices // hosts, hosts, host)) for host in range(hosts)]
     sample = _sample(feeds)
     feed_seconds = _seconds_to_feed(feeds[0], config)
 
-    step = Step(config, start.timeline.vocabulary, start.profile, feeds[0].epoch_steps, sample.rows)
+    step = Step(config, start.encoded.vocabulary, start.profile, feeds[0].epoch_steps, sample.rows)
     # Dense attention stands in for the kernels, whose operations a CPU cannot count.
     countable = dataclasses.replace(step, config=config.replace({"runtime.attention": "dense"}))
     costs: Any = countable.lowered(jax.devices("cpu")[:1], "tpu")[0].cost_analysis()

@@ -16,12 +16,12 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 from scipy import sparse
 
-from mpvaa_jax.batching.graphs import binary, incidence
+from mpvaa_jax.arrays import binary, incidence
 from mpvaa_jax.config import View
 from mpvaa_jax.model.losses import edge_loss
 from mpvaa_jax.views import demographics
+from mpvaa_jax.views.encoded import EncodedCohort
 from mpvaa_jax.views.facts import Facts
-from mpvaa_jax.views.timeline import Timeline
 
 _RANK = 128
 """How many leading directions of Â X the network reads."""
@@ -112,25 +112,25 @@ def _build_graph(visit_codes: sparse.csr_array, rng: np.random.Generator) -> tup
 
 
 def _code_features(
-    timeline: Timeline, view: View, training_visits: Bool[np.ndarray, " visits"], visit_codes: sparse.csr_array
+    encoded: EncodedCohort, view: View, training_visits: Bool[np.ndarray, " visits"], visit_codes: sparse.csr_array
 ) -> sparse.csr_array:
     """Marks which features each code occurs with (§2.1.3), [codes, features]."""
     if view == "notes":
-        return _code_contexts(timeline, training_visits, visit_codes)
-    visit_features = _fact_matrix(timeline.features[view], training_visits, len(timeline.vocabulary.features[view]))
+        return _code_contexts(encoded, training_visits, visit_codes)
+    visit_features = _fact_matrix(encoded.features[view], training_visits, len(encoded.vocabulary.features[view]))
     if view == "dem":
-        visit_features = visit_features[:, : demographics.dice_features(timeline.config)]
+        visit_features = visit_features[:, : demographics.dice_features(encoded.config)]
     return binary(visit_codes.T @ visit_features)
 
 
 def _code_contexts(
-    timeline: Timeline, training_visits: Bool[np.ndarray, " visits"], visit_codes: sparse.csr_array
+    encoded: EncodedCohort, training_visits: Bool[np.ndarray, " visits"], visit_codes: sparse.csr_array
 ) -> sparse.csr_array:
     """Marks the terms around each code's mentions in notes, [codes, terms]."""
     visits, codes = visit_codes.shape
-    tokens = timeline.tokens
-    terms = len(timeline.vocabulary.features["notes"])
-    token_contexts = _fact_matrix(timeline.contexts, training_visits[tokens.owner], terms)
+    tokens = encoded.tokens
+    terms = len(encoded.vocabulary.features["notes"])
+    token_contexts = _fact_matrix(encoded.contexts, training_visits[tokens.owner], terms)
     token = np.arange(len(tokens.value))
     code_contexts = incidence(tokens.value, token, (codes, len(token))) @ token_contexts
     visit_contexts = incidence(tokens.owner, token, (visits, len(token))) @ token_contexts
@@ -223,7 +223,7 @@ def _held_out_auroc(z: Float[np.ndarray, "codes width"], held_out: _HeldOut) -> 
 
 
 def fit_cohort_graph(
-    timeline: Timeline,
+    encoded: EncodedCohort,
     training: Bool[np.ndarray, " patients"],
     views: tuple[View, ...],
     *,
@@ -236,14 +236,14 @@ def fit_cohort_graph(
     Its memory grows with the square of the number of codes.
     """
     rng = np.random.default_rng(seed)
-    training_visits = training[timeline.cohort.visit_patient]
-    visit_codes = _fact_matrix(timeline.tokens, training_visits, len(timeline.vocabulary.codes))
+    training_visits = training[encoded.cohort.visit_patient]
+    visit_codes = _fact_matrix(encoded.tokens, training_visits, len(encoded.vocabulary.codes))
     graph, held_out = _build_graph(visit_codes, rng)
     can_be_scored = held_out.linked.any() and not held_out.linked.all()
 
     def whitened_inputs(view: View) -> Array:
         # X is as large as Â, and is freed on return, before the training.
-        similarity = _dice(_code_features(timeline, view, training_visits, visit_codes))
+        similarity = _dice(_code_features(encoded, view, training_visits, visit_codes))
         return jnp.asarray(_whitened(graph.adjacency, similarity, rng))
 
     tables = []

@@ -6,9 +6,9 @@ from typing import ClassVar, NamedTuple, Protocol
 import numpy as np
 from jaxtyping import Float, Int
 
-from mpvaa_jax.batching.batches import Batches
 from mpvaa_jax.config import View
 from mpvaa_jax.recipes.axes import Params
+from mpvaa_jax.recipes.batches import Batches
 
 ENCODED_CODES = "encoded codes"
 """The row of the views' table that stands for the codes."""

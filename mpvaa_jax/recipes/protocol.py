@@ -10,13 +10,13 @@ import optax
 import pandas as pd
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
-from mpvaa_jax.batching.batches import Batches
-from mpvaa_jax.batching.cuts import Cuts
-from mpvaa_jax.batching.histories import TokenFilter
 from mpvaa_jax.config import Config, View
 from mpvaa_jax.recipes.axes import Params, VocabularyAxes
+from mpvaa_jax.recipes.batches import Batches
 from mpvaa_jax.recipes.explaining import Explainer
-from mpvaa_jax.views.timeline import Timeline
+from mpvaa_jax.views.cuts import Cuts
+from mpvaa_jax.views.encoded import EncodedCohort
+from mpvaa_jax.views.visit_tokens import TokenFilter
 from mpvaa_jax.views.vocabulary import Vocabulary
 
 AnyBatch = Any
@@ -235,7 +235,9 @@ class Recipe(Protocol):
     def __init__(self, config: Config, vocabulary: Vocabulary, profile: AnyProfile) -> None: ...
 
     @staticmethod
-    def complete_vocabulary(config: Config, timeline: Timeline, training: Bool[np.ndarray, " patients"]) -> Vocabulary:
+    def complete_vocabulary(
+        config: Config, encoded: EncodedCohort, training: Bool[np.ndarray, " patients"]
+    ) -> Vocabulary:
         """Adds to a vocabulary whatever else the network needs to have fitted.
 
         Args:
@@ -249,10 +251,10 @@ class Recipe(Protocol):
         Raises:
             InputError: The cohort has nothing that the recipe can train on.
         """
-        return timeline.vocabulary
+        return encoded.vocabulary
 
     @staticmethod
-    def measure(config: Config, timeline: Timeline, training: Bool[np.ndarray, " patients"]) -> AnyProfile:
+    def measure(config: Config, encoded: EncodedCohort, training: Bool[np.ndarray, " patients"]) -> AnyProfile:
         """Measures the sizes that fix the shape of a run's batches.
 
         Args:
@@ -267,7 +269,7 @@ class Recipe(Protocol):
             InputError: The cohort has nothing that the recipe can train on.
         """
 
-    def empty_views(self, timeline: Timeline) -> list[View]:
+    def empty_views(self, encoded: EncodedCohort) -> list[View]:
         """Finds the views that the config asks for and the training cohort has nothing for.
 
         Args:
@@ -278,7 +280,7 @@ class Recipe(Protocol):
         """
         return []
 
-    def warn_about_gaps(self, timeline: Timeline) -> None:
+    def warn_about_gaps(self, encoded: EncodedCohort) -> None:
         """Warns about what the trained network cannot use of a cohort. By default there is nothing.
 
         Args:
@@ -295,7 +297,7 @@ class Recipe(Protocol):
         """
         return
 
-    def warn_about_long(self, timeline: Timeline, cuts: Cuts) -> None:
+    def warn_about_long(self, encoded: EncodedCohort, cuts: Cuts) -> None:
         """Warns of histories that `batches` would cut short. By default it cuts none.
 
         Args:
@@ -304,7 +306,7 @@ class Recipe(Protocol):
         """
         return
 
-    def feed(self, timeline: Timeline, parts: Shaped[np.ndarray, " patients"], topology: Topology) -> Feed:
+    def feed(self, encoded: EncodedCohort, parts: Shaped[np.ndarray, " patients"], topology: Topology) -> Feed:
         """Plans the steps of training.
 
         Args:
@@ -346,7 +348,11 @@ class Recipe(Protocol):
         return ""
 
     def initial_params(
-        self, timeline: Timeline, training: Bool[np.ndarray, " patients"], donor: Donor | None, log: Callable[..., None]
+        self,
+        encoded: EncodedCohort,
+        training: Bool[np.ndarray, " patients"],
+        donor: Donor | None,
+        log: Callable[..., None],
     ) -> Params:
         """Makes the weights that a new run starts from.
 
@@ -362,7 +368,7 @@ class Recipe(Protocol):
 
     def batches(
         self,
-        timeline: Timeline,
+        encoded: EncodedCohort,
         cuts: Cuts,
         ids: pd.Index,
         *,
@@ -437,7 +443,7 @@ class Recipe(Protocol):
             The vectors, [codes, code_width], in the vocabulary's order.
         """
 
-    def attention(self, params: Params, timeline: Timeline, cut: Cuts) -> Float[np.ndarray, "views tokens tokens"]:
+    def attention(self, params: Params, encoded: EncodedCohort, cut: Cuts) -> Float[np.ndarray, "views tokens tokens"]:
         """Shows where each view's encoder looks in one history.
 
         Args:

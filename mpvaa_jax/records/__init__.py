@@ -1,8 +1,4 @@
-"""Reads files into a `Cohort`, with one reader for each format over one table layer. Nothing here needs JAX.
-
-`sources` picks a reader in `formats`. The reader hands visits and events to a `builder.Builder`, which applies the
-rules that all formats share and gives a `Cohort`.
-"""
+"""The `Cohort`: the one form that records have, in memory and on disk. `schema.py` lists its tables."""
 
 from mpvaa_jax.records.cohort import Cohort
 

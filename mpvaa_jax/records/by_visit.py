@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
+from mpvaa_jax.records import categories
 from mpvaa_jax.records.schema import CODE_PREFIXES, IN_WORDS, LAB
-from mpvaa_jax.records.tables import text
 
 
 def starts_with(code: pd.Series, prefixes: str | tuple[str, ...]) -> Bool[np.ndarray, " events"]:
     """Finds the events of some kinds, by how their codes start."""
-    return text.per_row(code.array, code.cat.categories.str.startswith(prefixes).astype(bool), False)
+    return categories.per_row(code.array, code.cat.categories.str.startswith(prefixes).astype(bool), False)
 
 
 def _in_visits(table: pd.DataFrame, columns: list[str], prefixes: str | tuple[str, ...] = "") -> pd.DataFrame:
@@ -21,7 +21,7 @@ def _in_visits(table: pd.DataFrame, columns: list[str], prefixes: str | tuple[st
     visit = table.hindsight_visit_id.array.codes
     is_wanted = (visit >= 0) & (starts_with(table.code, prefixes) if prefixes else True)
     rows = {name: table[name].array[is_wanted] for name in columns}
-    rows |= {name: text.concatenate([column]) for name, column in rows.items() if column.dtype == "category"}
+    rows |= {name: categories.concatenate([column]) for name, column in rows.items() if column.dtype == "category"}
     time = table.hindsight_time.to_numpy()[is_wanted]
     return pd.DataFrame({"visit": visit[is_wanted].astype(np.int32), **rows, "time": time}, copy=False)
 
@@ -42,8 +42,10 @@ def labs_in_visits(events: pd.DataFrame) -> pd.DataFrame:
     rows = _in_visits(events, ["code", "value", "level"], LAB)
     code = rows.code.array
     parts = [key.removeprefix(LAB).partition(IN_WORDS) for key in code.categories.tolist()]
-    item = text.concatenate([text.categorical(code.codes, [item for item, _, _ in parts])])
-    words = text.concatenate([text.categorical(code.codes, pd.Series([words or None for _, _, words in parts]))])
+    item = categories.concatenate([categories.categorical(code.codes, [item for item, _, _ in parts])])
+    words = categories.concatenate(
+        [categories.categorical(code.codes, pd.Series([words or None for _, _, words in parts]))]
+    )
     return rows.assign(item=item, text=words)[["visit", "item", "value", "text", "level", "time"]]
 
 

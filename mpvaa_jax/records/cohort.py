@@ -96,7 +96,7 @@ class Cohort(Description):
             >>> cohort.events.code[0]
             'diagnosis/ICD9/4280'
         """
-        from mpvaa_jax.records.sources import read_frames  # The readers import this module.
+        from mpvaa_jax.readers.sources import read_frames  # The readers import this module.
 
         frames = {"patients": patients, "visits": visits, "codes": codes, "labs": labs, "notes": notes}
         return read_frames({name: frame for name, frame in frames.items() if frame is not None}, options)

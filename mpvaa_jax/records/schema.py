@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from mpvaa_jax.records.tables import text
+from mpvaa_jax.records import categories
 
 # Where a lab value lies against the reference range on its own row.
 NO_RANGE = -1
@@ -105,7 +105,7 @@ def end_to_end(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
     for name, dtype in tables[0].dtypes.items():
         pieces = [table[name] for table in tables]
         if dtype == "category":
-            columns[name] = text.concatenate([piece.array for piece in pieces])
+            columns[name] = categories.concatenate([piece.array for piece in pieces])
         else:
             columns[name] = pd.concat(pieces, ignore_index=True)
     return pd.DataFrame(columns, copy=False)
@@ -127,7 +127,7 @@ def spans_of(documents: pd.DataFrame, spans: pd.DataFrame) -> pd.DataFrame:
 
 
 def _sorted_categories(column: pd.Series) -> pd.Categorical:
-    return text.concatenate([pd.Categorical(column if column.dtype == "category" else column.astype("string"))])
+    return categories.concatenate([pd.Categorical(column if column.dtype == "category" else column.astype("string"))])
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

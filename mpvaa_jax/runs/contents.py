@@ -9,7 +9,7 @@ import pydantic
 from etils import epath
 
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.records.splitfile import PARTS
+from mpvaa_jax.readers.splitfile import PARTS
 
 T = TypeVar("T")
 

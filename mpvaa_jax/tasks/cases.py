@@ -11,15 +11,15 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from mpvaa_jax.batching.cuts import hindsight_cuts, is_after_death
 from mpvaa_jax.config import Config
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import InputError, warn
+from mpvaa_jax.readers.queries import patients_of_queries
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.moments import patients_of_moments
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.splits import split_patients
 from mpvaa_jax.tasks.label_table import LabelTable
+from mpvaa_jax.views.cuts import hindsight_cuts, is_after_death
 
 BEFORE_DEATH = "that are not after the patient's death"
 
@@ -29,41 +29,41 @@ class Cases:
     """Some labelled moments in known patients' records.
 
     Attributes:
-        moments: Where each history ends, as `MomentTable.read` gives it.
+        moments: Where each history ends, as `QueryTable.read` gives it.
         truth: The labels, as `LabelTable.truth` lays them out, [cases, columns].
         patient_ids: Whose each case is.
         flow: How many rows were left after each rule.
     """
 
-    moments: pd.DataFrame
+    queries: pd.DataFrame
     truth: Float[np.ndarray, "cases columns"]
     patient_ids: pd.Index
     flow: dict[str, int]
 
     def __len__(self) -> int:
-        return len(self.moments)
+        return len(self.queries)
 
     def keep(self, rule: str, passes: Bool[np.ndarray, " cases"]) -> "Cases":
         """Drops the cases that fail a rule, and notes how many are left."""
         flow = self.flow | {rule: int(passes.sum())}
-        return Cases(self.moments[passes], self.truth[passes], self.patient_ids[passes], flow)
+        return Cases(self.queries[passes], self.truth[passes], self.patient_ids[passes], flow)
 
 
 def find_cases(table: LabelTable, cohort: Cohort, flow: dict[str, int] | None = None) -> Cases:
     """Picks the rows of a table that are cases. `flow` counts how they came about, if they were not read."""
-    moments = table.moments[table.has_label]
-    patient = patients_of_moments(moments, cohort)
+    queries = table.queries[table.has_label]
+    patient = patients_of_queries(queries, cohort)
     is_known = patient >= 0
-    flow = flow or {"rows read": len(table.moments), "with a label": len(moments)}
+    flow = flow or {"rows read": len(table.queries), "with a label": len(queries)}
     flow = flow | {"of a known patient or visit": int(is_known.sum())}
     cases = Cases(
-        moments[is_known], table.truth[table.has_label][is_known], cohort.patient_ids[patient[is_known]], flow
+        queries[is_known], table.truth[table.has_label][is_known], cohort.patient_ids[patient[is_known]], flow
     )
 
     is_living = np.ones(len(cases), bool)
     for patients, shard in cohort.shards("Finding cases"):
         rows = np.isin(patient[is_known], patients)
-        is_living[rows] = ~is_after_death(shard, hindsight_cuts(shard, cases.moments[rows]))
+        is_living[rows] = ~is_after_death(shard, hindsight_cuts(shard, cases.queries[rows]))
     return cases if is_living.all() else cases.keep(BEFORE_DEATH, is_living)
 
 
@@ -86,7 +86,7 @@ def require_cases(table: LabelTable, cohort: Cohort, name: str) -> Cases:
     cases = find_cases(table, cohort)
     if not len(cases):
         raise InputError(
-            f"None of the {len(table.moments):,} rows of {name} is a case: there are {_in_words(cases.flow)}. "
+            f"None of the {len(table.queries):,} rows of {name} is a case: there are {_in_words(cases.flow)}. "
             "Check the labels and the ids."
         )
     warn_of_lost_rows(cases.flow, name)

@@ -11,8 +11,8 @@ import pandas as pd
 
 from mpvaa_jax.config import EvalConfig
 from mpvaa_jax.errors import InputError, unknown
+from mpvaa_jax.readers.tables.table import TableLike
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.tables.table import TableLike
 from mpvaa_jax.tasks.built_in import RESERVED_NAMES, TASKS
 from mpvaa_jax.tasks.built_in.stays import STAY_TASKS, stay_labels
 from mpvaa_jax.tasks.label_table import LabelTable, read_labels
@@ -87,5 +87,5 @@ def labels_from(source: TableLike, cohort: Cohort, config: EvalConfig, kind: str
         tables = [stay_labels(shard, source, config)[0] for _, shard in cohort.shards()]
     except Unsupported as reason:
         raise InputError(f"The records cannot support {source}: {reason}.") from None
-    moments = pd.concat([table.moments for table in tables], ignore_index=True)
-    return LabelTable("binary", moments, np.concatenate([table.truth for table in tables]))
+    queries = pd.concat([table.queries for table in tables], ignore_index=True)
+    return LabelTable("binary", queries, np.concatenate([table.truth for table in tables]))

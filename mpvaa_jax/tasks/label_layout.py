@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.records.moments import MomentTable
-from mpvaa_jax.records.tables import dates, text
-from mpvaa_jax.records.tables.numbers import parse_flags, parse_numbers
+from mpvaa_jax.readers.queries import QueryTable
+from mpvaa_jax.readers.tables import dates
+from mpvaa_jax.readers.tables.numbers import parse_flags, parse_numbers
+from mpvaa_jax.records import categories
 
 SURVIVAL_COLUMNS = ("duration", "event")
 INDICATOR_PREFIX = "label_"
@@ -53,10 +54,10 @@ class LabelLayout(NamedTuple):
     columns: tuple[str, ...]
 
 
-def _value_counts(moments: MomentTable, column: str) -> pd.Series:
+def _value_counts(queries: QueryTable, column: str) -> pd.Series:
     """Counts the rows that have each value, and leaves out the missing ones."""
-    values = moments.table.frame(lambda chunk: {column: chunk.text(column)}, [column], [*moments.key_names.values()])
-    return text.without_missing(values[column]).value_counts()
+    values = queries.table.frame(lambda chunk: {column: chunk.text(column)}, [column], [*queries.key_names.values()])
+    return categories.without_missing(values[column]).value_counts()
 
 
 def without_currency(values: pd.Series) -> pd.Series:
@@ -123,19 +124,19 @@ def _kind_of_values(counts: pd.Series, column: str, where: str) -> str:
     return "multiclass"
 
 
-def find_layout(moments: MomentTable, kind: str) -> LabelLayout:
+def find_layout(queries: QueryTable, kind: str) -> LabelLayout:
     """Finds a table's labels."""
-    where = moments.table.open(moments.table.parts[0], LABEL_COLUMNS).label
-    layout = _layout(moments, kind, where)
+    where = queries.table.open(queries.table.parts[0], LABEL_COLUMNS).label
+    layout = _layout(queries, kind, where)
     # Whoever names the kind has chosen between two whole labels.
-    is_choice = kind != "auto" and set(SURVIVAL_COLUMNS) <= set(moments.header)
+    is_choice = kind != "auto" and set(SURVIVAL_COLUMNS) <= set(queries.header)
     if layout.kind == "survival" or is_choice:
         return layout
-    suspects = [name for name in moments.header if re.fullmatch(_CHANGES_MEANING, name)]
-    if kind == "auto" and layout.columns == ("boolean_value",) and "float_value" in moments.header:
+    suspects = [name for name in queries.header if re.fullmatch(_CHANGES_MEANING, name)]
+    if kind == "auto" and layout.columns == ("boolean_value",) and "float_value" in queries.header:
         suspects.append("float_value")
     for name in suspects:
-        if name not in layout.columns and len(_value_counts(moments, name)) > 1:
+        if name not in layout.columns and len(_value_counts(queries, name)) > 1:
             raise InputError(
                 f"{where} has a column {name}, which may change what {layout.columns[0]} means. For the time to an "
                 "event, give only the columns duration and event, which is 0 where a case is censored. Otherwise "
@@ -144,9 +145,9 @@ def find_layout(moments: MomentTable, kind: str) -> LabelLayout:
     return layout
 
 
-def _layout(moments: MomentTable, kind: str, where: str) -> LabelLayout:
+def _layout(queries: QueryTable, kind: str, where: str) -> LabelLayout:
     suitable = [name for name, kinds in _KINDS_OF_COLUMN.items() if kind in (*kinds, "auto")]
-    counts = {name: _value_counts(moments, name) for name in suitable if name in moments.header}
+    counts = {name: _value_counts(queries, name) for name in suitable if name in queries.header}
     filled = [name for name in counts if len(counts[name])]
     if len(filled) > 1 and filled[0] not in ("label", "boolean_value"):
         raise InputError(f"{where} has labels in both {filled[0]} and {filled[1]}. Keep one, or set eval.label_kind.")
@@ -156,9 +157,9 @@ def _layout(moments: MomentTable, kind: str, where: str) -> LabelLayout:
         found = kinds[0] if len(kinds) == 1 else _kind_of_values(counts[column], column, f"{where}: {column}")
         return LabelLayout(found, (column,))
 
-    if kind in ("auto", "survival") and set(SURVIVAL_COLUMNS) <= set(moments.header):
+    if kind in ("auto", "survival") and set(SURVIVAL_COLUMNS) <= set(queries.header):
         return LabelLayout("survival", SURVIVAL_COLUMNS)
-    indicators = tuple(name for name in moments.header if name.startswith(INDICATOR_PREFIX))
+    indicators = tuple(name for name in queries.header if name.startswith(INDICATOR_PREFIX))
     if kind in ("auto", "multilabel") and indicators:
         return LabelLayout("multilabel", indicators)
     if counts:

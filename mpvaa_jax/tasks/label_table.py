@@ -12,12 +12,12 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 from mpvaa_jax.errors import InputError, warn
+from mpvaa_jax.readers.queries import QueryTable
+from mpvaa_jax.readers.tables.chunks import Chunk
+from mpvaa_jax.readers.tables.numbers import parse_flags, parse_numbers
+from mpvaa_jax.readers.tables.table import TableLike
+from mpvaa_jax.records import categories
 from mpvaa_jax.records.cohort import Cohort
-from mpvaa_jax.records.moments import MomentTable
-from mpvaa_jax.records.tables import text
-from mpvaa_jax.records.tables.chunks import Chunk
-from mpvaa_jax.records.tables.numbers import parse_flags, parse_numbers
-from mpvaa_jax.records.tables.table import TableLike
 from mpvaa_jax.tasks.label_layout import (
     INDICATOR_PREFIX,
     LABEL_COLUMNS,
@@ -35,7 +35,7 @@ class LabelTable:
 
     Attributes:
         kind: "binary", "multiclass", "multilabel", "regression" or "survival".
-        moments: What each label is about, as `MomentTable.read` gives it.
+        moments: What each label is about, as `QueryTable.read` gives it.
         truth: The labels, with NaN in a row that has none, [rows, columns]. Binary and regression labels have one
             column. Multiclass and multilabel ones have 1 or 0 for each class. Survival has the duration, and then 1
             if the event ended it or 0 if it was censored.
@@ -43,7 +43,7 @@ class LabelTable:
     """
 
     kind: str
-    moments: pd.DataFrame
+    queries: pd.DataFrame
     truth: Float[np.ndarray, "rows columns"]
     classes: tuple[str, ...] = ()
 
@@ -74,8 +74,8 @@ def _letters(name: str) -> str:
 
 def _flags(chunk: Chunk, name: str, problem: str) -> Float[np.ndarray, " rows"]:
     """Reads yes or no, and refuses any other value in the words of `problem`."""
-    column = text.relabel(chunk.text(name), text.without_missing)
-    flags = text.per_row(column, parse_flags(text.labels(column)), np.nan)
+    column = categories.relabel(chunk.text(name), categories.without_missing)
+    flags = categories.per_row(column, parse_flags(categories.labels(column)), np.nan)
     is_neither = np.isnan(flags) & ~column.isna()
     if is_neither.any():
         chunk.fail(name, is_neither, problem)
@@ -101,8 +101,8 @@ def _survival_columns(chunk: Chunk) -> dict[str, np.ndarray]:
 def _class_lists(chunk: Chunk, name: str) -> pd.Categorical:
     """Reads lists of classes as text. An empty cell is an empty list, and NULL and its like are missing."""
     column = chunk.text(name)
-    lists = [members_of(value) for value in text.labels(column)]
-    repeats = text.per_row(column, np.array([len(set(names)) < len(names) for names in lists], bool), False)
+    lists = [members_of(value) for value in categories.labels(column)]
+    repeats = categories.per_row(column, np.array([len(set(names)) < len(names) for names in lists], bool), False)
     if repeats.any():
         problem = f"names a class twice. For a 1 or 0 for each label, give columns named {INDICATOR_PREFIX}NAME."
         chunk.fail(name, repeats, problem)
@@ -118,7 +118,7 @@ def _convert(layout: LabelLayout, chunk: Chunk) -> dict[str, object]:
     if layout.kind == "regression":
         return {first: chunk.numbers_within(first, without_currency)}
     if layout.kind == "multiclass":
-        return {first: text.relabel(chunk.text(first), _class_names)}
+        return {first: categories.relabel(chunk.text(first), _class_names)}
     if first in LABEL_COLUMNS and layout.kind == "multilabel":
         return {first: _class_lists(chunk, first)}
     if layout.kind == "survival":
@@ -131,7 +131,7 @@ def _convert(layout: LabelLayout, chunk: Chunk) -> dict[str, object]:
 
 def _class_names(values: pd.Series) -> pd.Series:
     """Makes 2.0 the same class as 2, since a missing value turns a column of whole numbers into floats."""
-    return text.without_missing(values).str.replace(r"^(-?\d+)\.0+$", r"\1", regex=True)
+    return categories.without_missing(values).str.replace(r"^(-?\d+)\.0+$", r"\1", regex=True)
 
 
 def _indicators(cells: pd.Series, layout: LabelLayout) -> tuple[Float[np.ndarray, "rows classes"], tuple[str, ...]]:
@@ -139,7 +139,7 @@ def _indicators(cells: pd.Series, layout: LabelLayout) -> tuple[Float[np.ndarray
     if layout.kind == "multilabel":
         if cells.isna().any():
             warn(f"{cells.isna().sum():,} rows of the labels are empty, and count as having none of the classes.")
-        cells = text.without_missing(cells.fillna("|"))
+        cells = categories.without_missing(cells.fillna("|"))
     cell, distinct = pd.factorize(cells)
     lists = [members_of(value) if layout.kind == "multilabel" else [value] for value in distinct]
     rows_with = Counter[str]()
@@ -169,20 +169,20 @@ def read_labels(source: TableLike, cohort: Cohort, kind: str = "auto", *, timele
         >>> labels.kind, labels.classes, labels.truth.tolist()
         ('multiclass', ('home', 'hospice'), [[1.0, 0.0], [0.0, 1.0], [nan, nan]])
     """
-    table = MomentTable(source, cohort, "labels", LABEL_COLUMNS, timeless=timeless)
+    table = QueryTable(source, cohort, "labels", LABEL_COLUMNS, timeless=timeless)
     layout = find_layout(table, kind)
     rows = table.read(layout.columns, functools.partial(_convert, layout))
-    moments = rows.drop(columns=list(layout.columns))
+    queries = rows.drop(columns=list(layout.columns))
     first = layout.columns[0]
     if layout.kind in ("multiclass", "multilabel") and first in LABEL_COLUMNS:
-        return _each_history_once(LabelTable(layout.kind, moments, *_indicators(rows[first], layout)))
+        return _each_history_once(LabelTable(layout.kind, queries, *_indicators(rows[first], layout)))
     classes = tuple(name.removeprefix(INDICATOR_PREFIX) for name in layout.columns if name not in LABEL_COLUMNS)
-    return _each_history_once(LabelTable(layout.kind, moments, rows[list(layout.columns)].to_numpy(float), classes))
+    return _each_history_once(LabelTable(layout.kind, queries, rows[list(layout.columns)].to_numpy(float), classes))
 
 
 def _each_history_once(table: LabelTable) -> LabelTable:
     """Takes the label off each row that repeats another, and off all the rows of a history whose labels disagree."""
-    keys = table.moments[["visit_id"]] if "visit_id" in table.moments else table.moments
+    keys = table.queries[["visit_id"]] if "visit_id" in table.queries else table.queries
     rows = np.flatnonzero(table.has_label)
     history = keys.iloc[rows].groupby(list(keys), sort=False).ngroup().to_numpy()
     is_repeat = pd.DataFrame(table.truth[rows]).assign(history=history).duplicated().to_numpy()

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import numpy as np
 from jaxtyping import Bool, Int, Shaped
 
-from mpvaa_jax.batching.cuts import Cuts
 from mpvaa_jax.config import Config, ViewsConfig
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.tasks.probes.search import Vectors
-from mpvaa_jax.views.timeline import Timeline, encode
+from mpvaa_jax.views.cuts import Cuts
+from mpvaa_jax.views.encoded import EncodedCohort, encode
 from mpvaa_jax.views.vocabulary import fit_vocabulary
 
 Embedder = Callable[[Cuts], Vectors]
@@ -53,18 +53,18 @@ class Study:
 
     @property
     def views(self) -> ViewsConfig:
-        """The settings that `timeline` is encoded with."""
+        """The settings that `encoded` is encoded with."""
         return dataclasses.replace(self.config.views, grouping="", min_count=1, max_tokens=_UNLIMITED_TOKENS)
 
     @property
-    def timeline(self) -> Timeline:
+    def encoded(self) -> EncodedCohort:
         """The cohort with every training code and whole histories, whatever the run itself groups or cuts."""
         return self.once("timeline", self._encode_cohort)
 
     @functools.cached_property
     def first_event_of_visit(self) -> Int[np.ndarray, " visits"]:
-        """Where each visit's earliest event is in `timeline.stream`, [visits]."""
-        stream = self.timeline.stream
+        """Where each visit's earliest event is in `encoded.stream`, [visits]."""
+        stream = self.encoded.stream
         in_visit = np.flatnonzero(stream.visit >= 0)
         first_event = np.full(len(self.cohort.visits), len(stream))
         np.minimum.at(first_event, stream.visit[in_visit], in_visit)
@@ -76,7 +76,7 @@ class Study:
             self.shared[key] = make()
         return self.shared[key]
 
-    def _encode_cohort(self) -> Timeline:
+    def _encode_cohort(self) -> EncodedCohort:
         vocabulary = fit_vocabulary(self.cohort, self.training, self.views, every_note=not self.needs_codes)
         return encode(self.cohort, vocabulary, self.views)
 

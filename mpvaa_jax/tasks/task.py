@@ -8,7 +8,18 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int, Shaped
 
-from mpvaa_jax.batching.cuts import (
+from mpvaa_jax.errors import warn
+from mpvaa_jax.readers.queries import check_times, warn_of_instants
+from mpvaa_jax.readers.tables.table import TableLike
+from mpvaa_jax.records.follow_up import followed_until
+from mpvaa_jax.tasks.cases import BEFORE_DEATH, find_cases, warn_of_lost_rows
+from mpvaa_jax.tasks.kinds import kind_of
+from mpvaa_jax.tasks.kinds.base import Examples, Kind, Split
+from mpvaa_jax.tasks.kinds.binary import Binary
+from mpvaa_jax.tasks.label_table import LabelTable, read_labels
+from mpvaa_jax.tasks.probes.search import Vectors
+from mpvaa_jax.tasks.study import Study
+from mpvaa_jax.views.cuts import (
     Cuts,
     at_visits,
     cuts_at,
@@ -19,17 +30,6 @@ from mpvaa_jax.batching.cuts import (
     patients_of,
     with_nested_visits,
 )
-from mpvaa_jax.errors import warn
-from mpvaa_jax.records.follow_up import followed_until
-from mpvaa_jax.records.moments import check_times, warn_of_instants
-from mpvaa_jax.records.tables.table import TableLike
-from mpvaa_jax.tasks.cases import BEFORE_DEATH, find_cases, warn_of_lost_rows
-from mpvaa_jax.tasks.kinds import kind_of
-from mpvaa_jax.tasks.kinds.base import Examples, Kind, Split
-from mpvaa_jax.tasks.kinds.binary import Binary
-from mpvaa_jax.tasks.label_table import LabelTable, read_labels
-from mpvaa_jax.tasks.probes.search import Vectors
-from mpvaa_jax.tasks.study import Study
 
 NO_VISITS = "it needs visits, and the records have none"
 FEWEST_TEST_CASES = 10
@@ -130,7 +130,7 @@ class Candidates:
 
     def _holds_some_of(self, visit: Int[np.ndarray, " cases"]) -> Bool[np.ndarray, " cases"]:
         """Says whether any event of a later visit is in each case's history, as when two visits overlap."""
-        stream = self._study.timeline.stream
+        stream = self._study.encoded.stream
         return self._study.first_event_of_visit[visit] < stream.stops(self.patient, self.cuts.time, self.cuts.visit)
 
     def keep(self, rule: str, passes: Bool[np.ndarray, " cases"]) -> None:
@@ -155,7 +155,7 @@ class Candidates:
         The floors describe each case's whole history, so their memory grows with the square of a patient's visits.
         The draw depends on the cuts alone, so tasks share their cases, and it is blind to the labels.
         """
-        stream = self._study.timeline.stream
+        stream = self._study.encoded.stream
         config = self._study.config
         events = stream.stops(self.patient, self.cuts.time, self.cuts.visit) - stream.first[self.patient]
         if events.sum() <= config.eval.history_events:
@@ -217,7 +217,7 @@ class Candidates:
 def label_task(study: Study, name: str, source: TableLike) -> Task:
     """Makes a task of a user's labels, and warns if some rows are no cases."""
     table = read_labels(source, study.cohort, study.config.eval.label_kind)
-    warn_of_instants(check_times(table.moments, study.cohort), len(table.moments), "labels")
+    warn_of_instants(check_times(table.queries, study.cohort), len(table.queries), "labels")
     task = table_task(study, name, f"Your own {table.kind} label.", table)
     warn_of_lost_rows(task.flow, name)
     return task
@@ -228,8 +228,8 @@ def table_task(study: Study, name: str, question: str, table: LabelTable, flow: 
     cohort = study.cohort
     cases = find_cases(table, cohort, flow)
     if study.needs_codes:
-        cases = cases.keep("with a code known by then", has_code(cohort, hindsight_cuts(cohort, cases.moments)))
-    cuts = cuts_at(study.timeline, cases.moments, needs_codes=study.needs_codes)
+        cases = cases.keep("with a code known by then", has_code(cohort, hindsight_cuts(cohort, cases.queries)))
+    cuts = cuts_at(study.encoded, cases.queries, needs_codes=study.needs_codes)
     candidates = Candidates(study, cuts, cases.flow)
     truth = cases.truth[candidates.thin()]
     kind = kind_of(table, truth[candidates.part == "train"], study.config.eval)

@@ -6,8 +6,8 @@ from typing import Any
 from mpvaa_jax.config import Config
 from mpvaa_jax.errors import InputError, TrainingError, warn
 from mpvaa_jax.migrations.fingerprints import changed_records
+from mpvaa_jax.readers.sources import READING_RULES
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.sources import READING_RULES
 from mpvaa_jax.runs.folder import RunFolder, model_params
 from mpvaa_jax.runs.items import Item
 

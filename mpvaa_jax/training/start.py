@@ -9,15 +9,15 @@ from etils import epath
 from mpvaa_jax.config import Config, check_limits
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import check_writable, in_bucket
+from mpvaa_jax.locks import LOCK_FILE, is_claim
+from mpvaa_jax.readers.sources import READING_RULES
 from mpvaa_jax.recipes.choice import recipe_class
 from mpvaa_jax.recipes.protocol import AnyProfile
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.sources import READING_RULES
 from mpvaa_jax.runs.folder import RunFolder
-from mpvaa_jax.runs.lock import LOCK_FILE, is_claim
 from mpvaa_jax.splits import split_patients
 from mpvaa_jax.training.transfer import grow_vocabulary, inherited_groups, open_donor
-from mpvaa_jax.views.timeline import Timeline, encode
+from mpvaa_jax.views.encoded import EncodedCohort, encode
 from mpvaa_jax.views.vocabulary import fit_vocabulary
 
 _STARTING_FILE = ".mpvaa-starting"
@@ -63,7 +63,7 @@ class Start:
     """
 
     config: Config
-    timeline: Timeline
+    encoded: EncodedCohort
     profile: AnyProfile
     parts: pd.Series
 
@@ -72,13 +72,13 @@ class Start:
 
         `on_start` is called once the folder is marked, to put other files in it.
         """
-        cohort = self.timeline.cohort
+        cohort = self.encoded.cohort
         (run.path / _STARTING_FILE).write_text("mpvaa is starting a run in this folder.\n")
         on_start()
         source = cohort.origin | {"synthetic": cohort.synthetic, "fingerprint": cohort.fingerprint}
         source["reading_rules"] = READING_RULES
         run.write_patients(self.parts, source)
-        run.write_model(self.config, self.timeline.vocabulary, self.profile)
+        run.write_model(self.config, self.encoded.vocabulary, self.profile)
         (run.path / _STARTING_FILE).unlink()
 
 
@@ -95,9 +95,9 @@ def prepare(cohort: Cohort, config: Config) -> Start:
     if donor:
         vocabulary = grow_vocabulary(donor.vocabulary, vocabulary)
     vocabulary = recipe.complete_vocabulary(config, encode(cohort, vocabulary, config.views), training)
-    timeline = encode(cohort, vocabulary, config.views)
-    profile = recipe.measure(config, timeline, training)
+    encoded = encode(cohort, vocabulary, config.views)
+    profile = recipe.measure(config, encoded, training)
     # Whoever the donor trained on stays out of this run's test cases too.
     absent = {patient: part for patient, part in inherited.items() if patient not in parts.index}
     parts = pd.concat([parts, pd.Series(absent, dtype=object)]).rename("part").rename_axis("patient_id")
-    return Start(config, timeline, profile, parts)
+    return Start(config, encoded, profile, parts)

@@ -11,16 +11,16 @@ from jaxtyping import Shaped
 
 from mpvaa_jax.config import Config
 from mpvaa_jax.embedding.model import Model
-from mpvaa_jax.embedding.tables import store_embeddings, vector_table
+from mpvaa_jax.embedding.vector_files import store_embeddings, vector_table
 from mpvaa_jax.errors import TrainingError, warn
+from mpvaa_jax.locks import locked
 from mpvaa_jax.progress import reporter
+from mpvaa_jax.readers.doubts import holding_doubts, repeat_doubts
 from mpvaa_jax.recipes.axes import Params
 from mpvaa_jax.recipes.choice import recipe_class
 from mpvaa_jax.recipes.protocol import Donor, Feed, Recipe, Topology
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.doubts import holding_doubts, repeat_doubts
 from mpvaa_jax.runs.folder import RunFolder
-from mpvaa_jax.runs.lock import locked
 from mpvaa_jax.training import hardware
 from mpvaa_jax.training.journal import Journal, check_tensorboard
 from mpvaa_jax.training.loop import Loop
@@ -33,7 +33,7 @@ from mpvaa_jax.training.resume import (
 from mpvaa_jax.training.start import check_run_folder, prepare
 from mpvaa_jax.training.state import first_state, resumed_state
 from mpvaa_jax.training.vectors import embedded_together
-from mpvaa_jax.views.timeline import Timeline, encode
+from mpvaa_jax.views.encoded import EncodedCohort, encode
 
 
 def train_run(
@@ -56,13 +56,13 @@ def train_run(
         cohort = cohort.whole()
     with contextlib.ExitStack() as held:
         with hardware.failing_together("Host 0 could not open the run folder"):
-            timeline = _claim(run, cohort, config, held, on_start) if topology.host == 0 else None
+            encoded = _claim(run, cohort, config, held, on_start) if topology.host == 0 else None
         if topology.host != 0:
-            timeline = _reopen(RunFolder.open(run.path), cohort, config)
-        if timeline is None:
+            encoded = _reopen(RunFolder.open(run.path), cohort, config)
+        if encoded is None:
             return Model.restore(run.path)
         hardware.share_compile_cache(config.runtime, run.path)
-        changed = _fit(run, timeline, config, topology)
+        changed = _fit(run, encoded, config, topology)
         hardware.wait_for_every_host()
         model = Model.restore(run.path)
         is_stale = topology.host == 0 and store_vectors and (changed or not _holds_vectors_of(run, model))
@@ -90,7 +90,7 @@ def _holds_vectors_of(run: RunFolder, model: Model) -> bool:
 
 def _claim(
     run: RunFolder, cohort: Cohort, config: Config, held: contextlib.ExitStack, on_start: Callable[[], None]
-) -> Timeline | None:
+) -> EncodedCohort | None:
     """Locks the folder for as long as `held` is open, and starts a run in it or does as `_reopen` does."""
     check_run_folder(run)
     # A run that has saved nothing yet starts anew, so a failed first launch never stands in the next one's way.
@@ -101,10 +101,10 @@ def _claim(
     if start is None or (run.started and run.holds_results):
         return _reopen(run, cohort, config)
     start.store(run, on_start)
-    return start.timeline
+    return start.encoded
 
 
-def _reopen(run: RunFolder, cohort: Cohort, config: Config) -> Timeline | None:
+def _reopen(run: RunFolder, cohort: Cohort, config: Config) -> EncodedCohort | None:
     """Checks that a run may go on, and encodes its records. It gives None for a run that is to be left as it is."""
     if not check_resumable(run, cohort, config):
         return None
@@ -119,11 +119,11 @@ def _record_changes(run: RunFolder, cohort: Cohort, config: Config) -> None:
         run.write("patients/source.json", run.source | cohort.origin)
 
 
-def _fit(run: RunFolder, timeline: Timeline, config: Config, topology: Topology) -> bool:
+def _fit(run: RunFolder, encoded: EncodedCohort, config: Config, topology: Topology) -> bool:
     """Trains whatever is left, and says whether the run's model may have changed."""
     recipe = recipe_class(config)(config, run.vocabulary, run.profile)
-    parts = timeline.cohort.patient_ids.map(run.parts).to_numpy()
-    feed = recipe.feed(timeline, parts, topology)
+    parts = encoded.cohort.patient_ids.map(run.parts).to_numpy()
+    feed = recipe.feed(encoded, parts, topology)
     phases = recipe.phases(feed.epoch_steps)
     last_phase = phases[-1]
 
@@ -132,7 +132,7 @@ def _fit(run: RunFolder, timeline: Timeline, config: Config, topology: Topology)
         check_not_shortened(run, config, feed.epoch_steps)
         step, checkpoint = latest_checkpoint(run)
         if topology.host == 0:
-            _record_changes(run, timeline.cohort, config)
+            _record_changes(run, encoded.cohort, config)
             has_ended_an_epoch = step >= last_phase.steps.start + feed.epoch_steps
             repaired = has_ended_an_epoch and repair_best(run)
     if len(set(hardware.from_every_host(step))) > 1:
@@ -140,13 +140,13 @@ def _fit(run: RunFolder, timeline: Timeline, config: Config, topology: Topology)
     if step >= last_phase.steps.stop:
         reporter().say(f"{run.path} is finished at step {step:,}. Raise train.epochs to train it further.")
         return repaired
-    _describe(recipe, timeline, feed, config, topology, step)
+    _describe(recipe, encoded, feed, config, topology, step)
 
     journal = Journal(
         run, step if checkpoint else -1, writes=topology.host == 0, tensorboard=config.runtime.tensorboard
     )
     with contextlib.closing(journal), hardware.stop_requests() as stop_request:
-        params = checkpoint["params"] if checkpoint else _initial_params(recipe, timeline, parts, config, journal)
+        params = checkpoint["params"] if checkpoint else _initial_params(recipe, encoded, parts, config, journal)
         loop = Loop(config, feed, journal, stop_request, str(run.path / "profile"))
         for phase in phases:
             if step >= phase.steps.stop:
@@ -163,7 +163,7 @@ def _fit(run: RunFolder, timeline: Timeline, config: Config, topology: Topology)
 
 
 def _initial_params(
-    recipe: Recipe, timeline: Timeline, parts: Shaped[np.ndarray, " patients"], config: Config, journal: Journal
+    recipe: Recipe, encoded: EncodedCohort, parts: Shaped[np.ndarray, " patients"], config: Config, journal: Journal
 ) -> Params:
     reporter().say("Compiling the network, and making its initial weights.")
     donor = None
@@ -172,18 +172,20 @@ def _initial_params(
         donor = Donor(model.params, model.vocabulary)
     training = parts == "train"
     log_at_step_zero = functools.partial(journal.log, 0)
-    return hardware.from_first_host(recipe.initial_params(timeline, training, donor, log_at_step_zero))
+    return hardware.from_first_host(recipe.initial_params(encoded, training, donor, log_at_step_zero))
 
 
-def _describe(recipe: Recipe, timeline: Timeline, feed: Feed, config: Config, topology: Topology, step: int) -> None:
+def _describe(
+    recipe: Recipe, encoded: EncodedCohort, feed: Feed, config: Config, topology: Topology, step: int
+) -> None:
     """Says what is about to be trained on, and warns of what cannot be used."""
-    cohort = timeline.cohort
+    cohort = encoded.cohort
     devices = topology.devices * topology.hosts
     action = f"Resuming at step {step:,}" if step else "Training"
     rule = f" with {config.train.min_visits} or more visits" if config.train.min_visits > 1 else ""
     reporter().say(
         f"{action} on {feed.patients:,} patients{rule}, validating on {feed.validation_patients:,}: "
-        f"{len(timeline.vocabulary.codes) - 1:,} codes, {feed.epoch_steps:,} steps an epoch, "
+        f"{len(encoded.vocabulary.codes) - 1:,} codes, {feed.epoch_steps:,} steps an epoch, "
         f"{devices} {jax.default_backend()} {'devices' if devices > 1 else 'device'}."
     )
     if recipe.attention_notice():
@@ -191,7 +193,7 @@ def _describe(recipe: Recipe, timeline: Timeline, feed: Feed, config: Config, to
     repeat_doubts(cohort)
     feed.warn_about_left_out()
     records = {"dem": 0, "lab": cohort.sizes["labs"], "notes": cohort.sizes["notes"]}
-    for view in recipe.empty_views(timeline):
+    for view in recipe.empty_views(encoded):
         why = "no feature has views.min_term_patients patients" if records[view] else "the cohort has no such records"
         warn(f"The {view} view is off: {why}.")
     if feed.unknown_codes():

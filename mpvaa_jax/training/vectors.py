@@ -11,9 +11,9 @@ from etils import epath
 from mpvaa_jax.embedding.model import Model
 from mpvaa_jax.embedding.pieces import WrittenPieces, write_pieces
 from mpvaa_jax.errors import InputError
+from mpvaa_jax.locks import is_claim, locked
+from mpvaa_jax.readers.tables.table import TableLike
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.tables.table import TableLike
-from mpvaa_jax.runs.lock import is_claim, locked
 from mpvaa_jax.training import hardware
 
 _SCRATCH = re.compile(r"\.mpvaa-vectors-[0-9a-f]{8}")

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool
 
-from mpvaa_jax.records.tables.dates import HOUR
+from mpvaa_jax.readers.tables.dates import HOUR
+from mpvaa_jax.views.encoded import EncodedCohort
 from mpvaa_jax.views.histogram import Histogram
 from mpvaa_jax.views.stream import VISIT_START
-from mpvaa_jax.views.timeline import Timeline
 
 _RESOLUTIONS = np.array([0.25, 0.5, 1, 2, 4, 6, 12, 24])
 """The hours that a moment may last. A day is the most, so that an outpatient visit is a moment of its own."""
@@ -32,7 +32,7 @@ class Clock:
     next_visit: bool
 
 
-def measure_clock(timeline: Timeline, training: Bool[np.ndarray, " patients"]) -> Clock:
+def measure_clock(encoded: EncodedCohort, training: Bool[np.ndarray, " patients"]) -> Clock:
     """Takes a clock from the training patients' events.
 
     A moment holds about three of the times at which a patient has events. The long horizon is half of a long record,
@@ -42,7 +42,7 @@ def measure_clock(timeline: Timeline, training: Bool[np.ndarray, " patients"]) -
     visit_counts = np.zeros(len(training), int)
     record_hours = np.zeros(len(training))
     gaps = Histogram()
-    for patients, shard in timeline.shards("Measuring time"):
+    for patients, shard in encoded.shards("Measuring time"):
         stream = shard.stream
         is_start = np.isin(stream.key, np.flatnonzero(np.array(stream.keys, object) == VISIT_START))
         visit_counts[patients] = np.bincount(stream.patient[is_start], minlength=len(patients))
@@ -52,7 +52,7 @@ def measure_clock(timeline: Timeline, training: Bool[np.ndarray, " patients"]) -
         record_hours[patients] = np.bincount(stream.patient[1:][is_gap], hours[is_gap], len(patients))
 
     next_visit = bool(np.count_nonzero(visit_counts[training] > 1) > _FEWEST_RETURNING_SHARE * training.sum())
-    if not timeline.cohort.dated:
+    if not encoded.cohort.dated:
         return Clock(0.0, (), next_visit)
     if not len(gaps):
         return Clock(float(_RESOLUTIONS[-1]), (), next_visit)

@@ -10,8 +10,8 @@ import pandas as pd
 from jaxtyping import Int
 
 from mpvaa_jax.config import ViewsConfig
+from mpvaa_jax.readers.tables.dates import DAY
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.tables.dates import DAY
 from mpvaa_jax.views.facts import Facts
 
 _PUBLISHED = ("age", "weight", "gender")

@@ -12,10 +12,10 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.arrays import pair_keys, split_pair_keys
+from mpvaa_jax.readers.tables.dates import DAY, YEAR
+from mpvaa_jax.readers.units import PLAUSIBLE
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.schema import CODE_PREFIXES, FROM_THE_FIRST
-from mpvaa_jax.records.tables.dates import DAY, YEAR
-from mpvaa_jax.records.units import PLAUSIBLE
 from mpvaa_jax.views import notes
 from mpvaa_jax.views.labs import own_result_key
 from mpvaa_jax.views.stream import VISIT_START, Stream

@@ -17,9 +17,8 @@ from jaxtyping import Bool, Int
 
 from mpvaa_jax.arrays import pair_keys, spans, split_pair_keys
 from mpvaa_jax.config import ViewsConfig
-from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.notes.words import STOP_WORDS, Matcher, Words, blocks
-from mpvaa_jax.records.tables import text
+from mpvaa_jax.readers.notes.words import STOP_WORDS, Matcher, Words, blocks
+from mpvaa_jax.records import Cohort, categories
 from mpvaa_jax.views.facts import Facts
 
 _CONCEPT = "concept:"
@@ -51,7 +50,7 @@ class _Block:
 def _plain_terms(words: Words) -> pd.Categorical:
     """Reads each word as a term, or as missing if it says nothing alone."""
     spellings = pd.Series(words.spellings, dtype="string")
-    return text.categorical(words.word, spellings.mask(spellings.str.fullmatch(_NO_TERM)))
+    return categories.categorical(words.word, spellings.mask(spellings.str.fullmatch(_NO_TERM)))
 
 
 def _annotations(note_spans: pd.DataFrame, words: Words, first_note: int, note_count: int) -> pd.DataFrame:
@@ -73,8 +72,8 @@ def _with_concepts(terms: pd.Categorical, matches: pd.DataFrame) -> pd.Categoric
     match, word = spans(matches.start.to_numpy(), matches.stop.to_numpy())
     covering_match = np.full(len(terms), -1)
     covering_match[word] = match
-    concepts = text.categorical(covering_match, matches.concept)
-    return text.choose(covering_match >= 0, concepts, terms)
+    concepts = categories.categorical(covering_match, matches.concept)
+    return categories.choose(covering_match >= 0, concepts, terms)
 
 
 def _notes(cohort: Cohort, *, every_note: bool) -> _Notes:
@@ -103,7 +102,7 @@ def _read_blocks(notes: _Notes, phrases: list[str], annotated: bool) -> Iterator
         if annotated:
             # Only the cohort's own concepts are terms. The dictionary's phrases still count as mentions.
             annotations = _annotations(notes.spans, words, first_note, len(texts))
-            no_terms = text.categorical(np.full(len(words.word), -1), [])
+            no_terms = categories.categorical(np.full(len(words.word), -1), [])
             terms = _with_concepts(no_terms, annotations)
             matches = pd.concat([matches, annotations], ignore_index=True)
         else:
@@ -158,7 +157,7 @@ def terms_by_note(
     pairs = [np.zeros(0, np.int64)]
     for block in _read_blocks(notes, phrases, annotated):
         term_feature = np.array([places.get(term, -1) for term in block.term.categories.tolist()], np.int64)
-        feature = text.per_row(block.term, term_feature, -1)
+        feature = categories.per_row(block.term, term_feature, -1)
         is_feature = feature >= 0
         pairs.append(pd.unique(pair_keys(block.note[is_feature], feature[is_feature])))
     return split_pair_keys(np.concatenate(pairs))
@@ -239,7 +238,7 @@ def encode(
     terms = [Facts.empty(visit_count)]
     contexts = [Facts.empty(token_count)]
     for block in _read_blocks(_notes(cohort, every_note=False), list(dictionary), annotated):
-        word_feature = text.per_row(block.term, features.get_indexer(block.term.categories), -1)
+        word_feature = categories.per_row(block.term, features.get_indexer(block.term.categories), -1)
         terms.append(Facts.of(note_visit[block.note], word_feature, note_time[block.note], visit_count))
 
         token, start, stop = _find_mentions(block, concept_codes, note_visit, token_keys)

@@ -15,12 +15,12 @@ from mpvaa_jax.arrays import pair_keys, split_pair_keys
 from mpvaa_jax.config import VIEWS, ViewsConfig
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.migrations import vocabularies
+from mpvaa_jax.readers.codes.keys import split_keys
+from mpvaa_jax.readers.codes.maps import find_group_rows, read_groups
+from mpvaa_jax.readers.item_units import without_unit
+from mpvaa_jax.readers.notes import titles
+from mpvaa_jax.readers.notes.words import Matcher
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.codes.keys import split_keys
-from mpvaa_jax.records.codes.maps import find_group_rows, read_groups
-from mpvaa_jax.records.item_units import without_unit
-from mpvaa_jax.records.notes import titles
-from mpvaa_jax.records.notes.words import Matcher
 from mpvaa_jax.records.schema import CODE_PREFIXES
 from mpvaa_jax.views import demographics, labs, notes
 from mpvaa_jax.views.events import EventVocabulary

@@ -22,8 +22,8 @@ from mpvaa_jax.embedding.requests import Request
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.files import PathLike
 from mpvaa_jax.progress import reporter
+from mpvaa_jax.readers.queries import patients_of_queries
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.moments import patients_of_moments
 from mpvaa_jax.tasks.choosing import name_label_tables
 from mpvaa_jax.tasks.label_table import LabelTable, read_labels
 
@@ -108,10 +108,10 @@ def _places(model: Model, histories: _Histories, sample: np.ndarray, seed: int) 
     total = np.zeros_like(vectors)
     sampled = np.zeros((_SHUFFLES, len(sample), model.width), vectors.dtype)
     generators = [np.random.default_rng([seed, number]) for number in range(_SHUFFLES)]
-    for timeline, cuts, _, places in histories.by_shard():
+    for encoded, cuts, _, places in histories.by_shard():
         in_sample = pd.Index(sample).get_indexer(places)
         for number, rng in enumerate(generators):
-            records = dataclasses.replace(timeline, cohort=shuffled_records(timeline.cohort, rng))
+            records = dataclasses.replace(encoded, cohort=shuffled_records(encoded.cohort, rng))
             shuffled = model.vectors(model.batches_at(records, cuts))
             total[places] += shuffled
             sampled[number, in_sample[in_sample >= 0]] = shuffled[in_sample >= 0]
@@ -149,7 +149,7 @@ def _outcomes(tables: dict[str, LabelTable], cohort: Cohort, assigned: pd.Series
     cluster_of = np.append(assigned.reindex(cohort.patient_ids, fill_value=-1), -1)
     found = []
     for name, table in tables.items():
-        patient = patients_of_moments(table.moments, cohort)
+        patient = patients_of_queries(table.queries, cohort)
         found.append(outcomes_by_cluster(name, table, cluster_of[patient], patient, model.config.eval))
     return pd.concat(found, ignore_index=True) if found else pd.DataFrame(columns=OUTCOME_COLUMNS)
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from mpvaa_jax import pages
-from mpvaa_jax.embedding.tables import spreadsheet_csv
+from mpvaa_jax.embedding.vector_files import spreadsheet_csv
 from mpvaa_jax.files import OutputFolder, PathLike
 from mpvaa_jax.runs.folder import RunFolder
 

@@ -7,13 +7,13 @@ import pandas as pd
 from jaxtyping import Int
 
 from mpvaa_jax.arrays import spans
-from mpvaa_jax.batching.cuts import patients_of
 from mpvaa_jax.config import EvalConfig
 from mpvaa_jax.embedding.requests import Request
 from mpvaa_jax.errors import warn
 from mpvaa_jax.records.schema import KINDS
 from mpvaa_jax.tasks.kinds import kind_of
 from mpvaa_jax.tasks.label_table import LabelTable
+from mpvaa_jax.views.cuts import patients_of
 from mpvaa_jax.views.naming import event_name
 from mpvaa_jax.views.stream import VISIT_START
 
@@ -29,9 +29,9 @@ OUTCOME_COLUMNS = ["label", "outcome", "cluster", "cases", "value", "low", "high
 
 def _sums(request: Request, cluster: Int[np.ndarray, " histories"]) -> pd.DataFrame:
     """For each key and cluster, counts the histories that have it or a number for it, and sums their mean numbers."""
-    timeline, cuts, _, places = request
-    stream = timeline.stream
-    patient = patients_of(timeline.cohort, cuts)
+    encoded, cuts, _, places = request
+    stream = encoded.stream
+    patient = patients_of(encoded.cohort, cuts)
     history, rows = spans(stream.first[patient], stream.stops(patient, cuts.time, cuts.visit))
     events = pd.DataFrame({"history": history, "key": stream.key[rows], "value": stream.value[rows].astype(float)})
     values = events.groupby(["history", "key"]).value.agg(["mean", "size"]).reset_index()

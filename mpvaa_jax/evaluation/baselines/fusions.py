@@ -20,7 +20,7 @@ def view_tables(study: Study, width: int) -> Float[np.ndarray, "codes views widt
     steps = max(1, study.config.eval.baseline_steps // _BASELINE_STEPS_PER_GRAPH_STEP)
 
     def fit_tables() -> Float[np.ndarray, "codes views width"]:
-        graph = fit_cohort_graph(study.timeline, study.training, VIEWS, width=width, steps=steps, seed=seed)
+        graph = fit_cohort_graph(study.encoded, study.training, VIEWS, width=width, steps=steps, seed=seed)
         return unit_rows(graph.tables)
 
     return study.once(("tables", width, seed), fit_tables)

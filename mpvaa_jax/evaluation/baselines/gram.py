@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float, Int
 
-from mpvaa_jax.batching.graphs import incidence
+from mpvaa_jax.arrays import incidence
 from mpvaa_jax.evaluation.baselines.glove import fit_glove
 from mpvaa_jax.evaluation.baselines.training import (
     BATCH_SIZE,
@@ -28,7 +28,7 @@ from mpvaa_jax.evaluation.baselines.training import (
     recurrent_weights,
 )
 from mpvaa_jax.evaluation.baselines.visits import CodedVisits, from_code_vectors
-from mpvaa_jax.records.codes.maps import find_group_rows, read_groups
+from mpvaa_jax.readers.codes.maps import find_group_rows, read_groups
 from mpvaa_jax.tasks.study import Embedder, Study
 
 _ATTENTION_WIDTH = 100
@@ -105,7 +105,7 @@ def _initial_weights(study: Study, nodes: Int[np.ndarray, "codes depth"], gru: n
 def gram(study: Study) -> Embedder:
     """Fits GRAM. The GRU serves only to train the code vectors, from which histories are embedded."""
     visits = CodedVisits.of(study)
-    nodes = ancestry(study.timeline.vocabulary.codes, study.config.eval.hierarchy)
+    nodes = ancestry(study.encoded.vocabulary.codes, study.config.eval.hierarchy)
     gru = nn.RNN(nn.GRUCell(study.width, recurrent_kernel_init=RECURRENT_INIT))
 
     def loss(

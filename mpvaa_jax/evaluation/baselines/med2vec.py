@@ -9,7 +9,7 @@ import optax
 from jaxtyping import Array, Float, Int
 from scipy import sparse
 
-from mpvaa_jax.batching.graphs import incidence
+from mpvaa_jax.arrays import incidence
 from mpvaa_jax.config import VIEWS
 from mpvaa_jax.evaluation.baselines.training import BATCH_SIZE, Weights, dense, dense_weights, fit
 from mpvaa_jax.evaluation.baselines.visits import CodedVisits, KnownVisits, from_known_visits
@@ -61,10 +61,10 @@ def loss(weights: Weights, batch: tuple[Array, ...]) -> Float[Array, ""]:
 
 def _demographics_on_admission(study: Study) -> sparse.csr_array:
     """Gives [visits, features]. Later facts are left out, so that a cut inside a stay sees nothing after it."""
-    facts = study.timeline.features["dem"]
+    facts = study.encoded.features["dem"]
     admission_times = study.cohort.visits.start.to_numpy()
     known = facts.time <= admission_times[facts.owner]
-    feature_count = study.timeline.vocabulary.feature_counts[VIEWS.index("dem")]
+    feature_count = study.encoded.vocabulary.feature_counts[VIEWS.index("dem")]
     return incidence(facts.owner[known], facts.value[known], (len(admission_times), feature_count))
 
 

@@ -8,13 +8,12 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy import sparse
 
-from mpvaa_jax.arrays import offsets, pair_keys, split_pair_keys
-from mpvaa_jax.batching.cuts import Cuts, next_visits
-from mpvaa_jax.batching.graphs import incidence
-from mpvaa_jax.batching.histories import select_tokens
+from mpvaa_jax.arrays import incidence, offsets, pair_keys, split_pair_keys
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.tasks.study import Embedder, Study
-from mpvaa_jax.views.timeline import Timeline
+from mpvaa_jax.views.cuts import Cuts, next_visits
+from mpvaa_jax.views.encoded import EncodedCohort
+from mpvaa_jax.views.visit_tokens import select_tokens
 
 Requirement = Literal["a code", "a next visit", "two codes"]
 """What a visit must have to be drawn, in the words of the error that says that none has it."""
@@ -34,8 +33,8 @@ class CodedVisits:
 
     def __init__(self, study: Study) -> None:
         cohort = study.cohort
-        tokens = study.timeline.tokens
-        self.code_count = len(study.timeline.vocabulary.codes)
+        tokens = study.encoded.tokens
+        self.code_count = len(study.encoded.vocabulary.codes)
         self.codes = incidence(tokens.owner, tokens.value, (len(cohort.visits), self.code_count))
 
         self.next = next_visits(cohort)
@@ -127,12 +126,12 @@ class KnownVisits:
         return sums / visit_counts[:, None]
 
 
-def _known_visits(timeline: Timeline, cuts: Cuts) -> KnownVisits:
+def _known_visits(encoded: EncodedCohort, cuts: Cuts) -> KnownVisits:
     """Gathers the histories' tokens into visits. A visit that is in several histories gets a row for each."""
-    token_cut, token_visit, token_row = select_tokens(timeline, cuts)
+    token_cut, token_visit, token_row = select_tokens(encoded, cuts)
     keys, token_place = np.unique(pair_keys(token_cut, token_visit), return_inverse=True)
     cut, visit = split_pair_keys(keys)
-    codes = incidence(token_place, timeline.tokens.value[token_row], (len(keys), len(timeline.vocabulary.codes)))
+    codes = incidence(token_place, encoded.tokens.value[token_row], (len(keys), len(encoded.vocabulary.codes)))
     return KnownVisits(codes, visit, bounds=offsets(np.bincount(cut)))
 
 
@@ -140,7 +139,7 @@ def from_known_visits(study: Study, embed: Callable[[KnownVisits], Float[np.ndar
     """Makes an embedder of histories that have a code. It takes a few thousand at a time, to bound its memory."""
 
     def embed_chunk(cuts: Cuts) -> Float[np.ndarray, "cuts width"]:
-        return embed(_known_visits(study.timeline, cuts)).astype(np.float32)
+        return embed(_known_visits(study.encoded, cuts)).astype(np.float32)
 
     def embedder(cuts: Cuts) -> Float[np.ndarray, "cuts width"]:
         starts = range(0, len(cuts), _CUTS_AT_ONCE)

@@ -12,7 +12,7 @@ STATISTICS = ("first", "last", "min", "max", "mean", "measured")
 """What `EventIndex.statistics` says about a column's numbers. "measured" is always 1, to flag what is not missing."""
 
 
-class Stretches(NamedTuple):
+class EventRanges(NamedTuple):
     """Some stretches of events. Each holds its owner's events whose places are from `start` up to `stop`.
 
     Attributes:
@@ -73,20 +73,20 @@ class EventIndex:
         self._keys = pair_keys(np.cumsum(starts_group) - 1, place)
         self._value = value[place]
 
-    def _runs(self, stretches: Stretches) -> _Runs:
+    def _runs(self, stretches: EventRanges) -> _Runs:
         stretch, group = spans(self._first_group[stretches.owner], self._first_group[stretches.owner + 1])
         low = np.searchsorted(self._keys, pair_keys(group, stretches.start[stretch]))
         high = np.searchsorted(self._keys, pair_keys(group, stretches.stop[stretch]))
         occurs = high > low
         return _Runs(stretch[occurs], self._group_column[group[occurs]], low[occurs], high[occurs])
 
-    def counts(self, stretches: Stretches) -> sparse.csr_array:
+    def counts(self, stretches: EventRanges) -> sparse.csr_array:
         """Counts each column's events."""
         runs = self._runs(stretches)
         shape = (len(stretches.owner), self._columns)
         return sparse.csr_array((runs.high - runs.low, (runs.stretch, runs.column)), shape, np.float32)
 
-    def statistics(self, stretches: Stretches) -> sparse.csr_array:
+    def statistics(self, stretches: EventRanges) -> sparse.csr_array:
         """Gives the `STATISTICS` of each column in turn, [stretches, columns * statistics].
 
         A number is stored even if it is 0, and nothing is stored for a column without events.

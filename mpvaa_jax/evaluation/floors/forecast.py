@@ -9,13 +9,13 @@ from scipy import sparse
 from typing_extensions import override
 
 from mpvaa_jax.arrays import time_keys
-from mpvaa_jax.batching.cuts import Cuts, patients_of
-from mpvaa_jax.evaluation.floors.event_index import STATISTICS, Stretches
+from mpvaa_jax.evaluation.floors.event_index import STATISTICS, EventRanges
 from mpvaa_jax.evaluation.floors.summaries import Columns, Summariser, raw_summaries
-from mpvaa_jax.records.tables.dates import HOUR
+from mpvaa_jax.readers.tables.dates import HOUR
 from mpvaa_jax.tasks.probes.components import principal_directions
 from mpvaa_jax.tasks.probes.search import Vectors
 from mpvaa_jax.tasks.study import Embedder, Study
+from mpvaa_jax.views.cuts import Cuts, patients_of
 
 _MOST_TARGETS = 4096
 _MOST_TIMES_A_PATIENT = 16
@@ -60,7 +60,7 @@ class Future(abc.ABC):
         """Draws times whose future is in the record, in the order of their patients. There may be none."""
 
     @abc.abstractmethod
-    def _stretches(self, cuts: Cuts) -> Stretches:
+    def _stretches(self, cuts: Cuts) -> EventRanges:
         """Finds the events of each cut's future."""
 
     def targets(self, cuts: Cuts) -> sparse.csr_array:
@@ -76,7 +76,7 @@ class Horizon(Future):
     """The hours that follow a time."""
 
     def __init__(self, study: Study, hours: float) -> None:
-        stream = study.timeline.stream
+        stream = study.encoded.stream
         super().__init__(study, stream.patient, stream.patients)
         self._seconds = hours * HOUR
 
@@ -103,18 +103,18 @@ class Horizon(Future):
         return Cuts(np.where(np.append(visit_patient, -1)[visit] == patient, visit, -1), time, patient)
 
     @override
-    def _stretches(self, cuts: Cuts) -> Stretches:
+    def _stretches(self, cuts: Cuts) -> EventRanges:
         patient = patients_of(self._cohort, cuts)
         ends = time_keys(patient, cuts.time + self._seconds)
         stop = np.searchsorted(self._stream.time_keys, ends, side="right")
-        return Stretches(patient, self._stream.stops(patient, cuts.time, cuts.visit), stop)
+        return EventRanges(patient, self._stream.stops(patient, cuts.time, cuts.visit), stop)
 
 
 class NextVisit(Future):
     """The visit that follows a discharge."""
 
     def __init__(self, study: Study) -> None:
-        super().__init__(study, study.timeline.stream.visit, len(study.cohort.visits))
+        super().__init__(study, study.encoded.stream.visit, len(study.cohort.visits))
 
     @override
     def sample(self, patients: Bool[np.ndarray, " patients"], most: int, rng: np.random.Generator) -> Cuts:
@@ -127,10 +127,10 @@ class NextVisit(Future):
         return Cuts(visit, end[visit])
 
     @override
-    def _stretches(self, cuts: Cuts) -> Stretches:
+    def _stretches(self, cuts: Cuts) -> EventRanges:
         patient = patients_of(self._cohort, cuts)
         start = self._stream.stops(patient, cuts.time, cuts.visit)
-        return Stretches(cuts.visit + 1, start, self._stream.first[patient + 1])
+        return EventRanges(cuts.visit + 1, start, self._stream.first[patient + 1])
 
 
 def futures_of(study: Study) -> list[Future]:

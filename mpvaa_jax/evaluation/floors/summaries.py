@@ -8,14 +8,14 @@ from scipy import sparse
 from scipy.special import ndtr, ndtri
 
 from mpvaa_jax.arrays import offsets, pair_keys, split_pair_keys
-from mpvaa_jax.batching.cuts import Cuts, patients_of
-from mpvaa_jax.evaluation.floors.event_index import STATISTICS, EventIndex, Stretches
-from mpvaa_jax.records.tables.dates import HOUR
+from mpvaa_jax.evaluation.floors.event_index import STATISTICS, EventIndex, EventRanges
+from mpvaa_jax.readers.tables.dates import HOUR
 from mpvaa_jax.tasks.digests import digest
 from mpvaa_jax.tasks.probes.boosting import MOST_COLUMNS
 from mpvaa_jax.tasks.probes.search import Vectors, with_short_indices
 from mpvaa_jax.tasks.study import Embedder, Study
 from mpvaa_jax.views.clock import measure_clock
+from mpvaa_jax.views.cuts import Cuts, patients_of
 from mpvaa_jax.views.stream import Stream
 
 _KNOT_LEVELS = ndtr(np.linspace(-4, 4, 65))
@@ -110,8 +110,8 @@ class Summariser:
 
     def __init__(self, study: Study) -> None:
         self._cohort = study.cohort
-        self.stream = stream = study.timeline.stream
-        self.clock = measure_clock(study.timeline, study.training)
+        self.stream = stream = study.encoded.stream
+        self.clock = measure_clock(study.encoded, study.training)
         self.keys = Columns.commonest(stream, study.training, np.ones(len(stream), bool), _MOST_KEYS)
         self.items = Columns.commonest(stream, study.training, np.isfinite(stream.value), _MOST_ITEMS)
         self.normal_scores = NormalScores(stream, study.training, self.items)
@@ -153,7 +153,7 @@ class Summariser:
 
     def _raw_chunk(self, cuts: Cuts) -> sparse.csr_array:
         patient = patients_of(self._cohort, cuts)
-        whole = Stretches(patient, self.stream.first[patient], self.stream.stops(patient, cuts.time, cuts.visit))
+        whole = EventRanges(patient, self.stream.first[patient], self.stream.stops(patient, cuts.time, cuts.visit))
         recent = whole._replace(start=np.clip(self._recent_start(patient, cuts), whole.start, whole.stop))
         blocks = []
         for stretches in (whole, recent):
@@ -167,7 +167,7 @@ class Summariser:
             return self._first_of_visit[cuts.visit]
         return self.stream.stops(patient, cuts.time - self.clock.horizon_hours[0] * HOUR, cuts.visit)
 
-    def _recency(self, cuts: Cuts, whole: Stretches, recent: Stretches) -> Float[np.ndarray, "cuts recency"]:
+    def _recency(self, cuts: Cuts, whole: EventRanges, recent: EventRanges) -> Float[np.ndarray, "cuts recency"]:
         """Gives log(1 + x) of each of `_RECENCY`, with time in moments. Without dates, no time passes."""
         recency = np.zeros((len(cuts), len(_RECENCY)), np.float32)
         recency[:, 0] = whole.stop - whole.start

@@ -7,10 +7,12 @@ import numpy as np
 from jaxtyping import Int
 from typing_extensions import override
 
-from mpvaa_jax.batching.batches import Batches
-from mpvaa_jax.batching.histories import TokenFilter, build_histories
-from mpvaa_jax.batching.layouts import widen, windows
-from mpvaa_jax.batching.packing import Batch, Layout, blank, first_fit, layout_sizes, pack, stack
+from mpvaa_jax.recipes.batches import Batches, stack
+from mpvaa_jax.recipes.history.histories import build_histories
+from mpvaa_jax.recipes.history.layouts import widen, windows
+from mpvaa_jax.recipes.history.packing import Layout, blank, first_fit, layout_sizes, pack
+from mpvaa_jax.views.batch import Batch
+from mpvaa_jax.views.visit_tokens import TokenFilter
 
 _Row = tuple[Layout, np.ndarray]
 """A row's shape, and the numbers of the histories in it."""
@@ -44,10 +46,10 @@ class HistoryBatches(Batches):
 
     def _packed_rows(self) -> Iterator[tuple[Layout, Batch]]:
         """Builds the histories a window at a time, so that a large cohort's are never all in memory."""
-        for window in windows(self.timeline, self.cuts[self.order], self.batch_size or 1):
+        for window in windows(self.encoded, self.cuts[self.order], self.batch_size or 1):
             index = self.order[window]
             keep = self._filter_for(index)
-            histories = build_histories(self.timeline, self.cuts[index], graphs=self.graphs, keep=keep)
+            histories = build_histories(self.encoded, self.cuts[index], graphs=self.graphs, keep=keep)
             for layout, chosen in self._plan_rows(layout_sizes(histories)):
                 yield layout, pack(histories, chosen, index[chosen], layout)
 

@@ -7,12 +7,13 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from typing_extensions import override
 
-from mpvaa_jax.batching.batches import Batches
-from mpvaa_jax.batching.histories import build_histories, select_tokens
 from mpvaa_jax.config import VIEWS, View
 from mpvaa_jax.recipes.axes import Params
+from mpvaa_jax.recipes.batches import Batches
 from mpvaa_jax.recipes.explaining import ENCODED_CODES, AttentionMap, CodeEdges, Explainer, Items, PartsOf, Wording
+from mpvaa_jax.recipes.history.histories import build_histories
 from mpvaa_jax.recipes.protocol import Recipe
+from mpvaa_jax.views.visit_tokens import select_tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,17 +44,17 @@ class HistoryExplainer(Explainer):
 
     @override
     def items(self) -> Items:
-        timeline = self.history.timeline
-        vocabulary = timeline.vocabulary
-        _, visit, rows = select_tokens(timeline, self.history.cuts)
-        codes = timeline.tokens.value[rows]
+        encoded = self.history.encoded
+        vocabulary = encoded.vocabulary
+        _, visit, rows = select_tokens(encoded, self.history.cuts)
+        codes = encoded.tokens.value[rows]
         return Items(
             visit=visit,
             keys=[vocabulary.codes[code] for code in codes],
             names=[vocabulary.names[code] if code else "codes that the model does not know" for code in codes],
             rows=rows,
             row_item=np.arange(len(rows)),
-            row_time=timeline.tokens.time[rows],
+            row_time=encoded.tokens.time[rows],
             row_value=np.full(len(rows), np.nan),
         )
 
@@ -62,7 +63,7 @@ class HistoryExplainer(Explainer):
         history = self.history
         view_count = len(self.views)
         (parts,) = parts_of(history)
-        (bare_parts,) = parts_of(self.recipe.batches(history.timeline.without_features(), history.cuts, history.ids))
+        (bare_parts,) = parts_of(self.recipe.batches(history.encoded.without_features(), history.cuts, history.ids))
         # The two passes can round differently, which must not be credited to a view that has nothing to take away.
         from_codes = np.where(self._has_features()[:, None], bare_parts[:view_count], parts[:view_count])
 
@@ -75,20 +76,20 @@ class HistoryExplainer(Explainer):
 
     def _has_features(self) -> Bool[np.ndarray, " views"]:
         """Says of each of `views` whether the history has any of its features."""
-        tables = build_histories(self.history.timeline, self.history.cuts, graphs=False)
+        tables = build_histories(self.history.encoded, self.history.cuts, graphs=False)
         numbers = [VIEWS.index(view) for view in self.views]
         return np.isin(numbers, tables.columns["features.view"])
 
     @override
     def attention(self, params: Params) -> AttentionMap:
-        weights = self.recipe.attention(params, self.history.timeline, self.history.cuts)
+        weights = self.recipe.attention(params, self.history.encoded, self.history.cuts)
         visit = self.items().visit
         relative_weights = dict(zip(self.views, weights * len(visit), strict=True))
         return AttentionMap(relative_weights, visit_starts=np.flatnonzero(np.diff(visit, prepend=-1)))
 
     @override
     def graph_edges(self, items: Int[np.ndarray, " nodes"]) -> CodeEdges:
-        columns = build_histories(self.history.timeline, self.history.cuts).columns
+        columns = build_histories(self.history.encoded, self.history.cuts).columns
         node_group = columns["tokens.group"][items]
         node_class = columns["tokens.class"][items]
         group_sizes = columns["groups.size"]

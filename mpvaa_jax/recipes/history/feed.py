@@ -7,14 +7,16 @@ from jaxtyping import Bool, Int, Shaped
 from typing_extensions import override
 
 from mpvaa_jax.arrays import round_up
-from mpvaa_jax.batching.cuts import Cuts, next_visits
-from mpvaa_jax.batching.histories import TABLES, Histories, build_histories, warn_about_long
-from mpvaa_jax.batching.layouts import TOKEN_STEP, Profile, widen, windows
-from mpvaa_jax.batching.packing import Batch, Layout, first_fit, layout_sizes, pack, stack
 from mpvaa_jax.config import Config
+from mpvaa_jax.recipes.batches import stack
+from mpvaa_jax.recipes.history.histories import TABLES, Histories, build_histories, warn_about_long
+from mpvaa_jax.recipes.history.layouts import TOKEN_STEP, HistoryProfile, widen, windows
+from mpvaa_jax.recipes.history.packing import Layout, first_fit, layout_sizes, pack
 from mpvaa_jax.recipes.history.sampler import Sampler
 from mpvaa_jax.recipes.protocol import Feed, Round, Run, Topology, Work, run_here
-from mpvaa_jax.views.timeline import Timeline
+from mpvaa_jax.views.batch import Batch
+from mpvaa_jax.views.cuts import Cuts, next_visits
+from mpvaa_jax.views.encoded import EncodedCohort
 
 _SMALLEST_TAIL = 256
 """The fewest tokens in a quarter row."""
@@ -36,18 +38,18 @@ class HistoryFeed(Feed):
 
     def __init__(
         self,
-        timeline: Timeline,
+        encoded: EncodedCohort,
         parts: Shaped[np.ndarray, " patients"],
-        profile: Profile,
+        profile: HistoryProfile,
         config: Config,
         topology: Topology,
     ) -> None:
-        self._timeline = timeline
+        self._timeline = encoded
         self._config = config
         self._topology = topology
-        self._following = next_visits(timeline.cohort) if config.model.predicts_next_visit else None
-        self.sampler = Sampler(timeline, parts == "train", config)
-        self._validation = Sampler(timeline, parts == "validation", config)
+        self._following = next_visits(encoded.cohort) if config.model.predicts_next_visit else None
+        self.sampler = Sampler(encoded, parts == "train", config)
+        self._validation = Sampler(encoded, parts == "validation", config)
         self.patients = self.sampler.patients
         self.validation_patients = self._validation.patients
         self.epoch_steps = self.sampler.steps

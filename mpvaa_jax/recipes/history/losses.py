@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from mpvaa_jax.batching.packing import Batch
 from mpvaa_jax.model.inputs import AnyArray
 from mpvaa_jax.model.losses import edge_loss
-from mpvaa_jax.recipes.history.network import Predictions
-from mpvaa_jax.recipes.history.tokens import segments
+from mpvaa_jax.model.mpvaa import Predictions
+from mpvaa_jax.model.tokens import segments
+from mpvaa_jax.views.batch import Batch
 
 
 def reconstruction_loss(predictions: Predictions, batch: Batch) -> Float[Array, " tokens"]:

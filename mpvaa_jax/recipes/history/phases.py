@@ -6,13 +6,13 @@ from typing import Any
 import jax.numpy as jnp
 import optax
 
-from mpvaa_jax.batching.packing import Batch
+from mpvaa_jax.model.mpvaa import MPVAA, WIDE
 from mpvaa_jax.model.pooling import EVEN_MIX, draw_mix
 from mpvaa_jax.recipes.axes import Params
 from mpvaa_jax.recipes.history.losses import graph_loss, next_visit_loss, reconstruction_loss
-from mpvaa_jax.recipes.history.network import MPVAA, WIDE
 from mpvaa_jax.recipes.optimizer import build_optimizer
 from mpvaa_jax.recipes.protocol import Keys, Losses, Phase
+from mpvaa_jax.views.batch import Batch
 
 
 def _graph_losses(network: MPVAA, params: Params, batch: Batch, keys: Keys | None) -> Losses:

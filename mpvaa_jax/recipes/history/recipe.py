@@ -12,27 +12,29 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from typing_extensions import override
 
 from mpvaa_jax.arrays import round_up
-from mpvaa_jax.batching.batches import Batches
-from mpvaa_jax.batching.cuts import Cuts
-from mpvaa_jax.batching.histories import TokenFilter, build_histories, warn_about_long
-from mpvaa_jax.batching.layouts import TOKEN_STEP, Profile, widen
-from mpvaa_jax.batching.packing import Batch, Layout, blank, layout_sizes, pack
 from mpvaa_jax.config import Config, View
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.model.fused import why_not_fused
+from mpvaa_jax.model.mpvaa import MPVAA, HistoryEncoding
 from mpvaa_jax.model.platforms import target_platform
 from mpvaa_jax.model.pooling import EVEN_MIX
 from mpvaa_jax.recipes.axes import Params, VocabularyAxes
+from mpvaa_jax.recipes.batches import Batches
 from mpvaa_jax.recipes.history.batches import HistoryBatches
 from mpvaa_jax.recipes.history.explaining import HistoryExplainer
 from mpvaa_jax.recipes.history.feed import HistoryFeed
+from mpvaa_jax.recipes.history.histories import build_histories, warn_about_long
 from mpvaa_jax.recipes.history.initial import initial_params
+from mpvaa_jax.recipes.history.layouts import TOKEN_STEP, HistoryProfile, widen
 from mpvaa_jax.recipes.history.losses import reconstruction_loss
-from mpvaa_jax.recipes.history.network import MPVAA, Encoded
+from mpvaa_jax.recipes.history.packing import Layout, blank, layout_sizes, pack
 from mpvaa_jax.recipes.history.phases import plan_phases
 from mpvaa_jax.recipes.history.sampler import measure_profile
 from mpvaa_jax.recipes.protocol import Donor, Phase, Recipe, Topology
-from mpvaa_jax.views.timeline import Timeline
+from mpvaa_jax.views.batch import Batch
+from mpvaa_jax.views.cuts import Cuts
+from mpvaa_jax.views.encoded import EncodedCohort
+from mpvaa_jax.views.visit_tokens import TokenFilter
 from mpvaa_jax.views.vocabulary import Vocabulary
 
 _EMBEDDING_ROOM = 3
@@ -65,13 +67,13 @@ def _attention_block(mean_tokens: float) -> int:
 class HistoryRecipe(Recipe):
     """One vector for one whole history: the paper's network, and what `sketch` adds to it."""
 
-    profile_type: ClassVar[type] = Profile
+    profile_type: ClassVar[type] = HistoryProfile
     vocabulary_axes: ClassVar[VocabularyAxes] = VocabularyAxes(_CODE_AXES, _FEATURE_AXES)
     needs_codes: ClassVar[bool] = True
     network: MPVAA
     layout: Layout
 
-    def __init__(self, config: Config, vocabulary: Vocabulary, profile: Profile) -> None:
+    def __init__(self, config: Config, vocabulary: Vocabulary, profile: HistoryProfile) -> None:
         self._config = config
         self._vocabulary = vocabulary
         self._profile = profile
@@ -83,28 +85,28 @@ class HistoryRecipe(Recipe):
 
     @staticmethod
     @override
-    def measure(config: Config, timeline: Timeline, training: Bool[np.ndarray, " patients"]) -> Profile:
-        if not len(timeline.cohort.visits):
+    def measure(config: Config, encoded: EncodedCohort, training: Bool[np.ndarray, " patients"]) -> HistoryProfile:
+        if not len(encoded.cohort.visits):
             raise InputError("These records have no visits, which `paper` and `sketch` need. `default` needs none.")
-        if len(timeline.vocabulary.codes) == 1:
+        if len(encoded.vocabulary.codes) == 1:
             raise InputError("No training patient has a code, which `paper` and `sketch` need. `default` needs none.")
-        return measure_profile(config, timeline, training)
+        return measure_profile(config, encoded, training)
 
     @override
-    def empty_views(self, timeline: Timeline) -> list[View]:
-        return [view for view in self._config.model.views if not len(timeline.features[view].value)]
+    def empty_views(self, encoded: EncodedCohort) -> list[View]:
+        return [view for view in self._config.model.views if not len(encoded.features[view].value)]
 
     @override
-    def warn_about_gaps(self, timeline: Timeline) -> None:
-        timeline.warn_about_gaps(self._config.model.views)
+    def warn_about_gaps(self, encoded: EncodedCohort) -> None:
+        encoded.warn_about_gaps(self._config.model.views)
 
     @override
-    def warn_about_long(self, timeline: Timeline, cuts: Cuts) -> None:
-        warn_about_long(timeline, cuts)
+    def warn_about_long(self, encoded: EncodedCohort, cuts: Cuts) -> None:
+        warn_about_long(encoded, cuts)
 
     @override
-    def feed(self, timeline: Timeline, parts: Shaped[np.ndarray, " patients"], topology: Topology) -> HistoryFeed:
-        return HistoryFeed(timeline, parts, self._profile, self._config, topology)
+    def feed(self, encoded: EncodedCohort, parts: Shaped[np.ndarray, " patients"], topology: Topology) -> HistoryFeed:
+        return HistoryFeed(encoded, parts, self._profile, self._config, topology)
 
     @override
     def phases(self, epoch_steps: int) -> list[Phase]:
@@ -127,16 +129,20 @@ class HistoryRecipe(Recipe):
 
     @override
     def initial_params(
-        self, timeline: Timeline, training: Bool[np.ndarray, " patients"], donor: Donor | None, log: Callable[..., None]
+        self,
+        encoded: EncodedCohort,
+        training: Bool[np.ndarray, " patients"],
+        donor: Donor | None,
+        log: Callable[..., None],
     ) -> Params:
         # The weights do not depend on the size of a row, so the smallest row serves.
         layout = self._profile.layout(TOKEN_STEP)
-        return initial_params(self.network, layout, self.vocabulary_axes, timeline, training, donor, log)
+        return initial_params(self.network, layout, self.vocabulary_axes, encoded, training, donor, log)
 
     @override
     def batches(
         self,
-        timeline: Timeline,
+        encoded: EncodedCohort,
         cuts: Cuts,
         ids: pd.Index,
         *,
@@ -146,7 +152,7 @@ class HistoryRecipe(Recipe):
         keep: TokenFilter | None = None,
     ) -> HistoryBatches:
         return HistoryBatches(
-            timeline,
+            encoded,
             cuts,
             ids,
             layout=self.layout if batch_size is None else self._layout_for(batch_size),
@@ -167,7 +173,7 @@ class HistoryRecipe(Recipe):
         return blank(self.layout)
 
     @override
-    def encode(self, params: Params, batch: Batch, mix: Float[Array, " slots"]) -> Encoded:
+    def encode(self, params: Params, batch: Batch, mix: Float[Array, " slots"]) -> HistoryEncoding:
         encoded: Any = self.network.apply({"params": params}, batch, mix, method=MPVAA.encode)
         return encoded
 
@@ -196,8 +202,8 @@ class HistoryRecipe(Recipe):
         return np.hstack(tables)
 
     @override
-    def attention(self, params: Params, timeline: Timeline, cut: Cuts) -> Float[np.ndarray, "views tokens tokens"]:
-        histories = build_histories(timeline, cut)
+    def attention(self, params: Params, encoded: EncodedCohort, cut: Cuts) -> Float[np.ndarray, "views tokens tokens"]:
+        histories = build_histories(encoded, cut)
         layout = widen(self.layout, layout_sizes(histories))._replace(tokens=len(histories.columns["tokens.code"]))
         only_history = np.zeros(1, int)
         batch = pack(histories, only_history, only_history, layout)

@@ -6,13 +6,13 @@ import math
 import numpy as np
 from jaxtyping import Bool
 
-from mpvaa_jax.batching.cuts import Cuts, at_patients, at_visits, has_code, next_visits
-from mpvaa_jax.batching.histories import token_bounds
-from mpvaa_jax.batching.layouts import Profile
 from mpvaa_jax.config import Config
 from mpvaa_jax.errors import InputError
+from mpvaa_jax.recipes.history.layouts import HistoryProfile
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.views.timeline import Timeline
+from mpvaa_jax.views.cuts import Cuts, at_patients, at_visits, has_code, next_visits
+from mpvaa_jax.views.encoded import EncodedCohort
+from mpvaa_jax.views.visit_tokens import token_bounds
 
 _TYPICAL_SAMPLE = 2048
 """How many histories the typical sizes are measured on."""
@@ -45,10 +45,10 @@ class Sampler:
         steps: How many steps an epoch has.
     """
 
-    def __init__(self, timeline: Timeline, patients: Bool[np.ndarray, " patients"], config: Config) -> None:
+    def __init__(self, encoded: EncodedCohort, patients: Bool[np.ndarray, " patients"], config: Config) -> None:
         self._config = config
-        self.cuts = _usable_cuts(timeline.cohort, patients, config)
-        patient = timeline.cohort.visit_patient[self.cuts.visit]
+        self.cuts = _usable_cuts(encoded.cohort, patients, config)
+        patient = encoded.cohort.visit_patient[self.cuts.visit]
         self._first_cuts = np.flatnonzero(np.diff(patient, prepend=-1))
         self.patients = len(self._first_cuts)
         self.size = len(self.cuts) if config.train.cuts == "all" else self.patients
@@ -77,24 +77,24 @@ class Sampler:
         return self.epoch(epoch)[place * batch_size : (place + 1) * batch_size]
 
 
-def _largest_histories(timeline: Timeline, training: Bool[np.ndarray, " patients"]) -> Cuts:
-    cohort = timeline.cohort
+def _largest_histories(encoded: EncodedCohort, training: Bool[np.ndarray, " patients"]) -> Cuts:
+    cohort = encoded.cohort
     whole = at_patients(cohort)
     whole = whole[training[cohort.visit_patient[whole.visit]] & has_code(cohort, whole)]
-    earlier_visits = whole.visit - timeline.first_visit[whole.visit]
+    earlier_visits = whole.visit - encoded.first_visit[whole.visit]
     most_visits = np.argsort(-earlier_visits, kind="stable")[:_LARGEST_SAMPLE]
-    most_tokens = np.argsort(-token_bounds(timeline, whole), kind="stable")[:_LARGEST_SAMPLE]
+    most_tokens = np.argsort(-token_bounds(encoded, whole), kind="stable")[:_LARGEST_SAMPLE]
     return whole[np.union1d(most_visits, most_tokens)]
 
 
-def measure_profile(config: Config, timeline: Timeline, training: Bool[np.ndarray, " patients"]) -> Profile:
+def measure_profile(config: Config, encoded: EncodedCohort, training: Bool[np.ndarray, " patients"]) -> HistoryProfile:
     """Measures typical sizes on a sample of what training draws, and the largest on whole training histories."""
-    sampler = Sampler(timeline, training, config)
+    sampler = Sampler(encoded, training, config)
     if not sampler.size:
         raise InputError(
             f"No training patient has {config.train.min_visits} or more visits with codes. Lower train.min_visits."
         )
     graphs = config.graph.scope == "patient"
-    typical = Profile.measure(timeline, sampler.epoch(0)[:_TYPICAL_SAMPLE], training, graphs=graphs)
-    extreme = Profile.measure(timeline, _largest_histories(timeline, training), training, graphs=graphs)
+    typical = HistoryProfile.measure(encoded, sampler.epoch(0)[:_TYPICAL_SAMPLE], training, graphs=graphs)
+    extreme = HistoryProfile.measure(encoded, _largest_histories(encoded, training), training, graphs=graphs)
     return dataclasses.replace(typical, largest=np.maximum(typical.largest, extreme.largest).tolist())

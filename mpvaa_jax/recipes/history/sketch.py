@@ -4,14 +4,14 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy import sparse
 
-from mpvaa_jax.batching.cuts import Cuts, at_visits, has_code
-from mpvaa_jax.batching.histories import TABLES, Histories, build_histories, token_bounds
-from mpvaa_jax.batching.layouts import windows
 from mpvaa_jax.config import VIEWS, View
-from mpvaa_jax.views.timeline import Timeline
+from mpvaa_jax.model.counts import LATEST_BONUS
+from mpvaa_jax.recipes.history.histories import TABLES, Histories, build_histories
+from mpvaa_jax.recipes.history.layouts import windows
+from mpvaa_jax.views.cuts import Cuts, at_visits, has_code
+from mpvaa_jax.views.encoded import EncodedCohort
+from mpvaa_jax.views.visit_tokens import token_bounds
 
-LATEST_BONUS = 0.2
-"""What a code's being in the latest visit adds to its log(1 + count)."""
 _VIEW_SCALE = 0.3
 """The spread of each view's features, and of the number of visits, against the codes'."""
 _LEAST_VARIANCE = 0.05
@@ -22,13 +22,13 @@ _SAMPLE_TOKENS = 2_000_000
 _SAMPLE_CUTS = 30_000
 
 
-def _sample_cuts(timeline: Timeline, training: Bool[np.ndarray, " patients"], seed: int) -> Cuts:
+def _sample_cuts(encoded: EncodedCohort, training: Bool[np.ndarray, " patients"], seed: int) -> Cuts:
     """Draws training histories that end at any visit, until there are enough of them or of their tokens."""
-    cohort = timeline.cohort
+    cohort = encoded.cohort
     cuts = at_visits(cohort)
     cuts = cuts[training[cohort.visit_patient[cuts.visit]] & has_code(cohort, cuts)]
     cuts = cuts[np.random.default_rng(seed).permutation(len(cuts))[:_SAMPLE_CUTS]]
-    lengths = token_bounds(timeline, cuts).clip(max=timeline.config.max_tokens)
+    lengths = token_bounds(encoded, cuts).clip(max=encoded.config.max_tokens)
     last_needed = np.searchsorted(np.cumsum(lengths), _SAMPLE_TOKENS)
     return cuts[: last_needed + 1]
 
@@ -75,7 +75,7 @@ def _leading_directions(counts: sparse.csr_array, most: int, seed: int) -> Float
 
 
 def fit_sketch(
-    timeline: Timeline,
+    encoded: EncodedCohort,
     training: Bool[np.ndarray, " patients"],
     views: tuple[View, ...],
     width: int,
@@ -88,11 +88,11 @@ def fit_sketch(
     codes' part has a total variance of about 1: `codes` [codes, width], `features` [features, width] and `length` [1,
     width].
     """
-    vocabulary = timeline.vocabulary
+    vocabulary = encoded.vocabulary
     codes = len(vocabulary.codes)
     features = sum(vocabulary.feature_counts)
-    cuts = _sample_cuts(timeline, training, seed)
-    by_window = (build_histories(timeline, cuts[window], graphs=False) for window in windows(timeline, cuts))
+    cuts = _sample_cuts(encoded, training, seed)
+    by_window = (build_histories(encoded, cuts[window], graphs=False) for window in windows(encoded, cuts))
     counts = sparse.vstack([_counts(histories, codes, features) for histories in by_window])
 
     scales = _column_scales(counts, np.array([codes, *vocabulary.feature_counts, 1]), views)

@@ -7,14 +7,13 @@ import numpy as np
 from jaxtyping import Float, Int, UInt32
 from typing_extensions import override
 
-from mpvaa_jax.batching.batches import Batches
-from mpvaa_jax.batching.cuts import patients_of
-from mpvaa_jax.batching.histories import TokenFilter
-from mpvaa_jax.batching.packing import stack
+from mpvaa_jax.recipes.batches import Batches, stack
 from mpvaa_jax.recipes.timeline.events import EventTokens, Tokenizer
 from mpvaa_jax.recipes.timeline.moments import Queries, Stretches, build_places
 from mpvaa_jax.recipes.timeline.profile import event_windows
 from mpvaa_jax.recipes.timeline.rows import Packer, RowShape, TimelineBatch, blank_row
+from mpvaa_jax.views.cuts import patients_of
+from mpvaa_jax.views.visit_tokens import TokenFilter
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,11 +53,11 @@ class TimelineBatches(Batches):
             yield stack(last_rows + [blank_row(shape)] * (devices - len(last_rows)))
 
     def _packed_rows(self) -> Iterator[tuple[RowShape, TimelineBatch]]:
-        patient = patients_of(self.timeline.cohort, self.cuts)
+        patient = patients_of(self.encoded.cohort, self.cuts)
         hours = self.tokenizer.hours_at(patient, self.cuts.time).clip(0)
         keep = self.keep
         keep_events = None if keep is None else lambda cut, event: keep(cut, self.tokenizer.row[event])
-        rows = QueryRows(self.tokenizer.events, self.timeline.patient_hash, self.shape, self.batch_size, keep_events)
+        rows = QueryRows(self.tokenizer.events, self.encoded.patient_hash, self.shape, self.batch_size, keep_events)
         return rows.pack(patient, self.tokenizer.stops(self.cuts), hours, self.order)
 
 

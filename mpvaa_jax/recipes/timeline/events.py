@@ -7,14 +7,14 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from mpvaa_jax.arrays import time_keys
-from mpvaa_jax.batching.cuts import Cuts, patients_of
+from mpvaa_jax.readers.tables.dates import HOUR
 from mpvaa_jax.recipes.timeline.vocabulary import Tokens, is_code
-from mpvaa_jax.records.tables.dates import HOUR
 from mpvaa_jax.views.clock import Clock
+from mpvaa_jax.views.cuts import Cuts, patients_of
+from mpvaa_jax.views.encoded import EncodedCohort
 from mpvaa_jax.views.events import ANCESTORS, ancestors_of, knot_positions
 from mpvaa_jax.views.histogram import rows_by_key
 from mpvaa_jax.views.stream import VISIT_START
-from mpvaa_jax.views.timeline import Timeline
 from mpvaa_jax.views.vocabulary import UNKNOWN
 
 NO_TOKEN = -1
@@ -100,11 +100,11 @@ class Tokenizer:
         events: The events.
     """
 
-    def __init__(self, timeline: Timeline, tokens: Tokens, clock: Clock) -> None:
-        self.timeline = timeline
+    def __init__(self, encoded: EncodedCohort, tokens: Tokens, clock: Clock) -> None:
+        self.encoded = encoded
         self.tokens = tokens
         self._clock = clock
-        stream = timeline.stream
+        stream = encoded.stream
         tokens_of_key = key_tokens(stream.keys, tokens)
         is_start_key = np.array([key == VISIT_START for key in stream.keys], bool)
         self.row = np.flatnonzero(((tokens_of_key != NO_TOKEN).any(axis=1) | is_start_key)[stream.key])
@@ -120,8 +120,8 @@ class Tokenizer:
         self, patient: Int[np.ndarray, " times"], time: Float[np.ndarray, " times"]
     ) -> Float[np.ndarray, " times"]:
         """Gives the hours since each patient's first event. Without dates, each visit so far counts as a moment."""
-        stream = self.timeline.stream
-        if self.timeline.cohort.dated and self._clock.resolution_hours > 0:
+        stream = self.encoded.stream
+        if self.encoded.cohort.dated and self._clock.resolution_hours > 0:
             origin = np.zeros(stream.patients)
             has_events = np.diff(self._first) > 0
             origin[has_events] = stream.time[self.row[self._first[:-1][has_events]]]
@@ -133,11 +133,11 @@ class Tokenizer:
 
     def stops(self, cuts: Cuts) -> Int[np.ndarray, " cuts"]:
         """Finds where some histories end among `events`."""
-        patient = patients_of(self.timeline.cohort, cuts)
-        return np.searchsorted(self.row, self.timeline.stream.stops(patient, cuts.time, cuts.visit))
+        patient = patients_of(self.encoded.cohort, cuts)
+        return np.searchsorted(self.row, self.encoded.stream.stops(patient, cuts.time, cuts.visit))
 
     def _positions(self, key: Int[np.ndarray, " events"]) -> Float[np.ndarray, " events"]:
-        stream = self.timeline.stream
+        stream = self.encoded.stream
         value = stream.value[self.row]
         with_number = np.flatnonzero(~np.isnan(value))
         position = np.full(len(value), NO_NUMBER, np.float32)
@@ -148,8 +148,8 @@ class Tokenizer:
         return position
 
     def _visit_ends(self) -> Float[np.ndarray, " events"]:
-        cohort = self.timeline.cohort
-        visit = self.timeline.stream.visit[self.row[self.starts_visit]]
+        cohort = self.encoded.cohort
+        visit = self.encoded.stream.visit[self.row[self.starts_visit]]
         # A visit that is inferred from its events has no discharge, and ends with the last of them.
         end = cohort.stays["end"].to_numpy()
         end = np.where(np.isnan(end), cohort.visits["end"].to_numpy(), end)

@@ -10,14 +10,14 @@ from jaxtyping import Float, Int
 from typing_extensions import override
 
 from mpvaa_jax.arrays import pair_keys, split_pair_keys
-from mpvaa_jax.batching.batches import Batches
-from mpvaa_jax.batching.cuts import patients_of
 from mpvaa_jax.recipes.axes import Params
+from mpvaa_jax.recipes.batches import Batches
 from mpvaa_jax.recipes.explaining import ENCODED_CODES, AttentionMap, Explainer, Items, PartsOf, Wording
 from mpvaa_jax.recipes.protocol import Recipe
 from mpvaa_jax.recipes.timeline.events import Tokenizer
 from mpvaa_jax.recipes.timeline.naming import name_events
 from mpvaa_jax.recipes.timeline.vocabulary import is_code
+from mpvaa_jax.views.cuts import patients_of
 from mpvaa_jax.views.events import view_of
 
 _THE_REST = "the rest"
@@ -64,26 +64,26 @@ class TimelineExplainer(Explainer):
     @functools.cached_property
     def _event(self) -> Int[np.ndarray, " events"]:
         """The history's events, as places in the tokenizer's."""
-        (patient,) = patients_of(self.history.timeline.cohort, self.history.cuts)
+        (patient,) = patients_of(self.history.encoded.cohort, self.history.cuts)
         (stop,) = self.tokenizer.stops(self.history.cuts)
         return np.arange(self.tokenizer.events.first[patient], stop)
 
     @override
     def items(self) -> Items:
-        timeline = self.history.timeline
-        stream = timeline.stream
+        encoded = self.history.encoded
+        stream = encoded.stream
         rows = self.tokenizer.row[self._event]
         row_item, pairs = pd.factorize(pair_keys(stream.visit[rows] + 1, stream.key[rows]))
         visit_from_one, key_numbers = split_pair_keys(pairs)
         keys = [stream.keys[number] for number in key_numbers]
         values = pd.Series(stream.value[rows]).groupby(row_item)
-        names = [name_events(key, numbers.to_numpy(), timeline) for key, (_, numbers) in zip(keys, values, strict=True)]
+        names = [name_events(key, numbers.to_numpy(), encoded) for key, (_, numbers) in zip(keys, values, strict=True)]
         return Items(visit_from_one - 1, keys, names, rows, row_item, stream.time[rows], stream.value[rows])
 
     @override
     def view_terms(self, parts_of: PartsOf) -> dict[str, Float[np.ndarray, " width"]]:
         history = self.history
-        stream = history.timeline.stream
+        stream = history.encoded.stream
         key_term = np.array([_term_of(key) for key in stream.keys], object)
         names = [*self.tokenizer.tokens.wanted_views, ENCODED_CODES]
         recorded = [name for name in names if name in key_term[self.tokenizer.events.key[self._event]]]
@@ -91,7 +91,7 @@ class TimelineExplainer(Explainer):
         # Each copy of the history loses the records of one term, but for the last, which loses none.
         is_kept = key_term != np.array([*recorded, ""], object)[:, None]
         copies = self.recipe.batches(
-            history.timeline,
+            history.encoded,
             history.cuts[np.zeros(len(is_kept), int)],
             pd.RangeIndex(len(is_kept)),
             keep=lambda cut, row: is_kept[cut, stream.key[row]],
@@ -105,7 +105,7 @@ class TimelineExplainer(Explainer):
     @override
     def attention(self, params: Params) -> AttentionMap:
         tokens = self.tokenizer.tokens
-        weights = self.recipe.attention(params, self.history.timeline, self.history.cuts)
+        weights = self.recipe.attention(params, self.history.encoded, self.history.cuts)
         place = np.arange(weights.shape[1])
         shown = place[-_MOST_SHOWN_MOMENTS:]
         moments_back = shown[:, None] - shown

@@ -10,14 +10,14 @@ from jaxtyping import Bool, Int, Shaped
 from typing_extensions import override
 
 from mpvaa_jax.arrays import offsets
-from mpvaa_jax.batching.packing import stack
 from mpvaa_jax.config import Config
 from mpvaa_jax.errors import warn
 from mpvaa_jax.recipes.axes import Params
+from mpvaa_jax.recipes.batches import stack
 from mpvaa_jax.recipes.protocol import Feed, Round, Run, Topology, Work, run_here
 from mpvaa_jax.recipes.timeline.futures import future_names
 from mpvaa_jax.recipes.timeline.packing import Draws, Share, pack_share, sizes_of
-from mpvaa_jax.recipes.timeline.profile import Profile, event_windows
+from mpvaa_jax.recipes.timeline.profile import TimelineProfile, event_windows
 from mpvaa_jax.recipes.timeline.rows import RowShape, TimelineBatch, blank_row
 from mpvaa_jax.recipes.timeline.table import EventTable
 
@@ -70,7 +70,7 @@ class TimelineFeed(Feed):
         self,
         table: EventTable,
         parts: Shaped[np.ndarray, " patients"],
-        profile: Profile,
+        profile: TimelineProfile,
         config: Config,
         topology: Topology,
         fit_readout: Callable[[Params], Params],
@@ -101,7 +101,7 @@ class TimelineFeed(Feed):
         spare = np.maximum.accumulate(bounds - step).clip(0, self.patients - self.epoch_steps)
         return np.split(order, step + spare)
 
-    def _usual_shape(self, profile: Profile) -> RowShape:
+    def _usual_shape(self, profile: TimelineProfile) -> RowShape:
         """Sizes the rows so that a typical step just fills a whole number of rounds."""
         moments = self._moments[self._training]
         rows_at_once = self._devices * self._config.runtime.rows_per_device
@@ -116,7 +116,7 @@ class TimelineFeed(Feed):
         slots = max(_ROW_ROOM * row_moments * query_share + 4, _slots_for(profile.most_moments * query_share))
         return profile.shape(row_moments, slots, row_moments)
 
-    def _even_shape(self, profile: Profile) -> RowShape:
+    def _even_shape(self, profile: TimelineProfile) -> RowShape:
         """Sizes the rows by what the devices get in the first steps, which differ little from any others."""
         loads = np.zeros((_SAMPLED_STEPS, self._devices, len(RowShape._fields)), int)
         rng = np.random.default_rng(0)

@@ -15,7 +15,7 @@ import pandas as pd
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 from scipy import sparse
 
-from mpvaa_jax.batching.graphs import incidence
+from mpvaa_jax.arrays import incidence
 from mpvaa_jax.model.gcn import GCN
 from mpvaa_jax.recipes.timeline.events import NO_TOKEN, EventTokens
 from mpvaa_jax.recipes.timeline.table import EventTable

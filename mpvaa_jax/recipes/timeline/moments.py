@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.arrays import offsets, pair_keys, spans, split_pair_keys, time_keys
-from mpvaa_jax.batching.histories import TokenFilter
 from mpvaa_jax.recipes.timeline.events import NO_NUMBER, NO_TOKEN, EventTokens
+from mpvaa_jax.views.visit_tokens import TokenFilter
 
 
 class Stretches(NamedTuple):

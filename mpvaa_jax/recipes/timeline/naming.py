@@ -7,24 +7,24 @@ from jaxtyping import Float
 
 from mpvaa_jax.recipes.timeline.vocabulary import is_code
 from mpvaa_jax.views.clock import Clock
+from mpvaa_jax.views.encoded import EncodedCohort
 from mpvaa_jax.views.events import EventVocabulary
 from mpvaa_jax.views.naming import event_name
-from mpvaa_jax.views.timeline import Timeline
 
 
-def _code_name(key: str, timeline: Timeline) -> str:
-    vocabulary = timeline.vocabulary
-    name = timeline.cohort.names.get(key, "")
+def _code_name(key: str, encoded: EncodedCohort) -> str:
+    vocabulary = encoded.vocabulary
+    name = encoded.cohort.names.get(key, "")
     if key not in vocabulary.codes:
         return f"{name} (a code that the model does not know)".strip()
     return vocabulary.names[vocabulary.codes.index(key)] or name
 
 
-def name_events(key: str, values: Float[np.ndarray, " events"], timeline: Timeline) -> str:
+def name_events(key: str, values: Float[np.ndarray, " events"], encoded: EncodedCohort) -> str:
     """Describes some events of one key."""
     if is_code(key):
-        return _code_name(key, timeline)
-    name = event_name(key, timeline.cohort.names)
+        return _code_name(key, encoded)
+    name = event_name(key, encoded.cohort.names)
     numbers = values[~np.isnan(values)]
     if len(numbers) > 1:
         return f"{name}: {len(numbers):,} values from {numbers.min():g} to {numbers.max():g}"

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, UInt32
 
 from mpvaa_jax.arrays import offsets, spans, time_keys
-from mpvaa_jax.batching.packing import stack
+from mpvaa_jax.recipes.batches import stack
 from mpvaa_jax.recipes.timeline.events import EventTokens
 from mpvaa_jax.recipes.timeline.futures import CENSORED, future_ranges
 from mpvaa_jax.recipes.timeline.moments import Queries, Stretches, build_places

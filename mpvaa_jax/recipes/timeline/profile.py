@@ -14,7 +14,7 @@ from mpvaa_jax.recipes.timeline.rows import RowShape
 from mpvaa_jax.recipes.timeline.table import event_table
 from mpvaa_jax.recipes.timeline.vocabulary import Tokens
 from mpvaa_jax.views.clock import Clock, measure_clock
-from mpvaa_jax.views.timeline import Timeline
+from mpvaa_jax.views.encoded import EncodedCohort
 
 SHAPE_STEP = 32
 _ENTRY_STEP = 256
@@ -26,7 +26,7 @@ _EVENTS_AT_ONCE = 500_000
 
 
 @dataclass(frozen=True)
-class Profile:
+class TimelineProfile:
     """The clock, and the sizes of the training patients' records. A run stores it as shapes.json.
 
     Attributes:
@@ -71,14 +71,14 @@ def event_windows(event_counts: Int[np.ndarray, " stretches"]) -> list[Int[np.nd
     return np.split(np.arange(len(window)), np.flatnonzero(np.diff(window)) + 1)
 
 
-def _clock(config: Config, timeline: Timeline, training: Bool[np.ndarray, " patients"]) -> Clock:
+def _clock(config: Config, encoded: EncodedCohort, training: Bool[np.ndarray, " patients"]) -> Clock:
     """Takes the clock from the data, and then from the settings."""
     settings = config.timeline
-    if not timeline.cohort.dated and (settings.resolution_hours or settings.horizon_hours):
+    if not encoded.cohort.dated and (settings.resolution_hours or settings.horizon_hours):
         raise InputError(
             "timeline.resolution_hours and timeline.horizon_hours need dates, and these visits have only an order."
         )
-    clock = measure_clock(timeline, training)
+    clock = measure_clock(encoded, training)
     clock = dataclasses.replace(
         clock,
         resolution_hours=settings.resolution_hours or clock.resolution_hours,
@@ -87,10 +87,10 @@ def _clock(config: Config, timeline: Timeline, training: Bool[np.ndarray, " pati
     return clock if settings.forecast_weight else Clock(clock.resolution_hours, (), next_visit=False)
 
 
-def measure_profile(config: Config, timeline: Timeline, training: Bool[np.ndarray, " patients"]) -> Profile:
+def measure_profile(config: Config, encoded: EncodedCohort, training: Bool[np.ndarray, " patients"]) -> TimelineProfile:
     """Measures the training patients' records."""
-    clock = _clock(config, timeline, training)
-    table = event_table(timeline, Tokens(timeline.vocabulary, config.model.views), clock)
+    clock = _clock(config, encoded, training)
+    table = event_table(encoded, Tokens(encoded.vocabulary, config.model.views), clock)
     patients = table.trainable(training, config.train.min_visits)
     if not len(patients):
         raise InputError(f"No training patient has {config.train.min_visits} or more visits. Lower train.min_visits.")
@@ -106,7 +106,7 @@ def measure_profile(config: Config, timeline: Timeline, training: Bool[np.ndarra
     moments = np.concatenate(moment_counts)
     entries = np.concatenate(entry_counts)
     kept_moments = moments.clip(max=config.views.max_tokens)
-    return Profile(
+    return TimelineProfile(
         clock=clock,
         mean_moments=float(kept_moments.mean()),
         mean_visits=float(table.visits[patients].mean()),

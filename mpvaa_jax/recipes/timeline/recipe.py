@@ -11,13 +11,11 @@ import pandas as pd
 from jaxtyping import Array, Bool, Float, Int, Shaped
 from typing_extensions import override
 
-from mpvaa_jax.batching.batches import Batches
-from mpvaa_jax.batching.cuts import Cuts
-from mpvaa_jax.batching.histories import TokenFilter
 from mpvaa_jax.config import Config, View
 from mpvaa_jax.model.platforms import target_platform
 from mpvaa_jax.model.pooling import EVEN_MIX
 from mpvaa_jax.recipes.axes import Params, VocabularyAxes
+from mpvaa_jax.recipes.batches import Batches
 from mpvaa_jax.recipes.optimizer import build_optimizer
 from mpvaa_jax.recipes.protocol import Donor, Phase, Recipe, Topology
 from mpvaa_jax.recipes.timeline.batches import TimelineBatches
@@ -32,12 +30,14 @@ from mpvaa_jax.recipes.timeline.initial import initial_params, network_shapes
 from mpvaa_jax.recipes.timeline.naming import describe_network
 from mpvaa_jax.recipes.timeline.network import TimelineNetwork
 from mpvaa_jax.recipes.timeline.outputs import row_losses, slot_outputs
-from mpvaa_jax.recipes.timeline.profile import Profile, measure_profile
+from mpvaa_jax.recipes.timeline.profile import TimelineProfile, measure_profile
 from mpvaa_jax.recipes.timeline.readout import readout_shapes, recentre, vector_parts
 from mpvaa_jax.recipes.timeline.rows import RowShape, TimelineBatch, blank_row
 from mpvaa_jax.recipes.timeline.table import event_table
 from mpvaa_jax.recipes.timeline.vocabulary import Tokens, with_events
-from mpvaa_jax.views.timeline import Timeline
+from mpvaa_jax.views.cuts import Cuts
+from mpvaa_jax.views.encoded import EncodedCohort
+from mpvaa_jax.views.visit_tokens import TokenFilter
 from mpvaa_jax.views.vocabulary import Vocabulary
 
 _NOT_TRAINED = ("graph", "readout", "sketch")
@@ -61,7 +61,7 @@ _COLUMN_PATHS = (
 )
 
 
-class Encoded(NamedTuple):
+class TimelineEncoding(NamedTuple):
     """What the timeline network makes of a row's queries.
 
     Attributes:
@@ -80,7 +80,7 @@ class Encoded(NamedTuple):
 class TimelineRecipe(Recipe):
     """A vector at every moment, from one causal pass over each patient's events."""
 
-    profile_type: ClassVar[type] = Profile
+    profile_type: ClassVar[type] = TimelineProfile
     vocabulary_axes: ClassVar[VocabularyAxes] = VocabularyAxes(
         codes={"graph": 0},
         features={},
@@ -92,7 +92,7 @@ class TimelineRecipe(Recipe):
     network: TimelineNetwork
     layout: RowShape
 
-    def __init__(self, config: Config, vocabulary: Vocabulary, profile: Profile) -> None:
+    def __init__(self, config: Config, vocabulary: Vocabulary, profile: TimelineProfile) -> None:
         self._config = config
         self._profile = profile
         self._tokens = Tokens(vocabulary, config.model.views)
@@ -105,32 +105,34 @@ class TimelineRecipe(Recipe):
 
     @staticmethod
     @override
-    def complete_vocabulary(config: Config, timeline: Timeline, training: Bool[np.ndarray, " patients"]) -> Vocabulary:
-        return with_events(config, timeline, training)
+    def complete_vocabulary(
+        config: Config, encoded: EncodedCohort, training: Bool[np.ndarray, " patients"]
+    ) -> Vocabulary:
+        return with_events(config, encoded, training)
 
     @staticmethod
     @override
-    def measure(config: Config, timeline: Timeline, training: Bool[np.ndarray, " patients"]) -> Profile:
-        return measure_profile(config, timeline, training)
+    def measure(config: Config, encoded: EncodedCohort, training: Bool[np.ndarray, " patients"]) -> TimelineProfile:
+        return measure_profile(config, encoded, training)
 
-    def _tokenizer(self, timeline: Timeline) -> Tokenizer:
-        return Tokenizer(timeline, self._tokens, self._profile.clock)
+    def _tokenizer(self, encoded: EncodedCohort) -> Tokenizer:
+        return Tokenizer(encoded, self._tokens, self._profile.clock)
 
     @override
-    def empty_views(self, timeline: Timeline) -> list[View]:
+    def empty_views(self, encoded: EncodedCohort) -> list[View]:
         return [view for view in self._config.model.views if view not in self._tokens.views]
 
     @override
-    def warn_about_gaps(self, timeline: Timeline) -> None:
-        self.warn_about_keys(timeline.stream.key_counts(), dated=timeline.cohort.dated)
+    def warn_about_gaps(self, encoded: EncodedCohort) -> None:
+        self.warn_about_keys(encoded.stream.key_counts(), dated=encoded.cohort.dated)
 
     @override
     def warn_about_keys(self, counts: Mapping[str, int], *, dated: bool) -> None:
         warn_about_gaps(counts, self._tokens, self._profile.clock, dated=dated)
 
     @override
-    def feed(self, timeline: Timeline, parts: Shaped[np.ndarray, " patients"], topology: Topology) -> TimelineFeed:
-        table = event_table(timeline, self._tokens, self._profile.clock)
+    def feed(self, encoded: EncodedCohort, parts: Shaped[np.ndarray, " patients"], topology: Topology) -> TimelineFeed:
+        table = event_table(encoded, self._tokens, self._profile.clock)
         patients = table.trainable(parts == "train", self._config.train.min_visits)
         fitter = ReadoutFitter(self.network, table, patients, self.layout)
         return TimelineFeed(table, parts, self._profile, self._config, topology, fitter.readout)
@@ -166,9 +168,13 @@ class TimelineRecipe(Recipe):
 
     @override
     def initial_params(
-        self, timeline: Timeline, training: Bool[np.ndarray, " patients"], donor: Donor | None, log: Callable[..., None]
+        self,
+        encoded: EncodedCohort,
+        training: Bool[np.ndarray, " patients"],
+        donor: Donor | None,
+        log: Callable[..., None],
     ) -> Params:
-        table = event_table(timeline, self._tokens, self._profile.clock)
+        table = event_table(encoded, self._tokens, self._profile.clock)
         patients = table.trainable(training, self._config.train.min_visits)
         params = initial_params(self.network, self.vocabulary_axes, table, patients, donor, log)
         fitter = ReadoutFitter(self.network, table, patients, self.layout)
@@ -177,7 +183,7 @@ class TimelineRecipe(Recipe):
     @override
     def batches(
         self,
-        timeline: Timeline,
+        encoded: EncodedCohort,
         cuts: Cuts,
         ids: pd.Index,
         *,
@@ -191,7 +197,7 @@ class TimelineRecipe(Recipe):
             moments = min(1.25 * batch_size * self._profile.mean_moments, _LONGEST_ROW)
             shape = self._profile.shape(moments, batch_size, moments + batch_size)._replace(slots=batch_size)
             order = np.arange(len(cuts)) if order is None else order
-        return TimelineBatches(timeline, cuts, ids, self._tokenizer(timeline), shape, order, batch_size, devices, keep)
+        return TimelineBatches(encoded, cuts, ids, self._tokenizer(encoded), shape, order, batch_size, devices, keep)
 
     @override
     def blank_batch(self) -> TimelineBatch:
@@ -203,7 +209,7 @@ class TimelineRecipe(Recipe):
         return jnp.stack([used.get(view, jnp.zeros_like(by_view[0])) for view in self._config.model.views])
 
     @override
-    def encode(self, params: Params, batch: TimelineBatch, mix: Float[Array, " slots"]) -> Encoded:
+    def encode(self, params: Params, batch: TimelineBatch, mix: Float[Array, " slots"]) -> TimelineEncoding:
         moments = len(batch.moment_patient)
         outputs = slot_outputs(self.network, params, batch, mix)
         vector, parts = vector_parts(params, outputs.fused, outputs.roots, outputs.summaries)
@@ -217,7 +223,7 @@ class TimelineRecipe(Recipe):
             target = self._tokens.target[: len(self._tokens.vocabulary.codes)]
             logits = outputs.logits[self.network.heads[-1]][:, target]
             forecast = jnp.where(target[None] >= 0, jax.nn.log_sigmoid(logits), _NEVER_LOGIT)
-        return Encoded(
+        return TimelineEncoding(
             vector=jnp.where(knows_any, vector, 0),
             parts=jnp.where(knows_any[None], parts, 0).swapaxes(0, 1),
             pooled=jnp.where(knows_any[None], pooled, 0),
@@ -245,8 +251,8 @@ class TimelineRecipe(Recipe):
         return np.hstack([_centred_unit_rows(table) for table in tables])
 
     @override
-    def attention(self, params: Params, timeline: Timeline, cut: Cuts) -> Float[np.ndarray, "views tokens tokens"]:
-        (batch,) = self.batches(timeline, cut, pd.RangeIndex(1))
+    def attention(self, params: Params, encoded: EncodedCohort, cut: Cuts) -> Float[np.ndarray, "views tokens tokens"]:
+        (batch,) = self.batches(encoded, cut, pd.RangeIndex(1))
 
         @jax.jit
         def last_layer_weights(params: Params, batch: TimelineBatch) -> Array:
@@ -262,7 +268,7 @@ class TimelineRecipe(Recipe):
 
     @override
     def explainer(self, history: Batches) -> TimelineExplainer:
-        return TimelineExplainer(self, history, self._tokenizer(history.timeline), self._config.timeline.window)
+        return TimelineExplainer(self, history, self._tokenizer(history.encoded), self._config.timeline.window)
 
     @override
     def unforecast_codes(self) -> Int[np.ndarray, " _codes"]:

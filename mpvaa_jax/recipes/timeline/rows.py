@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Int, UInt32
 
 from mpvaa_jax.arrays import offsets, spans
-from mpvaa_jax.batching.packing import fill_rows
+from mpvaa_jax.recipes.batches import fill_rows
 from mpvaa_jax.recipes.timeline.events import NO_NUMBER
 from mpvaa_jax.recipes.timeline.futures import CENSORED
 from mpvaa_jax.recipes.timeline.moments import Places

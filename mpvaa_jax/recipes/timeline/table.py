@@ -11,7 +11,7 @@ from mpvaa_jax.arrays import offsets
 from mpvaa_jax.recipes.timeline.events import EventTokens, Tokenizer, key_tokens
 from mpvaa_jax.recipes.timeline.vocabulary import Tokens
 from mpvaa_jax.views.clock import Clock
-from mpvaa_jax.views.timeline import Timeline
+from mpvaa_jax.views.encoded import EncodedCohort
 
 _EVENT = np.dtype([("key", np.int32), ("position", np.float32), ("hours", float), ("visit_end", float)])
 _BYTES_IN_MEMORY = 1 << 27
@@ -31,21 +31,21 @@ class EventTable:
         unknown_codes: How many events are codes that the vocabulary lacks.
     """
 
-    def __init__(self, timeline: Timeline, tokens: Tokens, clock: Clock) -> None:
-        cohort = timeline.cohort
+    def __init__(self, encoded: EncodedCohort, tokens: Tokens, clock: Clock) -> None:
+        cohort = encoded.cohort
         self.tokens = tokens
         self.clock = clock
         self.events = np.zeros(len(cohort), int)
         self.moments = np.zeros(len(cohort), int)
         self.visits = cohort.visit_counts
-        self.patient_hash = timeline.patient_hash
+        self.patient_hash = encoded.patient_hash
         self.unknown_codes = 0
         self._first = np.zeros(len(cohort), int)
         self._key_numbers: dict[str, int] = {}
         self._lock = threading.Lock()
         self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        for patients, shard in timeline.shards("Encoding events"):
+        for patients, shard in encoded.shards("Encoding events"):
             self._append(patients, Tokenizer(shard, tokens, clock).events, shard.stream.keys)
         self._key_tokens = key_tokens(list(self._key_numbers), tokens)
 
@@ -86,9 +86,9 @@ class EventTable:
         return EventTokens(self.clock, self._key_tokens, offsets(self.events[patients]), **columns)
 
 
-def event_table(timeline: Timeline, tokens: Tokens, clock: Clock) -> EventTable:
+def event_table(encoded: EncodedCohort, tokens: Tokens, clock: Clock) -> EventTable:
     """Builds a cohort's table, or gives the one that was built for this timeline before."""
     key = ("event table", tokens.wanted_views, clock)
-    if key not in timeline.kept:
-        timeline.kept[key] = EventTable(timeline, tokens, clock)
-    return timeline.kept[key]
+    if key not in encoded.kept:
+        encoded.kept[key] = EventTable(encoded, tokens, clock)
+    return encoded.kept[key]

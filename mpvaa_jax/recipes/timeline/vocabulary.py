@@ -9,14 +9,14 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Int
 
-from mpvaa_jax.batching.graphs import binary, incidence
+from mpvaa_jax.arrays import binary, incidence
 from mpvaa_jax.config import VIEWS, Config, View
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.schema import KINDS
+from mpvaa_jax.views.encoded import EncodedCohort
 from mpvaa_jax.views.events import KNOTS, EventVocabulary, ancestors_of, fit_quantiles, view_of, view_order
 from mpvaa_jax.views.histogram import Histogram, rows_by_key
 from mpvaa_jax.views.stream import Stream
-from mpvaa_jax.views.timeline import Timeline
 from mpvaa_jax.views.vocabulary import Vocabulary
 
 _FEWEST_TARGETS = 64
@@ -44,13 +44,13 @@ def _patient_counts(stream: Stream, training: Bool[np.ndarray, " patients"], *, 
 
 
 def _tally(
-    timeline: Timeline, training: Bool[np.ndarray, " patients"], *, ancestors: bool
+    encoded: EncodedCohort, training: Bool[np.ndarray, " patients"], *, ancestors: bool
 ) -> tuple[pd.Series, dict[str, Histogram], Counter[str]]:
     """Counts the training patients of each key or ancestor, and gives each key's numbers and how many have one."""
     counts = Counter[str]()
     numbers: dict[str, Histogram] = defaultdict(Histogram)
     measured = Counter[str]()
-    for patients, shard in timeline.shards("Counting events"):
+    for patients, shard in encoded.shards("Counting events"):
         stream = shard.stream
         counts.update(_patient_counts(stream, training[patients], ancestors=ancestors))
         has_number = training[patients][stream.patient] & ~np.isnan(stream.value)
@@ -70,14 +70,14 @@ def _targets(counts: pd.Series, config: Config) -> list[str]:
     return sorted(commonest_first.index[:wanted], key=view_order)
 
 
-def with_events(config: Config, timeline: Timeline, training: Bool[np.ndarray, " patients"]) -> Vocabulary:
+def with_events(config: Config, encoded: EncodedCohort, training: Bool[np.ndarray, " patients"]) -> Vocabulary:
     """Completes a vocabulary for the timeline network.
 
-    `timeline` is the cohort, encoded in a vocabulary that has the codes of visits and the terms of notes. If it has
+    `encoded` is the cohort, encoded in a vocabulary that has the codes of visits and the terms of notes. If it has
     events too, they are a donor's: they keep their places and their quantiles.
     """
-    vocabulary = timeline.vocabulary
-    counts, numbers, measured = _tally(timeline, training, ancestors=config.timeline.ancestors)
+    vocabulary = encoded.vocabulary
+    counts, numbers, measured = _tally(encoded, training, ancestors=config.timeline.ancestors)
     are_codes = np.array([is_code(key) for key in counts.index], bool)
     code_counts = counts[are_codes & (counts >= config.views.min_count)]
     new_codes = code_counts[~code_counts.index.isin(vocabulary.codes)]
@@ -103,12 +103,12 @@ def with_events(config: Config, timeline: Timeline, training: Bool[np.ndarray, "
         views=[view for view in VIEWS if view in in_use],
         measured={key: measured[key] for key in measures} | donor.measured,
     )
-    items = vocabulary.own_items(timeline.cohort.units)
-    units = {items[key]: unit for key, unit in timeline.cohort.units.items() if items[key] in events.patients}
+    items = vocabulary.own_items(encoded.cohort.units)
+    units = {items[key]: unit for key, unit in encoded.cohort.units.items() if items[key] in events.patients}
     return dataclasses.replace(
         vocabulary,
         codes=[*vocabulary.codes, *new_codes.index],
-        names=[*vocabulary.names, *(timeline.cohort.names.get(key, "") for key in new_codes.index)],
+        names=[*vocabulary.names, *(encoded.cohort.names.get(key, "") for key in new_codes.index)],
         patients=[*vocabulary.patients, *new_codes.tolist()],
         events=events,
         units=None if vocabulary.units is None else units | vocabulary.units,

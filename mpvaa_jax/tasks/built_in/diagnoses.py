@@ -4,12 +4,12 @@ import numpy as np
 from jaxtyping import Bool
 from scipy import sparse
 
-from mpvaa_jax.batching.graphs import binary, incidence
-from mpvaa_jax.batching.histories import count_matrix
+from mpvaa_jax.arrays import binary, incidence
 from mpvaa_jax.tasks.kinds.ranking import CodeSets, Ranking
 from mpvaa_jax.tasks.study import Study
 from mpvaa_jax.tasks.task import Candidates, Task
 from mpvaa_jax.views.facts import Facts
+from mpvaa_jax.views.visit_tokens import count_matrix
 
 _HISTORY_FADE = 0.8
 """In the `history` floor, a visit counts this many times as much as the one after it."""
@@ -40,8 +40,8 @@ class _Diagnoses:
 
     def _of_history(self, candidates: Candidates) -> sparse.csr_array:
         """Counts the diagnoses known by each case's cut, recent ones for more, [cases, codes]."""
-        timeline = self._study.timeline
-        return count_matrix(timeline, candidates.whole_cuts, self._facts, len(self._keys), fade=_HISTORY_FADE)
+        encoded = self._study.encoded
+        return count_matrix(encoded, candidates.whole_cuts, self._facts, len(self._keys), fade=_HISTORY_FADE)
 
     def task(self, name: str, question: str, candidates: Candidates, *, new_only: bool) -> Task:
         """Drops the cases whose next visit has nothing to predict, and labels the rest."""

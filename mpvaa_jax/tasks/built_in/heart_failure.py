@@ -5,12 +5,12 @@ import pandas as pd
 from jaxtyping import Bool
 
 from mpvaa_jax.arrays import hash_ids
-from mpvaa_jax.batching.histories import count_matrix
-from mpvaa_jax.records.codes.maps import in_code_list, read_code_list
-from mpvaa_jax.records.tables import text
+from mpvaa_jax.readers.codes.maps import in_code_list, read_code_list
+from mpvaa_jax.records import categories
 from mpvaa_jax.tasks.study import Study
 from mpvaa_jax.tasks.task import Candidates, Task, Unsupported
 from mpvaa_jax.views.facts import Facts
+from mpvaa_jax.views.visit_tokens import count_matrix
 
 # CCS category 108, with the SNOMED codes and OMOP concepts that it maps to.
 HEART_FAILURE = (
@@ -30,10 +30,12 @@ def _is_outcome_code(study: Study) -> Bool[np.ndarray, " code_rows"]:
     codes = study.cohort.codes
     sources = study.cohort.sources
     code_list = read_code_list(study.config.eval.outcome_codes or HEART_FAILURE)
-    is_listed = text.per_row(codes.code.array, in_code_list(codes.code.cat.categories, code_list), False)
+    is_listed = categories.per_row(codes.code.array, in_code_list(codes.code.cat.categories, code_list), False)
     if len(sources):
-        source_keys = text.combine([sources.code.array, sources.source.array], _source_key)
-        listed_sources = sources[text.per_row(source_keys, in_code_list(source_keys.categories, code_list), False)]
+        source_keys = categories.combine([sources.code.array, sources.source.array], _source_key)
+        listed_sources = sources[
+            categories.per_row(source_keys, in_code_list(source_keys.categories, code_list), False)
+        ]
         listed_pairs = pd.MultiIndex.from_frame(listed_sources[["visit", "code"]])
         is_listed |= pd.MultiIndex.from_frame(codes[["visit", "code"]]).isin(listed_pairs)
     return is_listed
@@ -60,7 +62,7 @@ def _question(study: Study) -> str:
 
 def _outcome_task(name: str, question: str, study: Study, candidates: Candidates, outcome: Facts) -> Task:
     """Labels each case by its next visit. Its history is the share of its visits so far that had the outcome."""
-    visits_with_outcome = count_matrix(study.timeline, candidates.whole_cuts, outcome, 1).toarray()[:, 0]
+    visits_with_outcome = count_matrix(study.encoded, candidates.whole_cuts, outcome, 1).toarray()[:, 0]
     is_positive = _visits_with(outcome)[candidates.next_visit]
     return candidates.binary_task(name, question, is_positive, history=visits_with_outcome / candidates.visits_so_far)
 

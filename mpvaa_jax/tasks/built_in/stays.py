@@ -7,15 +7,15 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from mpvaa_jax.batching.cuts import first_visits_after
 from mpvaa_jax.config import EvalConfig
+from mpvaa_jax.readers.doubts import doubt_about_stays
+from mpvaa_jax.readers.tables.dates import DAY, HOUR
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.doubts import doubt_about_stays
 from mpvaa_jax.records.follow_up import followed_until
-from mpvaa_jax.records.tables.dates import DAY, HOUR
 from mpvaa_jax.tasks.label_table import LabelTable
 from mpvaa_jax.tasks.study import Study
 from mpvaa_jax.tasks.task import NO_VISITS, Candidates, Task, Unsupported, table_task
+from mpvaa_jax.views.cuts import first_visits_after
 
 READMISSION_DAYS = 30
 
@@ -129,8 +129,8 @@ def stay_labels(cohort: Cohort, name: str, config: EvalConfig) -> tuple[LabelTab
         truth = spells.end - spells.start > config.long_stay_days * DAY
     else:
         truth = spells.died | (spells.death <= spells.end)
-    moments = pd.DataFrame({"patient_id": spells.patient_id, "time": spells.time}).reset_index(drop=True)
-    return LabelTable("binary", moments, truth.to_numpy(float)[:, None]), flow
+    queries = pd.DataFrame({"patient_id": spells.patient_id, "time": spells.time}).reset_index(drop=True)
+    return LabelTable("binary", queries, truth.to_numpy(float)[:, None]), flow
 
 
 def stay_task(study: Study, name: str) -> Task:

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from mpvaa_jax.arrays import spans
-from mpvaa_jax.batching.cuts import patients_of
 from mpvaa_jax.embedding.requests import Request
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.records.schema import KINDS
+from mpvaa_jax.views.cuts import patients_of
 from mpvaa_jax.views.naming import event_name
 from mpvaa_jax.views.vocabulary import Vocabulary
 
@@ -49,9 +49,9 @@ class Coverage:
             yield request
 
     def _add(self, request: Request) -> None:
-        timeline, cuts, _, _ = request
-        stream = timeline.stream
-        patient = patients_of(timeline.cohort, cuts)
+        encoded, cuts, _, _ = request
+        stream = encoded.stream
+        patient = patients_of(encoded.cohort, cuts)
         stop = stream.first[:-1].copy()
         np.maximum.at(stop, patient, stream.stops(patient, cuts.time, cuts.visit))
         _, rows = spans(stream.first[:-1], stop)
@@ -68,7 +68,7 @@ class Coverage:
             counter.update(
                 dict(zip(stream.keys, np.bincount(counted, minlength=len(stream.keys)).tolist(), strict=True))
             )
-        self._names |= timeline.cohort.names
+        self._names |= encoded.cohort.names
 
     def summary(self) -> dict[str, Any]:
         """Gives the known share of all events and of each kind, and the keys that are `unknown` or have `shifted`."""

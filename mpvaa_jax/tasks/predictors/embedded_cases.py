@@ -7,17 +7,17 @@ import pandas as pd
 from jaxtyping import Float, Int, Shaped
 
 from mpvaa_jax.arrays import hash_ids
-from mpvaa_jax.batching.batches import Batches
-from mpvaa_jax.batching.cuts import Cuts
 from mpvaa_jax.config import Config
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.embedding.requests import Request
 from mpvaa_jax.errors import InputError, warn
+from mpvaa_jax.recipes.batches import Batches
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.tasks.cases import Cases, require_cases, split_as_trained
 from mpvaa_jax.tasks.kinds import kind_of
 from mpvaa_jax.tasks.kinds.base import Examples, FileKind
 from mpvaa_jax.tasks.label_table import LabelTable
+from mpvaa_jax.views.cuts import Cuts
 
 _FEWEST_TO_CALIBRATE = 10
 _ONE_IN = 3
@@ -55,7 +55,7 @@ class EmbeddedCases:
 
     def batches(self, model: Model, part: str) -> Batches:
         """Packs the histories of `rows`."""
-        return model.batches_at(self.histories.timeline, self.cuts(part))
+        return model.batches_at(self.histories.encoded, self.cuts(part))
 
 
 def _with_more_validation(kind: FileKind, truth: np.ndarray, part: np.ndarray, patient_ids: pd.Index) -> np.ndarray:
@@ -91,7 +91,7 @@ def embed_cases(model: Model, cohort: Cohort, table: LabelTable, name: str, conf
     if cohort.shard_count > 1:
         cohort = cohort.select(cases.patient_ids.unique())
     cohort = cohort.whole()
-    requests = model.requests(cohort, cases.moments)
+    requests = model.requests(cohort, cases.queries)
     if not len(requests):
         raise InputError(f"None of the {len(cases):,} cases has a code by then, which this model needs.")
     (histories,) = requests.with_history()

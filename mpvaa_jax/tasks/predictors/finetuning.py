@@ -82,7 +82,7 @@ def _epoch_steps(
     order = np.random.default_rng([config.seed, epoch]).permutation(len(cuts))
     row_size = max(1, config.fit.batch_size // max(_FEWEST_ROWS, jax.local_device_count()))
     batches = model.recipe.batches(
-        embedded.histories.timeline, cuts, pd.RangeIndex(len(cuts)), order=order, batch_size=row_size
+        embedded.histories.encoded, cuts, pd.RangeIndex(len(cuts)), order=order, batch_size=row_size
     )
     step_of_case = np.argsort(order) // config.fit.batch_size
     for _, of_step in itertools.groupby(batches, lambda batch: step_of_case[batch.index[batch.mask][0]]):

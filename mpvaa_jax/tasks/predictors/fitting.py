@@ -11,11 +11,11 @@ from mpvaa_jax.config import Config
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import PathLike
+from mpvaa_jax.locks import locked
 from mpvaa_jax.migrations.fingerprints import numbered_fingerprints
 from mpvaa_jax.progress import reporter
+from mpvaa_jax.readers.tables.table import TableLike
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.tables.table import TableLike
-from mpvaa_jax.runs.lock import locked
 from mpvaa_jax.splits import PARTS
 from mpvaa_jax.tasks.cases import Cases, trained_on
 from mpvaa_jax.tasks.choosing import default_name, labels_from
@@ -26,7 +26,7 @@ from mpvaa_jax.tasks.label_table import LabelTable
 from mpvaa_jax.tasks.metrics import Interval, bootstrap_weights, interval
 from mpvaa_jax.tasks.predictors.embedded_cases import EmbeddedCases, embed_cases
 from mpvaa_jax.tasks.predictors.finetuning import Tuned, fine_tune
-from mpvaa_jax.tasks.predictors.folder import Description, PredictorFolder
+from mpvaa_jax.tasks.predictors.folder import FitSummary, PredictorFolder
 from mpvaa_jax.tasks.predictors.head import LabelHead
 from mpvaa_jax.tasks.predictors.predictor import Predictor, hash_fitted
 from mpvaa_jax.tasks.task import FEWEST_TEST_CASES
@@ -56,7 +56,7 @@ def _probed(model: Model, table: LabelTable, embedded: EmbeddedCases, config: Co
 
 def _identity(model: Model, records: object, table: LabelTable, config: Config, *, finetune: bool) -> str:
     """Hashes all that a fit depends on. `records` is their fingerprint."""
-    rows = pd.util.hash_pandas_object(table.moments, index=False).to_numpy()
+    rows = pd.util.hash_pandas_object(table.queries, index=False).to_numpy()
     labels = (table.kind, table.classes, config.eval.horizons)
     tuning = (config.fit, config.seed) if finetune else None
     return digest(weights_digest(model.params), records, rows, table.truth, labels, tuning)
@@ -109,7 +109,7 @@ def fit_predictor(
         if finetune:
             tuned = fine_tune(tuned, embedded, config, folder.checkpoints if folder else None)
         base_rate = tuned.head.kind.average(cases.truth[learned_from]).tolist()
-        description = Description(
+        description = FitSummary(
             label=default_name(labels),
             base_rate=base_rate,
             probe=choice,

@@ -12,10 +12,10 @@ from jaxtyping import UInt64
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import InputError, unknown
 from mpvaa_jax.files import PathLike, check_writable, write_atomically
+from mpvaa_jax.locks import is_claim
 from mpvaa_jax.runs import contents
 from mpvaa_jax.runs.folder import RunFolder, library_versions
 from mpvaa_jax.runs.items import Series
-from mpvaa_jax.runs.lock import is_claim
 from mpvaa_jax.tasks.kinds import FILE_KINDS
 from mpvaa_jax.tasks.predictors.head import LabelHead
 
@@ -25,7 +25,7 @@ _STARTED_FILE = "fitting.json"
 
 
 @dataclass(frozen=True)
-class Description:
+class FitSummary:
     """What predictor.json says, besides the kind of label.
 
     Attributes:
@@ -59,7 +59,7 @@ class Description:
 class _Stored:
     kind: str
     label_settings: dict[str, Any]
-    description: Description
+    description: FitSummary
 
 
 class PredictorFolder:
@@ -113,13 +113,13 @@ class PredictorFolder:
         self._files.write(_STARTED_FILE, {"identity": identity})
 
     def write(
-        self, model: Model, head: LabelHead, fitted: UInt64[np.ndarray, " patients"], description: Description
+        self, model: Model, head: LabelHead, fitted: UInt64[np.ndarray, " patients"], description: FitSummary
     ) -> None:
         """Writes a predictor, with predictor.json last, and then deletes what its fit had left."""
         model.write_into(RunFolder(self.model_path))
         self.write_head(head, fitted, description)
 
-    def write_head(self, head: LabelHead, fitted: UInt64[np.ndarray, " patients"], description: Description) -> None:
+    def write_head(self, head: LabelHead, fitted: UInt64[np.ndarray, " patients"], description: FitSummary) -> None:
         """Does the rest of `write`, in a folder that has its model."""
         self._head.replace(0, {"weights": head.weights, "bias": head.bias, "fitted": fitted})
         stored = _Stored(head.kind.name, dataclasses.asdict(head.kind), description)
@@ -144,11 +144,11 @@ class PredictorFolder:
             )
         return self._files.read_as(PREDICTOR_FILE, _Stored)
 
-    def description(self) -> Description:
+    def description(self) -> FitSummary:
         """Reads predictor.json alone."""
         return self._read_description().description
 
-    def read(self) -> tuple[Model, LabelHead, UInt64[np.ndarray, " patients"], Description]:
+    def read(self) -> tuple[Model, LabelHead, UInt64[np.ndarray, " patients"], FitSummary]:
         """Gives back what `write` was given."""
         stored = self._read_description()
         if stored.kind not in FILE_KINDS:

@@ -4,11 +4,11 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Shaped
 
+from mpvaa_jax.readers.queries import QueryTable, is_word, read_queries
+from mpvaa_jax.readers.tables import dates
+from mpvaa_jax.readers.tables.chunks import Chunk
+from mpvaa_jax.readers.tables.table import TableLike
 from mpvaa_jax.records.cohort import Cohort, check_is_cohort
-from mpvaa_jax.records.moments import MomentTable, is_word, read_moments
-from mpvaa_jax.records.tables import dates
-from mpvaa_jax.records.tables.chunks import Chunk
-from mpvaa_jax.records.tables.table import TableLike
 
 _MEDS_LABEL = "boolean_value"
 _PLAIN_INTEGER = r"-?[1-9]\d{0,17}|0"
@@ -26,10 +26,10 @@ def read_with_keys(cohort: Cohort, at: TableLike) -> tuple[pd.DataFrame, pd.Data
     """Gives the queries, and the columns that lead their predictions. meds-evaluation needs boolean_value there."""
     check_is_cohort(cohort)
     if is_word(at):
-        moments = read_moments(at, cohort)
-        return moments, moments.astype(str)
+        queries = read_queries(at, cohort)
+        return queries, queries.astype(str)
 
-    table = MomentTable(at, cohort, "times")
+    table = QueryTable(at, cohort, "times")
     labels = [_MEDS_LABEL] if _MEDS_LABEL in table.header else []
     text_ids: set[str] = set()
 
@@ -37,14 +37,14 @@ def read_with_keys(cohort: Cohort, at: TableLike) -> tuple[pd.DataFrame, pd.Data
         text_ids.update(key for key, name in table.key_names.items() if chunk.stores_text(name))
         return {name: chunk.flags(name) for name in labels}
 
-    moments = table.read(labels, convert)
-    keys = moments[list(table.key_names)].copy()
+    queries = table.read(labels, convert)
+    keys = queries[list(table.key_names)].copy()
     if "time" in keys and cohort.dated:
         keys["time"] = dates.timestamps(keys.time.to_numpy())
     for key in {"patient_id", "visit_id"}.intersection(keys):
         # An id goes back as the number that it came as, and MEDS has only numbers.
         if (key not in text_ids or table.key_names[key] == "subject_id") and keys[key].notna().all():
             keys[key] = subject_ids(keys[key])
-    if labels and moments[_MEDS_LABEL].notna().any():
-        keys[_MEDS_LABEL] = moments[_MEDS_LABEL].astype("boolean" if moments[_MEDS_LABEL].hasnans else bool)
-    return moments, keys.rename(columns=table.key_names)
+    if labels and queries[_MEDS_LABEL].notna().any():
+        keys[_MEDS_LABEL] = queries[_MEDS_LABEL].astype("boolean" if queries[_MEDS_LABEL].hasnans else bool)
+    return queries, keys.rename(columns=table.key_names)

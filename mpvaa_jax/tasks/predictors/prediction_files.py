@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow.parquet
 from etils import epath
 
-from mpvaa_jax.embedding.tables import spreadsheet_csv
+from mpvaa_jax.embedding.vector_files import spreadsheet_csv
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import PathLike, write_atomically
 from mpvaa_jax.tasks.predictors.predictor import FROM_HISTORY

@@ -14,10 +14,10 @@ from mpvaa_jax.embedding.export import write_export
 from mpvaa_jax.embedding.saving import check_new_folder, new_folder
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.files import PathLike
+from mpvaa_jax.readers.tables.table import TableLike
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.tables.table import TableLike
 from mpvaa_jax.tasks.predictors.coverage import Coverage
-from mpvaa_jax.tasks.predictors.folder import PREDICTOR_FILE, Description, PredictorFolder
+from mpvaa_jax.tasks.predictors.folder import PREDICTOR_FILE, FitSummary, PredictorFolder
 from mpvaa_jax.tasks.predictors.head import LabelHead
 from mpvaa_jax.tasks.predictors.key_columns import read_with_keys
 
@@ -57,7 +57,7 @@ class Predictor:
     model: Model
     head: LabelHead
     fitted: UInt64[np.ndarray, " patients"]
-    description: Description
+    description: FitSummary
     path: str | None = None
 
     @classmethod
@@ -99,14 +99,14 @@ class Predictor:
         return np.isin(hash_fitted(patient_ids), self.fitted)
 
     def expected(
-        self, cohort: Cohort, moments: pd.DataFrame, *, allow_unknown: bool
+        self, cohort: Cohort, queries: pd.DataFrame, *, allow_unknown: bool
     ) -> tuple[Float[np.ndarray, "rows predictions"], Bool[np.ndarray, " rows"], Coverage]:
         """Predicts at some moments, and says which of them have a history, and how much of those the model knew."""
-        rows = len(moments)
+        rows = len(queries)
         expected = np.tile(np.array(self.description.base_rate), (rows, 1))
         has_history = np.zeros(rows, bool)
         coverage = Coverage(self.model.vocabulary)
-        requests = self.model.requests(cohort, moments)
+        requests = self.model.requests(cohort, queries)
         if not requests.has_known_id:
             raise InputError(f"None of the {rows:,} rows is of a patient or a visit in the records. Check the ids.")
         for places, _, vectors in self.model.pieces_of(coverage.counting(requests.with_history())):
@@ -139,8 +139,8 @@ class Predictor:
             InputError: `at` cannot be read, none of its ids is in the cohort, or the model does not know most of
                 the events.
         """
-        moments, keys = read_with_keys(cohort, at)
-        expected, has_history, _ = self.expected(cohort, moments, allow_unknown=allow_unknown)
+        queries, keys = read_with_keys(cohort, at)
+        expected, has_history, _ = self.expected(cohort, queries, allow_unknown=allow_unknown)
         predictions = pd.DataFrame(self.head.kind.columns(expected) | {FROM_HISTORY: has_history})
         return pd.concat([keys, predictions], axis=1)
 

@@ -1,0 +1,110 @@
+"""Collects the rows of a cohort's events and notes, chunk by chunk."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int
+
+from mpvaa_jax.readers.building.sorting import Placed
+from mpvaa_jax.records import categories
+from mpvaa_jax.records.schema import COLUMNS, NO_RANGE, in_document_order
+
+_NUMBERED_IDS = {"patient_id": np.int32, "visit_id": np.int32, "hindsight_visit_id": np.int32}
+"""Until the end, a patient and a visit are held as their numbers."""
+
+
+class Collector:
+    """Gathers `Cohort.events` and `Cohort.documents`. Each method takes whole chunks, and keeps the rows that count."""
+
+    def __init__(self) -> None:
+        self._events = GrowingTable(COLUMNS["events"] | _NUMBERED_IDS)
+        self._documents = GrowingTable(COLUMNS["documents"] | _NUMBERED_IDS)
+
+    def add_events(
+        self,
+        placed: Placed,
+        code: pd.Categorical,
+        value: Float[np.ndarray, " rows"] | None = None,
+        *,
+        level: Int[np.ndarray, " rows"] | None = None,
+        source: pd.Categorical | None = None,
+    ) -> None:
+        """Adds codes, results or measures."""
+        kept = placed.is_kept
+        count = int(kept.sum())
+        self._events.append(
+            **_placing_columns(placed),
+            code=code[kept],
+            value=np.full(count, np.nan) if value is None else value[kept],
+            level=np.full(count, NO_RANGE) if level is None else level[kept],
+            source=categories.constant(None, count) if source is None else source[kept],
+        )
+
+    def add_documents(self, placed: Placed, note_id: pd.Categorical, body: pd.Series) -> None:
+        """Adds notes."""
+        self._documents.append(**_placing_columns(placed), note_id=note_id[placed.is_kept], text=body[placed.is_kept])
+
+    def rename_events(self, change: Callable[[pd.Series], pd.Series]) -> None:
+        """Changes the distinct codes of the events so far."""
+        self._events.relabel("code", change)
+
+    def finish(
+        self, numbered: Iterable[str], patient_ids: pd.Index, visit_ids: pd.Index
+    ) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """Gives the events and the documents. `numbered` lists the patients as `Placed.patient` counts them."""
+        place = patient_ids.get_indexer(pd.Index(numbered, dtype="string")).astype(np.int32)
+
+        def with_ids(columns: dict[str, Any]) -> pd.DataFrame:
+            columns["patient_id"] = pd.Categorical.from_codes(place[columns["patient_id"]], patient_ids, validate=False)
+            for name in ("visit_id", "hindsight_visit_id"):
+                columns[name] = pd.Categorical.from_codes(columns[name], visit_ids, validate=False)
+            return pd.DataFrame(columns, copy=False)
+
+        return with_ids(self._events.pop_all()), in_document_order(with_ids(self._documents.pop_all()))
+
+
+def _placing_columns(placed: Placed) -> dict[str, np.ndarray]:
+    kept: Bool[np.ndarray, " rows"] = placed.is_kept
+    return {
+        "patient_id": placed.patient[kept],
+        "time": placed.time[kept],
+        "visit_id": placed.visit[kept],
+        "hindsight_visit_id": placed.hindsight_visit[kept],
+        "hindsight_time": placed.hindsight_time[kept],
+    }
+
+
+class GrowingTable:
+    """Grows each column of numbers in place, so that the largest table of a data set is never held twice."""
+
+    def __init__(self, dtypes: dict[str, Any]) -> None:
+        self._dtypes = dtypes
+        self._pieces: dict[str, list[Any]] = {name: [] for name, kind in dtypes.items() if isinstance(kind, str)}
+        self._numbers = {name: bytearray() for name in dtypes if name not in self._pieces}
+
+    def append(self, **columns: Any) -> None:
+        """Adds some rows."""
+        for name, values in columns.items():
+            if name in self._pieces:
+                self._pieces[name].append(values)
+            else:
+                self._numbers[name].extend(np.ascontiguousarray(values, self._dtypes[name]).view(np.uint8).data)
+
+    def relabel(self, column: str, change: Callable[[pd.Series], pd.Series]) -> None:
+        """Changes the distinct values of a categorical column, a piece at a time."""
+        pieces = self._pieces[column]
+        for place, piece in enumerate(pieces):
+            pieces[place] = categories.relabel(piece, change)
+
+    def pop_all(self) -> dict[str, Any]:
+        """Gives the columns, and lets go of them. Categories are those that occur, sorted."""
+        return {name: self._pop(name, kind) for name, kind in self._dtypes.items()}
+
+    def _pop(self, name: str, kind: Any) -> Any:
+        if kind == "category":
+            return categories.concatenate(self._pieces.pop(name))
+        if kind == "string":
+            return pd.concat([pd.Series([], dtype=kind), *self._pieces.pop(name)], ignore_index=True)
+        return np.frombuffer(self._numbers.pop(name), kind)

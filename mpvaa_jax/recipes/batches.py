@@ -1,0 +1,92 @@
+"""What every recipe's batches have in common."""
+
+import abc
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Int
+
+from mpvaa_jax.views.cuts import Cuts
+from mpvaa_jax.views.encoded import EncodedCohort
+
+
+@dataclass(frozen=True, eq=False)
+class Batches(abc.ABC):
+    """A cohort's histories as packed batches, which are built as they are needed. Get one from `Model.batches`.
+
+    It can be iterated any number of times, and each pass has the same order.
+
+    Attributes:
+        timeline: The cohort, in the model's vocabulary.
+        cuts: Where the histories end.
+        ids: A name for each history. `ids[batch.index[batch.mask]]` says who fills a batch's slots.
+    """
+
+    encoded: EncodedCohort
+    cuts: Cuts
+    ids: pd.Index
+
+    @abc.abstractmethod
+    def __iter__(self) -> Iterator[Any]:
+        """Builds and yields the batches, which are of the recipe's own type."""
+
+    def __len__(self) -> int:
+        """Counts the batches. The first call builds them all, so it costs as much as a pass."""
+        return self._length
+
+    @functools.cached_property
+    def _length(self) -> int:
+        return sum(1 for _ in self)
+
+
+def fill_rows(
+    sizes: Int[np.ndarray, "histories limits"], limits: tuple[int, ...], length: Int[np.ndarray, " histories"]
+) -> list[Int[np.ndarray, " _chosen"]]:
+    """Does what `first_fit` does, for rows with any limits.
+
+    `sizes` says how much of each limit each history takes, [histories, limits]. Every history must fit a row.
+    """
+    waiting = np.argsort(-length, kind="stable")
+    rows = []
+    while len(waiting):
+        row = _fill_row(sizes, waiting, limits)
+        rows.append(row)
+        waiting = waiting[~np.isin(waiting, row)]
+    return rows
+
+
+def _fill_row(
+    sizes: Int[np.ndarray, "histories limits"], candidates: Int[np.ndarray, " candidates"], limits: tuple[int, ...]
+) -> Int[np.ndarray, " chosen"]:
+    """Takes each candidate in turn if there is still room for it. It takes a whole run of them at a time."""
+    room = np.array(limits)
+    runs: list[np.ndarray] = []
+    while True:
+        fits_alone = (sizes[candidates] <= room).all(axis=1)
+        candidates = candidates[fits_alone]
+        if not len(candidates):
+            return np.sort(np.concatenate(runs))
+        fits_with_earlier = (np.cumsum(sizes[candidates], axis=0) <= room).all(axis=1)
+        run_length = np.count_nonzero(fits_with_earlier)
+        run = candidates[:run_length]
+        runs.append(run)
+        room = room - sizes[run].sum(axis=0)
+        candidates = candidates[run_length:]
+
+
+def stack(batches: Sequence[Any]) -> Any:
+    """Stacks batches of one layout, field by field.
+
+    Returns one of the same type, whose arrays have a new first axis. A single batch is not copied.
+    """
+    first = batches[0]
+    if isinstance(first, tuple):
+        fields = [stack(same_field) for same_field in zip(*batches, strict=True)]
+        return type(first)(*fields)
+    if len(batches) == 1:
+        return first[None]
+    return np.stack(batches)

@@ -1,5 +1,0 @@
-"""Reads the OMOP Common Data Model. `concepts.py` has the ids whose meaning the reader depends on."""
-
-from mpvaa_jax.records.formats.omop.reader import read_folder
-
-__all__ = ["read_folder"]
