@@ -33,7 +33,7 @@ _MODULES = {
     "api": ("evaluate", "export", "fit", "prepare", "read", "restore", "restore_predictor", "train"),
     "config": ("Config", "load_config"),
     "embedding.model": ("Model",),
-    "embedding.tables": ("load_embeddings",),
+    "embedding.vector_files": ("load_embeddings",),
     "errors": ("DataWarning", "InputError", "TrainingError"),
     "tasks.predictors.predictor": ("Predictor",),
     "records.cohort": ("Cohort",),
