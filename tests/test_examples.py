@@ -168,6 +168,7 @@ def test_the_example_tables_of_the_data_page_read_as_it_says(tmp_path):
         (tmp_path / name).write_text(table)
     cohort = mpvaa.read(tmp_path)
     assert (len(cohort), len(cohort.visits), len(cohort.codes), len(cohort.labs)) == (2, 3, 3, 2)
+    assert cohort.patients.death.notna().tolist() == [False, True]
     assert not cohort.dropped
     assert not cohort.doubts
 

@@ -155,7 +155,7 @@ def test_every_command_takes_records_without_visits(trained, people, tables, tmp
     patients = tables["patients"]
     labels = at_entry(tables).assign(duration=(patients.observed_until - ENTRY).dt.days, event=patients.death.notna())
     results = mpvaa.evaluate(trained, people, labels={"death": labels}, out=tmp_path / "eval")
-    assert results["tasks"]["death"]["mpvaa"]["concordance"]["value"] > 0.65
+    assert results["tasks"]["death"]["mpvaa"]["c_index"]["value"] > 0.65
     predictor = mpvaa.fit(trained, people, labels)
     assert len(predictor.predict(store, at_entry(tables))) == 240
     found = mpvaa.explain(trained, people, "7", probe=predictor, at=ENTRY)
@@ -171,14 +171,48 @@ def test_every_command_takes_records_without_visits(trained, people, tables, tmp
         mpvaa.train(people, TINY_SKETCH, tmp_path / "sketch")
 
 
-def test_a_model_of_an_earlier_format_reads_age_and_gender_from_visits_alone():
-    folder = ROOT / "tests" / "stored" / "records"
-    tables = {name: pd.read_csv(folder / f"{name}.csv") for name in ("visits", "codes", "labs", "notes")}
-    described = (
-        tables["visits"].groupby("patient_id").filter(lambda visits: visits[["age", "gender"]].notna().all(axis=None))
-    )
-    patients = described.drop_duplicates("patient_id")[["patient_id", "gender"]]
-    assert len(patients) > 20
-    cohort = mpvaa.Cohort.from_frames(**tables, patients=patients.assign(birth=1900, observed_from="1990-01-01"))
-    stored = ROOT / "tests" / "stored" / "v2"
-    np.testing.assert_allclose(mpvaa.restore(stored).embed(cohort), mpvaa.load_embeddings(stored), atol=1e-4)
+@pytest.mark.slow
+def test_a_model_of_an_earlier_format_reads_age_and_gender_from_visits_alone(frames):
+    patients = frames["visits"].drop_duplicates("patient_id")[["patient_id"]]
+    patients = patients.assign(birth=1900, gender="F", observed_from="1990-01-01")
+    frames["visits"] = frames["visits"].fillna({"age": 50, "gender": "M"})
+    old = mpvaa.restore(ROOT / "tests" / "stored" / "v2")
+    with_patients = mpvaa.Cohort.from_frames(**frames, patients=patients)
+    pd.testing.assert_frame_equal(old.embed(with_patients), old.embed(mpvaa.Cohort.from_frames(**frames)))
+
+
+def copies(table, times=40):
+    """Gives each person of a CSV table many twins. Every id becomes a number of its own."""
+    header, *rows = table.splitlines()
+    ids = [name in ("person_id", "visit_occurrence_id") for name in header.split(",")]
+    twins = [
+        ",".join(f"{twin}0{cell}" if is_id else cell for cell, is_id in zip(row.split(","), ids, strict=True))
+        for twin in range(1, times + 1)
+        for row in rows
+    ]
+    return "\n".join([header, *twins]) + "\n"
+
+
+@pytest.mark.slow
+def test_whoever_was_not_followed_until_the_answer_is_no_case(model, tmp_path):
+    periods = {
+        1: ["2020-01-01,2021-03-25"],  # Readmitted while followed, and then lost a day after the second stay.
+        2: ["2020-01-01,2022-12-31"],
+        3: ["2020-01-01,2021-03-10"],  # Lost two days after discharge.
+        4: ["2020-01-01,2021-03-15", "2021-06-01,2022-12-31"],  # Not followed for most of the 30 days.
+        5: ["2020-01-01,2021-03-15", "2021-03-16,2022-12-31"],  # Followed without a break.
+        6: ["2020-01-01,2021-03-04"],  # Lost while in hospital.
+    }
+    visits = "person_id,visit_occurrence_id,visit_concept_id,visit_start_date,visit_end_date\n"
+    visits += "".join(f"{person},{person}1,9201,2021-03-02,2021-03-08\n" for person in periods)
+    files = {
+        "person": "person_id,year_of_birth\n" + "".join(f"{person},1960\n" for person in periods),
+        "visit_occurrence": visits + "1,12,9201,2021-03-20,2021-03-24\n",
+        "observation_period": "person_id,observation_period_start_date,observation_period_end_date\n"
+        + "".join(f"{person},{period}\n" for person, own in periods.items() for period in own),
+    }
+    cohort = read_files(tmp_path / "omop", **{name: copies(table, 90) for name, table in files.items()})
+    options = {"tasks": ["readmission", "long_stay"], "shots": [], "long_stay_days": 6, "out": tmp_path / "eval"}
+    flow = {name: task["flow"] for name, task in mpvaa.evaluate(model, cohort, **options)["cases"].items()}
+    assert flow["readmission"]["followed for 30 days, or until a readmission"] == 3 * 90
+    assert flow["long_stay"]["followed from then until discharge"] == 6 * 90

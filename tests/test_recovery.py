@@ -164,7 +164,7 @@ def test_the_lock_dies_with_its_process(tmp_path):
     script = f"""
 import signal
 from etils import epath
-from mpvaa_jax.runs.lock import locked
+from mpvaa_jax.locks import locked
 with locked(epath.Path({str(tmp_path)!r})):
     signal.raise_signal(signal.SIGKILL)
 """

@@ -251,8 +251,8 @@ def test_a_predictor_is_exported_without_its_patients(predictor, cohort, model, 
 
 def test_a_killed_embed_leaves_private_files_that_the_next_one_clears(model, tmp_path):
     kill = (
-        "import os, sys; from mpvaa_jax.cli import main; from mpvaa_jax.embedding import tables; "
-        "tables._write_csv = lambda *_: os._exit(9); main(sys.argv[1:])"
+        "import os, sys; from mpvaa_jax.cli import main; from mpvaa_jax.embedding import vector_files; "
+        "vector_files._write_csv = lambda *_: os._exit(9); main(sys.argv[1:])"
     )
     assert python("-c", kill, "embed", model.path, "--out", tmp_path / "a.csv", check=False).returncode == 9
     (left,) = tmp_path.iterdir()

@@ -77,9 +77,10 @@ def test_one_long_cloud_is_cut_in_the_same_place_each_time_and_is_still_no_subty
 
 def test_shuffling_keeps_each_visits_amount_and_the_cohorts_contents(cohort):
     shuffled = shuffled_records(cohort, np.random.default_rng(0))
-    assert shuffled.codes.visit.equals(cohort.codes.visit)
-    assert shuffled.codes.code.value_counts().to_dict() == cohort.codes.code.value_counts().to_dict()
-    assert (shuffled.codes.code != cohort.codes.code).mean() > 0.8
+    assert shuffled.events.visit_id.equals(cohort.events.visit_id)
+    assert shuffled.events.code.str[:3].equals(cohort.events.code.str[:3])
+    assert shuffled.events.code.value_counts().to_dict() == cohort.events.code.value_counts().to_dict()
+    assert (shuffled.events.code != cohort.events.code)[cohort.events.value.isna()].mean() > 0.8
     results = [records.labs.groupby("item", observed=True).value.sum() for records in (shuffled, cohort)]
     np.testing.assert_allclose(*results, rtol=1e-5)
 

@@ -267,7 +267,7 @@ def test_a_hidden_code_is_read_as_an_unseen_one_is(sketch, cohort, frames):
     frames["codes"]["code"] = frames["codes"].code.str.replace("^5", "1", regex=True)
     frames["notes"]["text"] = "nothing"
     renamed = mpvaa.Cohort.from_frames(**frames)
-    original = dataclasses.replace(cohort, notes=renamed.notes)
+    original = dataclasses.replace(cohort, documents=renamed.documents)
     cuts = at_visits(cohort)
     expected = build_histories(sketch.encode_cohort(renamed), cuts)
     found = build_histories(sketch.encode_cohort(original), cuts, hidden=hidden)

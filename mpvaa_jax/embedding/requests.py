@@ -22,7 +22,7 @@ class Request(NamedTuple):
     """Some of the histories that were asked for, all of one shard.
 
     Attributes:
-        timeline: The encoded shard.
+        encoded: The encoded shard.
         cuts: Where the histories end.
         ids: A name for each.
         places: Each one's row in the whole result, rising, [cuts].

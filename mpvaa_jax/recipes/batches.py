@@ -21,7 +21,7 @@ class Batches(abc.ABC):
     It can be iterated any number of times, and each pass has the same order.
 
     Attributes:
-        timeline: The cohort, in the model's vocabulary.
+        encoded: The cohort, in the model's vocabulary.
         cuts: Where the histories end.
         ids: A name for each history. `ids[batch.index[batch.mask]]` says who fills a batch's slots.
     """

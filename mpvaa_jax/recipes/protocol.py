@@ -242,7 +242,7 @@ class Recipe(Protocol):
 
         Args:
             config: The settings of the run.
-            timeline: The cohort, encoded in the vocabulary that every recipe starts from.
+            encoded: The cohort, encoded in the vocabulary that every recipe starts from.
             training: Which patients are for training, [patients].
 
         Returns:
@@ -259,7 +259,7 @@ class Recipe(Protocol):
 
         Args:
             config: The settings of the run.
-            timeline: The encoded cohort.
+            encoded: The encoded cohort.
             training: Which patients are for training, [patients].
 
         Returns:
@@ -273,7 +273,7 @@ class Recipe(Protocol):
         """Finds the views that the config asks for and the training cohort has nothing for.
 
         Args:
-            timeline: The encoded cohort.
+            encoded: The encoded cohort.
 
         Returns:
             Those views. By default there are none.
@@ -284,7 +284,7 @@ class Recipe(Protocol):
         """Warns about what the trained network cannot use of a cohort. By default there is nothing.
 
         Args:
-            timeline: The encoded cohort.
+            encoded: The encoded cohort.
         """
         return
 
@@ -301,7 +301,7 @@ class Recipe(Protocol):
         """Warns of histories that `batches` would cut short. By default it cuts none.
 
         Args:
-            timeline: The encoded cohort.
+            encoded: The encoded cohort.
             cuts: Where the histories end.
         """
         return
@@ -310,7 +310,7 @@ class Recipe(Protocol):
         """Plans the steps of training.
 
         Args:
-            timeline: The encoded cohort.
+            encoded: The encoded cohort.
             parts: Each patient's part of the split, [patients].
             topology: The devices to lay the rows on.
 
@@ -357,7 +357,7 @@ class Recipe(Protocol):
         """Makes the weights that a new run starts from.
 
         Args:
-            timeline: The encoded cohort.
+            encoded: The encoded cohort.
             training: Which patients may be learned from, [patients].
             donor: The model named by `train.init_from`, if there is one.
             log: Called as `log(phase_name, **values)` to add a line to metrics.jsonl.
@@ -380,7 +380,7 @@ class Recipe(Protocol):
         """Packs histories for `encode`.
 
         Args:
-            timeline: The encoded cohort.
+            encoded: The encoded cohort.
             cuts: Where the histories end.
             ids: A name for each cut.
             order: The order in which to take the cuts, [cuts]. By default it is their own.
@@ -448,7 +448,7 @@ class Recipe(Protocol):
 
         Args:
             params: The network's parameters.
-            timeline: The encoded cohort.
+            encoded: The encoded cohort.
             cut: One cut.
 
         Returns:

@@ -57,7 +57,7 @@ class Start:
 
     Attributes:
         config: The settings of the run.
-        timeline: The cohort, encoded in the vocabulary that was fitted.
+        encoded: The cohort, encoded in the vocabulary that was fitted.
         profile: The sizes that fix the shape of batches.
         parts: Each patient's part of the split, by id.
     """

@@ -93,7 +93,7 @@ class Tokenizer:
     """Picks the events of a cohort that the network reads, and puts times on its clock. Starts of visits always count.
 
     Attributes:
-        timeline: The encoded cohort.
+        encoded: The encoded cohort.
         tokens: The network's tokens.
         row: Each picked event's place in the stream, [events].
         starts_visit: Which of them are the start of a visit, [events].
