@@ -235,3 +235,10 @@ def test_runs_stored_by_earlier_releases_open_whole(run, tmp_path):
     shutil.copytree(run, tmp_path / "run")
     mpvaa.train(cohort, old.config, tmp_path / "run", train={"epochs": old.config.train.epochs + 1})
     assert max(int(path.name) for path in (tmp_path / "run" / "checkpoints").iterdir()) > old.step
+
+
+def test_the_history_network_gives_no_vector_for_a_visit_without_a_code(sketch, frames):
+    later = frames["visits"].visit_id[frames["visits"].patient_id.duplicated()]
+    frames["codes"] = frames["codes"][~frames["codes"].visit_id.isin(later)]
+    ids = sketch.batches(mpvaa.Cohort.from_frames(**frames), "visits").ids
+    assert set(ids.get_level_values("visit_id")) == set(frames["codes"].visit_id)

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import pickle
 import shutil
+import warnings
 
 import jax
 import numpy as np
@@ -53,6 +54,18 @@ def test_a_store_of_an_earlier_release_opens_whole(name):
     assert old.fingerprint == mpvaa.read(ROOT / "tests" / "stored" / "records").fingerprint
     stored = mpvaa.load_embeddings(ROOT / "tests" / "stored" / "v2")
     np.testing.assert_allclose(mpvaa.restore(ROOT / "tests" / "stored" / "v2").embed(old), stored, atol=1e-4)
+
+
+def test_a_run_of_an_earlier_release_knows_its_records_in_any_store(tmp_path):
+    stored = ROOT / "tests" / "stored"
+    run = shutil.copytree(stored / "v2", tmp_path / "run")
+    config = mpvaa.restore(run).config
+    for name in ("store-1", "store-2"):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*read differently")
+            assert mpvaa.train(mpvaa.read(stored / name), config, run).step == mpvaa.restore(stored / "v2").step
+    with pytest.raises(mpvaa.InputError, match="differs in its visits, codes, labs, notes"):
+        mpvaa.train(mpvaa.read(stored / "store-1").select("pt0000x"), config, run)
 
 
 def test_patients_are_selected_from_their_shards_alone(store, cohort):

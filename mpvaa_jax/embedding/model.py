@@ -244,7 +244,10 @@ class Model:
         """Does the same for a user's `at`, and warns about the others. With `whole`, they are all of one shard."""
         check_is_cohort(cohort)
         cohort = cohort.whole() if whole else cohort
-        requests = self.requests(cohort, read_queries(at, cohort))
+        queries = read_queries(at, cohort)
+        if self.recipe.needs_codes and isinstance(at, str) and at == "visits":
+            queries = queries[cohort.coded]
+        requests = self.requests(cohort, queries)
         requests.warn_of_left_out()
         return requests
 

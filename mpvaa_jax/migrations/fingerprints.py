@@ -1,7 +1,9 @@
 """The fingerprints in runs of formats 1 and 2 and in their predictors, which hashed row numbers, and not ids."""
 
 import hashlib
+import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,7 +28,11 @@ def changed_records(source: Mapping[str, Any], cohort: Cohort) -> list[str]:
 
 
 def numbered_fingerprints(cohort: Cohort) -> tuple[dict[str, str], str]:
-    """Gives the old digests of the tables of visits, and of all else. It loads a store."""
+    """Gives the old digests of the tables of visits, and of all else. Only a store of version 1 need not be loaded."""
+    store_file = Path(cohort.origin.get("path", ""), "mpvaa-store.json")
+    info = json.loads(store_file.read_bytes()) if "path" in cohort.origin and store_file.exists() else {}
+    if info.get("format_version") == 1:
+        return info["fingerprint"], info["event_fingerprint"]
     cohort = cohort.whole()
     return {name: _digest(table) for name, table in _main_tables(cohort).items()}, _event_digest(cohort)
 
