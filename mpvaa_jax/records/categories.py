@@ -4,6 +4,7 @@ A categorical has a list of distinct values, here called its labels. Its `codes`
 or -1 for a missing value, and have nothing to do with medical codes.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -41,8 +42,9 @@ def categorical(codes: Int[np.ndarray, " rows"], names: Sequence[str] | pd.Serie
         ['a', 'b', 'a']
     """
     code_of_name, distinct_names = pd.factorize(pd.array(names, dtype="string"))
-    code_of_name = np.append(code_of_name, -1).astype(np.int32)  # Code -1 picks this last entry.
-    return pd.Categorical.from_codes(code_of_name[codes], distinct_names, validate=False)
+    code_of_name = np.append(code_of_name, -1)  # Code -1 picks this last entry.
+    code_of_name = code_of_name.astype(np.min_scalar_type(-2 - len(distinct_names)))
+    return pd.Categorical.from_codes(code_of_name.take(codes), distinct_names, validate=False)
 
 
 def constant(value: str | None, rows: int) -> pd.Categorical:
@@ -93,6 +95,14 @@ def matches(column: pd.Categorical, pattern: str) -> Bool[np.ndarray, " rows"]:
     return per_row(column, label_matches, missing=False)
 
 
+def is_in(names: pd.Series | pd.Index, wanted: pd.Series | pd.Index) -> Bool[np.ndarray, " names"]:
+    """Does what `isin` does for text, which pandas does a value at a time."""
+    if names.dtype == "category":
+        return per_row(names.array, is_in(names.array.categories, wanted), False)
+    values, value_set = (pa.array(column.astype("string"), pa.large_string()) for column in (names, wanted))
+    return np.asarray(pc.is_in(values, value_set))
+
+
 def without_missing(names: pd.Series) -> pd.Series:
     """Turns NULL, NA and their like into missing values."""
     return names.mask(names.str.lower().isin(MISSING))
@@ -114,14 +124,18 @@ def combine(columns: Sequence[pd.Categorical], join: Callable[..., pd.Series]) -
         ['ICD9/4280', 'NDC/51']
     """
     # A row's key has one digit for each column: 0 for a missing value, and otherwise the code plus 1.
-    keys = np.zeros(len(columns[0]), np.int64)
-    for column in columns:
-        base = len(column.categories) + 1
-        keys = keys * base + column.codes + 1
-    combination, distinct = pd.factorize(keys, sort=True)
-    example_rows = np.zeros(len(distinct), int)
-    example_rows[combination] = np.arange(len(keys))
-    arguments = [pd.Series(column[example_rows]).astype("string") for column in columns]
+    bases = [len(column.categories) + 1 for column in columns]
+    keys = np.ravel_multi_index([column.codes + 1 for column in columns], bases)
+    if math.prod(bases) < len(keys):  # Then a table of every possible key is quicker than hashing them.
+        occurs = np.bincount(keys) > 0
+        combination = (np.cumsum(occurs) - 1)[keys]
+        distinct = np.flatnonzero(occurs)
+    else:
+        combination, distinct = pd.factorize(keys, sort=True)
+    arguments = [
+        pd.Series(labels(column).array.take(digits - 1, allow_fill=True))
+        for column, digits in zip(columns, np.unravel_index(distinct, bases), strict=True)
+    ]
     return categorical(combination, join(*arguments))
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.progress import Reporter, reporter
-from mpvaa_jax.records import by_visit
+from mpvaa_jax.records import by_visit, categories
 from mpvaa_jax.records.fingerprints import digests, table_sums
 from mpvaa_jax.records.schema import CODE_PREFIXES, COLUMNS, LAB, Description, end_to_end, in_cohort_order, table_of
 
@@ -259,14 +259,17 @@ class Cohort(Description):
         """
         wanted = self._checked_ids(patient_ids)
         tables = {name: getattr(self, name) for name in _TABLES_OF_PATIENTS}
-        kept = {name: table[table.patient_id.isin(wanted)].reset_index(drop=True) for name, table in tables.items()}
+        kept = {
+            name: table[categories.is_in(table.patient_id, wanted)].reset_index(drop=True)
+            for name, table in tables.items()
+        }
         return dataclasses.replace(self, **kept, origin={"options": self.origin.get("options", {})})
 
     def _checked_ids(self, patient_ids: Any) -> pd.Index:
         if isinstance(patient_ids, str | int):
             patient_ids = [patient_ids]
         wanted = pd.Index(patient_ids).astype(str)
-        absent = wanted[~wanted.isin(self.patient_ids)]
+        absent = wanted[~categories.is_in(wanted, self.patient_ids)]
         if len(absent):
             raise InputError(f"The cohort has no patient {absent[0]!r} ({len(absent)} of those asked for).")
         return wanted
@@ -282,7 +285,7 @@ def join(cohorts: Sequence[Cohort], origin: dict[str, Any]) -> Cohort:
     """Joins one or more cohorts, no two of which share a patient. Its names and counts are the first one's."""
     tables = {name: end_to_end([getattr(cohort, name) for cohort in cohorts]) for name in COLUMNS}
     patients = tables["patients"]
-    tables["patients"] = in_cohort_order(patients, patients.patient_id.isin(tables["visits"].patient_id))
+    tables["patients"] = in_cohort_order(patients, categories.is_in(patients.patient_id, tables["visits"].patient_id))
     patient_ids = pd.Index(tables["patients"].patient_id)
     for name in ("gaps", "visits", "stays", "documents", "spans"):
         order = np.argsort(patient_ids.get_indexer(tables[name].patient_id), kind="stable")

@@ -12,6 +12,7 @@ from typing_extensions import override
 from mpvaa_jax.config import Config, DataConfig
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.readers.tables.zones import WITH_OFFSET
+from mpvaa_jax.records import categories
 from mpvaa_jax.records.cohort import Cohort, join
 from mpvaa_jax.stores import layout
 
@@ -113,7 +114,7 @@ class StoredCohort(Cohort):
 
     @override
     def select(self, patient_ids: Any) -> Cohort:
-        wanted = self._index[self.patient_ids.isin(self._checked_ids(patient_ids))]
+        wanted = self._index[categories.is_in(self.patient_ids, self._checked_ids(patient_ids))]
         numbers = np.unique(wanted.shard).tolist() or [0]
         selections = [self.shard(number).select(wanted.patient_id[wanted.shard == number]) for number in numbers]
         return join(selections, {"options": self.origin["options"]})

@@ -89,7 +89,8 @@ def _items(cohort: Cohort) -> tuple[list[str], Int[np.ndarray, " codes"], list[s
 
 def _patient_counts(pairs: list[Int[np.ndarray, " _pairs"]]) -> dict[int, int]:
     """Counts the distinct patients of each number, among some `pair_keys` of a number and a patient."""
-    number, _ = split_pair_keys(np.unique(np.concatenate([np.zeros(0, np.int64), *pairs])))
+    keys = np.sort(np.concatenate([np.zeros(0, np.int64), *pairs]))
+    number, _ = split_pair_keys(keys[np.diff(keys, prepend=-1) != 0])
     return pd.Series(number).value_counts().to_dict()
 
 

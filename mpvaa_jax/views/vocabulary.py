@@ -264,7 +264,7 @@ def _count_patients(vocabulary: Vocabulary, cohort: Cohort, codes: pd.DataFrame)
     if codes.empty:
         return {}
     group, keys = pd.factorize(vocabulary.grouped(codes.code.cat.categories))
-    pairs = np.unique(pair_keys(group[codes.code.array.codes], cohort.visit_patient[codes.visit.to_numpy()]))
+    pairs = pd.unique(pair_keys(group[codes.code.array.codes], cohort.visit_patient[codes.visit.to_numpy()]))
     counts = np.bincount(split_pair_keys(pairs)[0], minlength=len(keys))
     return dict(zip(keys[counts > 0], counts[counts > 0].tolist(), strict=True))
 

@@ -72,7 +72,9 @@ class Builder:
         deaths = people.deaths
         if deaths is not None:
             deaths = deaths.assign(time=deaths.time.mask(deaths.time < deaths.patient_id.map(earliest).astype(float)))
-        says_how_it_ended = self.visits.visit_id.isin(visits.visit_id[visits.died.notna()] if "died" in visits else [])
+        says_how_it_ended = categories.is_in(
+            self.visits.visit_id, visits.visit_id[visits.reindex(columns=["died"]).died.notna()]
+        )
         self.visits["died"], self._deaths = settle_deaths(self.visits, deaths, reading, ~says_how_it_ended)
         written_type = visits.set_index("visit_id").get("written_type")
         self._written_type = self.visits.type if written_type is None else self.visits.visit_id.map(written_type)
@@ -175,11 +177,13 @@ class Builder:
         people = self._people
         with_records = pd.DataFrame({"patient_id": self._sorter.patient_ids}, dtype="string")
         if people.needs_records:
-            has_none = ~people.rows.patient_id.isin(with_records.patient_id)
+            has_none = ~categories.is_in(people.rows.patient_id, with_records.patient_id)
             count_dropped(self.reading, people.table, NO_RECORDS, has_none)
         patients = with_records.merge(people.rows, how="left" if people.needs_records else "outer")
         patients["death"] = patients.patient_id.map(self._deaths)
-        return in_cohort_order(table_of("patients", patients), patients.patient_id.isin(self.visits.patient_id))
+        return in_cohort_order(
+            table_of("patients", patients), categories.is_in(patients.patient_id, self.visits.patient_id)
+        )
 
     def _check_codes(self, events: pd.DataFrame) -> None:
         """Counts the codes that repeat within their visit, and refuses a visit that has too many."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from mpvaa_jax.readers.building.sorting import Placed
 from mpvaa_jax.records import categories
@@ -32,8 +32,8 @@ class Collector:
         source: pd.Categorical | None = None,
     ) -> None:
         """Adds codes, results or measures."""
-        kept = placed.is_kept
-        count = int(kept.sum())
+        kept = _kept_rows(placed)
+        count = int(placed.is_kept.sum())
         self._events.append(
             **_placing_columns(placed),
             code=code[kept],
@@ -65,8 +65,13 @@ class Collector:
         return with_ids(self._events.pop_all()), in_document_order(with_ids(self._documents.pop_all()))
 
 
+def _kept_rows(placed: Placed) -> Any:
+    """Gives an index of the rows that count. Where all do, it copies nothing."""
+    return slice(None) if placed.is_kept.all() else placed.is_kept
+
+
 def _placing_columns(placed: Placed) -> dict[str, np.ndarray]:
-    kept: Bool[np.ndarray, " rows"] = placed.is_kept
+    kept = _kept_rows(placed)
     return {
         "patient_id": placed.patient[kept],
         "time": placed.time[kept],
@@ -77,20 +82,28 @@ def _placing_columns(placed: Placed) -> dict[str, np.ndarray]:
 
 
 class GrowingTable:
-    """Grows each column of numbers in place, so that the largest table of a data set is never held twice."""
+    """Grows each column of numbers on its own, so that the largest table of a data set is never held twice."""
 
     def __init__(self, dtypes: dict[str, Any]) -> None:
         self._dtypes = dtypes
         self._pieces: dict[str, list[Any]] = {name: [] for name, kind in dtypes.items() if isinstance(kind, str)}
-        self._numbers = {name: bytearray() for name in dtypes if name not in self._pieces}
+        self._numbers = {name: np.empty(0, kind) for name, kind in dtypes.items() if name not in self._pieces}
+        self._rows = 0
 
     def append(self, **columns: Any) -> None:
         """Adds some rows."""
+        first = self._rows
+        self._rows += len(next(iter(columns.values())))
         for name, values in columns.items():
             if name in self._pieces:
                 self._pieces[name].append(values)
-            else:
-                self._numbers[name].extend(np.ascontiguousarray(values, self._dtypes[name]).view(np.uint8).data)
+                continue
+            if self._rows > len(self._numbers[name]):
+                # Room that is never written to takes no memory.
+                larger = np.empty(2 * self._rows, self._dtypes[name])
+                larger[:first] = self._numbers[name][:first]
+                self._numbers[name] = larger
+            self._numbers[name][first : self._rows] = values
 
     def relabel(self, column: str, change: Callable[[pd.Series], pd.Series]) -> None:
         """Changes the distinct values of a categorical column, a piece at a time."""
@@ -107,4 +120,4 @@ class GrowingTable:
             return categories.concatenate(self._pieces.pop(name))
         if kind == "string":
             return pd.concat([pd.Series([], dtype=kind), *self._pieces.pop(name)], ignore_index=True)
-        return np.frombuffer(self._numbers.pop(name), kind)
+        return self._numbers.pop(name)[: self._rows]

@@ -33,9 +33,10 @@ class Midnights:
         `add` takes the events, and the columns by name.
         """
         time, is_day, may_be_exact = events.when
-        evening = np.flatnonzero(~is_day & (time % DAY >= _EVENING_FROM))
-        self._evenings.append(_nights(events, item, evening))
-        is_held = may_be_exact & is_midnight(time) & np.logical_not(events.is_billing)
+        evening = np.flatnonzero(~is_day & (time - np.floor(time / DAY) * DAY >= _EVENING_FROM))  # Quicker than %.
+        self._evenings.append(pd.unique(_nights(events, item, evening)))
+        is_held = may_be_exact & np.logical_not(events.is_billing)
+        is_held[is_held] = is_midnight(time[is_held])
         if is_held.any():
             held, held_columns = _take(events, columns, np.flatnonzero(is_held))
             self._held.append((add, held, _nights(events, item, np.flatnonzero(is_held)), held_columns))

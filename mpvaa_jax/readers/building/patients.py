@@ -5,6 +5,7 @@ import functools
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.readers.tables import dates
@@ -12,6 +13,7 @@ from mpvaa_jax.readers.tables.dates import DAY, LAST_MOMENT_OF_DAY, is_midnight
 from mpvaa_jax.readers.tables.reading import Reading, count_dropped
 from mpvaa_jax.readers.tables.table import Table
 from mpvaa_jax.readers.units import PLAUSIBLE
+from mpvaa_jax.records import categories
 from mpvaa_jax.records.schema import table_of
 
 _VISITS_AFTER_DEATH = (
@@ -56,7 +58,7 @@ def earliest_by_age(visits: pd.DataFrame) -> pd.Series:
 
 
 def settle_deaths(
-    visits: pd.DataFrame, recorded: pd.DataFrame | None, reading: Reading, by_date_alone: pd.Series
+    visits: pd.DataFrame, recorded: pd.DataFrame | None, reading: Reading, by_date_alone: Bool[np.ndarray, " visits"]
 ) -> tuple[pd.Series, pd.Series]:
     """Takes each patient's first death that no later visit contradicts, or else their last.
 
@@ -104,7 +106,7 @@ def distinct_patients(patients: pd.DataFrame) -> pd.DataFrame:
 
 def join_patients(visits: pd.DataFrame, patients: pd.DataFrame, table: Table) -> pd.DataFrame:
     """Adds each patient's columns to their visits. A visit whose patient is not listed stays, and is counted."""
-    unknown = ~visits.patient_id.isin(patients.patient_id)
+    unknown = ~categories.is_in(visits.patient_id, patients.patient_id)
     count_dropped(table.reading, table.name, "unknown patient (age and gender only)", unknown)
     return visits.merge(patients, on="patient_id", how="left")
 

@@ -136,8 +136,8 @@ def _with_patient_facts(visits: pd.DataFrame, people: People) -> pd.DataFrame:
     facts = visits[["patient_id"]].merge(people.rows, how="left")
     age = (visits.start - facts.birth) / dates.YEAR
     age = age.mask(age.between(-1, 0), 0)  # A guessed day of birth can fall after a newborn's first visits.
-    has_death = visits.patient_id.isin([] if people.deaths is None else people.deaths.patient_id)
-    died = visits.died.where(has_death, visits.died.fillna(0))
+    has_death = people.deaths is not None and categories.is_in(visits.patient_id, people.deaths.patient_id)
+    died = np.where(has_death, visits.died, visits.died.fillna(0))
     return visits.assign(age=visits.age.fillna(age), gender=visits.gender.fillna(facts.gender), died=died)
 
 

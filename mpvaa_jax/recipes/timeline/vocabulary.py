@@ -58,7 +58,7 @@ def _tally(
         whose = stream.patient[has_number]
         for key, rows in rows_by_key(stream.key[has_number]):
             numbers[stream.keys[key]].add(values[rows])
-            measured[stream.keys[key]] += len(np.unique(whose[rows]))
+            measured[stream.keys[key]] += len(pd.unique(whose[rows]))
     return pd.Series(dict(sorted(counts.items())), dtype=int), numbers, measured
 
 

@@ -69,7 +69,7 @@ def start_builder(folder: Folder) -> Builder:
     death_table = folder.find("death")
     if death_table:
         listed = _read_deaths(death_table)
-        is_known = listed.patient_id.isin(patients.patient_id) | listed.patient_id.isin(visits.patient_id)
+        is_known = categories.is_in(listed.patient_id, pd.concat([patients.patient_id, visits.patient_id]))
         count_dropped(folder.reading, death_table.name, "unknown patient", ~is_known)
         deaths = pd.concat([deaths, listed[is_known]])
     people = People("person", patients[["patient_id", "gender", "birth"]], deaths)
@@ -89,7 +89,7 @@ def _with_follow_up(people: People, table: Table) -> People:
 
     periods = table.frame(convert, ["person_id", start_column, end_column])
     periods["end"] = periods.end.fillna(np.inf)  # Such a period is still under way.
-    is_listed = periods.patient_id.isin(people.rows.patient_id)
+    is_listed = categories.is_in(periods.patient_id, people.rows.patient_id)
     is_usable = is_listed & (periods.start <= periods.end)
     count_dropped(table.reading, table.name, "unknown patient", ~is_listed)
     count_dropped(table.reading, table.name, "no start, or an end before it", is_listed & ~is_usable)
