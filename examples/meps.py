@@ -136,6 +136,16 @@ def _event_codes(events: pd.DataFrame, name: str, tally: Counter[str]) -> pd.Dat
     return pd.concat(codes)[["visit_id", "kind", "system", "code"]].drop_duplicates()
 
 
+def _patients(people: dict[int, pd.DataFrame], visits: pd.DataFrame) -> pd.DataFrame:
+    """Follows everyone who has a visit through the years whose files list them."""
+    years = pd.concat(people, names=["year"]).reset_index().groupby("patient_id").year
+    observed = {
+        "observed_from": years.min().astype(str) + "-01-01",
+        "observed_until": years.max().astype(str) + "-12-31",
+    }
+    return pd.DataFrame(observed).loc[sorted(set(visits.patient_id))].reset_index()
+
+
 def _label_tables(
     people: dict[int, pd.DataFrame], visits: pd.DataFrame, tally: Counter[str]
 ) -> dict[str, pd.DataFrame]:
@@ -180,7 +190,7 @@ def convert(source: Path, out: Path) -> None:
             visits_by_file.append(events[["patient_id", "visit_id", "start", "end", "age", "gender", "type"]])
             codes_by_file.append(_event_codes(events, name, tally))
     visits = pd.concat(visits_by_file, ignore_index=True).astype({"age": "Int64"})
-    tables = {"visits": visits, "codes": pd.concat(codes_by_file)}
+    tables = {"patients": _patients(people, visits), "visits": visits, "codes": pd.concat(codes_by_file)}
     write_tables(tables | _label_tables(people, visits, tally), out)
     print_tally(tally)
 

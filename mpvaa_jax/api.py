@@ -132,7 +132,8 @@ def evaluate(
         model: A model that has a run folder, whose split says who the test patients are. Or a predictor, which is
             scored as it is on every patient of `labels`, and takes no `tasks`, `compare` or `methods`.
         cohort: The records.
-        tasks: The names of built-in tasks. By default, all that the records support are scored.
+        tasks: The names of built-in tasks, and "risks" for a check of the model's own risks. By default, all that the
+            records support are scored.
         labels: Your own labels, each a task: a file or a DataFrame, a list of them, or a mapping by name.
         compare: The names of baselines and ablations to train and score too, or "all".
         methods: Your own methods, by name. Each is a DataFrame like `model.embed(cohort, at="visits")`, a function
@@ -172,6 +173,8 @@ def fit(
     out: PathLike | None = None,
     *,
     finetune: bool = False,
+    risk: str = "",
+    within: str = "",
     **options: Any,
 ) -> "Predictor":
     """Fits a predictor on training patients, calibrates it on validation patients, and scores it on test patients.
@@ -184,6 +187,9 @@ def fit(
         labels: A file or a DataFrame of labels of any kind, or "in_hospital_death" or "long_stay".
         out: A new or empty folder for the predictor. Without one, nothing is saved.
         finetune: Whether to train the network together with the head, on all of this host's devices.
+        risk: An event that is related to the label, as for `Model.risk`. The predictor starts from the model's own risk
+            of it, so that a few labels only have to refine that.
+        within: The duration of that risk, such as "1y".
         **options: The `fit.*` settings, such as `epochs=3`, and the `eval.*` ones, such as `label_kind="regression"`.
 
     Returns:
@@ -203,10 +209,13 @@ def fit(
         ['patient_id', 'predicted_boolean_value', 'predicted_boolean_probability', 'predicted_from_history']
     """
     from mpvaa_jax.tasks.predictors.fitting import fit_predictor
+    from mpvaa_jax.tasks.predictors.inputs import HeadInputs
 
     check_is_cohort(cohort)
     changes = {f"eval.{key}" if hasattr(EvalConfig, key) else f"fit.{key}": value for key, value in options.items()}
-    return fit_predictor(model, cohort, labels, model.config.replace(changes), out, finetune=finetune)
+    return fit_predictor(
+        HeadInputs(model, risk, within), cohort, labels, model.config.replace(changes), out, finetune=finetune
+    )
 
 
 def restore_predictor(path: PathLike) -> "Predictor":

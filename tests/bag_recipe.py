@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mpvaa_jax.recipes.axes import VocabularyAxes
+from mpvaa_jax.recipes.axes import VocabularyAxes, code_names
 from mpvaa_jax.recipes.batches import Batches
 from mpvaa_jax.recipes.optimizer import build_optimizer
 from mpvaa_jax.recipes.protocol import Feed, Phase, Recipe, Round, Work
@@ -82,7 +82,7 @@ class BagEncoding(NamedTuple):
 
 class BagRecipe(Recipe):
     profile_type = BagProfile
-    vocabulary_axes = VocabularyAxes(codes={"kernel": 0}, features={})
+    vocabulary_axes = VocabularyAxes({code_names: {"kernel": 0}})
     needs_codes = True
     forecasts = False
 

@@ -34,6 +34,14 @@ def random_weights(network, batch, mix):
     )
 
 
+def random_params(recipe):
+    """Draws all of a timeline recipe's parameters, the fitted ones too."""
+    rng = np.random.default_rng(0)
+    return jax.tree.map(
+        lambda shape: jax.device_put(rng.normal(0, 0.3, shape.shape).astype(np.float32)), recipe.param_shapes()
+    )
+
+
 def setting_up(network, **runtime):
     """A step of five or so rows of unequal fill, with dropout off. The history network trains its graph too."""
     changes = {"model": {"dropout": 0}, "train": {"batch_size": 100}, "runtime": {"row_tokens": 128} | runtime}
@@ -47,8 +55,9 @@ def setting_up(network, **runtime):
         params = random_weights(recipe.network, blank(feed.layout), np.zeros(feed.layout.slots))
         work = feed.work(feed.sampler.step(0))
     else:
-        row = recipe.blank_batch()
-        params = random_weights(recipe.network, row, np.zeros(len(row.first)))
+        params = random_params(recipe)
+        params["hazards"] = jax.tree.map(lambda weights: weights / 10, params["hazards"])
+        params["base"]["log_rates"] -= 8
         work = feed.training_work(0, 0)
     assert min(work.totals.values()) > 1
     phase = recipe.phases(feed.epoch_steps)[-1]

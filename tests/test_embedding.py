@@ -191,7 +191,7 @@ def test_embedding_a_new_cohort_compiles_nothing_new(model, cohort):
     fresh.embed(cohort.select(cohort.patient_ids[:1]))
     for seed, at in ((1, "patients"), (2, "visits")):
         embed(fresh, frames_of(150, seed), at)
-    assert fresh._compiled_apply._cache_size() == 1
+    assert fresh.compiled_apply._cache_size() == 1
 
 
 def test_keys_views_spread_and_code_vectors(either, cohort):
@@ -233,8 +233,19 @@ def test_runs_stored_by_earlier_releases_open_whole(run, tmp_path):
     np.testing.assert_allclose(old.embed(cohort), stored, atol=1e-4)
     assert list(stored.index) == list(cohort.patient_ids)
     shutil.copytree(run, tmp_path / "run")
-    mpvaa.train(cohort, old.config, tmp_path / "run", train={"epochs": old.config.train.epochs + 1})
-    assert max(int(path.name) for path in (tmp_path / "run" / "checkpoints").iterdir()) > old.step
+    longer = {"epochs": old.config.train.epochs + 1}
+    if run.name != "v2":
+        mpvaa.train(cohort, old.config, tmp_path / "run", train=longer)
+        assert max(int(path.name) for path in (tmp_path / "run" / "checkpoints").iterdir()) > old.step
+        return
+    assert mpvaa.train(cohort, old.config, tmp_path / "run").step == old.step
+    with pytest.raises(mpvaa.InputError, match=r"train\.init_from"):
+        mpvaa.train(cohort, old.config, tmp_path / "run", train=longer)
+    new = mpvaa.train(
+        cohort, old.config, tmp_path / "new", train={"init_from": run, "epochs": 1, "learning_rate": 1e-9}
+    )
+    np.testing.assert_allclose(new.params["inputs"], old.params["inputs"], atol=1e-6)
+    assert new.risk(cohort, "visit/start", "30d").gt(0).all(axis=None)
 
 
 def test_the_history_network_gives_no_vector_for_a_visit_without_a_code(sketch, frames):

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import truncation
 from helpers import TINY, cli, contents, frames_of
-from steps import untrained_recipe
+from steps import random_params, untrained_recipe
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax.recipes.choice import recipe_class
@@ -31,14 +31,7 @@ def knowing(model, cohort):
     )
     recipe, encoded = untrained_recipe(config, cohort)
     profile = recipe.measure(config, encoded, np.ones(len(cohort), bool))
-    blank, rng = recipe.blank_batch(), np.random.default_rng(0)
-    shapes = jax.eval_shape(recipe.network.init, jax.random.key(0), blank, np.zeros(len(blank.first)))["params"]
-    columns = np.zeros((recipe.network.tokens.columns, 1))
-    shapes["readout"] = {name: model.params["readout"][name] for name in ("state", "state_offset", "forecast_offset")}
-    shapes["readout"] |= {f"forecast_{name}_weights": columns + np.zeros(4) for name in recipe.network.heads[1:]}
-    shapes["sketch"] = model.params["sketch"] | dict.fromkeys(["ever", "latest"], columns + np.zeros(12))
-    params = jax.tree.map(lambda shape: rng.normal(0, 0.3, shape.shape).astype(np.float32), shapes)
-    return mpvaa.Model(config, encoded.vocabulary, profile, params, step=0)
+    return mpvaa.Model(config, encoded.vocabulary, profile, random_params(recipe), step=0)
 
 
 def assert_same_without_later_rows(model, whole, early, times):
@@ -134,7 +127,8 @@ def test_labs_alone_train_where_visits_have_only_an_order(tmp_path):
     with pytest.raises(mpvaa.InputError, match="need dates"):
         mpvaa.train(cohort, TINY, tmp_path, timeline={"resolution_hours": 2})
     model = mpvaa.train(cohort, TINY, tmp_path, train={"epochs": 1})
-    assert model.network.heads == ("past", "next_visit")
+    with pytest.raises(mpvaa.InputError, match="Risks need dates"):
+        model.risk(cohort, "lab/urea > 5", "1d")
     assert len(model.embed(cohort, "visits")) == len(visits)
     assert model.embed(cohort, view="lab").any(axis=None)
     assert not model.embed(cohort, view="notes").any(axis=None)
@@ -149,7 +143,7 @@ def test_training_can_start_from_another_run_and_grow_the_vocabulary(model, tmp_
     assert grown.vocabulary.codes == [*model.vocabulary.codes, "diagnosis/ICD9/0011"]
     assert list(grown.vocabulary.events.quantiles) != list(model.vocabulary.events.quantiles)
     assert grown.vocabulary.events.quantiles["lab//urea"] == model.vocabulary.events.quantiles["lab//urea"]
-    # A patient of the first run whose events are all targets of both has the same states in both.
+    # A patient of the first run has the same states in both.
     old, _ = lab_only_patients([3.0, 7.0])
     old = mpvaa.Cohort.from_frames(**old)
     np.testing.assert_allclose(grown.embed(old, view="lab"), model.embed(old, view="lab"), atol=1e-4)
@@ -187,4 +181,6 @@ def test_rows_that_grow_to_hold_long_records_hold_their_queries_too(model, even_
     profile = model.recipe.measure(config, encoded, np.ones(8, bool))
     feed = recipe_class(config)(config, model.vocabulary, profile).feed(encoded, np.full(8, "train"), Topology(1))
     for step in range(5):
-        assert [rows.batch.moment_patient.shape[-1] for rows in feed.training_work(step, step).rounds] == [256] * 8
+        assert [rows.batch.inputs.moment_patient.shape[-1] for rows in feed.training_work(step, step).rounds] == [
+            256
+        ] * 8

@@ -1,4 +1,4 @@
-"""The timeline network against a plain reference, and its moments and futures in a worked example."""
+"""The timeline network against a plain reference, and its moments and outcomes in a worked example."""
 
 import dataclasses
 
@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import TINY, frames_of
-from steps import random_weights, untrained_recipe
+from steps import random_params, untrained_recipe
 from timeline_reference import Reference
 
 import mpvaa_jax as mpvaa
@@ -15,13 +15,15 @@ from mpvaa_jax.embedding.requests import Requests
 from mpvaa_jax.evaluation.methods import ablated
 from mpvaa_jax.readers.queries import read_queries
 from mpvaa_jax.recipes.protocol import Topology
-from mpvaa_jax.recipes.timeline.decoder import place_losses
+from mpvaa_jax.recipes.timeline.asking import draw_queries
 from mpvaa_jax.recipes.timeline.events import Tokenizer
-from mpvaa_jax.recipes.timeline.futures import CENSORED, future_ranges
 from mpvaa_jax.recipes.timeline.moments import Queries, Stretches, build_places
-from mpvaa_jax.recipes.timeline.outputs import slot_outputs
+from mpvaa_jax.recipes.timeline.outcomes import Syllabus, find_outcomes
+from mpvaa_jax.recipes.timeline.sketch import Sketcher
+from mpvaa_jax.recipes.timeline.targets import Targets
 from mpvaa_jax.views.clock import Clock, measure_clock
 from mpvaa_jax.views.encoded import encode
+from mpvaa_jax.views.follow_up import FollowUp, recorded_spans
 
 START = pd.Timestamp("2020-01-13")
 
@@ -46,44 +48,67 @@ def ward(patients, seed):
     return frames
 
 
+def plain_sketch(reference, tokens, history, now, batch, slot):
+    """Spells out every column of the sketch, and multiplies."""
+    moments = reference.moments(history, now)
+    latest = [held for _, held in moments if held][-1]
+    columns = {}
+    for token in tokens.keys:
+        count, statistics = reference.summary(moments, token)
+        values = [np.log1p(count), token in latest, *np.nan_to_num(statistics - 2.5)]
+        kinds = ("count", "latest", "last", "mean", "lowest", "highest")
+        columns |= {f"{kind} of {token}": value for kind, value in zip(kinds, values, strict=True)}
+    fitted = reference.params["sketch"]
+    row = np.array([columns.get(name, 0) for name in Sketcher(tokens).names]) - fitted["means"]
+    pace = np.log1p(batch.pace[len(batch.moment_patient) + slot]) - fitted["pace_means"]
+    sketched = row @ fitted["weights"] + pace @ fitted["pace_weights"]
+    return sketched @ reference.params["readout"]["rotation"][-len(sketched) :]
+
+
 @pytest.mark.parametrize("window", [2, 16], ids=["gathered keys", "dense scores"])
 def test_packed_rows_give_what_the_plain_reference_gives_for_each_history_alone(window):
-    settings = {"timeline": {"window": window, "resolution_hours": 4, "targets": 40}, "model": {"layers": 2}}
+    settings = {"timeline": {"window": window, "resolution_hours": 4}, "model": {"layers": 2}}
     config = mpvaa.load_config(TINY, views={"min_term_patients": 1}, **settings)
     frames = ward(12, seed=window)
     recipe, encoded = untrained_recipe(config, mpvaa.Cohort.from_frames(**frames))
-    network, blank = recipe.network, recipe.blank_batch()
-    params = random_weights(network, blank, np.zeros(len(blank.first)))
+    network, params = recipe.network, random_params(recipe)
+    params["sketch"]["weights"] = params["sketch"]["weights"].at[0].set(0)
+    targets = network.targets
     reference = Reference(config, encoded.vocabulary, 4, jax.device_get(params))
     assert network.tokens.views == ["dem", "lab", "notes"]
-    assert network.tokens.targets < len(network.tokens.keys)
 
     rng = np.random.default_rng(0)
     asked = frames["labs"].merge(frames["visits"]).sample(14, random_state=rng)
     asked["time"] += pd.to_timedelta(rng.choice([0, 1, 30, 9000], len(asked)), "h")
     cuts, ids = cuts_and_ids(recipe, encoded, asked[["patient_id", "time"]])
 
+    target = np.append(rng.choice(np.arange(1, targets.death), 20), rng.integers(targets.death + 1, len(targets), 20))
+
     @jax.jit
     def outputs(batch, mix):
-        found = slot_outputs(network, params, batch, mix)
-        counts = found.trunk.tallies.so_far(batch)[-len(mix) :]
-        return found.fused.sum(axis=0), found.logits, place_losses(found.logits["past"], counts, network.tokens)
+        bound = network.bind({"params": params})
+        fused = bound.encode(batch, mix).fused.sum(axis=0)
+        return fused, bound.decode(fused, batch, target)[0].log_rates, recipe.encode(params, batch, mix).parts[:, -2]
 
     stream, compared = encoded.stream, 0
     for batch in recipe.batches(encoded, cuts, ids):
         mix = rng.random(len(batch.index), np.float32)
-        fused, logits, losses = jax.device_get(outputs(batch, mix))
+        fused, log_rates, sketched = jax.device_get(outputs(batch, mix))
         for slot in np.flatnonzero(batch.mask):
             cut = cuts[batch.index[slot : slot + 1]]
             rows = np.flatnonzero((stream.patient == cut.patient) & (stream.time <= cut.time))
             hours = (np.append(stream.time[rows], cut.time) - stream.time[rows[0]]) / 3600
             history = list(zip(hours, np.array(stream.keys)[stream.key[rows]], stream.value[rows], strict=False))
             np.testing.assert_allclose(fused[slot], reference.fused(history, hours[-1], mix[slot]), atol=2e-4)
-            for head in ("past", "next_visit"):
-                expected = reference.logits(history, hours[-1], mix[slot], head)
-                np.testing.assert_allclose(logits[head][slot], expected, atol=1e-3)
-            loss = reference.loss(logits["past"][slot], reference.moments(history, hours[-1]))
-            assert losses[slot] == pytest.approx(loss, rel=1e-4)
+            for column, number in enumerate(target):
+                about = (targets.tokens.keys[targets.token[number]], targets.side[number], targets.value[number])
+                expected = reference.log_rates(history, hours[-1], fused[slot], targets.row_names, *about)
+                np.testing.assert_allclose(
+                    log_rates[:, slot, column], expected + params["base"]["log_rates"][number], atol=2e-3
+                )
+            np.testing.assert_allclose(
+                sketched[slot], plain_sketch(reference, network.tokens, history, hours[-1], batch, slot), atol=1e-3
+            )
             compared += 1
     assert compared == 14
 
@@ -116,25 +141,44 @@ def test_a_query_follows_the_complete_moments_and_holds_what_is_known_of_its_own
     place = np.repeat(np.arange(8), np.diff(entries.first))
     assert dict(zip(place[is_urea], entries.events[is_urea], strict=True)) == {0: 2, 1: 1, 4: 1, 6: 1}
     first_moment, *_, query = np.flatnonzero(is_urea)
-    assert entries.mean[first_moment] == pytest.approx((entries.last[first_moment] + entries.last[query]) / 2)
-    assert entries.last[query] < entries.last[first_moment]
+    assert entries.so_far[is_urea, 0].tolist() == [2, 3, 4, 1]
+    last = entries.so_far[:, 1]
+    assert entries.mean[first_moment] == pytest.approx((last[first_moment] + last[query]) / 2)
+    assert last[query] < last[first_moment]
+    assert places.pace[[5, 7]].tolist() == [[10, 2, 4, 4], [6, 1, 6, 10]]
 
 
-def test_a_future_that_passes_the_end_of_the_record_is_censored_and_a_quiet_one_is_empty(two_stays):
-    horizon, next_visit = future_ranges(two_stays.events, places_of(two_stays.events, [10])).swapaxes(0, 1).tolist()
-    censored = [CENSORED, CENSORED]
-    assert horizon == [[1, 3], [2, 3], [3, 3], censored, censored, censored, [3, 3]]
-    assert next_visit == [[3, 6]] * 3 + [censored] * 3 + [[3, 6]]
+def test_an_outcome_is_the_wait_until_the_next_occurrence_within_follow_up(two_stays):
+    events, targets = two_stays.events, Targets(two_stays.tokens)
+    hours = np.array([0.0, 3.0, 10.0, 10.0])
+    queries = Queries(np.zeros(4, int), np.searchsorted(events.hours, hours, side="right"), hours)
+    followed, dies = np.array([30.0, 27, 5, 11]), np.array([False, False, False, True])
+    syllabus = Syllabus.draw(targets, 1000, None, np.random.default_rng(0))
+    outcomes = find_outcomes(events, queries, followed, dies, syllabus, slots=4, row_seed=0)
+
+    def waits(target):
+        return outcomes.wait[:, outcomes.target.tolist().index(target)].tolist()
+
+    quantiles = two_stays.tokens.events.quantiles["lab//urea"]
+    # The result at hour 22 comes an hour after the last query's death, and so counts as at it.
+    assert waits(two_stays.tokens.number["lab//urea"]) == [1, 19, np.inf, 11]
+    assert waits(targets.threshold("lab//urea", ">", quantiles.index(3))) == [3, 19, np.inf, 11]
+    assert waits(targets.threshold("lab//urea", "<", quantiles.index(5))) == [1, np.inf, np.inf, np.inf]
+    assert waits(targets.death) == [np.inf, np.inf, np.inf, 11]
 
 
-def test_a_visit_after_a_death_is_no_target(two_stays):
-    cohort = two_stays.encoded.cohort
-    encoded = dataclasses.replace(
-        two_stays.encoded,
-        cohort=dataclasses.replace(cohort, patients=cohort.patients.assign(death=cohort.visits.end[0])),
-    )
-    events = Tokenizer(encoded, two_stays.tokens, two_stays.events.clock).events
-    assert (future_ranges(events, places_of(events, [10]))[:, 1] == CENSORED).all()
+def test_a_row_that_samples_its_tokens_weighs_each_as_one_on_average():
+    config = mpvaa.load_config(TINY, timeline={"targets": 32})
+    recipe, encoded = untrained_recipe(config, mpvaa.Cohort.from_frames(**frames_of(100, 0)))
+    feed = recipe.feed(encoded, np.full(100, "train"), Topology(1))
+    tokens = recipe.network.targets.death
+    assert tokens > 32
+    weights = np.zeros(len(recipe.network.targets))
+    for seed in range(300):
+        (rows,) = feed.work(np.arange(1), np.random.default_rng(seed)).rounds
+        weights[rows.batch.outcomes.target] += rows.batch.outcomes.weight / 300
+    assert weights[1:tokens].mean() == pytest.approx(1, abs=0.05)
+    assert np.abs(weights[:tokens] - 1)[recipe.network.tokens.patients >= 20].max() < 0.4
 
 
 @pytest.mark.parametrize(
@@ -148,45 +192,62 @@ def test_the_clock_follows_the_records(gap_hours, times, clock):
     _, encoded = untrained_recipe(
         mpvaa.load_config(TINY), mpvaa.Cohort.from_frames(visits, labs=labs, midnight="exact")
     )
-    assert measure_clock(encoded, np.ones(1, bool)) == clock
+    measured = measure_clock(encoded, np.ones(1, bool))
+    assert (measured.resolution_hours, measured.horizon_hours) == (clock.resolution_hours, clock.horizon_hours)
+    assert (measured.bin_hours[0], measured.bin_hours[-1]) == (clock.resolution_hours, gap_hours * (times - 1))
+    assert measured.follow_up == "in hospital"
 
 
-def visits_without_a_discharge(folder):
-    """A MEDS data set of 48 patients, whose visits are known only from the ids on their labs."""
-    rows = pd.MultiIndex.from_product([range(48), range(4), range(3)], names=["subject_id", "visit", "lab"]).to_frame()
-    rows["time"] = at_hours(500 * rows.visit + 5 * rows.lab + 1)
-    rows["visit_id"] = 10 * rows.subject_id + rows.visit
-    (folder / "data").mkdir()
-    events = rows[["subject_id", "time", "visit_id"]].assign(code="LAB//urea", numeric_value=np.arange(len(rows)))
-    events.to_parquet(folder / "data" / "0.parquet", index=False)
-    return mpvaa.read(folder)
+def test_follow_up_has_gaps_a_stand_in_for_a_missing_end_and_no_time_before_entry():
+    day = pd.Timestamp("2020-01-01 12:00") + pd.to_timedelta(np.arange(101), "D")
+    patients = pd.DataFrame(
+        {
+            "patient_id": list("abcd"),
+            "observed_from": [day[10], None, None, None],
+            "observed_until": [day[60], day[20], None, None],
+            "death": [day[50], day[70], None, day[40]],
+        }
+    )
+    labs = pd.DataFrame({"patient_id": list("abccd"), "time": day[[0, 0, 0, 100, 5]], "item": "urea", "value": 1})
+    cohort = mpvaa.Cohort.from_frames(patients=patients, labs=labs)
+    seconds = (day - pd.Timestamp(0)).total_seconds()
+    cohort = dataclasses.replace(
+        cohort, gaps=pd.DataFrame({"patient_id": "a", "start": seconds[[20]], "end": seconds[[30]]})
+    )
+    _, encoded = untrained_recipe(mpvaa.load_config(TINY), cohort)
+    spans = [recorded_spans(np.arange(4), encoded)]
+    asked = np.array([0, 0, 0, 0, 1, 2, 3]), seconds[[5, 15, 25, 35, 5, 5, 5]].to_numpy()
+    followed, dies = FollowUp.of(spans, "in the records").after(*asked)
+    assert (followed / 86400).tolist() == [0, 5, 0, 15, 15, 95, 35]
+    assert np.flatnonzero(dies).tolist() == [3, 6]
+    assert (FollowUp.of(spans, "in hospital").after(*asked)[0] / 86400).tolist()[-2:] == [95, 0]
 
 
-@pytest.mark.parametrize("discharged", [True, False])
-def test_no_training_future_holds_a_moment_that_its_place_knows_or_one_of_another_patient(discharged, tmp_path):
-    config = mpvaa.load_config(TINY, timeline={"resolution_hours": 4}, views={"max_tokens": 12})
-    cohort = mpvaa.Cohort.from_frames(**ward(48, seed=1)) if discharged else visits_without_a_discharge(tmp_path)
-    recipe, encoded = untrained_recipe(config, cohort)
-    feed = recipe.feed(encoded, np.full(48, "train"), Topology(1))
-    futures = queries = 0
-    for work in (feed.training_work(step, step) for step in range(4)):
-        for row in (jax.tree.map(lambda column: column[0, 0], rows.batch) for rows in work.rounds):
-            place, future = np.nonzero(row.futures[..., 1] > row.futures[..., 0])
-            first, stop = row.futures[place, future].T
-            assert (row.hours[first] > row.hours[place]).all()
-            assert (row.first[stop - 1] == row.first[place]).all()
-            futures, queries = futures + len(place), queries + row.mask.sum()
-    assert futures > 500
-    assert queries > 20
+def test_the_times_that_training_asks_about_do_not_depend_on_later_events():
+    frames = ward(48, seed=1)
+    recipe, encoded = untrained_recipe(mpvaa.load_config(TINY), mpvaa.Cohort.from_frames(**frames))
+    whole = Tokenizer(encoded, recipe.network.tokens, recipe.network.clock).events
+    is_early = whole.hours < 2000
+    columns = {name: getattr(whole, name)[is_early] for name in ("key", "hours", "position", "value", "bound")}
+    early = dataclasses.replace(whole, first=np.append(0, np.cumsum(is_early))[whole.first], **columns)
+    asked = []
+    for events, until in ((whole, 50_000), (early, 2000)):
+        follow_up = FollowUp(np.arange(48), np.zeros(48), np.full(48, float(until)), np.zeros(48, bool))
+        queries = draw_queries(events, follow_up, np.arange(48))
+        asked.append(np.stack([queries.stretch, queries.hours])[:, queries.hours < 2000])
+    assert asked[0].shape[1] > 100
+    assert not is_early.all()
+    np.testing.assert_array_equal(*asked)
 
 
 def fused_states(name):
     """Gives an ablation's network, random weights, and a function from tables to each patient's sum in eq. 18."""
     config = ablated(mpvaa.load_config(TINY), name)
     recipe, _ = untrained_recipe(config, mpvaa.Cohort.from_frames(**frames_of(30, 0)))
-    blank = recipe.blank_batch()
-    params = random_weights(recipe.network, blank, np.zeros(len(blank.first)))
-    encode_row = jax.jit(lambda batch, mix: slot_outputs(recipe.network, params, batch, mix).fused.sum(axis=0))
+    params = random_params(recipe)
+    encode_row = jax.jit(
+        lambda batch, mix: recipe.network.bind({"params": params}).encode(batch, mix).fused.sum(axis=0)
+    )
 
     def states(frames, mix=0.5):
         encoded = encode(mpvaa.Cohort.from_frames(**frames), recipe.network.tokens.vocabulary, config.views)
@@ -210,5 +271,5 @@ def test_each_ablation_removes_what_it_names_and_nothing_else(name):
     assert differs(frames=frames | {"labs": labs.assign(value=labs.value + 1)}) == (name != "no-values")
     assert differs(frames=frames | {"visits": slower}) == (name != "no-time")
     assert differs(mix=0.9) == (name not in ("vaa", "mean-pool"))
-    assert (network.heads == ("past",)) == (name == "no-forecast")
+    assert (not network.bin_hours) == (name == "no-forecast")
     assert ("graph" in params) == (name != "no-graph")

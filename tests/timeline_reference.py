@@ -36,7 +36,6 @@ class Reference:
         self.config, self.resolution, self.params = config, resolution, params
         self.codes, self.events = vocabulary.codes, vocabulary.events
         self.input_row = {name: row for row, name in enumerate(self.events.input_names(self.codes))}
-        self.column = {name: column for column, name in enumerate(self.events.column_names)}
 
     def moments(self, history, now):
         """Gives (hours, {token: the positions of its events}) for each moment. The last is the one that `now` is in."""
@@ -51,31 +50,27 @@ class Reference:
         hours[now // self.resolution] = now
         return [(hours[number], held[number]) for number in sorted(hours)]
 
-    def counts(self, moments):
-        """Counts the targets' events, and lays each moment's mean of a measure over the knots in 64ths."""
-        counts = np.zeros(len(self.column))
-        for _, held in moments:
-            for token in held.keys() & self.column.keys():
-                counts[self.column[token]] += len(held[token])
-                if token in self.events.quantiles:
-                    counts[self.knot_columns(token)] += np.round(64 * tent(np.mean(held[token]), KNOTS))
-        for token in self.events.target_measures:
-            counts[self.knot_columns(token)] /= max(1, counts[self.knot_columns(token)].sum())
-        return counts
+    def summary(self, moments, token):
+        """Gives a token's count, and the last, mean, lowest and highest position of its numbers."""
+        positions = [position for _, held in moments for position in held.get(token, [])]
+        numbers = [position for position in positions if not np.isnan(position)] or [np.nan]
+        return len(positions), np.array([numbers[-1], np.mean(numbers), min(numbers), max(numbers)])
 
-    def knot_columns(self, token):
-        return [self.column[f"knot {knot} of {token}"] for knot in range(KNOTS)]
+    def summary_input(self, moments, view):
+        total = 0
+        for token in {token for _, held in moments for token in held if view_of(token) == view}:
+            count, statistics = self.summary(moments, token)
+            scores = np.nan_to_num(statistics - 2.5)
+            features = np.concatenate([[np.log1p(count), 1], scores, (scores - 0.5).clip(0), (-scores - 0.5).clip(0)])
+            total += self.params["summaries"][self.input_row[token]] * dense(features, self.params["summary_shapes"])
+        return total
 
-    def summaries(self, moments):
-        counts, targets = self.counts(moments), len(self.events.targets)
-        ever = np.concatenate([np.log1p(counts[:targets]), np.sqrt(counts[targets:])])
-        latest = np.zeros(len(self.column))
-        for _, held in moments:
-            if held:
-                latest[:targets] = [token in held for token in self.events.targets]
-            for token in held.keys() & set(self.events.target_measures):
-                latest[self.knot_columns(token)] = tent(held[token][-1], KNOTS)
-        return ever, latest
+    def pace_input(self, history, now):
+        known = [(time, key) for time, key, _ in history if time <= now]
+        starts = [time for time, key in known if key == "visit//start"]
+        in_visit = [sum(time >= starts[-1] for time, _ in known), now - starts[-1]] if starts else [0, 0]
+        spread = [tent(np.log1p(amount), 14) for amount in (len(known), len(starts), *in_visit)]
+        return 0.3 * dense(np.concatenate(spread), self.params["pace"])
 
     def event_input(self, held, view):
         vectors = []
@@ -92,15 +87,11 @@ class Reference:
             vectors.append(vector)
         return sum(vectors) / np.sqrt(max(1, len(vectors)))
 
-    def inputs(self, moments, view, params, idle):
-        in_view = np.array(
-            [view_of(name.split(" of ", 1)[-1] if name.startswith("knot") else name) == view for name in self.column]
-        )
+    def inputs(self, history, moments, view, params, idle):
         rows = []
         for number, (hours, held) in enumerate(moments):
-            ever, latest = self.summaries(moments[: number + 1])
-            row = self.event_input(held, view) + (ever * in_view) @ self.params["ever"]
-            row += (latest * in_view) @ self.params["latest"]
+            row = self.event_input(held, view) + self.summary_input(moments[: number + 1], view)
+            row += self.pace_input(history, hours)
             lengths = [hours, hours - moments[number - 1][0] if number else 0, idle * (number == len(moments) - 1)]
             rows.append(
                 row + 0.3 * dense(np.concatenate([tent(np.log1p(length), 14) for length in lengths]), params["time"])
@@ -126,7 +117,7 @@ class Reference:
         total = 0
         for number, view in enumerate(self.events.views):
             params = of_view(self.params["encoders"], number)
-            x = self.inputs(moments, view, params, idle=now - history[-1][0])
+            x = self.inputs(history, moments, view, params, idle=now - history[-1][0])
             for layer in (params[f"layer_{depth}"] for depth in range(self.config.model.layers)):
                 x = x + self.attention(rms_norm(x, layer["attention_norm"]), hours, layer["attention"])
                 x = x + dense(np.maximum(0, dense(rms_norm(x, layer["feedforward_norm"]), layer["up"])), layer["down"])
@@ -135,23 +126,31 @@ class Reference:
             total += dense(np.concatenate([x[-1], pooled]), params["fusion"]) / 2
         return total
 
-    def logits(self, history, now, mix, head):
-        decoder, own = self.params["decoder"], self.params["decoder"][head]
-        state = np.tanh(self.fused(history, now, mix))
-        state = state + dense(np.maximum(0, dense(state, decoder["up"])), decoder["down"])
-        logits = decoder["column_vectors"] @ dense(state, own["projection"]) + 5 * own["bias"]
-        if head == "past":
-            return logits
-        ever, latest = self.summaries(self.moments(history, now))
-        return logits + 5 * (
-            (own["gate"][0] + own["ever_gate"]) * ever + (own["gate"][1] + own["latest_gate"]) * latest
-        )
+    def facts(self, history, now, token, side, position):
+        count, (last, mean, lowest, highest) = self.summary(self.moments(history, now), token)
+        if not count:
+            return np.zeros(10)
+        # A token's time is that of the last event of the latest moment that has it.
+        number = max(time for time, key, _ in history if token in (key, *ancestors_of(key))) // self.resolution
+        age = (now - max(time for time, _, _ in history if time // self.resolution == number)) / self.resolution
+        fresh = 1 / (1 + age / 2)
+        last, mean, extreme = np.nan_to_num(side * (np.array([last, mean, highest if side > 0 else lowest]) - position))
+        of_numbers = [last / 2, np.tanh(3 * last), last * fresh / 2, mean / 2, extreme / 2, np.tanh(3 * extreme)]
+        return np.array([1, np.log1p(count) / 2, np.log1p(age) / 4, fresh, *of_numbers])
 
-    def loss(self, logits, moments):
-        """The negative log likelihood of these moments' targets and numbers."""
-        counts, loss = self.counts(moments), 0
-        for column in range(len(self.events.targets)):
-            loss += np.logaddexp(0, -logits[column] if counts[column] else logits[column])
-        for columns in map(self.knot_columns, self.events.target_measures):
-            loss -= counts[columns] @ np.log(softmax(logits[columns]))
-        return loss
+    def log_rates(self, history, now, fused, row_names, token, side=0, value=None):
+        """A target's log rate in each bin, less its base rate's."""
+        decoder = self.params["hazards"]
+        state = np.tanh(fused)
+        state = state + dense(np.maximum(0, dense(state, decoder["up"])), decoder["down"])
+        rows, shares, position = [row_names.index(token)], np.ones(1), 0
+        if side:
+            (position,) = knot_positions(np.array([value]), self.events.quantiles[token])
+            rows = [row_names.index(f"{'>' if side > 0 else '<'} knot {knot} of {token}") for knot in range(KNOTS)]
+            shares = tent(position, KNOTS)
+        vector = shares @ decoder["vectors"][rows] + decoder["shared_vectors"][abs(side)]
+        gates = 5 * (shares @ decoder["gates"][rows] + decoder["shared_gates"][abs(side)])
+        terms = dense(state, decoder["terms"]).reshape(4, -1)[1:] @ vector
+        terms += np.append(self.facts(history, now, token, side, position), 1) @ gates[:-1].reshape(-1, 3)
+        biases = 5 * shares @ decoder["bin_biases"][rows]
+        return np.interp(np.linspace(0, 2, len(biases)), [0, 1, 2], terms) + biases

@@ -1,10 +1,11 @@
 """Which events, codes, visits and views drive a score. Each of the four tables adds up to it.
 
-Every score is linear in the patient vector: its dot product with a direction, plus a baseline. The contribution of a
-code or of another event is its Shapley value, which `shapley.py` estimates. The views need no estimate: the recipe's
-`Explainer` splits the vector itself among them.
+Every score is a dot product with a direction, plus a baseline: of the patient vector, a predictor's inputs or a risk.
+The contribution of a code or of another event is its Shapley value, which `shapley.py` estimates. The views need no
+estimate: the recipe's `Explainer` splits the vector itself among them.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,13 +21,16 @@ from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import PathLike
 from mpvaa_jax.readers.tables import dates
 from mpvaa_jax.recipes.explaining import Explainer, Items
+from mpvaa_jax.recipes.questions import Questions
 from mpvaa_jax.records import Cohort
+from mpvaa_jax.tasks.predictors.inputs import HeadInputs
 from mpvaa_jax.tasks.predictors.predictor import Predictor
 from mpvaa_jax.views.naming import event_name
 
 _SHORTEST_LENGTH = 1e-12
 """Stands in for the length of a zero vector, to divide by."""
 _OUTSIDE_VISITS = "outside visits"
+_Measure = Callable[[Batches], Float[np.ndarray, "histories width"]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +43,7 @@ class Explanation:
     Attributes:
         subject: What the score is, in words.
         score: The number that is explained.
-        baseline: The score of an empty history: a probe's intercept, and otherwise 0.
+        baseline: The score of an empty history: a probe's intercept, a risk's base rate, and otherwise 0.
         codes: A row for each code of each visit, with the columns `visit_id`, `code`, `name` and `contribution`, the
             largest contribution first. The index is the row's place in the history. Under the timeline network, each
             lab item, note term, demographic and other kind of event has a row in each visit too, and events in no
@@ -117,11 +121,13 @@ def explain(
     seed: int = 0,
     at: Any = "patients",
     output: str | None = None,
+    risk: str | None = None,
+    within: str | None = None,
 ) -> Explanation:
     """Says which codes and other events, which visits and which views drive a patient's score.
 
-    The score is a predictor's or a linear `probe`'s, or the cosine similarity to the `other` patient. With neither it
-    is the length of the patient's vector. The history is the one that `Model.embed` reads for the patient.
+    The score is a `risk`, a predictor's or a linear `probe`'s, or the cosine similarity to the `other` patient. With
+    none of these it is the length of the patient's vector. The history is the one that `Model.embed` reads.
 
     The contribution of a code or of another event is its Shapley value, estimated by adding them one at a time in
     random orders and embedding each partial history. That takes up to 512 embeddings for each order. The views'
@@ -141,14 +147,16 @@ def explain(
         at: Where the history ends: "patients" for all of it, a time, or a table as for `Model.embed` that has one
             row for the patient. It applies to `other` too.
         output: Which of a predictor's classes to explain. By default it is the likeliest.
+        risk: An event, as for `Model.risk`. Its chance is explained, as a probability.
+        within: The duration of that risk, such as "1y".
 
     Returns:
         The score, and the contributions of the events, of the codes, of the visits and of the views.
 
     Raises:
-        InputError: Both `other` and `probe` are given, `orders` is below 1, a patient is not in the cohort, the
-            model can read nothing of `patient` by `at`, the probe has the wrong shape or is not linear, or it has no
-            such `output`.
+        InputError: More than one of `other`, `probe` and `risk` is given, `orders` is below 1, a patient is not in the
+            cohort, the model can read nothing of `patient` by `at` or cannot know the risk, or the probe has the wrong
+            shape, is not linear or has no such `output`.
 
     Examples:
         Explain why two patients are alike:
@@ -168,10 +176,11 @@ def explain(
         >>> explanation.codes.head(3).shape
         (3, 4)
     """
-    if (other is not None and probe is not None) or orders < 1:
-        raise InputError("Give `other` or `probe`, not both, and at least one order.")
-    if isinstance(probe, Predictor):
-        model = probe.model
+    if (other is not None) + (probe is not None) + bool(risk) > 1 or orders < 1:
+        raise InputError("Give `other`, `probe` or `risk`, not several, and at least one order.")
+    inputs = probe.inputs if isinstance(probe, Predictor) else HeadInputs(model)
+    model = inputs.model
+    questions = HeadInputs(model, risk or "", within or "").questions
     if output is not None and not (isinstance(probe, Predictor) and probe.head.kind.class_names):
         raise InputError("Only a predictor of several classes has a class to choose.")
     history = one_history(model, cohort, str(patient), at)
@@ -179,12 +188,16 @@ def explain(
     items = explainer.items()
     if not items.keys:
         raise InputError(f"The model knows none of patient {patient}'s events by then, so there is nothing to explain.")
-    terms = _view_terms(model, explainer)
+    measure, baseline = (inputs.of, 0.0) if questions is None else _risk_above_base_rate(model, questions)
+    terms = _view_terms(model, explainer, measure if questions or inputs.risk else None)
     vector = np.sum(list(terms.values()), axis=0)
 
-    baseline = 0.0
     prediction = ""
-    if isinstance(probe, Predictor):
+    if questions:
+        subject = f"The risk of {risk} within {within} for patient {patient}"
+        prediction = f"It is {baseline + vector[0]:.1%}. The training patients' base rate is {baseline:.1%}."
+        direction = np.ones(1)
+    elif isinstance(probe, Predictor):
         direction, baseline, score_name, prediction = predictor_score(probe, vector, output)
         subject = f"The {score_name} of {probe.description.label} for patient {patient}"
     elif probe is not None:
@@ -198,7 +211,7 @@ def explain(
         subject = f"The length of patient {patient}'s vector"
         direction = vector / _length(vector)
 
-    contributions = shapley_values(model, history, items, direction, orders, seed)
+    contributions = shapley_values(model, history, items, lambda batches: measure(batches) @ direction, orders, seed)
     codes = pd.DataFrame(
         {
             "visit_id": _visit_ids(history.encoded.cohort)[items.visit],
@@ -239,8 +252,22 @@ def _length(vector: Vector) -> float:
     return max(float(np.linalg.norm(vector)), _SHORTEST_LENGTH)
 
 
-def _view_terms(model: Model, explainer: Explainer) -> dict[str, Vector]:
-    """Splits the history's vector into named terms that add up to it."""
+def _risk_above_base_rate(model: Model, questions: Questions) -> tuple[_Measure, float]:
+    """Measures histories by how far one risk lies above that of an empty history, which it also gives."""
+    base_rate = model.compiled_risk(model.params, model.recipe.blank_batch(), questions)[0, 0, 0]
+
+    def measure(batches: Batches) -> Float[np.ndarray, "histories 1"]:
+        return model.collect(
+            batches, lambda batch: model.compiled_risk(model.params, batch, questions)[:, 0] - base_rate
+        )
+
+    return measure, float(base_rate)
+
+
+def _view_terms(model: Model, explainer: Explainer, measure: _Measure | None) -> dict[str, Vector]:
+    """Splits the history's vector, or another measure of it, into named terms that add up to it."""
+    if measure:
+        return explainer.view_terms(lambda batches: measure(batches)[:, None].astype(float))
 
     def parts_of(batches: Batches) -> Float[np.ndarray, "histories parts width"]:
         return model.collect(batches, lambda batch: model.compiled(model.params, batch, key=None).parts).astype(float)

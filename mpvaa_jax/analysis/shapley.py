@@ -6,6 +6,8 @@ for real, and the events that were just added are credited with the change. An i
 values add up to the item's own Shapley value (Owen 1977).
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
@@ -94,12 +96,12 @@ def shapley_values(
     model: Model,
     history: Batches,
     items: Items,
-    direction: Float[np.ndarray, " width"],
+    score: Callable[[Batches], Float[np.ndarray, " histories"]],
     orders: int,
     seed: int,
 ) -> Float[np.ndarray, " rows"]:
-    """Divides a history's dot product with a direction among `items.rows`. The shares add up, however few the walks."""
+    """Divides a score that is 0 for an empty history among `items.rows`. The shares add up, however few the walks."""
     joins_at, steps = _draw_walks(items, orders, seed)
     partial_histories = _partial_histories(model, history, items, joins_at, steps)
-    scores = model.vectors(partial_histories) @ direction
+    scores = score(partial_histories)
     return _share_gains(scores.reshape(orders, steps), joins_at, items)

@@ -19,6 +19,7 @@ def parser() -> argparse.ArgumentParser:
     _fit_flags(add("fit", "save a calibrated predictor of your labels, or resume the one in --out"))
     _predict_flags(add("predict", "write a predictor's predictions, one row for each that is asked for"))
     _embed_flags(add("embed", "write vectors for a cohort"))
+    _risk_flags(add("risk", "write the chance of some events within some time, with no labels"))
     _inspect_flags(add("inspect", "show what would be read from a folder"))
     _prepare_flags(add("prepare", "write records that may not fit in memory as a store, for --data"))
     _plan_flags(add("plan", "say what a run would cost on some devices, without having them"))
@@ -103,6 +104,7 @@ def _fit_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("--labels", metavar="FILE", required=True, help="a file, in_hospital_death or long_stay")
     command.add_argument("--out", metavar="PREDICTOR", required=True, help="a new folder, or an unfinished predictor")
     command.add_argument("--finetune", action="store_true", help="train the network together with the head")
+    _add_one_risk(command, "start from the model's own risk of a related event")
     _add_label_kind(command)
     _add_settings(command, "a config whose data.*, eval.* and fit.* options to use")
 
@@ -135,6 +137,30 @@ def _embed_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("--view", help="dem, lab or notes: that view's pooled vector")
     _add_settings(command)
     _add_hosts(command)
+
+
+def _risk_flags(command: argparse.ArgumentParser) -> None:
+    _add_run(command)
+    _add_data_of_run(command)
+    command.add_argument(
+        "--event",
+        nargs="+",
+        action="extend",
+        required=True,
+        help='such as death, visit/inpatient or "lab/creatinine > 2"',
+    )
+    command.add_argument(
+        "--within", nargs="+", action="extend", required=True, metavar="DURATION", help="such as 24h, 30d or 5y"
+    )
+    command.add_argument("--at", default="patients", metavar="patients|visits|FILE", help="where histories end")
+    command.add_argument("--out", metavar="FILE", required=True, help=".parquet or .csv")
+    command.add_argument("--allow-unknown", action="store_true", help="go on if the model does not know most events")
+    _add_settings(command)
+
+
+def _add_one_risk(command: argparse.ArgumentParser, purpose: str) -> None:
+    command.add_argument("--risk", default="", metavar="EVENT", help=purpose)
+    command.add_argument("--within", default="", metavar="DURATION", help="with --risk: such as 24h, 30d or 5y")
 
 
 def _inspect_flags(command: argparse.ArgumentParser) -> None:
@@ -186,6 +212,7 @@ def _explain_flags(command: argparse.ArgumentParser) -> None:
     _add_run_or_predictor(command)
     command.add_argument("--patient", metavar="ID", required=True)
     command.add_argument("--other", metavar="ID", help="explain the similarity to this patient")
+    _add_one_risk(command, "explain the risk of this event")
     command.add_argument("--at", default="patients", metavar="TIME|FILE", help="where the history ends")
     command.add_argument("--class", dest="output", metavar="NAME", help="a predictor's class (default: the likeliest)")
     _add_data_of_run(command)

@@ -77,6 +77,7 @@ def fit(args: argparse.Namespace) -> None:
     """Fits and saves a predictor, or goes on with the one in `--out`."""
     config, cohort = settings.config_and_cohort(args, "eval", "fit")
     options = dataclasses.asdict(config.eval) | dataclasses.asdict(config.fit)
+    options |= {"risk": args.risk, "within": args.within}
     predictor = mpvaa.fit(mpvaa.restore(args.run), cohort, args.labels, args.out, finetune=args.finetune, **options)
     results.print_fitted(predictor, args.out)
 
@@ -122,6 +123,21 @@ def embed(args: argparse.Namespace) -> None:
         if written is not None:
             write_vectors(written.ids, written.blocks(), args.out, written.folder)
             print(f"Wrote {len(written.ids):,} vectors of width {written.width} to {args.out}")
+
+
+def risk(args: argparse.Namespace) -> None:
+    """Writes a cohort's risks to a file."""
+    from mpvaa_jax.tasks.predictors.prediction_files import check_predictions_path, is_risk_table, write_risks
+
+    check_predictions_path(args.out)
+    check_output_file(args.out, [*settings.input_paths(args), args.at], is_risk_table)
+    model = mpvaa.restore(args.run)
+    model.questions(args.event, args.within)  # What cannot be known is refused before the records are read.
+    _, cohort = settings.config_and_cohort(args)
+    risks = model.risk(cohort, args.event, args.within, args.at, allow_unknown=args.allow_unknown)
+    write_risks(risks, args.out)
+    print(f"Wrote {len(risks):,} rows of risks to {args.out}")
+    print(model.recipe.describe()["Risks"])
 
 
 def inspect(args: argparse.Namespace) -> None:
@@ -197,7 +213,15 @@ def explain(args: argparse.Namespace) -> None:
     predictor = mpvaa.restore_predictor(args.run) if settings.is_predictor(args) else None
     model = predictor.model if predictor else mpvaa.restore(args.run)
     explanation = mpvaa.explain(
-        model, cohort, args.patient, other=args.other, probe=predictor, at=args.at, output=args.output
+        model,
+        cohort,
+        args.patient,
+        other=args.other,
+        probe=predictor,
+        at=args.at,
+        output=args.output,
+        risk=args.risk,
+        within=args.within,
     )
     results.print_explanation(explanation, args.top)
     if args.out:

@@ -39,8 +39,22 @@ def print_evaluation(metrics: dict[str, Any], folder: str, *, synthetic: bool) -
             intervals = [_with_interval(scores[name]) for name in names]
             rows.append([method, *intervals])
         print_table(title, ["method", *names], rows)
+    if metrics["risks"]:
+        _print_risks(metrics["risks"])
     print_table("Skipped", ["name", "reason"], metrics["skipped"].items())
     print(f"\nResults: {folder}/metrics.json\nReport:  {folder}/report.html")
+
+
+def _print_risks(risks: dict[str, Any]) -> None:
+    floors = ("summaries", "summaries-gbm")
+    rows = []
+    for event, scores in risks["questions"].items():
+        auroc = scores["auroc"]
+        own = [_with_interval(scores["observed_to_expected"]), _with_interval(auroc["mpvaa"])]
+        of_floors = [f"{auroc[floor]['value']:.3f}" if floor in auroc else "" for floor in floors]
+        rows.append([event, f"{scores['events']:,} of {scores['cases']:,}", *own, *of_floors])
+    title = f"Risks within {risks['within']}, with no labels, beside the AUROC of floors that had them all"
+    print_table(title, ["event", "test patients", "observed/expected", "auroc", *floors], rows)
 
 
 def _task_title(task: str, test_cases: int, verdict: dict[str, Any]) -> str:

@@ -225,11 +225,11 @@ class TimelineConfig:
     resolution_hours: NonNegative[float] = 0.0
     """How long a moment is. 0 takes it from the data."""
     horizon_hours: tuple[Positive[float], ...] = ()
-    """The lengths of the stretches of future to forecast. Empty takes them from the data."""
+    """The durations whose risks go into the vector. Empty takes them from the data."""
     window: Positive[int] = 32
     """How many earlier moments a moment attends to, in each layer."""
-    targets: Positive[int] = 4096
-    """How many of the commonest events are counted, reconstructed and forecast."""
+    targets: Positive[int] = 384
+    """How many targets a row of a training step samples. Every event and threshold is a target."""
     values: bool = True
     """Whether the network sees and predicts numbers, and not only that they were measured."""
     time: bool = True
@@ -239,11 +239,11 @@ class TimelineConfig:
     past_weight: NonNegative[float] = 0.3
     """The weight of the loss that reconstructs the past."""
     forecast_weight: NonNegative[float] = 1.0
-    """The weight of the loss that forecasts. 0 leaves the forecast out, of the vector too."""
+    """The weight of the loss of the hazards. 0 leaves the risks out, of the vector too."""
     state_scale: NonNegative[float] = 0.3
     """The spread of the state in the vector."""
     forecast_scale: NonNegative[float] = 1.0
-    """The spread of the forecast in the vector."""
+    """The spread of the risks in the vector."""
     summaries_scale: NonNegative[float] = 0.4
     """The spread of the sketch of summaries in the vector. 0 leaves the whole width to the learned parts."""
     even_steps: bool = False
@@ -303,7 +303,7 @@ class RuntimeConfig:
     remat: bool = False
     """Whether to compute each layer again in the backward pass, to save memory."""
     row_tokens: Positive[int] = 400
-    """How many moments or tokens a row holds in training. Short rows stay in a CPU's cache."""
+    """How many moments and queries, or tokens, a row holds in training. Short rows stay in a CPU's cache."""
     rows_per_device: Positive[int] = 1
     """How many rows a device works on at once."""
     prefetch: Positive[int] = 2

@@ -1,10 +1,12 @@
 """A folder for sharing: the model without what is rare, its card and its serialised function."""
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from mpvaa_jax.config import Config, DataConfig, EvalConfig, RuntimeConfig
 from mpvaa_jax.embedding.model import Model
@@ -12,12 +14,14 @@ from mpvaa_jax.embedding.saving import check_new_folder, new_folder
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import PathLike
 from mpvaa_jax.migrations.vocabularies import measured_patients
+from mpvaa_jax.recipes.questions import Questions
 from mpvaa_jax.runs.folder import RunFolder, library_versions
 from mpvaa_jax.views.events import EventVocabulary, blur_quantiles
 from mpvaa_jax.views.vocabulary import Vocabulary
 
 PLATFORMS = ("cpu", "cuda", "tpu")
 FUNCTION_FILE = "embed.jaxexport"
+RISK_FILE = "risk.jaxexport"
 _CARD = """# MPVAA model
 
 Vectors of width {width} for patients, from the Mixed Pooling Multi-View Attention Autoencoder
@@ -42,6 +46,9 @@ There is no formal privacy guarantee. Read `vocabulary.json`, and check your dat
 for {platforms}. `jax.export.deserialize(bytearray(data)).call(arrays)` runs it without mpvaa-jax,
 where `arrays` is `batch.arrays()` for a batch of this model's `batches(cohort)`. It takes only the usual shape
 of batch, and not the larger one that a very long history gets.
+{risks}"""
+_RISK_USE = f"""
+`{RISK_FILE}` gives risks in the same way, with `call(arrays, model.questions(events, within).arrays())`.
 """
 _EXACT_QUANTILES = "A quantile is a value that some patient\nhad, and the outermost may be one patient's extreme."
 _BLURRED_QUANTILES = (
@@ -117,6 +124,7 @@ def _card(model: Model, fewest: int, *, synthetic: bool) -> str:
         fewest=fewest,
         quantiles=_BLURRED_QUANTILES if fewest > 1 else _EXACT_QUANTILES,
         function=FUNCTION_FILE,
+        risks=_RISK_USE if model.recipe.gives_risks else "",
         platforms=", ".join(PLATFORMS),
     )
 
@@ -137,27 +145,49 @@ def write_export(model: Model, folder: Path, min_patients: int, *, synthetic: bo
         raise InputError(f"min_patients must be at least 1, not {min_patients}.")
     vocabulary = _without_rare(model.vocabulary, min_patients)
     params = model.recipe.vocabulary_axes.carry_over(model.params, model.vocabulary, vocabulary)
-    if min_patients > 1:
-        params = model.recipe.recentred(params)
     shared = Model(_without_paths(model.config), vocabulary, model.profile, params, model.step)
     shared.write_into(RunFolder(folder))
     (folder / "README.md").write_text(_card(shared, min_patients, synthetic=synthetic))
-    (folder / FUNCTION_FILE).write_bytes(_serialised(shared))
+    _write_functions(shared, folder)
 
 
-def _serialised(model: Model) -> bytes:
-    """Lowers the embedding function, with its weights, for every platform."""
+def _write_functions(model: Model, folder: Path) -> None:
     blank = model.recipe.blank_batch()
 
     def embed(arrays: dict[str, Any]) -> Any:
         return model.apply(model.params, blank.from_arrays(arrays))
 
+    def risk(arrays: dict[str, Any], questions: dict[str, Any]) -> Any:
+        return model.apply_risk(model.params, blank.from_arrays(arrays), Questions(**questions))
+
+    (folder / FUNCTION_FILE).write_bytes(_serialised(embed, blank.arrays()))
+    if model.recipe.gives_risks:
+        (folder / RISK_FILE).write_bytes(_serialised(risk, blank.arrays(), _any_questions().arrays()))
+
+
+def _any_questions() -> Questions:
+    """Describes questions of any size."""
+    listed, members, events, most, durations = jax.export.symbolic_shape("listed, members, events, most, durations")
+    array = jax.ShapeDtypeStruct
+    return Questions(
+        target=array((listed,), np.int32),
+        group=array((listed,), np.int32),
+        second_share=array((members,), np.float32),
+        lead=array((members,), np.int32),
+        member=array((events, most), np.int32),
+        includes_death=array((events,), bool),
+        hours=array((durations,), np.float32),
+    )
+
+
+def _serialised(function: Callable[..., Any], *arguments: Any) -> bytes:
+    """Lowers a function, with the weights that it uses, for every platform."""
     # By default a program records the files that it was traced from, which are paths of this machine.
     setting = "jax_traceback_in_locations_limit"
     before = getattr(jax.config, setting)
     jax.config.update(setting, 0)
     try:
-        exported = jax.export.export(jax.jit(embed), platforms=PLATFORMS)(blank.arrays())
+        exported = jax.export.export(jax.jit(function), platforms=PLATFORMS)(*arguments)
         return bytes(exported.serialize())
     finally:
         jax.config.update(setting, before)

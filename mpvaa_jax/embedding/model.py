@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from mpvaa_jax.config import Config, RuntimeConfig
 from mpvaa_jax.embedding.devices import devices_for, on_any_device, on_local_devices
 from mpvaa_jax.embedding.pieces import Piece, block_rows, join_in_memory
 from mpvaa_jax.embedding.requests import Request, Requests
+from mpvaa_jax.embedding.risk_tables import hours_of, listed, risk_table
 from mpvaa_jax.embedding.saving import check_new_folder, new_folder
 from mpvaa_jax.embedding.vector_files import vector_table
 from mpvaa_jax.errors import InputError, unknown
@@ -31,6 +32,7 @@ from mpvaa_jax.recipes.axes import Params
 from mpvaa_jax.recipes.batches import Batches
 from mpvaa_jax.recipes.choice import recipe_class
 from mpvaa_jax.recipes.protocol import AnyBatch, AnyProfile, Encoding, Recipe
+from mpvaa_jax.recipes.questions import Questions
 from mpvaa_jax.records.cohort import Cohort, check_is_cohort
 from mpvaa_jax.runs.folder import RunFolder, model_params
 from mpvaa_jax.views.cuts import Cuts
@@ -38,12 +40,17 @@ from mpvaa_jax.views.encoded import EncodedCohort, encode
 from mpvaa_jax.views.vocabulary import Vocabulary
 
 
-def _check_one_batch(batch: AnyBatch) -> None:
+def _with_mix(
+    params: Params, batch: AnyBatch, key: PRNGKeyArray | None
+) -> tuple[Params, AnyBatch, Float[Array, " slots"]]:
+    """Gives a recipe's arguments as JAX arrays, with each slot's λ."""
     if jnp.ndim(batch.index) != 1:
         raise InputError(
             f"Expected one batch, with index of shape [slots], not {list(jnp.shape(batch.index))}. "
             "Map over a leading axis with jax.pmap or jax.vmap."
         )
+    params, batch = jax.tree.map(jnp.asarray, (params, batch))
+    return params, batch, jnp.full(batch.index.shape, EVEN_MIX) if key is None else draw_mix(key, batch.patient)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -103,7 +110,7 @@ class Model:
     def recipe(self) -> Recipe:
         """The recipe of its network, set to compute in float32 wherever and however the model trained."""
         config = dataclasses.replace(self.config, runtime=RuntimeConfig())
-        return recipe_class(config)(config, self.vocabulary, self.profile)
+        return recipe_class(config, self.profile)(config, self.vocabulary, self.profile)
 
     @property
     def network(self) -> nn.Module:
@@ -180,10 +187,7 @@ class Model:
         Raises:
             InputError: The batch has a leading axis, which `jax.pmap` or `jax.vmap` should map over.
         """
-        _check_one_batch(batch)
-        params, batch = jax.tree.map(jnp.asarray, (params, batch))
-        mix = jnp.full(batch.index.shape, EVEN_MIX) if key is None else draw_mix(key, batch.patient)
-        return on_any_device(self.recipe.encode, params, batch, mix)
+        return on_any_device(self.recipe.encode, *_with_mix(params, batch, key))
 
     def apply(self, params: Params, batch: AnyBatch, key: PRNGKeyArray | None = None) -> Float[Array, "slots width"]:
         """Computes the vectors of one batch. It is pure, and works under `jit`, `vmap`, `grad` and `pmap`.
@@ -226,9 +230,50 @@ class Model:
         Raises:
             InputError: The batch has a leading axis, which `jax.pmap` or `jax.vmap` should map over.
         """
-        _check_one_batch(batch)
-        params, batch = jax.tree.map(jnp.asarray, (params, batch))
+        params, batch, _ = _with_mix(params, batch, None)
         return on_any_device(self.recipe.states, params, batch)
+
+    def questions(self, events: str | Sequence[str], within: str | Sequence[str]) -> Questions:
+        """Turns events and durations into the arrays that `apply_risk` takes.
+
+        Args:
+            events: One event or several, as for `risk`.
+            within: One duration or several, as for `risk`.
+
+        Returns:
+            The questions, which are a tree of arrays.
+
+        Raises:
+            InputError: An event or a duration cannot be read, or the model cannot know its risk.
+        """
+        hours = [hours_of(duration) for duration in listed(within, "duration")]
+        return self.recipe.questions(self.params, listed(events, "event"), hours)
+
+    def apply_risk(
+        self, params: Params, batch: AnyBatch, questions: Questions, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "slots events durations"]:
+        """Computes the risks of one batch. It is pure, and works under `jit`, `vmap`, `grad` and `pmap`.
+
+        Args:
+            params: The parameters, usually `model.params`.
+            batch: One batch from `model.batches`.
+            questions: What `model.questions` gave.
+            key: A PRNG key, from which each patient's λ is drawn. Without one, λ is 0.5.
+
+        Returns:
+            The risks, [slots, events, durations]. An empty slot or history gets the training patients' base rates.
+
+        Raises:
+            InputError: The batch has a leading axis, which `jax.pmap` or `jax.vmap` should map over.
+
+        Examples:
+            >>> model = mpvaa.restore("runs/first")
+            >>> batch = next(iter(model.batches(mpvaa.read("data/records"))))
+            >>> questions = model.questions("diagnosis/ICD9/428", within=["30d", "90d"])
+            >>> jax.jit(model.apply_risk)(model.params, batch, questions).shape[1:]
+            (1, 2)
+        """
+        return on_any_device(self.recipe.risks, *_with_mix(params, batch, key), jax.tree.map(jnp.asarray, questions))
 
     def encode_cohort(self, cohort: Cohort) -> EncodedCohort:
         """Encodes a cohort in this model's vocabulary, and warns about what the model cannot use. It loads a store."""
@@ -297,7 +342,7 @@ class Model:
         return jax.jit(self.encode)
 
     @functools.cached_property
-    def _compiled_apply(self) -> Callable[..., Array]:
+    def compiled_apply(self) -> Callable[..., Array]:
         """`apply` under jit. It is quicker than `compiled`, which also computes the parts and the forecast."""
         return jax.jit(self.apply)
 
@@ -322,7 +367,58 @@ class Model:
 
     def vectors(self, batches: Batches) -> Float[np.ndarray, "histories width"]:
         """Computes the vectors of some batches, with λ at 0.5."""
-        return self.collect(batches, lambda batch: self._compiled_apply(self.params, batch, None))
+        return self.collect(batches, lambda batch: self.compiled_apply(self.params, batch, None))
+
+    @functools.cached_property
+    def compiled_risk(self) -> Callable[..., Array]:
+        """`apply_risk` under jit."""
+        return jax.jit(self.apply_risk)
+
+    def risks(self, batches: Batches, questions: Questions) -> Float[np.ndarray, "histories events durations"]:
+        """Computes the risks of some batches, with λ at 0.5. An empty history's are NaN."""
+
+        def compute(batch: AnyBatch) -> Array:
+            events_known = batch.pace[-len(batch.index) :, :1, None]
+            return self.compiled_risk(self.params, batch, questions) + np.where(events_known, 0, np.float32(np.nan))
+
+        return self.collect(batches, compute)
+
+    def risk(
+        self,
+        cohort: Cohort,
+        events: str | Sequence[str],
+        within: str | Sequence[str],
+        at: TableLike = "patients",
+        *,
+        allow_unknown: bool = False,
+    ) -> pd.DataFrame:
+        """Gives the chance that events are recorded within some time, and before the patient dies. It needs no labels.
+
+        Args:
+            cohort: The records.
+            events: One event or several. Each is "death", a code's key or an ICD stem such as "diagnosis/ICD10/I50",
+                "visit/TYPE", "lab/ITEM > X" or "lab/ITEM < X", or several of these joined by "|".
+            within: One duration or several, such as "24h", "30d" or "5y".
+            at: Where the histories end, as for `embed`.
+            allow_unknown: Whether to go on although the model does not know most of the histories' clinical events.
+
+        Returns:
+            A table with the index of `embed`, and a column for each event. With several durations, the columns are
+            (event, duration). A row is NaN if the model can read nothing of its patient by then.
+
+        Raises:
+            InputError: The model cannot know a risk: the event is unknown or too rare, the duration is beyond its
+                follow-up, or it does not know most of the records' events. Or `at` names no history.
+
+        Examples:
+            >>> model = mpvaa.restore("runs/first")
+            >>> risks = model.risk(mpvaa.read("data/records"), ["diagnosis/ICD9/428"], within=["30d", "90d"])
+            >>> risks.columns.tolist()
+            [('diagnosis/ICD9/428', '30d'), ('diagnosis/ICD9/428', '90d')]
+        """
+        events, durations = listed(events, "event"), listed(within, "duration")
+        self.questions(events, durations)  # What cannot be known is refused before any record is read.
+        return risk_table(self, self.requests_at(cohort, at), events, durations, allow_unknown=allow_unknown)
 
     def embed(
         self,
@@ -423,7 +519,7 @@ class Model:
 
         def compute(params: Params, batch: AnyBatch, key: PRNGKeyArray | None) -> Array:
             if view is None:
-                return self._compiled_apply(params, batch, key)
+                return self.compiled_apply(params, batch, key)
             return self.compiled(params, batch, key=key).pooled[self.config.model.views.index(view)]
 
         if spread and view not in self._embedders:
@@ -452,7 +548,7 @@ class Model:
         draw_keys = jax.random.split(key, draws)
 
         def compute(batch: AnyBatch) -> Array:
-            drawn = [self._compiled_apply(self.params, batch, draw_key) for draw_key in draw_keys]
+            drawn = [self.compiled_apply(self.params, batch, draw_key) for draw_key in draw_keys]
             return jnp.stack(drawn).std(axis=0, ddof=1)
 
         return vector_table(*self.rows_at(cohort, at, compute))

@@ -17,8 +17,9 @@ from mpvaa_jax.evaluation.baselines import USE_NEXT_VISIT
 from mpvaa_jax.evaluation.cohort import describe_cohort, map_patients
 from mpvaa_jax.evaluation.comparison import Comparison, Entry
 from mpvaa_jax.evaluation.floors import FLOORS
-from mpvaa_jax.evaluation.methods import list_entries, of_run, select_methods
+from mpvaa_jax.evaluation.methods import ABLATIONS, list_entries, of_run, select_methods
 from mpvaa_jax.evaluation.report import METRICS_FILE, output_names, write_report
+from mpvaa_jax.evaluation.risks import RISKS, check_risks
 from mpvaa_jax.evaluation.summary import ScoresByTask, summarise
 from mpvaa_jax.files import OutputFolder, PathLike, check_writable
 from mpvaa_jax.readers.queries import QueryTable, patients_of_queries
@@ -29,11 +30,11 @@ from mpvaa_jax.runs.folder import RunFolder, model_params
 from mpvaa_jax.stores.stored_cohort import StoredCohort
 from mpvaa_jax.tasks.built_in import RESERVED_NAMES
 from mpvaa_jax.tasks.cases import split_as_trained
-from mpvaa_jax.tasks.choosing import name_label_tables, select_tasks
+from mpvaa_jax.tasks.choosing import as_list, name_label_tables, select_tasks
 from mpvaa_jax.tasks.digests import weights_digest
 from mpvaa_jax.tasks.predictors.key_columns import subject_ids
 from mpvaa_jax.tasks.study import Study
-from mpvaa_jax.tasks.task import Task
+from mpvaa_jax.tasks.task import Task, Unsupported
 from mpvaa_jax.views.cuts import patients_of
 
 
@@ -57,10 +58,16 @@ def evaluate_model(
     output.check(output_names({}))
     check_writable(folder / "scores")
     compared = select_methods(compare, user_methods)
+    if not model.recipe.can_train and (config.eval.seeds > 1 or set(compared) & set(ABLATIONS)):
+        raise InputError(
+            "Other seeds and ablations would train today's network, and this run is of an earlier one. "
+            "Evaluate it with one seed and no ablation, or train a new run."
+        )
     cohort = in_memory(cohort, config, name_label_tables(labels).values())
     parts = split_as_trained(model, cohort, config).to_numpy()
     study = Study(cohort, parts, config, needs_codes=model.recipe.needs_codes)
-    tasks, skipped_tasks = select_tasks(study, task_names, labels)
+    names = None if task_names is None else as_list(task_names)
+    tasks, skipped_tasks = select_tasks(study, names and [name for name in names if name != RISKS], labels)
 
     comparison = Comparison(study, tasks, folder / "scores")
     entries = list_entries(model, config, folder / "runs", user_methods)
@@ -70,7 +77,15 @@ def evaluate_model(
     required = ["mpvaa", *FLOORS, *user_methods]
     scores, failed_methods = _score_methods(comparison, entries, required, compared)
 
+    risks = {}
+    if (names is None and not study.needs_codes) or RISKS in (names or ()):
+        try:
+            risks = check_risks(model, study)
+        except Unsupported as reason:
+            skipped_tasks[RISKS] = str(reason)
+
     results = summarise(comparison.scorers, scores) | {
+        "risks": risks,
         "skipped": skipped_tasks | failed_methods,
         "step": model.step,
         "width": model.width,

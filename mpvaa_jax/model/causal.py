@@ -188,6 +188,14 @@ def _running_max(x: Float[Array, "moments width"], earlier: Int[Array, "moments 
     return jnp.take_along_axis(x, holder, axis=0, mode="promise_in_bounds")
 
 
+def running_sum(x: Float[Array, "places width"], order: Order, moments: int) -> Float[Array, "places width"]:
+    """Adds up each place and all of the moments that it follows."""
+    earlier = jnp.asarray(order.stop - order.first)[:, None]
+    total = _running(jnp.add, x[:moments], earlier[:moments])
+    latest = (order.stop[moments:] - 1).clip(0)
+    return jnp.concatenate([total, x[moments:] + jnp.where(earlier[moments:] > 0, total[latest], 0)])
+
+
 def running_max_and_mean(
     x: Float[Array, "places width"], order: Order, moments: int
 ) -> tuple[Float[Array, "places width"], Float[Array, "places width"]]:
@@ -203,10 +211,6 @@ def running_max_and_mean(
     """
     earlier = jnp.asarray(order.stop - order.first)[:, None]
     peak = _running_max(x[:moments], earlier[:moments])
-    total = _running(jnp.add, x[:moments], earlier[:moments])
-
     latest = (order.stop[moments:] - 1).clip(0)
-    follows_any = earlier[moments:] > 0
-    query_peak = jnp.where(follows_any, jnp.maximum(x[moments:], peak[latest]), x[moments:])
-    query_total = x[moments:] + jnp.where(follows_any, total[latest], 0)
-    return jnp.concatenate([peak, query_peak]), jnp.concatenate([total, query_total]) / (earlier + 1)
+    query_peak = jnp.where(earlier[moments:] > 0, jnp.maximum(x[moments:], peak[latest]), x[moments:])
+    return jnp.concatenate([peak, query_peak]), running_sum(x, order, moments) / (earlier + 1)

@@ -1,8 +1,8 @@
 """Moves parameters to another vocabulary: a grown one, or one without rare terms."""
 
 import fnmatch
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,45 +16,42 @@ Params = dict[str, Any]
 """A network's parameters: a tree of dicts with arrays as its leaves."""
 
 
-def _entry_names(vocabulary: Vocabulary, kind: str) -> list[str]:
-    """Names the entries along one kind of axis."""
-    if kind == "codes":
-        return vocabulary.codes
-    if kind == "features":
-        return [f"{view}/{name}" for view in VIEWS for name in vocabulary.features[view]]
-    if vocabulary.events is None:
-        return []
-    if kind == "views":
-        return list(vocabulary.events.views)
-    return vocabulary.events.input_names(vocabulary.codes) if kind == "inputs" else vocabulary.events.column_names
+Names = Callable[[Vocabulary], list[str]]
+"""Names the entries along an axis."""
+
+
+def code_names(vocabulary: Vocabulary) -> list[str]:
+    """Names the entries of an axis of codes."""
+    return vocabulary.codes
+
+
+def feature_names(vocabulary: Vocabulary) -> list[str]:
+    """Names the entries of an axis of all views' features."""
+    return [f"{view}/{name}" for view in VIEWS for name in vocabulary.features[view]]
 
 
 @dataclass(frozen=True)
 class VocabularyAxes:
-    """Which axis of which parameter has one entry for each code, feature, input, column or view of the vocabulary.
+    """Which axis of which parameter follows the vocabulary, by the function that names its entries.
 
     A parameter is named by its path, such as `head/kernel`, in which `*` stands for any text. A network need not have
-    every one that is listed. `EventVocabulary` says what inputs and columns are.
+    every one that is listed.
     """
 
-    codes: Mapping[str, int]
-    features: Mapping[str, int]
-    inputs: Mapping[str, int] = field(default_factory=dict)
-    columns: Mapping[str, int] = field(default_factory=dict)
-    views: Mapping[str, int] = field(default_factory=dict)
+    axes: Mapping[Names, Mapping[str, int]]
 
-    def _axes_among(self, paths: Iterable[str]) -> Iterator[tuple[str, str, int]]:
-        """Yields the kind, the path and the axis of each of these parameters that follows the vocabulary."""
-        for kind, axes in vars(self).items():
+    def _axes_among(self, paths: Iterable[str]) -> Iterator[tuple[Names, str, int]]:
+        """Yields the names, the path and the axis of each of these parameters that follows the vocabulary."""
+        for names, axes in self.axes.items():
             for pattern, axis in axes.items():
                 for path in fnmatch.filter(paths, pattern):
-                    yield kind, path, axis
+                    yield names, path, axis
 
     def fit(self, params: Params, vocabulary: Vocabulary) -> bool:
         """Checks the parameters' sizes against a vocabulary."""
         by_path: dict[Any, Any] = traverse_util.flatten_dict(params, sep="/")
         axes = self._axes_among(by_path)
-        return all(by_path[path].shape[axis] == len(_entry_names(vocabulary, kind)) for kind, path, axis in axes)
+        return all(by_path[path].shape[axis] == len(names(vocabulary)) for names, path, axis in axes)
 
     def carry_over(self, params: Params, old: Vocabulary, new: Vocabulary, fresh: Params | None = None) -> Params:
         """Puts parameters in another vocabulary's order.
@@ -64,8 +61,8 @@ class VocabularyAxes:
         """
         moved: dict[Any, Any] = traverse_util.flatten_dict(params, sep="/")
         fresh_by_path = traverse_util.flatten_dict(fresh or {}, sep="/")
-        for kind, path, axis in self._axes_among(list(moved)):
-            old_places = pd.Index(_entry_names(old, kind)).get_indexer(_entry_names(new, kind))
+        for names, path, axis in self._axes_among(list(moved)):
+            old_places = pd.Index(names(old)).get_indexer(names(new))
             is_new = old_places < 0
             moved[path] = np.take(np.asarray(moved[path]), old_places, axis)
             if is_new.any():

@@ -1,6 +1,6 @@
 """What a recipe must provide. Training, embedding and analysis ask it, and never test which recipe it is."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -11,14 +11,17 @@ import pandas as pd
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from mpvaa_jax.config import Config, View
+from mpvaa_jax.errors import InputError
 from mpvaa_jax.recipes.axes import Params, VocabularyAxes
 from mpvaa_jax.recipes.batches import Batches
 from mpvaa_jax.recipes.explaining import Explainer
+from mpvaa_jax.recipes.questions import Condition, Questions
 from mpvaa_jax.views.cuts import Cuts
 from mpvaa_jax.views.encoded import EncodedCohort
 from mpvaa_jax.views.visit_tokens import TokenFilter
 from mpvaa_jax.views.vocabulary import Vocabulary
 
+_NO_RISKS = "Only the timeline network gives risks. Train with the `default` config."
 AnyBatch = Any
 """A recipe's own batch: a NamedTuple of arrays that has `index`, `mask`, `patient`, `arrays` and `from_arrays`."""
 AnyProfile = Any
@@ -148,6 +151,14 @@ class Feed(Protocol):
     def warn_about_left_out(self) -> None:
         """Warns of any training records that the batches leave out."""
 
+    def meaning_of_risks(self) -> str:
+        """Says what stands in for follow-up that the records do not give.
+
+        Returns:
+            A sentence or two. By default it is "".
+        """
+        return ""
+
     def unknown_codes(self) -> int:
         """Counts the cohort's codes that the vocabulary lacks.
 
@@ -230,7 +241,11 @@ class Recipe(Protocol):
     forecasts: bool
     """Whether an `Encoding` has a forecast."""
     forecasts_next_visit: bool = False
-    """Whether that is of the next visit."""
+    """Whether its training sees the next visit."""
+    gives_risks: bool = False
+    """Whether `questions` takes any."""
+    can_train: ClassVar[bool] = True
+    """It is false for a network that is kept only so that stored runs open."""
 
     def __init__(self, config: Config, vocabulary: Vocabulary, profile: AnyProfile) -> None: ...
 
@@ -411,6 +426,70 @@ class Recipe(Protocol):
             The vectors, and what they are made of.
         """
 
+    def questions(self, params: Params, events: Sequence[str], hours: Sequence[float]) -> Questions:
+        """Turns events and durations into what `risks` takes.
+
+        Args:
+            params: The network's parameters.
+            events: The events, as `Model.risk` takes them.
+            hours: The durations.
+
+        Returns:
+            The questions.
+
+        Raises:
+            InputError: The network cannot know one of the answers. By default it knows none.
+        """
+        raise InputError(_NO_RISKS)
+
+    def conditions(self, params: Params, event: str) -> list[Condition]:
+        """Says what an event is, in the keys of the stream.
+
+        Args:
+            params: The network's parameters.
+            event: The event, as `Model.risk` takes it.
+
+        Returns:
+            The conditions, of which any one is enough.
+
+        Raises:
+            InputError: The network does not know the event. By default it knows none.
+        """
+        raise InputError(_NO_RISKS)
+
+    def common_events(self, params: Params) -> list[str]:
+        """Picks a few events on which the risks can be checked.
+
+        Args:
+            params: The network's parameters.
+
+        Returns:
+            The events, as `Model.risk` takes them.
+
+        Raises:
+            InputError: The network gives no risks, which is the default.
+        """
+        raise InputError(_NO_RISKS)
+
+    def risks(
+        self, params: Params, batch: AnyBatch, mix: Float[Array, " slots"], questions: Questions
+    ) -> Float[Array, "slots events durations"]:
+        """Answers what `questions` gave. It is pure.
+
+        Args:
+            params: The network's parameters.
+            batch: One batch.
+            mix: Each history's λ, [slots].
+            questions: The questions.
+
+        Returns:
+            The risks, [slots, events, durations].
+
+        Raises:
+            NotImplementedError: The network gives no risks.
+        """
+        raise NotImplementedError
+
     def states(self, params: Params, batch: AnyBatch) -> Float[Array, "views places hidden"]:
         """Runs the encoders alone. It is pure.
 
@@ -472,17 +551,6 @@ class Recipe(Protocol):
             Their numbers. By default there are none.
         """
         return np.zeros(0, int)
-
-    def recentred(self, params: Params) -> Params:
-        """Keeps the mean vector where it was, after an export has left some of the vocabulary out.
-
-        Args:
-            params: The parameters that are left.
-
-        Returns:
-            The parameters to store. By default they are the same.
-        """
-        return params
 
     def describe(self) -> dict[str, str]:
         """Says what the network is and what it knows, for a model card.

@@ -174,7 +174,7 @@ class RunFolder:
 
     def check_params(self, params: dict[str, Any]) -> None:
         """Checks that vocabulary.json goes with a checkpoint."""
-        axes = recipe_class(self.config).vocabulary_axes
+        axes = recipe_class(self.config, self.profile).vocabulary_axes
         if not axes.fit(params, self.vocabulary):
             raise self.damaged("vocabulary.json", "it has other numbers of codes or features than the checkpoint")
 

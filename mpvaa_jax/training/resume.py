@@ -6,7 +6,9 @@ from typing import Any
 from mpvaa_jax.config import Config
 from mpvaa_jax.errors import InputError, TrainingError, warn
 from mpvaa_jax.migrations.fingerprints import changed_records
+from mpvaa_jax.progress import reporter
 from mpvaa_jax.readers.sources import READING_RULES
+from mpvaa_jax.recipes.choice import recipe_class
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.runs.folder import RunFolder, model_params
 from mpvaa_jax.runs.items import Item
@@ -88,6 +90,14 @@ def check_resumable(run: RunFolder, cohort: Cohort, config: Config) -> bool:
         changed.append(f"the data set differs in its {tables}")
     if changed:
         raise InputError(f"{run.path} cannot resume, because {'; '.join(changed)}. Choose a new --out.")
+    if not recipe_class(run.config, run.profile).can_train:
+        if not _is_finished(run, config):
+            raise InputError(
+                f"{run.path} cannot resume, because it is a run of an earlier timeline network, which had no hazards. "
+                f"To go on from its weights, set train.init_from={run.path}, and choose a new --out."
+            )
+        reporter().say(f"{run.path} is finished.")
+        return False
     return True
 
 

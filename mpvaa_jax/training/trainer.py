@@ -190,6 +190,8 @@ def _describe(
     )
     if recipe.attention_notice():
         reporter().say(recipe.attention_notice())
+    if feed.meaning_of_risks():
+        reporter().say(feed.meaning_of_risks())
     repeat_doubts(cohort)
     feed.warn_about_left_out()
     records = {"dem": 0, "lab": cohort.sizes["labs"], "notes": cohort.sizes["notes"]}

@@ -3,8 +3,8 @@
 - A *token* is a kind of event that has a vector: a code, an ICD ancestor, a lab item, a note term, and so on.
 - A *measure* is a token that comes with a number. The number is spread over the two nearest of its `KNOTS` knots.
 - An *input* is a row of the table of input vectors: each token, and then each knot of each measure.
-- A *target* is one of the commonest tokens, which are counted, reconstructed and forecast.
-- A *column* is an entry of those counts and forecasts: each target, then each knot of each target that is a measure.
+- A *target* is something that has a hazard: a token, death, or a measure's being above or below one of its quantiles.
+  Those quantiles are its *rungs*.
 """
 
 import functools
@@ -20,23 +20,26 @@ from mpvaa_jax.views.histogram import Histogram
 _KNOT_SCORES = (-3.0, -1.6, -0.5, 0.5, 1.6, 3.0)
 """The normal score of each knot. The outer ones lie far out, so that extremes stay extreme."""
 KNOTS = len(_KNOT_SCORES)
-_POSITIONS = np.linspace(0, KNOTS - 1, 26)
+RUNGS = 26
+_POSITIONS = np.linspace(0, KNOTS - 1, RUNGS)
 """The places along the knots at which a measure's quantiles are stored."""
 _SCORES = np.interp(_POSITIONS, np.arange(KNOTS), _KNOT_SCORES)
 _COMMON_MULTIPLE = 10
-_ICD_SYSTEMS = ("ICD9", "ICD10")
+ICD_SYSTEMS = ("ICD9", "ICD10")
 ANCESTORS = 2
+DEATH = "death"
+SIDES = (">", "<")
 
 
 @dataclass(frozen=True)
 class EventVocabulary:
-    """The tokens besides the codes, the measures, and the targets. `Stream` describes the keys.
+    """The tokens besides the codes, and the measures. `Stream` describes the keys.
 
     Attributes:
         patients: How many training patients have each token that is no code, by key. An ICD ancestor's key is that
             of its codes' start, followed by `*`. These tokens are numbered after the vocabulary's codes.
         quantiles: For each measure, its training values at 26 even steps from the first knot to the last.
-        targets: The keys of the targets, codes among them, view by view.
+        targets: The keys of the commonest tokens, codes among them, view by view. Their risks go into the vector.
         views: The views that have an encoder: those of `model.views` that training had any token for.
         measured: How many training patients have a number for each measure. Formats 1 and 2 do not say.
     """
@@ -52,14 +55,9 @@ class EventVocabulary:
         """The keys of the targets that are measures, in the order of `targets`."""
         return [key for key in self.targets if key in self.quantiles]
 
-    @functools.cached_property
-    def column_names(self) -> list[str]:
-        """A name for each column: the targets, then the first knot of each measure among them, and so on."""
-        return [*self.targets, *_knot_names(self.target_measures)]
-
     def input_names(self, codes: list[str]) -> list[str]:
         """Names the inputs."""
-        return [*codes, *self.patients, *_knot_names(list(self.quantiles))]
+        return [*codes, *self.patients, *knot_names(list(self.quantiles))]
 
     def inconsistency(self, codes: list[str]) -> str:
         """Checks whether the fields contradict each other, as those of a damaged file may."""
@@ -67,12 +65,13 @@ class EventVocabulary:
             return "a target or a measure is not among the codes and events"
         if self.targets != sorted(set(self.targets), key=view_order):
             return "each target must be listed once, view by view"
-        if any(len(values) != len(_POSITIONS) or values != sorted(values) for values in self.quantiles.values()):
-            return f"each measure must have {len(_POSITIONS)} rising quantiles"
+        if any(len(values) != RUNGS or values != sorted(values) for values in self.quantiles.values()):
+            return f"each measure must have {RUNGS} rising quantiles"
         return ""
 
 
-def _knot_names(measures: list[str]) -> list[str]:
+def knot_names(measures: list[str]) -> list[str]:
+    """Names the first knot of each measure, then the second of each, and so on."""
     return [f"knot {knot} of {key}" for knot in range(KNOTS) for key in measures]
 
 
@@ -102,7 +101,7 @@ def ancestors_of(key: str) -> list[str]:
         (['diagnosis/ICD9/428*', 'diagnosis/ICD9/42*'], [])
     """
     kind, system, code = key.split("/", 2)
-    if system not in _ICD_SYSTEMS:
+    if system not in ICD_SYSTEMS:
         return []
     # ICD-9's external causes, such as E880, have one character more.
     category = 4 if system == "ICD9" and code.startswith("E") else 3

@@ -1,5 +1,6 @@
 """Puts the keys of events into words. `Stream` describes the keys."""
 
+import re
 from collections.abc import Mapping
 
 from mpvaa_jax.views.stream import VISIT_START
@@ -35,3 +36,13 @@ def event_name(key: str, names: Mapping[str, str]) -> str:
         name = names.get(f"lab/{item}", item)
         return f"{name}: {words}" if words else name
     return names.get(key) or code
+
+
+def as_asked(key: str) -> str:
+    """Spells a key as a user would, to ask for its risk.
+
+    Examples:
+        >>> as_asked("lab//sodium"), as_asked("diagnosis/ICD9/428*")
+        ('lab/sodium', 'diagnosis/ICD9/428')
+    """
+    return re.sub(r"^(\w+)//(?=[^/]*$)", r"\1/", key).removesuffix("*")

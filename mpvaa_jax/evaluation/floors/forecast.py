@@ -16,6 +16,8 @@ from mpvaa_jax.tasks.probes.components import principal_directions
 from mpvaa_jax.tasks.probes.search import Vectors
 from mpvaa_jax.tasks.study import Embedder, Study
 from mpvaa_jax.views.cuts import Cuts, patients_of
+from mpvaa_jax.views.events import DEATH
+from mpvaa_jax.views.follow_up import FollowUp, recorded_spans
 
 _MOST_TARGETS = 4096
 _MOST_TIMES_A_PATIENT = 16
@@ -73,27 +75,36 @@ class Future(abc.ABC):
 
 
 class Horizon(Future):
-    """The hours that follow a time."""
+    """The hours that follow a time. They count if the patient was followed for all of them, or until death."""
 
     def __init__(self, study: Study, hours: float) -> None:
         stream = study.encoded.stream
         super().__init__(study, stream.patient, stream.patients)
+        self.kinds = np.append(self.kinds, DEATH)
         self._seconds = hours * HOUR
+        spans = recorded_spans(np.arange(stream.patients), study.encoded)
+        self._follow_up = FollowUp.of([spans], self._summariser.clock.follow_up)
 
     @override
     def sample(self, patients: Bool[np.ndarray, " patients"], most: int, rng: np.random.Generator) -> Cuts:
-        """Each patient is as likely as any other. Half of the times are those of events, and half lie between."""
+        """Each span of follow-up is as likely as any other. Half of the times are those of events, where it has any."""
         stream = self._stream
-        candidates = np.flatnonzero(patients & (np.diff(stream.first) > 0))
-        earliest = stream.time[stream.first[candidates]]
-        latest = stream.time[stream.first[candidates + 1] - 1] - self._seconds
-        long_enough = np.flatnonzero(latest >= earliest)
+        spans = self._follow_up
+        latest = np.where(spans.dies, spans.end, spans.end - self._seconds)
+        long_enough = np.flatnonzero(patients[spans.patient] & (latest >= spans.start))
         drawn = np.sort(rng.permutation(np.repeat(long_enough, _MOST_TIMES_A_PATIENT))[:most])
-        patient = candidates[drawn]
-        time = rng.uniform(earliest[drawn], latest[drawn])
+        patient = spans.patient[drawn]
+        time = rng.uniform(spans.start[drawn], latest[drawn])
         last_event = np.searchsorted(stream.time_keys, time_keys(patient, time), side="right") - 1
-        time[::2] = stream.time[last_event[::2]]
+        time[::2] = np.maximum(stream.time[last_event], spans.start[drawn])[::2]
         return self._cuts_at(patient, time)
+
+    @override
+    def targets(self, cuts: Cuts) -> sparse.csr_array:
+        """The last is death."""
+        followed, dies = self._follow_up.after(patients_of(self._cohort, cuts), cuts.time)
+        died = (dies & (followed <= self._seconds)).astype(np.float32)
+        return sparse.hstack([super().targets(cuts), sparse.csr_array(died[:, None])], format="csr")
 
     def _cuts_at(self, patient: np.ndarray, time: np.ndarray) -> Cuts:
         """Gives each time the patient's last visit that had started by then."""

@@ -18,7 +18,7 @@ from mpvaa_jax.model.fused import why_not_fused
 from mpvaa_jax.model.mpvaa import MPVAA, HistoryEncoding
 from mpvaa_jax.model.platforms import target_platform
 from mpvaa_jax.model.pooling import EVEN_MIX
-from mpvaa_jax.recipes.axes import Params, VocabularyAxes
+from mpvaa_jax.recipes.axes import Params, VocabularyAxes, code_names, feature_names
 from mpvaa_jax.recipes.batches import Batches
 from mpvaa_jax.recipes.history.batches import HistoryBatches
 from mpvaa_jax.recipes.history.explaining import HistoryExplainer
@@ -68,7 +68,7 @@ class HistoryRecipe(Recipe):
     """One vector for one whole history: the paper's network, and what `sketch` adds to it."""
 
     profile_type: ClassVar[type] = HistoryProfile
-    vocabulary_axes: ClassVar[VocabularyAxes] = VocabularyAxes(_CODE_AXES, _FEATURE_AXES)
+    vocabulary_axes: ClassVar[VocabularyAxes] = VocabularyAxes({code_names: _CODE_AXES, feature_names: _FEATURE_AXES})
     needs_codes: ClassVar[bool] = True
     network: MPVAA
     layout: Layout

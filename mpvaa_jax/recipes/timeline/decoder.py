@@ -1,108 +1,123 @@
-"""The decoder: from the fused state of eq. 18 to the past and to each future, and the losses of both (eq. 21)."""
+"""The decoder: from the fused state of eq. 18 to each target's hazard in each bin of time, and to the past (eq. 21)."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
-from mpvaa_jax.recipes.timeline.tallies import Columns, Summaries, join_columns, knot_shares, split_columns
-from mpvaa_jax.recipes.timeline.vocabulary import Tokens
+from mpvaa_jax.model.inputs import AnyArray
+from mpvaa_jax.recipes.timeline.summaries import FACTS
+from mpvaa_jax.recipes.timeline.targets import Targets
 
-PAST = "past"
-SPEEDUP = 5.0
+_SPEEDUP = 5.0
 """Adam moves a weight by about its learning rate a step. Biases and gates are multiplied by this to keep up."""
+_TERMS = 3
+"""The state's effect on a hazard is worked out for the first, the middle and the last bin, and interpolated."""
+_OVERLAP_WIDTH = 16
+_FIRST_OVERLAP = -2.0
 
 
-class Head(nn.Module):
-    """Gives a logit for each column, for one stretch of time.
+class Decoded(NamedTuple):
+    """What the decoder says of some targets.
 
     Attributes:
-        copies: Whether a gate copies the summaries into the logits, so that the state need not store them.
-        dtype: The type of the matrix products.
+        past: The logit of each one's having occurred, [slots, sampled].
+        log_rates: The log of its hazard an hour, less its base rate's, [bins, slots, sampled].
     """
 
-    copies: bool
-    dtype: Any
+    past: Float[Array, "slots sampled"]
+    log_rates: Float[Array, "bins slots sampled"]
 
-    @nn.compact
-    def __call__(
-        self, state: Float[Array, "places hidden"], column_vectors: Float[Array, "columns hidden"], summaries: Summaries
-    ) -> Columns:
-        """Scores the columns."""
-        columns, hidden = column_vectors.shape
-        projected = nn.Dense(hidden, use_bias=False, dtype=self.dtype, name="projection")(state)
-        logits = (projected @ column_vectors.astype(self.dtype).T).astype(jnp.float32)
-        logits += SPEEDUP * self.param("bias", nn.initializers.zeros, (columns,))
-        if not self.copies:
-            return logits
-        shared_gate = self.param("gate", nn.initializers.constant(0.1), (2,))
-        ever_gate = shared_gate[0] + self.param("ever_gate", nn.initializers.zeros, (columns,))
-        latest_gate = shared_gate[1] + self.param("latest_gate", nn.initializers.zeros, (columns,))
-        return logits + SPEEDUP * (ever_gate * summaries.ever + latest_gate * summaries.latest)
+
+def _term_shares(bins: int) -> Float[np.ndarray, "bins terms"]:
+    return (1 - np.abs(np.linspace(0, _TERMS - 1, bins)[:, None] - np.arange(_TERMS))).clip(0).astype(np.float32)
 
 
 class Decoder(nn.Module):
-    """Reconstructs the past and forecasts the futures, from one state.
+    """Scores any targets, at a cost that does not depend on how many others there are.
 
     Attributes:
-        columns: How many columns there are.
+        targets: What the targets are.
+        bins: How many bins of time there are.
+        hidden: The width of the state.
         feedforward: The width of its feed-forward layer, as a multiple of the state's.
         dtype: The type of the matrix products.
     """
 
-    columns: int
+    targets: Targets
+    bins: int
+    hidden: int
     feedforward: int
     dtype: Any
 
-    @nn.compact
+    def setup(self) -> None:
+        """Makes the layers. A target's weights are its own plus those that all tokens, or all thresholds, share."""
+        rows = len(self.targets.row_names)
+        small = nn.initializers.normal(0.02)
+        self.up = nn.Dense(self.feedforward * self.hidden, dtype=self.dtype)
+        self.down = nn.Dense(self.hidden, dtype=self.dtype)
+        self.terms = nn.Dense((1 + _TERMS) * self.hidden, use_bias=False, dtype=self.dtype)
+        self.vectors = self.param("vectors", small, (rows, self.hidden))
+        self.shared_vectors = self.param("shared_vectors", small, (2, self.hidden))
+        # The gates end with the biases of the terms and of the past.
+        gates = _TERMS * (FACTS + 1) + 1
+        self.gates = self.param("gates", nn.initializers.zeros, (rows, gates))
+        self.shared_gates = self.param("shared_gates", nn.initializers.zeros, (2, gates))
+        self.overlaps = self.param("overlaps", small, (rows, 1 + _OVERLAP_WIDTH))
+        self.shared_overlap = self.param("shared_overlap", nn.initializers.zeros, (1 + _TERMS,))
+        if self.bins:
+            self.bin_biases = self.param("bin_biases", nn.initializers.zeros, (rows, self.bins))
+
+    def _of(self, target: Int[AnyArray, "*shape"], own: Array, shared: Array | None = None) -> Array:
+        """Looks up some targets' weights."""
+        rows, upper_share = (jnp.asarray(table)[target] for table in self.targets.rows)
+        weights = (1 - upper_share[..., None]) * own[rows[..., 0]] + upper_share[..., None] * own[rows[..., 1]]
+        return weights if shared is None else weights + shared[jnp.abs(jnp.asarray(self.targets.side)[target])]
+
     def __call__(
-        self, fused: Float[Array, "places hidden"], summaries: Summaries, heads: tuple[str, ...]
-    ) -> dict[str, Columns]:
-        """Decodes some places.
-
-        Returns each head's logits, [places, columns]. A target's logit is for its occurring at all. The logits of a
-        measure's knots are for where its numbers lie, if it does occur.
-        """
-        hidden = fused.shape[1]
+        self, fused: Float[Array, "slots hidden"], target: Int[AnyArray, " sampled"], facts: list[Array]
+    ) -> Decoded:
+        """Decodes some slots. A gate adds each of the `facts` to the log rates, so the state need not hold them."""
         state = jnp.tanh(fused)
-        wide = nn.relu(nn.Dense(self.feedforward * hidden, dtype=self.dtype, name="up")(state))
-        state += nn.Dense(hidden, dtype=self.dtype, name="down")(wide)
-        column_vectors = self.param("column_vectors", nn.initializers.normal(0.02), (self.columns, hidden))
-        return {name: Head(name != PAST, self.dtype, name=name)(state, column_vectors, summaries) for name in heads}
+        state += self.down(nn.relu(self.up(state)))
+        projected = self.terms(state).reshape(len(state), 1 + _TERMS, -1).swapaxes(0, 1)
+        vectors = self._of(target, self.vectors, self.shared_vectors).astype(self.dtype)
+        scores = (projected @ vectors.T).astype(jnp.float32)
+        gates = _SPEEDUP * self._of(target, self.gates, self.shared_gates).T
+        past = scores[0] + gates[-1:]
+        if not self.bins:
+            return Decoded(past, scores[:0])
 
+        *fact_gates, bias = gates[:-1].reshape(FACTS + 1, _TERMS, 1, -1)
+        terms = scores[1:] + bias + sum(gate * fact[None] for gate, fact in zip(fact_gates, facts, strict=True))
+        log_rates = jnp.tensordot(_term_shares(self.bins), terms, axes=1)
+        return Decoded(past, log_rates + _SPEEDUP * self._of(target, self.bin_biases).T[:, None])
 
-def _value_losses(logits: Columns, counts: Columns, tokens: Tokens) -> Float[Array, " places"]:
-    """Sums the cross-entropy of where each measure's numbers lay."""
-    _, knot_logits = split_columns(logits, tokens)
-    _, knot_weights = split_columns(counts, tokens)
-    return -(knot_shares(knot_weights) * jax.nn.log_softmax(knot_logits, axis=1)).sum(axis=(1, 2))
+    def joined(
+        self,
+        log_rates: Float[Array, "bins slots unions members"],
+        target: Int[AnyArray, "unions members"],
+        is_member: Bool[AnyArray, "unions members"],
+    ) -> Float[Array, "bins slots unions"]:
+        """Gives the log hazard of the first of some events, which lies between the highest of theirs and their sum.
 
+        Each member adds only the share of its hazard that comes without any likelier member. How often two targets come
+        together is learned from sampled unions.
+        """
+        own = _SPEEDUP * self._of(target, self.overlaps)
+        shared = _SPEEDUP * self.shared_overlap
+        vectors = jax.lax.stop_gradient(self._of(target, self.vectors))
+        vectors /= jnp.linalg.norm(vectors, axis=-1, keepdims=True)
+        alike = jnp.einsum("umh,unh->umn", vectors, vectors)
+        logits = own[:, :, None, 0] + own[:, None, :, 0] + jnp.einsum("umh,unh->umn", own[..., 1:], own[..., 1:])
+        by_bin = _FIRST_OVERLAP + _term_shares(self.bins) @ shared[1:]
+        log_apart = jax.nn.log_sigmoid(-(logits + shared[0] * alike)[None] - by_bin[:, None, None, None])
 
-def place_losses(logits: Columns, counts: Columns, tokens: Tokens) -> Float[Array, " places"]:
-    """Computes the negative log likelihood of what happened in some stretches of time."""
-    target_logits, _ = split_columns(logits, tokens)
-    target_counts, _ = split_columns(counts, tokens)
-    presence = jax.nn.softplus(target_logits) - jnp.where(target_counts > 0, target_logits, 0)
-    return presence.sum(axis=1) + _value_losses(logits, counts, tokens)
-
-
-def mean_surprise(logits: Columns, counts: Columns, tokens: Tokens) -> Float[Array, " places"]:
-    """Computes the loss of the targets that occurred. That of the absent ones would mostly count a record's size."""
-    target_logits, _ = split_columns(logits, tokens)
-    target_counts, _ = split_columns(counts, tokens)
-    occurred = target_counts > 0
-    presence = jnp.where(occurred, jax.nn.softplus(-target_logits), 0)
-    return (presence.sum(axis=1) + _value_losses(logits, counts, tokens)) / occurred.sum(axis=1).clip(1)
-
-
-def root_probabilities(logits: Columns, tokens: Tokens) -> Columns:
-    """Takes the square roots of a forecast's probabilities, which evens out how much common and rare events vary.
-
-    Returns for a target, the root of the chance that it occurs. For a knot, the root of that times its share.
-    """
-    target_logits, knot_logits = split_columns(logits, tokens)
-    log_presence = jax.nn.log_sigmoid(target_logits)
-    log_knots = jax.nn.log_softmax(knot_logits, axis=1) + log_presence[:, None, tokens.measure_targets]
-    return jnp.exp(join_columns(log_presence, log_knots) / 2)
+        log_rates = jnp.where(is_member[None, None], log_rates, -jnp.inf)
+        members = jnp.arange(target.shape[1])
+        lead = log_rates[..., None, :], log_rates[..., :, None]
+        is_likelier = (lead[0] > lead[1]) | ((lead[0] == lead[1]) & (members < members[:, None])[None, None, None])
+        return jax.nn.logsumexp(log_rates + jnp.where(is_likelier, log_apart[:, None], 0).sum(axis=-1), axis=-1)

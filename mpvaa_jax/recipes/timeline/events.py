@@ -4,12 +4,12 @@ import functools
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Complex, Float, Int
 
 from mpvaa_jax.arrays import time_keys
 from mpvaa_jax.readers.tables.dates import HOUR
 from mpvaa_jax.recipes.timeline.vocabulary import Tokens, is_code
-from mpvaa_jax.views.clock import Clock
+from mpvaa_jax.views.clock import UNDATED_HOURS, Clock
 from mpvaa_jax.views.cuts import Cuts, patients_of
 from mpvaa_jax.views.encoded import EncodedCohort
 from mpvaa_jax.views.events import ANCESTORS, ancestors_of, knot_positions
@@ -19,10 +19,7 @@ from mpvaa_jax.views.vocabulary import UNKNOWN
 
 NO_TOKEN = -1
 NO_NUMBER = -1.0
-NO_TARGET = -1.0
-"""The end of a visit that is open, or that starts after a death."""
-_UNDATED_HOURS = 24.0
-"""Where visits have only an order, each starts this long after the one before."""
+_VISIT_END = "visit//end"
 
 
 def key_tokens(keys: list[str], tokens: Tokens) -> Int[np.ndarray, "keys tokens_of_key"]:
@@ -51,7 +48,8 @@ class EventTokens:
         key: Each event's row of `key_tokens`, [events].
         hours: When it became known, on the network's clock, [events].
         position: Where its number lies along its knots, or `NO_NUMBER`, [events].
-        visit_end: For the start of a visit, the hour of its end, or `NO_TARGET`. It is NaN for other events, [events].
+        value: Its number, or NaN, [events].
+        bound: 1 for the start of a visit, -1 for its end, and otherwise 0, [events].
     """
 
     clock: Clock
@@ -60,12 +58,13 @@ class EventTokens:
     key: Int[np.ndarray, " events"]
     hours: Float[np.ndarray, " events"]
     position: Float[np.ndarray, " events"]
-    visit_end: Float[np.ndarray, " events"]
+    value: Float[np.ndarray, " events"]
+    bound: Int[np.ndarray, " events"]
 
     @property
     def resolution(self) -> float:
         """How many hours a moment lasts."""
-        return self.clock.resolution_hours or _UNDATED_HOURS
+        return self.clock.resolution_hours or UNDATED_HOURS
 
     @functools.cached_property
     def patient(self) -> Int[np.ndarray, " events"]:
@@ -78,6 +77,17 @@ class EventTokens:
         is_new = np.diff(self.hours // self.resolution, prepend=-1) != 0
         is_new[self.first[:-1][np.diff(self.first) > 0]] = True
         return np.cumsum(is_new)
+
+    @functools.cached_property
+    def time_keys(self) -> Complex[np.ndarray, " events"]:
+        """Each event's patient and hour as one rising key, to search in, [events]."""
+        return time_keys(self.patient, self.hours)
+
+    def stops(
+        self, patient: Int[np.ndarray, " times"], hours: Float[np.ndarray, " times"]
+    ) -> Int[np.ndarray, " times"]:
+        """Gives one past the last event that is known at some times."""
+        return np.searchsorted(self.time_keys, time_keys(patient, hours), side="right")
 
     def moments_in(
         self, first: Int[np.ndarray, " ranges"], stop: Int[np.ndarray, " ranges"]
@@ -112,9 +122,19 @@ class Tokenizer:
         self.starts_visit = is_start_key[key]
         self._first = np.searchsorted(self.row, stream.first)
         hours = self.hours_at(stream.patient[self.row], stream.time[self.row])
+        bound = np.array([(key == VISIT_START) - (key == _VISIT_END) for key in stream.keys], np.int8)[key]
+        value = stream.value[self.row]
         self.events = EventTokens(
-            clock, tokens_of_key, self._first, key, hours, self._positions(key), self._visit_ends()
+            clock, tokens_of_key, self._first, key, hours, self._positions(key, value), value, bound
         )
+
+    @functools.cached_property
+    def origin(self) -> Float[np.ndarray, " patients"]:
+        """The time of each patient's first event, on the cohort's clock, [patients]."""
+        origin = np.zeros(len(self._first) - 1)
+        has_events = np.diff(self._first) > 0
+        origin[has_events] = self.encoded.stream.time[self.row[self._first[:-1][has_events]]]
+        return origin
 
     def hours_at(
         self, patient: Int[np.ndarray, " times"], time: Float[np.ndarray, " times"]
@@ -122,23 +142,21 @@ class Tokenizer:
         """Gives the hours since each patient's first event. Without dates, each visit so far counts as a moment."""
         stream = self.encoded.stream
         if self.encoded.cohort.dated and self._clock.resolution_hours > 0:
-            origin = np.zeros(stream.patients)
-            has_events = np.diff(self._first) > 0
-            origin[has_events] = stream.time[self.row[self._first[:-1][has_events]]]
-            return (time - origin[patient]) / HOUR
+            return (time - self.origin[patient]) / HOUR
         starts = np.unique(stream.time_keys[self.row[self.starts_visit]])
         visits_so_far = np.searchsorted(starts, time_keys(patient, time), side="right")
         visits_so_far -= np.searchsorted(starts.real, patient)
-        return visits_so_far * (self._clock.resolution_hours or _UNDATED_HOURS)
+        return visits_so_far * (self._clock.resolution_hours or UNDATED_HOURS)
 
     def stops(self, cuts: Cuts) -> Int[np.ndarray, " cuts"]:
         """Finds where some histories end among `events`."""
         patient = patients_of(self.encoded.cohort, cuts)
         return np.searchsorted(self.row, self.encoded.stream.stops(patient, cuts.time, cuts.visit))
 
-    def _positions(self, key: Int[np.ndarray, " events"]) -> Float[np.ndarray, " events"]:
+    def _positions(
+        self, key: Int[np.ndarray, " events"], value: Float[np.ndarray, " events"]
+    ) -> Float[np.ndarray, " events"]:
         stream = self.encoded.stream
-        value = stream.value[self.row]
         with_number = np.flatnonzero(~np.isnan(value))
         position = np.full(len(value), NO_NUMBER, np.float32)
         for number, rows in rows_by_key(key[with_number]):
@@ -146,14 +164,3 @@ class Tokenizer:
             if quantiles:
                 position[with_number[rows]] = knot_positions(value[with_number[rows]], quantiles)
         return position
-
-    def _visit_ends(self) -> Float[np.ndarray, " events"]:
-        cohort = self.encoded.cohort
-        visit = self.encoded.stream.visit[self.row[self.starts_visit]]
-        # A visit that is inferred from its events has no discharge, and ends with the last of them.
-        end = cohort.stays["end"].to_numpy()
-        end = np.where(np.isnan(end), cohort.visits["end"].to_numpy(), end)
-        hours = self.hours_at(cohort.visit_patient[visit], end[visit])
-        visit_end = np.full(len(self.row), np.nan)
-        visit_end[self.starts_visit] = np.where((cohort.open | cohort.after_death)[visit], NO_TARGET, hours)
-        return visit_end

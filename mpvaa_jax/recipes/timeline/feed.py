@@ -15,13 +15,15 @@ from mpvaa_jax.errors import warn
 from mpvaa_jax.recipes.axes import Params
 from mpvaa_jax.recipes.batches import stack
 from mpvaa_jax.recipes.protocol import Feed, Round, Run, Topology, Work, run_here
-from mpvaa_jax.recipes.timeline.futures import future_names
-from mpvaa_jax.recipes.timeline.packing import Draws, Share, pack_share, sizes_of
+from mpvaa_jax.recipes.timeline.outcomes import Syllabus
+from mpvaa_jax.recipes.timeline.packing import Draws, Share, TrainingRow, pack_share, sizes_of
 from mpvaa_jax.recipes.timeline.profile import TimelineProfile, event_windows
-from mpvaa_jax.recipes.timeline.rows import RowShape, TimelineBatch, blank_row
+from mpvaa_jax.recipes.timeline.rows import RowShape, blank_row
 from mpvaa_jax.recipes.timeline.table import EventTable
+from mpvaa_jax.recipes.timeline.targets import Targets
+from mpvaa_jax.views.follow_up import MEANINGS
 
-_ROW_ROOM = 1.1
+_ROW_ROOM = 1.06
 _EVEN_ROOM = np.array([1.01, 1.02, 1.05])
 """How many more moments, queries and entries an even step's rows hold than the most that a sampled step needed."""
 _SAMPLED_STEPS = 16
@@ -76,6 +78,7 @@ class TimelineFeed(Feed):
         fit_readout: Callable[[Params], Params],
     ) -> None:
         self._table = table
+        self._targets = Targets(table.tokens)
         self._config = config
         self._topology = topology
         self._fit_readout = fit_readout
@@ -103,18 +106,14 @@ class TimelineFeed(Feed):
 
     def _usual_shape(self, profile: TimelineProfile) -> RowShape:
         """Sizes the rows so that a typical step just fills a whole number of rounds."""
-        moments = self._moments[self._training]
-        rows_at_once = self._devices * self._config.runtime.rows_per_device
         step_patients = math.ceil(self.patients / self.epoch_steps)
-        step_moments = _ROW_ROOM * step_patients * moments.mean() + moments.std() * step_patients**0.5
-        rounds = math.ceil(step_moments / rows_at_once / self._config.runtime.row_tokens)
-        row_moments = max(step_moments / rows_at_once / rounds, profile.most_moments)
-
         sample = self._table.first_few(self._training[: _SAMPLED_STEPS * step_patients], _SAMPLED_EVENTS)
-        _, queries, _ = self._sizes(sample, np.random.default_rng(0)).sum(axis=0)
-        query_share = queries / self._moments[sample].sum()
-        slots = max(_ROW_ROOM * row_moments * query_share + 4, _slots_for(profile.most_moments * query_share))
-        return profile.shape(row_moments, slots, row_moments)
+        sizes = self._sizes(sample, np.random.default_rng(0))
+        step = _ROW_ROOM * step_patients * sizes.mean(axis=0) + sizes.std(axis=0) * step_patients**0.5
+        of_round = step / (self._devices * self._config.runtime.rows_per_device)
+        row = of_round / math.ceil(of_round[:2].sum() / self._config.runtime.row_tokens)
+        _, most_slots, most_entries = sizes.max(axis=0) * max(1, profile.most_moments / self._moments[sample].max())
+        return profile.shape(row[0], max(row[1], _slots_for(most_slots)), 0, max(row[2], _ROW_ROOM * most_entries))
 
     def _even_shape(self, profile: TimelineProfile) -> RowShape:
         """Sizes the rows by what the devices get in the first steps, which differ little from any others."""
@@ -125,7 +124,7 @@ class TimelineFeed(Feed):
             patients = self._steps_of(epoch)[place]
             np.add.at(step_loads, self._devices_of(patients), self._sizes(patients, rng))
         most = loads.max(axis=(0, 1)) * _EVEN_ROOM / self._config.runtime.rows_per_device
-        moments, slots, entries = most / math.ceil(most[0] / self._config.runtime.row_tokens)
+        moments, slots, entries = most / math.ceil(most[:2].sum() / self._config.runtime.row_tokens)
         if profile.most_moments > moments:  # The longest record then sets a row's length, and the rest must keep up.
             growth = profile.most_moments / moments
             slots = _slots_for(growth * slots)
@@ -149,9 +148,16 @@ class TimelineFeed(Feed):
         """Draws for all of a step's patients, and reads those at the places `own`."""
         table = self._table
         limit = self._config.views.max_tokens
-        draws = Draws.of(table.moments[patients], limit, rng, dated=table.clock.resolution_hours > 0)
+        draws = Draws.of(table.moments[patients], limit, rng)
+        read = patients[own]
         return Share(
-            table.excerpt(patients[own]), draws.take(own), table.patient_hash[patients[own]], device, None, limit
+            table.excerpt(read),
+            table.follow_up.take(read),
+            draws.take(own),
+            table.patient_hash[read],
+            device,
+            None,
+            limit,
         )
 
     @override
@@ -181,6 +187,11 @@ class TimelineFeed(Feed):
             )
 
     @override
+    def meaning_of_risks(self) -> str:
+        clock = self._table.clock
+        return MEANINGS[clock.follow_up] if clock.resolution_hours and clock.follow_up != "recorded" else ""
+
+    @override
     def unknown_codes(self) -> int:
         return self._table.unknown_codes
 
@@ -189,8 +200,8 @@ class TimelineFeed(Feed):
         return self.shape._asdict()
 
     @override
-    def filled_share(self, batch: TimelineBatch) -> tuple[int, int]:
-        return int(batch.is_real.sum()), batch.is_real.size
+    def filled_share(self, batch: TrainingRow) -> tuple[int, int]:
+        return int(batch.inputs.is_real.sum()), batch.inputs.is_real.size
 
     def work(
         self,
@@ -208,10 +219,12 @@ class TimelineFeed(Feed):
         host, device = np.divmod(self._devices_of(patients), topology.devices)
         own = np.flatnonzero(host == topology.host)
         share = self._share(patients, rng, own, device[own])._replace(hidden=hidden)
-        packed = run(pack_share, share, self.shape, topology.devices, self._config.runtime.rows_per_device)
+        syllabus = Syllabus.draw(self._targets, self._config.timeline.targets, hidden, rng)
+        packed = run(pack_share, share, syllabus, self.shape, topology.devices, self._config.runtime.rows_per_device)
         rounds = [Round(batch, self._row_numbers(number)) for _, number, batch in packed.rounds]
         sizes = tuple(doublings for doublings, _, _ in packed.rounds)
-        return Work(rounds, packed.totals, packed.events, sizes, self._blank_round if topology.hosts > 1 else None)
+        blank_round = functools.partial(self._blank_round, syllabus) if topology.hosts > 1 else None
+        return Work(rounds, packed.totals, packed.events, sizes, blank_round)
 
     def _row_numbers(self, round_number: int) -> Int[np.ndarray, "devices rows"]:
         """Numbers this host's rows of a round, in a way that does not depend on how devices are spread over hosts."""
@@ -220,8 +233,9 @@ class TimelineFeed(Feed):
         first = (round_number * self._devices + topology.host * topology.devices) * rows
         return first + np.arange(topology.devices * rows, dtype=np.int32).reshape(-1, rows)
 
-    def _blank_round(self, doublings: int) -> Round:
-        row = blank_row(self.shape.doubled(doublings), len(future_names(self._table.clock)))
+    def _blank_round(self, syllabus: Syllabus, doublings: int) -> Round:
+        shape = self.shape.doubled(doublings)
+        row = TrainingRow(blank_row(shape), syllabus.blank(shape.slots))
         rows = stack([row] * self._config.runtime.rows_per_device)
         return Round(stack([rows] * self._topology.devices), self._row_numbers(0))
 

@@ -1,4 +1,4 @@
-"""Fits the readout to what the network makes of a sample of the training patients' histories."""
+"""Fits the readout and the sketch to a sample of the training patients' histories."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -9,20 +9,47 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
-from mpvaa_jax.arrays import time_keys
 from mpvaa_jax.model.pooling import EVEN_MIX
 from mpvaa_jax.recipes.axes import Params
 from mpvaa_jax.recipes.timeline.batches import QueryRows
+from mpvaa_jax.recipes.timeline.moments import PACE
 from mpvaa_jax.recipes.timeline.network import TimelineNetwork
-from mpvaa_jax.recipes.timeline.outputs import slot_outputs
-from mpvaa_jax.recipes.timeline.readout import fit_learned, fit_sketch
+from mpvaa_jax.recipes.timeline.readout import fit_learned, learned_width, root_risks
 from mpvaa_jax.recipes.timeline.rows import RowShape, TimelineBatch
+from mpvaa_jax.recipes.timeline.sketch import Sketcher
 from mpvaa_jax.recipes.timeline.table import EventTable
-from mpvaa_jax.recipes.timeline.tallies import Tallies, summarise
 
+FITTED = ("base", "readout", "sketch")
+"""The parameters that are fitted to a run's own patients, and never trained."""
 _SKETCH_PATIENTS = 15_000
 _LEARNED_PATIENTS = 1_000
 _MOST_EVENTS = 3_000_000
+
+
+def fitted_shapes(network: TimelineNetwork) -> Params:
+    """Works out the shapes of the `FITTED` parameters."""
+
+    def arrays(**shapes: tuple[int, ...]) -> Params:
+        return {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items() if all(shape)}
+
+    model = network.config.model
+    learned = learned_width(network.config)
+    sketched = model.width - learned
+    targets = len(network.targets)
+    risks = (len(network.horizon_hours), len(network.targets.in_vector))
+    shapes = {"base": arrays(past=(targets,), patients=(targets,), log_rates=(targets, len(network.bin_hours)))}
+    shapes["readout"] = arrays(rotation=(model.width, model.width), risk_weights=(*risks, learned), risk_means=risks)
+    shapes["readout"] |= arrays(state_weights=(model.hidden, learned), state_means=(model.hidden,))
+    if sketched:
+        columns = len(Sketcher(network.tokens).names)
+        shapes["sketch"] = arrays(weights=(columns, sketched), means=(columns,))
+        shapes["sketch"] |= arrays(pace_weights=(PACE, sketched), pace_means=(PACE,))
+    return shapes
+
+
+def _state_and_roots(network: TimelineNetwork, batch: TimelineBatch) -> tuple[jax.Array, jax.Array]:
+    state = network.encode(batch, jnp.full(len(batch.index), EVEN_MIX)).fused.sum(axis=0)
+    return state, root_risks(network, state, batch).swapaxes(0, 1)
 
 
 class ReadoutFitter:
@@ -38,35 +65,28 @@ class ReadoutFitter:
 
     def sketch(self) -> Params:
         """Fits the sketch of the summaries, which does not depend on the network's weights."""
-        tokens = self._network.tokens
-
-        @jax.jit
-        def summaries(batch: TimelineBatch) -> jax.Array:
-            return jnp.hstack(summarise(batch, Tallies.of(batch, tokens), tokens))[-len(batch.index) :]
-
-        pieces = (np.asarray(summaries(batch))[batch.mask] for batch in self._sample(_SKETCH_PATIENTS))
-        return {"sketch": fit_sketch(pieces, tokens.targets, self._network.config)}
+        config = self._network.config
+        width = config.model.width - learned_width(config)
+        if not width:
+            return {}
+        sketcher = Sketcher(self._network.tokens)
+        return {
+            "sketch": sketcher.fit(self._sample(_SKETCH_PATIENTS), width, config.timeline.summaries_scale, config.seed)
+        }
 
     def readout(self, params: Params) -> Params:
-        """Fits the map of the state and the forecast."""
+        """Fits the map of the state and the risks."""
         on_device = jax.tree.map(jnp.asarray, {name: params[name] for name in params.keys() - {"readout", "sketch"}})
-
-        def filled_slots(batch: TimelineBatch) -> Any:
-            return jax.tree.map(
-                lambda values: np.asarray(values)[batch.mask], self._state_and_forecasts(on_device, batch)
-            )
-
-        pieces = [filled_slots(batch) for batch in self._learned_sample]
-        state, forecasts = jax.tree.map(lambda *values: np.concatenate(values), *pieces)
-        return {"readout": fit_learned(state, forecasts, self._network.tokens, self._network.config)}
+        pieces = [
+            [np.asarray(values)[batch.mask] for values in self._compiled({"params": on_device}, batch)]
+            for batch in self._learned_sample
+        ]
+        state, roots = map(np.concatenate, zip(*pieces, strict=True))
+        return {"readout": fit_learned(state, roots.swapaxes(0, 1), self._network.config)}
 
     @functools.cached_property
-    def _state_and_forecasts(self) -> Callable[..., Any]:
-        def compute(params: Params, batch: TimelineBatch) -> Any:
-            outputs = slot_outputs(self._network, params, batch, jnp.full(len(batch.index), EVEN_MIX))
-            return outputs.fused.sum(axis=0), outputs.roots
-
-        return jax.jit(compute)
+    def _compiled(self) -> Callable[..., Any]:
+        return jax.jit(functools.partial(self._network.apply, method=_state_and_roots))
 
     @functools.cached_property
     def _learned_sample(self) -> list[TimelineBatch]:
@@ -80,8 +100,6 @@ class ReadoutFitter:
         events = self._table.excerpt(in_order)
         last = events.first[patient + 1] - 1
         event = np.concatenate([last, rng.integers(events.first[patient], last + 1)])
-
-        event_keys = time_keys(events.patient, events.hours)
-        stop = np.searchsorted(event_keys, event_keys[event], side="right")
+        asked = (events.patient[event], events.stops(events.patient[event], events.hours[event]), events.hours[event])
         rows = QueryRows(events, self._table.patient_hash[in_order], self._shape)
-        return (batch for _, batch in rows.pack(events.patient[event], stop, events.hours[event]))
+        return (batch for _, batch in rows.pack(*asked))

@@ -7,28 +7,25 @@ import jax
 import numpy as np
 from flax import traverse_util
 from jaxtyping import Int
-from scipy.special import logit
 
 from mpvaa_jax.progress import reporter
 from mpvaa_jax.recipes.axes import Params, VocabularyAxes
 from mpvaa_jax.recipes.protocol import Donor
-from mpvaa_jax.recipes.timeline.decoder import PAST, SPEEDUP
+from mpvaa_jax.recipes.timeline.base_rates import fit_base
+from mpvaa_jax.recipes.timeline.fitting import FITTED
 from mpvaa_jax.recipes.timeline.graph import fit_graph
 from mpvaa_jax.recipes.timeline.network import TimelineNetwork
 from mpvaa_jax.recipes.timeline.rows import RowShape, blank_row
 from mpvaa_jax.recipes.timeline.table import EventTable
 
-_PAST_SHARE = 0.7
-_FUTURE_SHARE = 0.4
-"""Rough guesses at the chance that one of a patient's events is in the past of a moment, or in one of its futures."""
-_FITTED = ("readout", "sketch")
-"""A run that starts from another fits these anew."""
+_NOT_TAKEN_OVER = (*FITTED, "hazards/bin_biases")
+"""These go with a run's own patients and its own bins of time."""
 
 
 def _init(network: TimelineNetwork, transform: Callable[..., Any]) -> Params:
     """Calls the network's `init` as `transform(init, *arguments)`, on the smallest row."""
     shape = RowShape(moments=1, slots=1, entries=1)
-    mix = np.zeros(shape.moments + shape.slots, np.float32)
+    mix = np.zeros(shape.slots, np.float32)
     return transform(network.init, jax.random.key(network.config.seed), blank_row(shape), mix)["params"]
 
 
@@ -41,24 +38,11 @@ def _random_params(network: TimelineNetwork) -> Params:
     return jax.device_get(_init(network, lambda init, *arguments: jax.jit(init)(*arguments)))
 
 
-def _with_base_rates(params: Params, network: TimelineNetwork, patients: int) -> Params:
-    """Starts each target's bias near its frequency, which Adam would take many steps to reach."""
-    tokens = network.tokens
-    share = np.zeros(tokens.targets)
-    is_target = tokens.target >= 0
-    share[tokens.target[is_target]] = (tokens.patients[is_target] / patients).clip(1e-6, 1)
-    for name in network.heads:
-        bias = np.zeros(tokens.columns, np.float32)
-        bias[: tokens.targets] = logit(share * (_PAST_SHARE if name == PAST else _FUTURE_SHARE)) / SPEEDUP
-        params["decoder"][name]["bias"] = bias
-    return params
-
-
 def _with_donor(params: Params, donor: Donor, axes: VocabularyAxes, network: TimelineNetwork) -> Params:
-    """Takes over the weights that both networks have. A view or a future that the donor lacked starts fresh."""
+    """Takes over the weights that both networks have. A view or a decoder that the donor lacked starts fresh."""
     fresh: dict[Any, Any] = traverse_util.flatten_dict(params, sep="/")
-    trained = {name: weights for name, weights in donor.params.items() if name not in _FITTED}
-    shared = {path: weights for path, weights in traverse_util.flatten_dict(trained, sep="/").items() if path in fresh}
+    trained: dict[Any, Any] = traverse_util.flatten_dict(donor.params, sep="/")
+    shared = {path: trained[path] for path in fresh if path in trained and not path.startswith(_NOT_TAKEN_OVER)}
     moved = axes.carry_over(
         traverse_util.unflatten_dict(shared, sep="/"), donor.vocabulary, network.tokens.vocabulary, params
     )
@@ -75,11 +59,11 @@ def initial_params(
 ) -> Params:
     """Makes random weights, and puts in the graph's vectors or a donor's weights.
 
-    `log` is called as `log(phase_name, **values)` to add a line to metrics.jsonl. Returns the network's own parameters,
-    as NumPy arrays. The readout is not among them.
+    `log` is called as `log(phase_name, **values)` to add a line to metrics.jsonl. Returns the network's own parameters
+    and its base rates, as NumPy arrays.
     """
     config = network.config
-    params = _with_base_rates(_random_params(network), network, len(patients))
+    params = _random_params(network) | {"base": fit_base(table, network.targets, patients, config.seed)}
     # Training reads few codes as the unknown one, or none, so it must not start as a random vector.
     params["inputs"] = np.array(params["inputs"])
     params["inputs"][0] = 0

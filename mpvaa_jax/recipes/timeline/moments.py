@@ -2,18 +2,20 @@
 
 A *place* is a moment or a query. A query is a moment of its own: it holds what has happened so far in the stretch of
 time that it falls in, and follows the moments that were complete by then. Nothing follows a query.
-An *entry* is all that one place holds of one token.
 """
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Complex, Float, Int
 
-from mpvaa_jax.arrays import offsets, pair_keys, spans, split_pair_keys, time_keys
-from mpvaa_jax.recipes.timeline.events import NO_NUMBER, NO_TOKEN, EventTokens
+from mpvaa_jax.arrays import offsets, pair_keys, spans, time_keys
+from mpvaa_jax.recipes.timeline.entries import Entries, merge_entries
+from mpvaa_jax.recipes.timeline.events import EventTokens
 from mpvaa_jax.views.visit_tokens import TokenFilter
+
+PACE = 4
 
 
 class Stretches(NamedTuple):
@@ -51,24 +53,6 @@ class Queries(NamedTuple):
     hours: Float[np.ndarray, " queries"]
 
 
-class Entries(NamedTuple):
-    """What the places hold, place by place.
-
-    Attributes:
-        first: Place `i` has the entries from `first[i]` up to `first[i + 1]`, [places + 1].
-        token: Each entry's token, [entries].
-        events: How many events it stands for, [entries].
-        mean: The mean position of their numbers along the knots, or `NO_NUMBER`, [entries].
-        last: The position of the last of them, or `NO_NUMBER`, [entries].
-    """
-
-    first: Int[np.ndarray, " bounds"]
-    token: Int[np.ndarray, " entries"]
-    events: Int[np.ndarray, " entries"]
-    mean: Float[np.ndarray, " entries"]
-    last: Float[np.ndarray, " entries"]
-
-
 @dataclass(frozen=True)
 class Places:
     """The moments of some stretches, and then their queries.
@@ -80,9 +64,8 @@ class Places:
         stop: One past the last moment that it follows, [places].
         hours: Its time, which for a moment is that of its last event, [places].
         idle: The hours since the last event that it knows, [places].
+        pace: How many events and visits it knows, and the events and hours since the last visit began, [places, 4].
         entries: What it holds.
-        event: The events of the moments, in order, [events].
-        event_moment: Each one's moment, [events].
     """
 
     first_moment: Int[np.ndarray, " bounds"]
@@ -91,9 +74,8 @@ class Places:
     stop: Int[np.ndarray, " places"]
     hours: Float[np.ndarray, " places"]
     idle: Float[np.ndarray, " places"]
+    pace: Float[np.ndarray, "places pace"]
     entries: Entries
-    event: Int[np.ndarray, " events"]
-    event_moment: Int[np.ndarray, " events"]
 
     @property
     def moments(self) -> int:
@@ -101,38 +83,22 @@ class Places:
         return int(self.first_moment[-1])
 
 
-def _entries(
-    events: EventTokens,
-    place: Int[np.ndarray, " held"],
-    event: Int[np.ndarray, " held"],
-    places: int,
-    hidden: Bool[np.ndarray, " tokens"] | None,
-) -> Entries:
-    """Merges the events that each place holds, token by token."""
-    event_tokens = events.key_tokens[events.key[event]]
-    held, which_token = np.nonzero(event_tokens != NO_TOKEN)
-    token = event_tokens[held, which_token]
-    if hidden is not None:
-        token = np.where(hidden[token], 0, token)
-    keys = pair_keys(place[held], token)
-    order = np.argsort(keys, kind="stable")
-    keys = keys[order]
-    position = events.position[event[held[order]]]
-
-    is_new = np.diff(keys, prepend=-1) != 0
-    entry = np.cumsum(is_new) - 1
-    entry_place, entry_token = split_pair_keys(keys[is_new])
-    has_number = position != NO_NUMBER
-    numbers = np.bincount(entry[has_number], minlength=len(entry_token))
-    sums = np.bincount(entry[has_number], position[has_number], minlength=len(entry_token))
-    mean = np.where(numbers > 0, sums / numbers.clip(1), NO_NUMBER)
-
-    numbered = np.flatnonzero(has_number)
-    last_numbered = numbered[np.diff(entry[numbered], append=-1) != 0]
-    last = np.full(len(entry_token), NO_NUMBER)
-    last[entry[last_numbered]] = position[last_numbered]
-    first = offsets(np.bincount(entry_place, minlength=places))
-    return Entries(first, entry_token, np.bincount(entry), mean, last)
+def _pace(
+    event_keys: Complex[np.ndarray, " events"],
+    starts_visit: Bool[np.ndarray, " events"],
+    first: Int[np.ndarray, " places"],
+    known: Int[np.ndarray, " places"],
+    hours: Float[np.ndarray, " places"],
+) -> Float[np.ndarray, "places pace"]:
+    """Gives `Places.pace`, for places that know the events from `first` up to `known`."""
+    starts = np.flatnonzero(starts_visit)
+    visits_before, visits_known = np.searchsorted(starts, [first, known])
+    has_visit = visits_known > visits_before
+    latest_start = starts[visits_known[has_visit] - 1]
+    in_visit = np.zeros((len(known), 2))
+    in_visit[has_visit, 0] = known[has_visit] - np.searchsorted(event_keys, event_keys[latest_start])
+    in_visit[has_visit, 1] = hours[has_visit] - event_keys[latest_start].imag
+    return np.column_stack([known - first, visits_known - visits_before, in_visit])
 
 
 def build_places(
@@ -176,14 +142,17 @@ def build_places(
 
     held_place = np.concatenate([event_moment, moments + query])
     held_event = np.concatenate([event, event[query_event]])
+    stretch = np.concatenate([moment_stretch, queries.stretch])
+    stop = np.concatenate([np.arange(moments), query_stop])
+    hours = np.concatenate([event_hours[moment_bounds[1:] - 1], queries.hours])
+    known_range = (np.searchsorted(event_stretch, stretch), np.concatenate([moment_bounds[1:], known]))
     return Places(
         first_moment=offsets(np.bincount(moment_stretch, minlength=stretch_count)),
         first_query=moments + offsets(np.bincount(queries.stretch, minlength=stretch_count)),
-        stretch=np.concatenate([moment_stretch, queries.stretch]),
-        stop=np.concatenate([np.arange(moments), query_stop]),
-        hours=np.concatenate([event_hours[moment_bounds[1:] - 1], queries.hours]),
+        stretch=stretch,
+        stop=stop,
+        hours=hours,
         idle=np.concatenate([np.zeros(moments), query_idle]),
-        entries=_entries(events, held_place, held_event, moments + len(known), hidden),
-        event=event,
-        event_moment=event_moment,
+        pace=_pace(time_keys(event_stretch, event_hours), events.bound[event] == 1, *known_range, hours),
+        entries=merge_entries(events, held_place, held_event, stretch, stop, moments, hidden),
     )

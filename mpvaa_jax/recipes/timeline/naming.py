@@ -9,6 +9,7 @@ from mpvaa_jax.recipes.timeline.vocabulary import is_code
 from mpvaa_jax.views.clock import Clock
 from mpvaa_jax.views.encoded import EncodedCohort
 from mpvaa_jax.views.events import EventVocabulary
+from mpvaa_jax.views.follow_up import MEANINGS
 from mpvaa_jax.views.naming import event_name
 
 
@@ -37,15 +38,15 @@ def describe_network(events: EventVocabulary, codes: int, clock: Clock) -> dict[
     Returns what `Recipe.describe` does.
     """
     moment = f"{clock.resolution_hours:g} hours" if clock.resolution_hours else "one visit"
-    futures = [f"the next {hours:,g} hours" for hours in clock.horizon_hours]
-    if clock.next_visit:
-        futures.append("the next visit")
+    risks = "It gives no risks."
+    if clock.bin_hours and clock.resolution_hours:
+        risks = f"It gives risks within up to {clock.bin_hours[-1] / 24:,.1f} days. {MEANINGS[clock.follow_up]}"
     kinds = Counter("ancestor" if key.endswith("*") else key.partition("/")[0] for key in events.patients)
     others = kinds.total() - kinds["ancestor"] - kinds["lab"] - kinds["note"]
     return {
         "Network": "the timeline network, a causal form of the paper's. It reads a patient's events in moments of "
         f"{moment}, and gives a vector at any time. It has encoders for the views {', '.join(events.views)}.",
-        "Forecasts": f"{', '.join(futures) or 'nothing'}.",
+        "Risks": risks,
         "Knows": f"{codes:,} codes, {kinds['ancestor']:,} ICD ancestors, {kinds['lab']:,} kinds of lab result, "
         f"{kinds['note']:,} note terms and {others:,} other kinds of event. It has quantiles for the "
         f"{len(events.quantiles):,} that come with a number.",

@@ -1,82 +1,84 @@
-"""What the network gives for the queries of a row, and the losses over all of its places."""
+"""What the network gives for the queries of a row, and the losses of a training row."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Bool, Float
 
 from mpvaa_jax.model.pooling import EVEN_MIX, draw_mix
 from mpvaa_jax.recipes.axes import Params
 from mpvaa_jax.recipes.protocol import Keys, Losses
-from mpvaa_jax.recipes.timeline.decoder import PAST, place_losses, root_probabilities
-from mpvaa_jax.recipes.timeline.futures import CENSORED
-from mpvaa_jax.recipes.timeline.network import TimelineNetwork, Trunk
+from mpvaa_jax.recipes.timeline.hazards import hazard_losses
+from mpvaa_jax.recipes.timeline.network import TimelineNetwork
+from mpvaa_jax.recipes.timeline.outcomes import Outcomes
+from mpvaa_jax.recipes.timeline.packing import TrainingRow
 from mpvaa_jax.recipes.timeline.rows import TimelineBatch
-from mpvaa_jax.recipes.timeline.tallies import Summaries
+from mpvaa_jax.views.events import KNOTS, RUNGS
 
 _LOSS_SCALE = 0.1
-"""A place's loss is a sum over hundreds of columns. This brings its gradient to a size that `train.clip_norm` suits."""
+"""A query's loss is a sum over hundreds of targets. This brings its gradient to a size that `train.clip_norm` suits."""
 
 
-class SlotOutputs(NamedTuple):
-    """The network's outputs in a row's slots.
-
-    Attributes:
-        trunk: What the encoders made of all of the row's places.
-        fused: Each view's term of the sum in eq. 18, [views, slots, hidden].
-        summaries: What each slot knows.
-        logits: Each head's logits, [slots, columns].
-        roots: The roots of each future's probabilities, [slots, columns].
-    """
-
-    trunk: Trunk
-    fused: Float[Array, "views slots hidden"]
-    summaries: Summaries
-    logits: dict[str, Float[Array, "slots columns"]]
-    roots: dict[str, Float[Array, "slots columns"]]
+def knows_any(batch: TimelineBatch) -> Bool[Array, " slots"]:
+    """Says which slots have a history that is not empty."""
+    holds_events = jnp.zeros(len(batch.first), bool).at[batch.place].set(True, mode="drop")
+    return (holds_events | (batch.stop > batch.first))[len(batch.moment_patient) :]
 
 
-def slot_outputs(
-    network: TimelineNetwork, params: Params, batch: TimelineBatch, mix: Float[Array, " slots"]
-) -> SlotOutputs:
-    """Encodes a row, and decodes its slots alone.
-
-    `mix` is each slot's λ, [slots]. No slot depends on the λ of a moment.
-    """
-    moments = len(batch.moment_patient)
-    variables = {"params": params}
-    trunk: Any = network.apply(variables, batch, jnp.pad(mix, (moments, 0)), method=TimelineNetwork.encode)
-    fused = trunk.fused[:, moments:]
-    summaries = Summaries(trunk.summaries.ever[moments:], trunk.summaries.latest[moments:])
-    logits: Any = network.apply(variables, fused.sum(axis=0), summaries, method=TimelineNetwork.decode)
-    roots = {name: root_probabilities(logits[name], network.tokens) for name in network.heads if name != PAST}
-    return SlotOutputs(trunk, fused, summaries, logits, roots)
+def _union_losses(network: TimelineNetwork, log_rates: Array, outcomes: Outcomes) -> Float[Array, ""]:
+    """Only the overlaps learn from these, so that no member's own hazard is bent to fit."""
+    member = outcomes.unions
+    is_repeat = jnp.tril(member[:, :, None] == member[:, None], k=-1).any(axis=-1)
+    of_members = jax.lax.stop_gradient(log_rates)[:, :, member]
+    joined = network.hazards.joined(of_members, outcomes.target[member], ~is_repeat)
+    return hazard_losses(joined, outcomes.wait[:, member].min(axis=-1), outcomes.followed, network.bin_hours).sum()
 
 
-def row_losses(network: TimelineNetwork, params: Params, batch: TimelineBatch, keys: Keys | None) -> Losses:
-    """Sums the losses over a training row's places.
-
-    `keys` is the keys of λ and of dropout. Without them λ is 0.5, and nothing is dropped.
-    """
-    batch = jax.tree.map(jnp.asarray, batch)
-    if keys is None:
-        mix = jnp.full(len(batch.first), EVEN_MIX)
-        rngs = {}
-    else:
-        mix = draw_mix(keys.mix, jnp.concatenate([batch.moment_patient, batch.patient]))
-        rngs = {"dropout": keys.dropout}
-    outputs: Any = network.apply({"params": params}, batch, mix, rngs=rngs)
-    trunk, logits = outputs
-
-    past = place_losses(logits[PAST], trunk.tallies.so_far(batch), network.tokens)
+def _losses(network: TimelineNetwork, row: TrainingRow, mix: Float[Array, " slots"]) -> Losses:
+    batch, outcomes = row
+    fused = network.encode(batch, mix).fused.sum(axis=0)
+    (past, log_rates), has_occurred = network.decode(fused, batch, outcomes.target)
+    past_losses = jnp.where(batch.mask[:, None], jax.nn.softplus(past) - has_occurred * past, 0)
     forecast = jnp.zeros(())
-    for number, name in enumerate(network.heads[1:]):
-        first, stop = batch.futures[:, number].T
-        losses = place_losses(logits[name], trunk.tallies.between(first, stop), network.tokens)
-        forecast += jnp.where(first != CENSORED, losses, 0).sum()
+    if network.bin_hours:
+        losses = hazard_losses(log_rates, outcomes.wait, outcomes.followed, network.bin_hours)
+        forecast = losses.sum(axis=0) @ outcomes.weight + _union_losses(network, log_rates, outcomes)
     settings = network.config.timeline
     return {
-        "reconstruction": _LOSS_SCALE * settings.past_weight * jnp.where(batch.is_real, past, 0).sum(),
+        "reconstruction": _LOSS_SCALE * settings.past_weight * past_losses.sum(axis=0) @ outcomes.weight,
         "forecast": _LOSS_SCALE * settings.forecast_weight * forecast,
     }
+
+
+def row_losses(network: TimelineNetwork, params: Params, row: TrainingRow, keys: Keys | None) -> Losses:
+    """Sums the losses over a training row's queries. Without keys, λ is 0.5 and nothing is dropped."""
+    row = jax.tree.map(jnp.asarray, row)
+    mix = jnp.full(len(row.inputs.index), EVEN_MIX) if keys is None else draw_mix(keys.mix, row.inputs.patient)
+    rngs = {} if keys is None else {"dropout": keys.dropout}
+    losses: Any = network.apply({"params": params}, row, mix, rngs=rngs, method=_losses)
+    return losses
+
+
+def mean_surprise(network: TimelineNetwork, batch: TimelineBatch) -> Float[Array, " slots"]:
+    """Averages the loss of the entries that each slot knows: of each one's token, and of its numbers' reaching so far.
+
+    The loss of what is absent would mostly count a record's size.
+    """
+    targets = network.targets
+    fused = network.encode(batch, jnp.full(len(batch.index), EVEN_MIX)).fused.sum(axis=0)
+    measures = len(network.tokens.events.quantiles)
+    first_rung = targets.death + 1 + jnp.asarray(network.tokens.measure)[batch.token] * RUNGS
+    rung = jnp.round(batch.mean * (RUNGS - 1) / (KNOTS - 1)).astype(int)
+    is_high = rung >= RUNGS // 2
+    passed = first_rung + jnp.where(is_high, rung - 1, measures * RUNGS + rung + 1)
+    has_number = batch.mean >= 0
+    surprise = 0
+    for target, counts in ((batch.token, batch.token >= 0), (jnp.where(has_number, passed, 0), has_number)):
+        surprise += counts[None] * jax.nn.softplus(-network.decode(fused, batch, target)[0].past)
+
+    slot_place = np.arange(len(batch.moment_patient), len(batch.first))[:, None]
+    place = batch.place[None]
+    is_known = ((place >= batch.first[slot_place]) & (place < batch.stop[slot_place])) | (place == slot_place)
+    return jnp.where(is_known, surprise, 0).sum(axis=1) / is_known.sum(axis=1).clip(1)

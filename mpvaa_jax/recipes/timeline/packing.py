@@ -6,15 +6,20 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int, UInt32
 
-from mpvaa_jax.arrays import offsets, spans, time_keys
 from mpvaa_jax.recipes.batches import stack
+from mpvaa_jax.recipes.timeline.asking import draw_queries
 from mpvaa_jax.recipes.timeline.events import EventTokens
-from mpvaa_jax.recipes.timeline.futures import CENSORED, future_ranges
 from mpvaa_jax.recipes.timeline.moments import Queries, Stretches, build_places
+from mpvaa_jax.recipes.timeline.outcomes import Outcomes, Syllabus, find_outcomes
 from mpvaa_jax.recipes.timeline.rows import Packer, RowShape, TimelineBatch
+from mpvaa_jax.views.follow_up import FollowUp
 
-_QUERIES_PER_MOMENT = 0.25
-"""How many random times are tried for each moment. Those that fall between moments teach what idle time means."""
+
+class TrainingRow(NamedTuple):
+    """A row, with what followed its queries."""
+
+    inputs: TimelineBatch
+    outcomes: Outcomes
 
 
 class Draws(NamedTuple):
@@ -23,32 +28,22 @@ class Draws(NamedTuple):
     Attributes:
         skipped: How many of each one's first moments are read as one, [patients].
         phase: The share of a moment by which the bounds between each one's moments are moved, [patients].
-        queries: How many times are tried for each, [patients].
-        query_share: How far through its patient's record each of those times is, [tries].
+        seed: The seed of each one's queries, [patients].
     """
 
     skipped: Int[np.ndarray, " patients"]
     phase: Float[np.ndarray, " patients"]
-    queries: Int[np.ndarray, " patients"]
-    query_share: Float[np.ndarray, " tries"]
+    seed: Int[np.ndarray, " patients"]
 
     @classmethod
-    def of(cls, moments: Int[np.ndarray, " patients"], limit: int, rng: np.random.Generator, *, dated: bool) -> "Draws":
-        """Draws for some patients.
-
-        `limit` is `views.max_tokens`. A longer record gives a random stretch of that many moments. `dated` says whether
-        time passes between moments. Otherwise there are no queries.
-        """
+    def of(cls, moments: Int[np.ndarray, " patients"], limit: int, rng: np.random.Generator) -> "Draws":
+        """Draws for some patients. A record of more than `limit` moments gives a random stretch of that many."""
         skipped = rng.integers((moments - limit).clip(0) + 1)
-        phase = rng.random(len(moments))
-        queries = rng.binomial(moments.clip(max=limit) - 1, _QUERIES_PER_MOMENT if dated else 0.0)
-        return cls(skipped, phase, queries, rng.random(queries.sum()))
+        return cls(skipped, rng.random(len(moments)), rng.integers(2**31, size=len(moments)))
 
     def take(self, patients: Int[np.ndarray, " taken"]) -> "Draws":
         """Selects patients."""
-        first = offsets(self.queries)
-        _, tries = spans(first[patients], first[patients + 1])
-        return Draws(self.skipped[patients], self.phase[patients], self.queries[patients], self.query_share[tries])
+        return Draws(*(column[patients] for column in self))
 
 
 class Share(NamedTuple):
@@ -56,6 +51,7 @@ class Share(NamedTuple):
 
     Attributes:
         events: Their events. Each patient has at least one.
+        follow_up: When they were followed.
         draws: What was drawn for them.
         patient_hash: A hash of each one's id, [patients].
         device: The device of this host that each goes to, [patients].
@@ -64,6 +60,7 @@ class Share(NamedTuple):
     """
 
     events: EventTokens
+    follow_up: FollowUp
     draws: Draws
     patient_hash: UInt32[np.ndarray, " patients"]
     device: Int[np.ndarray, " patients"]
@@ -81,7 +78,7 @@ class Packed(NamedTuple):
         events: How many events it read.
     """
 
-    rounds: list[tuple[int, int, TimelineBatch]]
+    rounds: list[tuple[int, int, TrainingRow]]
     totals: dict[str, int]
     events: int
 
@@ -94,44 +91,46 @@ def _stretches(share: Share) -> Stretches:
     return Stretches(np.arange(len(stop)), stop, share.draws.phase, earliest)
 
 
-def _queries(share: Share, stretches: Stretches) -> Queries:
-    """Keeps the drawn times that do not cut a moment in two."""
-    events = share.events
-    stretch = np.repeat(stretches.patient, share.draws.queries)
-    earliest = stretches.earliest[stretch]
-    hours = earliest + (events.hours[stretches.stop[stretch] - 1] - earliest) * share.draws.query_share
-    stop = np.searchsorted(time_keys(events.patient, events.hours), time_keys(stretch, hours), side="right")
-    stop = np.minimum(stop, stretches.stop[stretch] - 1)
+def _queries(
+    share: Share, stretches: Stretches
+) -> tuple[Queries, Float[np.ndarray, " queries"], Bool[np.ndarray, " queries"]]:
+    """Draws the queries within each stretch, and says how long each was followed, and whether until death.
 
-    def time_slot(at: Float[np.ndarray, " queries"]) -> Float[np.ndarray, " queries"]:
-        return np.floor(at / events.resolution + stretches.phase[stretch])
+    Each stretch is also asked about at its end. Only hindsight finds that, so it is reconstructed and has no future.
+    """
+    drawn = draw_queries(share.events, share.follow_up, share.draws.seed)
+    is_inside = (drawn.hours >= stretches.earliest[drawn.stretch]) & (drawn.stop <= stretches.stop[drawn.stretch])
+    drawn = Queries(*(column[is_inside] for column in drawn))
+    followed, dies = share.follow_up.after(drawn.stretch, drawn.hours)
 
-    is_between = time_slot(events.hours[stop]) > time_slot(events.hours[stop - 1])
-    return Queries(stretch[is_between], stop[is_between], hours[is_between])
+    lacks_end = ~np.isin(stretches.stop, drawn.stop)
+    stop = stretches.stop[lacks_end]
+    ends = Queries(stretches.patient[lacks_end], stop, share.events.hours[stop - 1])
+    at = np.searchsorted(drawn.stop, stop)
+    queries = Queries(*(np.insert(column, at, added) for column, added in zip(drawn, ends, strict=True)))
+    return queries, np.insert(followed, at, 0), np.insert(dies, at, False)
 
 
-def _packer(share: Share) -> tuple[Packer, dict[str, int], int]:
-    """Builds the places, and gives their packer, the losses' totals and the number of events."""
-    stretches = _stretches(share)
-    queries = _queries(share, stretches)
+def _packer(share: Share, stretches: Stretches, queries: Queries) -> Packer:
     places = build_places(share.events, stretches, queries, hidden=share.hidden)
-    futures = future_ranges(share.events, places)
-    totals = {"reconstruction": len(places.stop), "forecast": int(np.count_nonzero(futures[..., 0] != CENSORED))}
-    return Packer(places, share.patient_hash, np.arange(len(queries.stretch)), futures), totals, len(places.event)
+    return Packer(places, share.patient_hash, np.arange(len(queries.stretch)))
 
 
 def sizes_of(share: Share) -> Int[np.ndarray, "patients 3"]:
     """Measures a share without packing it."""
-    packer, _, _ = _packer(share)
-    return packer.sizes
+    stretches = _stretches(share)
+    queries, _, _ = _queries(share, stretches)
+    return _packer(share, stretches, queries).sizes
 
 
-def pack_share(share: Share, shape: RowShape, devices: int, rows_per_device: int) -> Packed:
+def pack_share(share: Share, syllabus: Syllabus, shape: RowShape, devices: int, rows_per_device: int) -> Packed:
     """Lays each device's patients in rows. A device's rows do not depend on those of any other.
 
     `shape` is the usual shape of a row. It is doubled for a device until each of its patients fits.
     """
-    packer, totals, events = _packer(share)
+    stretches = _stretches(share)
+    queries, followed, dies = _queries(share, stretches)
+    packer = _packer(share, stretches, queries)
     plans: dict[int, dict[int, list[np.ndarray]]] = {}
     for device in np.unique(share.device).tolist():
         patients = np.flatnonzero(share.device == device)
@@ -139,14 +138,24 @@ def pack_share(share: Share, shape: RowShape, devices: int, rows_per_device: int
         rows = [members for _, members in packer.plan(patients, shape.doubled(doublings))]
         plans.setdefault(doublings, {})[device] = rows
 
-    def rows_of(planned: list[np.ndarray], number: int, doublings: int) -> TimelineBatch:
+    def training_row(chosen: Int[np.ndarray, " chosen"], shape: RowShape) -> TrainingRow:
+        row = packer.pack(chosen, shape)
+        own = row.index[row.mask]
+        asked = Queries(*(column[own] for column in queries))
+        seed = int(row.patient[0])
+        return TrainingRow(
+            row, find_outcomes(share.events, asked, followed[own], dies[own], syllabus, shape.slots, seed)
+        )
+
+    def rows_of(planned: list[np.ndarray], number: int, doublings: int) -> TrainingRow:
         members = planned[number * rows_per_device :][:rows_per_device]
         members += [np.zeros(0, int)] * (rows_per_device - len(members))
-        return stack([packer.pack(chosen, shape.doubled(doublings)) for chosen in members])
+        return stack([training_row(chosen, shape.doubled(doublings)) for chosen in members])
 
     rounds = []
     for doublings, by_device in sorted(plans.items()):
         for number in range(math.ceil(max(map(len, by_device.values())) / rows_per_device)):
             batch = stack([rows_of(by_device.get(device, []), number, doublings) for device in range(devices)])
             rounds.append((doublings, number, batch))
-    return Packed(rounds, totals, events)
+    totals = {"reconstruction": len(followed), "forecast": int(np.count_nonzero(followed))}
+    return Packed(rounds, totals, int((stretches.stop - share.events.first[:-1]).sum()))

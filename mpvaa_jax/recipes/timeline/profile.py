@@ -47,7 +47,7 @@ class TimelineProfile:
 
     def __post_init__(self) -> None:
         sizes = (self.mean_moments, self.mean_visits, self.mean_entries, self.most_moments, self.most_entries)
-        hours = (self.clock.resolution_hours, *self.clock.horizon_hours)
+        hours = (self.clock.resolution_hours, *self.clock.horizon_hours, *(self.clock.bin_hours or ()))
         if not all(0 <= number < 2**31 for number in (*sizes, *hours)) or self.mean_moments < 1:
             raise ValueError("sizes and hours must be from 0 to 2**31, and a patient has at least one moment")
 
@@ -84,7 +84,7 @@ def _clock(config: Config, encoded: EncodedCohort, training: Bool[np.ndarray, " 
         resolution_hours=settings.resolution_hours or clock.resolution_hours,
         horizon_hours=tuple(sorted(set(settings.horizon_hours))) or clock.horizon_hours,
     )
-    return clock if settings.forecast_weight else Clock(clock.resolution_hours, (), next_visit=False)
+    return clock if settings.forecast_weight else dataclasses.replace(clock, horizon_hours=(), bin_hours=())
 
 
 def measure_profile(config: Config, encoded: EncodedCohort, training: Bool[np.ndarray, " patients"]) -> TimelineProfile:

@@ -1,7 +1,7 @@
 """The timeline network behind the recipe protocol, which documents each method."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -12,53 +12,64 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from typing_extensions import override
 
 from mpvaa_jax.config import Config, View
+from mpvaa_jax.errors import InputError
 from mpvaa_jax.model.platforms import target_platform
 from mpvaa_jax.model.pooling import EVEN_MIX
-from mpvaa_jax.recipes.axes import Params, VocabularyAxes
+from mpvaa_jax.recipes.axes import Names, Params, VocabularyAxes, code_names
 from mpvaa_jax.recipes.batches import Batches
 from mpvaa_jax.recipes.optimizer import build_optimizer
 from mpvaa_jax.recipes.protocol import Donor, Phase, Recipe, Topology
+from mpvaa_jax.recipes.questions import Condition, Questions
 from mpvaa_jax.recipes.timeline.batches import TimelineBatches
-from mpvaa_jax.recipes.timeline.decoder import PAST, mean_surprise
+from mpvaa_jax.recipes.timeline.encoders import Trunk
 from mpvaa_jax.recipes.timeline.events import Tokenizer
 from mpvaa_jax.recipes.timeline.explaining import TimelineExplainer
 from mpvaa_jax.recipes.timeline.feed import TimelineFeed
-from mpvaa_jax.recipes.timeline.fitting import ReadoutFitter
-from mpvaa_jax.recipes.timeline.futures import future_names
+from mpvaa_jax.recipes.timeline.fitting import FITTED, ReadoutFitter, fitted_shapes
 from mpvaa_jax.recipes.timeline.gaps import warn_about_gaps
+from mpvaa_jax.recipes.timeline.hazards import cumulative_hazards
 from mpvaa_jax.recipes.timeline.initial import initial_params, network_shapes
 from mpvaa_jax.recipes.timeline.naming import describe_network
 from mpvaa_jax.recipes.timeline.network import TimelineNetwork
-from mpvaa_jax.recipes.timeline.outputs import row_losses, slot_outputs
+from mpvaa_jax.recipes.timeline.outputs import knows_any, mean_surprise, row_losses
+from mpvaa_jax.recipes.timeline.parsing import EventReader, parse_questions
 from mpvaa_jax.recipes.timeline.profile import TimelineProfile, measure_profile
-from mpvaa_jax.recipes.timeline.readout import readout_shapes, recentre, vector_parts
+from mpvaa_jax.recipes.timeline.readout import root_risks, vector_parts
+from mpvaa_jax.recipes.timeline.risks import slot_risks
 from mpvaa_jax.recipes.timeline.rows import RowShape, TimelineBatch, blank_row
+from mpvaa_jax.recipes.timeline.sketch import Sketcher
 from mpvaa_jax.recipes.timeline.table import event_table
+from mpvaa_jax.recipes.timeline.targets import Targets
 from mpvaa_jax.recipes.timeline.vocabulary import Tokens, with_events
 from mpvaa_jax.views.cuts import Cuts
 from mpvaa_jax.views.encoded import EncodedCohort
 from mpvaa_jax.views.visit_tokens import TokenFilter
 from mpvaa_jax.views.vocabulary import Vocabulary
 
-_NOT_TRAINED = ("graph", "readout", "sketch")
-_NEVER_LOGIT = -30.0
-"""The forecast for a code that is too rare to be a target."""
+_NOT_TRAINED = ("graph", *FITTED)
 _LONGEST_ROW = 16_384
 """A row grows to hold `batch_size` typical histories, up to this many moments."""
-_COLUMN_PATHS = (
-    "ever",
-    "latest",
-    "decoder/column_vectors",
-    "decoder/past/bias",
-    "decoder/horizon_*/bias",
-    "decoder/next_visit/bias",
-    "decoder/*_gate",
-    "readout/forecast_*_weights",
-    "readout/forecast_*_means",
-    "sketch/*_means",
-    "sketch/ever",
-    "sketch/latest",
-)
+ENCODER_AXES: dict[Names, dict[str, int]] = {
+    code_names: {"graph": 0},
+    lambda vocabulary: Tokens(vocabulary).input_names: {"inputs": 0},
+    lambda vocabulary: list(Tokens(vocabulary).views): {"encoders/*": 0},
+}
+
+
+def _risks_in_vector(vocabulary: Vocabulary) -> list[str]:
+    targets = Targets(Tokens(vocabulary))
+    return [targets.names[target] for target in targets.in_vector]
+
+
+_AXES: dict[Names, dict[str, int]] = {
+    lambda vocabulary: Tokens(vocabulary).keys: {"summaries": 0},
+    lambda vocabulary: Targets(Tokens(vocabulary)).row_names: dict.fromkeys(
+        ("hazards/vectors", "hazards/gates", "hazards/overlaps", "hazards/bin_biases"), 0
+    ),
+    lambda vocabulary: Targets(Tokens(vocabulary)).names: {"base/*": 0},
+    lambda vocabulary: Sketcher(Tokens(vocabulary)).names: {"sketch/weights": 0, "sketch/means": 0},
+    _risks_in_vector: {"readout/risk_*": 1},
+}
 
 
 class TimelineEncoding(NamedTuple):
@@ -68,7 +79,7 @@ class TimelineEncoding(NamedTuple):
         vector: The patient vector, [slots, width]. It is zero where nothing is known yet.
         parts: What each of `model.views` adds to it, then the summaries, then the forecast, [slots, views + 2, width].
         pooled: Each view's z of eq. 13, or zeros for a view that the training data lacked, [views, slots, pooled].
-        forecast: The log of each code's chance in the next visit, or else within the longest horizon, [slots, codes].
+        forecast: The log of each code's chance within the longest horizon, or else the next visit, [slots, codes].
     """
 
     vector: Float[Array, "slots width"]
@@ -81,27 +92,22 @@ class TimelineRecipe(Recipe):
     """A vector at every moment, from one causal pass over each patient's events."""
 
     profile_type: ClassVar[type] = TimelineProfile
-    vocabulary_axes: ClassVar[VocabularyAxes] = VocabularyAxes(
-        codes={"graph": 0},
-        features={},
-        inputs={"inputs": 0},
-        columns=dict.fromkeys(_COLUMN_PATHS, 0),
-        views={"encoders/*": 0},
-    )
+    vocabulary_axes: ClassVar[VocabularyAxes] = VocabularyAxes(ENCODER_AXES | _AXES)
     needs_codes: ClassVar[bool] = False
-    network: TimelineNetwork
+    network: Any
     layout: RowShape
 
     def __init__(self, config: Config, vocabulary: Vocabulary, profile: TimelineProfile) -> None:
         self._config = config
         self._profile = profile
         self._tokens = Tokens(vocabulary, config.model.views)
-        futures = future_names(profile.clock)
-        self.network = TimelineNetwork(config, self._tokens, (PAST, *futures))
+        self.network = TimelineNetwork(config, self._tokens, Targets(self._tokens), profile.clock)
+        self._sketcher = Sketcher(self._tokens)
         self.layout = profile.embedding_shape()
         self.part_names = (*config.model.views, "code counts", "forecast")
-        self.forecasts = bool(futures)
-        self.forecasts_next_visit = profile.clock.next_visit
+        self.forecasts = bool(profile.clock.bin_hours)
+        self.gives_risks = self.forecasts and profile.clock.resolution_hours > 0
+        self.forecasts_next_visit = self.forecasts and profile.clock.next_visit
 
     @staticmethod
     @override
@@ -155,7 +161,7 @@ class TimelineRecipe(Recipe):
 
     @override
     def param_shapes(self) -> Params:
-        return network_shapes(self.network) | readout_shapes(self._tokens, self.network.heads[1:], self._config)
+        return network_shapes(self.network) | fitted_shapes(self.network)
 
     @override
     def attention_notice(self) -> str:
@@ -208,44 +214,84 @@ class TimelineRecipe(Recipe):
         used = dict(zip(self._tokens.views, by_view, strict=True))
         return jnp.stack([used.get(view, jnp.zeros_like(by_view[0])) for view in self._config.model.views])
 
-    @override
-    def encode(self, params: Params, batch: TimelineBatch, mix: Float[Array, " slots"]) -> TimelineEncoding:
-        moments = len(batch.moment_patient)
-        outputs = slot_outputs(self.network, params, batch, mix)
-        vector, parts = vector_parts(params, outputs.fused, outputs.roots, outputs.summaries)
+    def _encoding(
+        self, batch: TimelineBatch, trunk: Trunk, vector: Array, parts: Array, forecast: Array | None
+    ) -> TimelineEncoding:
+        is_known = knows_any(batch)[:, None]
         parts = jnp.concatenate([self._for_each_wanted_view(parts[:-2]), parts[-2:]])
-        pooled = self._for_each_wanted_view(outputs.trunk.pooled[:, moments:])
-
-        holds_events = jnp.zeros(len(batch.first), bool).at[batch.place].set(True, mode="drop")
-        knows_any = (holds_events | (batch.stop > batch.first))[moments:, None]
-        forecast = None
-        if self.forecasts:
-            target = self._tokens.target[: len(self._tokens.vocabulary.codes)]
-            logits = outputs.logits[self.network.heads[-1]][:, target]
-            forecast = jnp.where(target[None] >= 0, jax.nn.log_sigmoid(logits), _NEVER_LOGIT)
         return TimelineEncoding(
-            vector=jnp.where(knows_any, vector, 0),
-            parts=jnp.where(knows_any[None], parts, 0).swapaxes(0, 1),
-            pooled=jnp.where(knows_any[None], pooled, 0),
+            vector=jnp.where(is_known, vector, 0),
+            parts=jnp.where(is_known[None], parts, 0).swapaxes(0, 1),
+            pooled=jnp.where(is_known[None], self._for_each_wanted_view(trunk.pooled), 0),
             forecast=forecast,
         )
 
     @override
+    def encode(self, params: Params, batch: TimelineBatch, mix: Float[Array, " slots"]) -> TimelineEncoding:
+        network = self.network.bind({"params": params})
+        trunk = network.encode(batch, mix)
+        state = trunk.fused.sum(axis=0)
+        sketched = self._sketcher(params["sketch"], batch) if "sketch" in params else state[:, :0]
+        vector, parts = vector_parts(params["readout"], trunk.fused, root_risks(network, state, batch), sketched)
+        forecast = None
+        if self.forecasts:
+            (_, log_rates), _ = network.decode(state, batch, np.arange(len(self._tokens.vocabulary.codes)))
+            (hazards,) = cumulative_hazards(log_rates, np.array(network.horizon_hours[-1:]), network.bin_hours)
+            forecast = jnp.log(1e-30 - jnp.expm1(-hazards))
+        return self._encoding(batch, trunk, vector, parts, forecast)
+
+    def _event_reader(self, params: Params) -> EventReader:
+        clock = self._profile.clock
+        if not clock.resolution_hours:
+            raise InputError("Risks need dates, and this model trained on visits that have only an order.")
+        if not clock.bin_hours:
+            raise InputError(
+                "This model learned no risks, since timeline.forecast_weight is 0 or its patients had no follow-up. "
+                "Give observed_until in a patients table, and train again."
+            )
+        return EventReader(self.network.targets, np.asarray(params["base"]["patients"]))
+
+    @override
+    def conditions(self, params: Params, event: str) -> list[Condition]:
+        return self._event_reader(params).conditions(event)
+
+    @override
+    def common_events(self, params: Params) -> list[str]:
+        return self._event_reader(params).common_events()
+
+    @override
+    def questions(self, params: Params, events: Sequence[str], hours: Sequence[float]) -> Questions:
+        reader = self._event_reader(params)
+        longest = self.network.bin_hours[-1]
+        if max(hours) > longest:
+            raise InputError(
+                f"A duration of {max(hours) / 24:,g} days is beyond the follow-up of the training patients. "
+                f"This model answers for up to {longest:.0f}h, or {longest / 24:,.1f} days."
+            )
+        return parse_questions(reader, events, hours)
+
+    @override
+    def risks(
+        self, params: Params, batch: TimelineBatch, mix: Float[Array, " slots"], questions: Questions
+    ) -> Float[Array, "slots events durations"]:
+        return slot_risks(self.network.bind({"params": params}), batch, mix, questions)
+
+    @override
     def states(self, params: Params, batch: TimelineBatch) -> Float[Array, "views places hidden"]:
-        trunk = slot_outputs(self.network, params, batch, jnp.full(len(batch.index), EVEN_MIX)).trunk
+        trunk = self.network.bind({"params": params}).encode(batch, jnp.full(len(batch.index), EVEN_MIX))
         return self._for_each_wanted_view(jnp.where(batch.is_real[None, :, None], trunk.states, 0))
 
     @override
     def reconstruction_losses(self, params: Params, batch: TimelineBatch) -> Float[Array, " slots"]:
-        outputs = slot_outputs(self.network, params, batch, jnp.full(len(batch.index), EVEN_MIX))
-        counts = outputs.trunk.tallies.so_far(batch)[len(batch.moment_patient) :]
-        return mean_surprise(outputs.logits[PAST], counts, self._tokens)
+        return mean_surprise(self.network.bind({"params": params}), batch)
+
+    def _target_vectors(self, params: Params) -> Float[np.ndarray, "codes hidden"]:
+        """Gives what predicts each code, which says most of what it goes with."""
+        return np.asarray(params["hazards"]["vectors"])[: len(self._tokens.vocabulary.codes)]
 
     @override
     def code_vectors(self, params: Params) -> Float[np.ndarray, "codes code_width"]:
-        # What predicts a code says most of what it goes with. A code that is no target has only the graph's word.
-        target = self._tokens.target[: len(self._tokens.vocabulary.codes)]
-        tables = [np.where(target[:, None] >= 0, np.asarray(params["decoder"]["column_vectors"])[target], np.nan)]
+        tables = [self._target_vectors(params)]
         if "graph" in params:
             tables.append(np.asarray(params["graph"]))
         return np.hstack([_centred_unit_rows(table) for table in tables])
@@ -256,11 +302,8 @@ class TimelineRecipe(Recipe):
 
         @jax.jit
         def last_layer_weights(params: Params, batch: TimelineBatch) -> Array:
-            mix = jnp.full(len(batch.first), EVEN_MIX)
-            outputs: Any = self.network.apply(
-                {"params": params}, batch, mix, method=TimelineNetwork.encode, mutable="attention"
-            )
-            _, sown = outputs
+            mix = jnp.full(len(batch.index), EVEN_MIX)
+            _, sown = self.network.apply({"params": params}, batch, mix, method="encode", mutable="attention")
             last_layer = sown["attention"]["encoders"][f"layer_{self._config.model.layers - 1}"]
             return self._for_each_wanted_view(last_layer["attention"]["weights"][0])
 
@@ -269,14 +312,6 @@ class TimelineRecipe(Recipe):
     @override
     def explainer(self, history: Batches) -> TimelineExplainer:
         return TimelineExplainer(self, history, self._tokenizer(history.encoded), self._config.timeline.window)
-
-    @override
-    def unforecast_codes(self) -> Int[np.ndarray, " _codes"]:
-        return np.flatnonzero(self._tokens.target[: len(self._tokens.vocabulary.codes)] < 0)
-
-    @override
-    def recentred(self, params: Params) -> Params:
-        return recentre(params)
 
     @override
     def describe(self) -> dict[str, str]:

@@ -8,9 +8,9 @@ from jaxtyping import Int, UInt32
 
 from mpvaa_jax.arrays import offsets, spans
 from mpvaa_jax.recipes.batches import fill_rows
+from mpvaa_jax.recipes.timeline.entries import NO_ENTRY, STATISTICS
 from mpvaa_jax.recipes.timeline.events import NO_NUMBER
-from mpvaa_jax.recipes.timeline.futures import CENSORED
-from mpvaa_jax.recipes.timeline.moments import Places
+from mpvaa_jax.recipes.timeline.moments import PACE, Places
 
 
 class RowShape(NamedTuple):
@@ -48,12 +48,13 @@ class TimelineBatch(NamedTuple):
         hours: Each place's time since its patient's first event, [places].
         idle: The hours since the last event that it knows, [places].
         is_real: Which places are not padding, [places].
-        futures: In training, the first moment of each future and one past its last, or -1, [places, futures, 2].
+        pace: How many events and visits it knows, and the events and hours since the last visit began, [places, 4].
         place: Each entry's place, rising. Padding points one past the last, [entries].
         token: Each entry's token, [entries].
         count: How many events it stands for, or 0 on padding, [entries].
         mean: The mean position of their numbers along the knots, or -1, [entries].
-        last: The position of the last of them, or -1, [entries].
+        so_far: The token's count up to here, and its last, mean, lowest and highest position, or -1, [entries, 5].
+        previous: The token's entry in the latest moment before that has one, or -1, [entries].
     """
 
     index: Any  # type: ignore[assignment]
@@ -64,12 +65,13 @@ class TimelineBatch(NamedTuple):
     hours: Any
     idle: Any
     is_real: Any
-    futures: Any
+    pace: Any
     place: Any
     token: Any
     count: Any  # type: ignore[assignment]
     mean: Any
-    last: Any
+    so_far: Any
+    previous: Any
 
     @property
     def mask(self) -> Any:
@@ -89,12 +91,8 @@ class TimelineBatch(NamedTuple):
         return cls(*(flat[name] for name in cls._fields))
 
 
-def blank_row(shape: RowShape, futures: int = 0) -> TimelineBatch:
-    """Makes a row that is all padding.
-
-    `futures` says how many futures each place has. Only training has any. Returns the row. Each of its moments stands
-    alone.
-    """
+def blank_row(shape: RowShape) -> TimelineBatch:
+    """Makes a row that is all padding. Each of its moments stands alone."""
     places = shape.moments + shape.slots
     alone = np.append(np.arange(shape.moments), np.zeros(shape.slots)).astype(np.int32)
     return TimelineBatch(
@@ -106,19 +104,18 @@ def blank_row(shape: RowShape, futures: int = 0) -> TimelineBatch:
         hours=np.zeros(places, np.float32),
         idle=np.zeros(places, np.float32),
         is_real=np.zeros(places, bool),
-        futures=np.full((places, futures, 2), CENSORED, np.int32),
+        pace=np.zeros((places, PACE), np.float32),
         place=np.full(shape.entries, places, np.int32),
         token=np.zeros(shape.entries, np.int32),
         count=np.zeros(shape.entries, np.float32),
         mean=np.full(shape.entries, NO_NUMBER, np.float32),
-        last=np.full(shape.entries, NO_NUMBER, np.float32),
+        so_far=np.zeros((shape.entries, len(STATISTICS)), np.float32),
+        previous=np.full(shape.entries, NO_ENTRY, np.int32),
     )
 
 
 class Packer:
-    """Lays the places of some stretches in rows.
-
-    In training, `futures` is what `future_ranges` gave. Without it, moments that no query follows are left out.
+    """Lays the places of some stretches in rows. Moments that no query follows are left out.
 
     Attributes:
         sizes: How many moments, queries and entries each stretch has, [stretches, 3].
@@ -129,17 +126,13 @@ class Packer:
         places: Places,
         patient_hash: UInt32[np.ndarray, " stretches"],
         index: Int[np.ndarray, " queries"],
-        futures: Int[np.ndarray, "places futures 2"] | None = None,
     ) -> None:
         self._places = places
         self._patient_hash = patient_hash
         self._index = index
-        self._futures = np.zeros((len(places.stop), 0, 2), int) if futures is None else futures
         first_moment = places.first_moment[:-1]
-        self._moment_stop = places.first_moment[1:]
-        if futures is None:
-            self._moment_stop = first_moment.copy()
-            np.maximum.at(self._moment_stop, places.stretch[places.moments :], places.stop[places.moments :])
+        self._moment_stop = first_moment.copy()
+        np.maximum.at(self._moment_stop, places.stretch[places.moments :], places.stop[places.moments :])
         first_entry = places.entries.first
         entries = first_entry[self._moment_stop] - first_entry[first_moment] + np.diff(first_entry[places.first_query])
         self.sizes = np.stack([self._moment_stop - first_moment, np.diff(places.first_query), entries], axis=1)
@@ -172,7 +165,7 @@ class Packer:
         first_in_row = offsets(self.sizes[chosen, 0])[:-1]
         shift = (first_in_row - first_moment)[owner]
 
-        row = blank_row(shape, self._futures.shape[1])
+        row = blank_row(shape)
         row.index[: len(query)] = self._index[query - places.moments]
         row.patient[: len(query)] = self._patient_hash[chosen[query_owner]]
         row.moment_patient[: len(moment)] = self._patient_hash[chosen[moment_owner]]
@@ -181,8 +174,7 @@ class Packer:
         row.hours[target] = places.hours[source]
         row.idle[target] = places.idle[source]
         row.is_real[target] = True
-        futures = self._futures[source]
-        row.futures[target] = np.where(futures == CENSORED, CENSORED, futures + shift[:, None, None])
+        row.pace[target] = places.pace[source]
 
         entries = places.entries
         entry_owner, entry = spans(entries.first[source], entries.first[source + 1])
@@ -190,5 +182,7 @@ class Packer:
         row.token[: len(entry)] = entries.token[entry]
         row.count[: len(entry)] = entries.events[entry]
         row.mean[: len(entry)] = entries.mean[entry]
-        row.last[: len(entry)] = entries.last[entry]
+        row.so_far[: len(entry)] = entries.so_far[entry]
+        previous = entries.previous[entry]
+        row.previous[: len(entry)] = np.where(previous == NO_ENTRY, NO_ENTRY, np.searchsorted(entry, previous))
         return row

@@ -5,15 +5,18 @@ import threading
 import weakref
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.arrays import offsets
+from mpvaa_jax.readers.tables.dates import HOUR
 from mpvaa_jax.recipes.timeline.events import EventTokens, Tokenizer, key_tokens
 from mpvaa_jax.recipes.timeline.vocabulary import Tokens
-from mpvaa_jax.views.clock import Clock
+from mpvaa_jax.views.clock import UNDATED_HOURS, Clock
 from mpvaa_jax.views.encoded import EncodedCohort
+from mpvaa_jax.views.follow_up import FollowUp, recorded_spans
 
-_EVENT = np.dtype([("key", np.int32), ("position", np.float32), ("hours", float), ("visit_end", float)])
+_COLUMNS = {"key": np.int32, "hours": float, "position": np.float32, "value": np.float32, "bound": np.int8}
+_EVENT = np.dtype(list(_COLUMNS.items()))
 _BYTES_IN_MEMORY = 1 << 27
 """A larger table moves to the temporary folder. Its file has no name, so it goes when the process does."""
 
@@ -28,6 +31,7 @@ class EventTable:
         moments: How many moments, [patients].
         visits: How many visits, [patients].
         patient_hash: A hash of each one's id, [patients].
+        follow_up: When they were followed, on the network's clock.
         unknown_codes: How many events are codes that the vocabulary lacks.
     """
 
@@ -45,17 +49,32 @@ class EventTable:
         self._lock = threading.Lock()
         self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
+        self._last_hours = np.zeros(len(cohort))
+        origin = np.zeros(len(cohort))
+        spans = []
         for patients, shard in encoded.shards("Encoding events"):
-            self._append(patients, Tokenizer(shard, tokens, clock).events, shard.stream.keys)
+            tokenizer = Tokenizer(shard, tokens, clock)
+            self._append(patients, tokenizer.events, shard.stream.keys)
+            origin[patients] = tokenizer.origin
+            spans.append(recorded_spans(patients, shard))
         self._key_tokens = key_tokens(list(self._key_numbers), tokens)
+        self.follow_up = self._follow_up(FollowUp.of(spans, clock.follow_up), origin)
+
+    def _follow_up(self, in_seconds: FollowUp, origin: Float[np.ndarray, " patients"]) -> FollowUp:
+        """Without dates, everyone is followed for as long as it would have taken them to return once more."""
+        if not self.clock.resolution_hours:
+            everyone = np.arange(len(origin))
+            return FollowUp(everyone, np.zeros(len(origin)), self._last_hours + UNDATED_HOURS, everyone < 0)
+        start, end = ((time - origin[in_seconds.patient]) / HOUR for time in (in_seconds.start, in_seconds.end))
+        return in_seconds._replace(start=start.clip(0), end=end)
 
     def _append(self, patients: Int[np.ndarray, " patients"], events: EventTokens, keys: list[str]) -> None:
         numbers = [self._key_numbers.setdefault(key, len(self._key_numbers)) for key in keys]
         rows = np.zeros(len(events.key), _EVENT)
+        for name in _COLUMNS:
+            rows[name] = getattr(events, name)
         rows["key"] = np.array(numbers, np.int32)[events.key]
-        rows["position"] = events.position
-        rows["hours"] = events.hours
-        rows["visit_end"] = events.visit_end
+        self._last_hours[patients] = np.append(events.hours, 0)[events.first[1:] - 1]
         self._first[patients] = self.events.sum() + events.first[:-1]
         self.events[patients] = np.diff(events.first)
         self.moments[patients] = events.moments_in(events.first[:-1], events.first[1:])
@@ -82,7 +101,7 @@ class EventTable:
                 self._file.seek(place)
                 pieces.append(self._file.read(size))
         rows = np.frombuffer(b"".join(pieces), _EVENT)
-        columns = {name: rows[name].copy() for name in ("key", "position", "hours", "visit_end")}
+        columns = {name: rows[name].copy() for name in _COLUMNS}
         return EventTokens(self.clock, self._key_tokens, offsets(self.events[patients]), **columns)
 
 

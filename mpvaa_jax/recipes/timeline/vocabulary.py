@@ -1,4 +1,4 @@
-"""Fits the timeline network's tokens, measures and targets, and numbers them."""
+"""Fits the timeline network's tokens and measures, and numbers them."""
 
 import dataclasses
 import functools
@@ -14,13 +14,14 @@ from mpvaa_jax.config import VIEWS, Config, View
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.schema import KINDS
 from mpvaa_jax.views.encoded import EncodedCohort
-from mpvaa_jax.views.events import KNOTS, EventVocabulary, ancestors_of, fit_quantiles, view_of, view_order
+from mpvaa_jax.views.events import EventVocabulary, ancestors_of, fit_quantiles, view_of, view_order
 from mpvaa_jax.views.histogram import Histogram, rows_by_key
 from mpvaa_jax.views.stream import Stream
 from mpvaa_jax.views.vocabulary import Vocabulary
 
 _FEWEST_TARGETS = 64
-"""In a small cohort this many tokens are targets, however rare they are."""
+"""In a small cohort the vector holds the risks of this many tokens, however rare they are."""
+_MOST_TARGETS = 1024
 
 
 def is_code(key: str) -> bool:
@@ -66,7 +67,7 @@ def _targets(counts: pd.Series, config: Config) -> list[str]:
     """Picks the commonest tokens."""
     commonest_first = counts.sort_values(ascending=False, kind="stable")
     common = np.count_nonzero(commonest_first >= config.views.min_term_patients)
-    wanted = min(max(common, _FEWEST_TARGETS), config.timeline.targets)
+    wanted = min(max(common, _FEWEST_TARGETS), _MOST_TARGETS)
     return sorted(commonest_first.index[:wanted], key=view_order)
 
 
@@ -125,7 +126,7 @@ class Tokens:
     """
 
     vocabulary: Vocabulary
-    wanted_views: tuple[View, ...]
+    wanted_views: tuple[View, ...] = VIEWS
 
     @property
     def events(self) -> EventVocabulary:
@@ -160,46 +161,16 @@ class Tokens:
         places = {view: place for place, view in enumerate(self.views)}
         return np.array([places.get(view_of(key), 0) for key in self.keys], np.int32)
 
-    def _places_in(self, keys: list[str]) -> Int[np.ndarray, " tokens"]:
+    def places_in(self, keys: list[str]) -> Int[np.ndarray, " tokens"]:
+        """Gives each token's place in a list of keys, or -1."""
         return pd.Index(keys, dtype=object).get_indexer(self.keys).astype(np.int32)
 
     @functools.cached_property
     def measure(self) -> Int[np.ndarray, " tokens"]:
         """Each token's place among the measures, or -1, [tokens]."""
-        return self._places_in(list(self.events.quantiles))
+        return self.places_in(list(self.events.quantiles))
 
     @functools.cached_property
-    def target(self) -> Int[np.ndarray, " tokens"]:
-        """Each token's place among the targets, or -1, [tokens]."""
-        return self._places_in(self.events.targets)
-
-    @functools.cached_property
-    def target_measure(self) -> Int[np.ndarray, " tokens"]:
-        """Each token's place among the targets that are measures, or -1, [tokens]."""
-        return self._places_in(self.events.target_measures)
-
-    @functools.cached_property
-    def measure_targets(self) -> Int[np.ndarray, " target_measures"]:
-        """For each target that is a measure, its place among all targets, [target_measures]."""
-        return np.flatnonzero([key in self.events.quantiles for key in self.events.targets])
-
-    @property
-    def inputs(self) -> int:
-        """How many inputs there are."""
-        return len(self.keys) + KNOTS * len(self.events.quantiles)
-
-    @property
-    def targets(self) -> int:
-        """How many targets there are."""
-        return len(self.events.targets)
-
-    @property
-    def columns(self) -> int:
-        """How many columns there are."""
-        return len(self.events.column_names)
-
-    @functools.cached_property
-    def column_view(self) -> Int[np.ndarray, " columns"]:
-        """Each column's place in `views`, [columns]."""
-        keys = self.events.targets + KNOTS * self.events.target_measures
-        return np.array([self.views.index(view_of(key)) for key in keys], np.int32)
+    def input_names(self) -> list[str]:
+        """A name for each input."""
+        return self.events.input_names(self.vocabulary.codes)

@@ -8,7 +8,6 @@ from jaxtyping import Float, Int, Shaped
 
 from mpvaa_jax.arrays import hash_ids
 from mpvaa_jax.config import Config
-from mpvaa_jax.embedding import Model
 from mpvaa_jax.embedding.requests import Request
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.recipes.batches import Batches
@@ -17,6 +16,7 @@ from mpvaa_jax.tasks.cases import Cases, require_cases, split_as_trained
 from mpvaa_jax.tasks.kinds import kind_of
 from mpvaa_jax.tasks.kinds.base import Examples, FileKind
 from mpvaa_jax.tasks.label_table import LabelTable
+from mpvaa_jax.tasks.predictors.inputs import HeadInputs
 from mpvaa_jax.views.cuts import Cuts
 
 _FEWEST_TO_CALIBRATE = 10
@@ -29,12 +29,14 @@ class EmbeddedCases:
     """Cases in memory, as a model sees them. Nothing is learned from one whose history is empty.
 
     Attributes:
+        inputs: What the head reads.
         cases: The cases.
         histories: Those of their histories of which the model can read anything.
-        vectors: Their vectors under the model as it was given, with zeros for an empty history, [cases, width].
+        vectors: Their inputs under the model as it was given, with zeros for an empty history, [cases, width].
         part: Whether each is for "train", "validation" or "test", [cases].
     """
 
+    inputs: HeadInputs
     cases: Cases
     histories: Request
     vectors: Float[np.ndarray, "cases width"]
@@ -53,9 +55,9 @@ class EmbeddedCases:
         """Says where the histories of `rows` end."""
         return self.histories.cuts[np.searchsorted(self.histories.places, self.rows(part))]
 
-    def batches(self, model: Model, part: str) -> Batches:
+    def batches(self, part: str) -> Batches:
         """Packs the histories of `rows`."""
-        return model.batches_at(self.histories.encoded, self.cuts(part))
+        return self.inputs.model.batches_at(self.histories.encoded, self.cuts(part))
 
 
 def _with_more_validation(kind: FileKind, truth: np.ndarray, part: np.ndarray, patient_ids: pd.Index) -> np.ndarray:
@@ -85,8 +87,9 @@ def _checked_split(kind: FileKind, truth: np.ndarray, part: np.ndarray, patient_
     return part
 
 
-def embed_cases(model: Model, cohort: Cohort, table: LabelTable, name: str, config: Config) -> EmbeddedCases:
+def embed_cases(inputs: HeadInputs, cohort: Cohort, table: LabelTable, name: str, config: Config) -> EmbeddedCases:
     """Embeds a table's cases, and splits them as the model's run did. Of a store, only their patients are loaded."""
+    model = inputs.model
     cases = require_cases(table, cohort, name)
     if cohort.shard_count > 1:
         cohort = cohort.select(cases.patient_ids.unique())
@@ -95,8 +98,8 @@ def embed_cases(model: Model, cohort: Cohort, table: LabelTable, name: str, conf
     if not len(requests):
         raise InputError(f"None of the {len(cases):,} cases has a code by then, which this model needs.")
     (histories,) = requests.with_history()
-    vectors = np.zeros((len(cases), model.width), np.float32)
-    for piece in model.pieces_of([histories]):
+    vectors = np.zeros((len(cases), inputs.width), np.float32)
+    for piece in inputs.pieces([histories]):
         vectors[piece.places] = piece.vectors
     is_read = vectors.any(axis=1)
     if not is_read.all():
@@ -108,4 +111,4 @@ def embed_cases(model: Model, cohort: Cohort, table: LabelTable, name: str, conf
     part = split_as_trained(model, cohort, config).loc[cases.patient_ids].to_numpy(object, copy=True)
     kind = kind_of(table, cases.truth[is_read & (part != "test")], config.eval)
     part[is_read] = _checked_split(kind, cases.truth[is_read], part[is_read], cases.patient_ids[is_read])
-    return EmbeddedCases(cases, histories, vectors, part)
+    return EmbeddedCases(inputs, cases, histories, vectors, part)

@@ -20,7 +20,6 @@ from jaxtyping import Float, Shaped
 from mpvaa_jax.config import Config
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import Interrupted, TrainingError, warn
-from mpvaa_jax.model.pooling import EVEN_MIX, draw_mix
 from mpvaa_jax.progress import reporter
 from mpvaa_jax.recipes.axes import Params
 from mpvaa_jax.recipes.protocol import AnyBatch, Keys, Losses, Phase, Round, Work
@@ -28,6 +27,7 @@ from mpvaa_jax.runs.items import Series
 from mpvaa_jax.tasks.kinds.base import Examples, FileKind
 from mpvaa_jax.tasks.predictors.embedded_cases import EmbeddedCases
 from mpvaa_jax.tasks.predictors.head import LabelHead
+from mpvaa_jax.tasks.predictors.inputs import HeadInputs
 from mpvaa_jax.training import hardware
 from mpvaa_jax.training.state import State, checkpoint_of, first_state, replicate, resumed_state, to_host
 from mpvaa_jax.training.step import Stepper
@@ -106,11 +106,10 @@ class Tuned(NamedTuple):
 
 
 def _row_losses(
-    model: Model, kind: FileKind, unit: float, params: Params, row: _LabelledRow, keys: Keys | None
+    inputs: HeadInputs, kind: FileKind, unit: float, params: Params, row: _LabelledRow, keys: Keys | None
 ) -> Losses:
     network = {name: weights for name, weights in params.items() if name != _HEAD}
-    mix = jnp.full(row.counts.shape, EVEN_MIX) if keys is None else draw_mix(keys.mix, row.batch.patient)
-    vectors = model.recipe.encode(network, row.batch, mix).vector
+    vectors = inputs.apply(network, row.batch, None if keys is None else keys.mix)
     scores = unit * (vectors @ params[_HEAD]["weights"] + params[_HEAD]["bias"])
     return {_LOSS: jnp.where(row.counts, kind.losses(scores, jnp.asarray(row.targets)), 0).sum()}
 
@@ -124,8 +123,7 @@ class _Tuner:
         self._config = config
         model, head, _, _ = start
         self._unit = float(np.sqrt(np.square(head.weights).mean())) / _HEAD_SIZE or 1.0
-        self._apply = jax.jit(model.apply)
-        self._validation = embedded.batches(model, "validation")
+        self._validation = embedded.batches("validation")
         self.epoch_steps = math.ceil(len(embedded.rows("train")) / config.fit.batch_size)
         rate = config.fit.learning_rate
         schedule = optax.linear_schedule(rate / _WARMUP_STEPS, rate, _WARMUP_STEPS)
@@ -135,7 +133,7 @@ class _Tuner:
             title="Fine-tuning",
             steps=range(config.fit.epochs * self.epoch_steps),
             loss_names=(_LOSS,),
-            row_losses=functools.partial(_row_losses, model, head.kind, self._unit),
+            row_losses=functools.partial(_row_losses, embedded.inputs, head.kind, self._unit),
             optimizer=optax.chain(optax.clip_by_global_norm(_CLIP_NORM), optax.adam(schedule)),
             trains=lambda name: name == _HEAD or pretraining.trains(name),
             average=config.fit.average,
@@ -160,7 +158,7 @@ class _Tuner:
         """Calibrates some weights on the validation cases, and measures them there."""
         network = {name: jax.tree.map(jnp.asarray, weights) for name, weights in params.items() if name != _HEAD}
         model = self._start.model
-        vectors = model.collect(self._validation, lambda batch: self._apply(network, batch))
+        vectors = self._embedded.inputs.of(self._validation, network)
         weights, bias = (self._unit * params[_HEAD][name].astype(float) for name in ("weights", "bias"))
         if not all(np.isfinite(array).all() for array in (vectors, weights, bias)):
             raise TrainingError(

@@ -28,6 +28,7 @@ from mpvaa_jax.tasks.predictors.embedded_cases import EmbeddedCases, embed_cases
 from mpvaa_jax.tasks.predictors.finetuning import Tuned, fine_tune
 from mpvaa_jax.tasks.predictors.folder import FitSummary, PredictorFolder
 from mpvaa_jax.tasks.predictors.head import LabelHead
+from mpvaa_jax.tasks.predictors.inputs import HeadInputs
 from mpvaa_jax.tasks.predictors.predictor import Predictor, hash_fitted
 from mpvaa_jax.tasks.task import FEWEST_TEST_CASES
 
@@ -50,16 +51,17 @@ def _probed(model: Model, table: LabelTable, embedded: EmbeddedCases, config: Co
     )
     kind = kind_of(table, train.truth, config.eval)
     probe = kind.fit(train, validation, boosted=False)
-    head = LabelHead.of_probe(kind, probe, model.width).calibrated(validation)
+    head = LabelHead.of_probe(kind, probe, embedded.inputs.width).calibrated(validation)
     return Tuned(model, head, step=0, checks=[]), probe.choice
 
 
-def _identity(model: Model, records: object, table: LabelTable, config: Config, *, finetune: bool) -> str:
+def _identity(inputs: HeadInputs, records: object, table: LabelTable, config: Config, *, finetune: bool) -> str:
     """Hashes all that a fit depends on. `records` is their fingerprint."""
     rows = pd.util.hash_pandas_object(table.queries, index=False).to_numpy()
     labels = (table.kind, table.classes, config.eval.horizons)
     tuning = (config.fit, config.seed) if finetune else None
-    return digest(weights_digest(model.params), records, rows, table.truth, labels, tuning)
+    risk = (inputs.risk, inputs.within) if inputs.risk else ()
+    return digest(weights_digest(inputs.model.params), records, rows, table.truth, labels, tuning, *risk)
 
 
 def _test_metrics(tuned: Tuned, base_rate: list[float], embedded: EmbeddedCases, config: Config) -> dict[str, Interval]:
@@ -72,30 +74,31 @@ def _test_metrics(tuned: Tuned, base_rate: list[float], embedded: EmbeddedCases,
     rows = embedded.rows("test")
     vectors = embedded.vectors[rows]
     if tuned.step and len(rows):
-        vectors = tuned.model.vectors(embedded.batches(tuned.model, "test"))
+        vectors = embedded.inputs.of(embedded.batches("test"), tuned.model.params)
     expected = np.tile(base_rate, (len(is_test), 1))
     expected[rows] = kind.expected(tuned.head.scores(vectors))
     return measure(kind, test, expected[is_test], config)
 
 
 def fit_predictor(
-    model: Model, cohort: Cohort, labels: TableLike, config: Config, out: PathLike | None, *, finetune: bool
+    inputs: HeadInputs, cohort: Cohort, labels: TableLike, config: Config, out: PathLike | None, *, finetune: bool
 ) -> Predictor:
     """Fits a predictor, or goes on with the one in `out`."""
+    model = inputs.model
     if not isinstance(model, Model):
         raise InputError(f"Expected a Model, not {type(model).__name__}. Use mpvaa.restore.")
     folder = None if out is None else PredictorFolder(out)
     table = labels_from(labels, cohort, config.eval, config.eval.label_kind)
-    identity = _identity(model, cohort.fingerprint, table, config, finetune=finetune)
+    identity = _identity(inputs, cohort.fingerprint, table, config, finetune=finetune)
     if folder and folder.is_started and folder.identity != identity:
-        identity = _identity(model, numbered_fingerprints(cohort), table, config, finetune=finetune)
+        identity = _identity(inputs, numbered_fingerprints(cohort), table, config, finetune=finetune)
     if folder:
         folder.check_free_for(identity)
         if folder.is_finished:
             reporter().say(f"{folder.path} is finished.")
             return Predictor.restore(folder.path)
 
-    embedded = embed_cases(model, cohort, table, default_name(labels), config)
+    embedded = embed_cases(inputs, cohort, table, default_name(labels), config)
     cases = embedded.cases
     learned_from = embedded.rows("train", "validation")
     counts = {part: len(embedded.rows(part)) for part in ("train", "validation")}
@@ -121,6 +124,8 @@ def fit_predictor(
             synthetic=cohort.synthetic,
             records=digest(cohort.origin.get("path")),
             identity=identity,
+            risk=inputs.risk,
+            within=inputs.within,
         )
         own_config = config.replace({"data": cohort.origin.get("options", {})})
         own_model = dataclasses.replace(tuned.model, config=own_config)

@@ -19,7 +19,7 @@ from mpvaa_jax.runs.items import Series
 from mpvaa_jax.tasks.kinds import FILE_KINDS
 from mpvaa_jax.tasks.predictors.head import LabelHead
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PREDICTOR_FILE = "predictor.json"
 _STARTED_FILE = "fitting.json"
 
@@ -40,6 +40,8 @@ class FitSummary:
         synthetic: Whether the records were synthetic.
         records: A hash of the records' path, by which the command line knows to read them with the same settings.
         identity: A hash of all that the fit depended on.
+        risk: The event whose risk it started from, or "". The head's last row of weights is then for that.
+        within: The duration of that risk.
     """
 
     label: str
@@ -53,6 +55,8 @@ class FitSummary:
     synthetic: bool
     records: str
     identity: str
+    risk: str = ""
+    within: str = ""
 
 
 @dataclass(frozen=True)
@@ -159,7 +163,7 @@ class PredictorFolder:
         if latest is None:
             raise self._files.damaged("head", "it holds no weights that are whole")
         _, item = latest
-        has_shapes = item["weights"].shape == (model.width, len(kind.class_names) or 1)
+        has_shapes = item["weights"].shape == (model.width + bool(stored.description.risk), len(kind.class_names) or 1)
         if not has_shapes or len(stored.description.base_rate) != len(kind.prediction_names):
             raise self._files.damaged(PREDICTOR_FILE, "it does not go with the head and the model")
         return model, LabelHead(kind, item["weights"], item["bias"]), item["fitted"], stored.description

@@ -1,8 +1,10 @@
 """A fitted predictor: its predictions, and its copies for keeping and for sharing."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,15 +12,16 @@ from jaxtyping import Bool, Float, UInt64
 
 from mpvaa_jax.arrays import hash_ids
 from mpvaa_jax.embedding import Model
+from mpvaa_jax.embedding.coverage import Coverage
 from mpvaa_jax.embedding.export import write_export
 from mpvaa_jax.embedding.saving import check_new_folder, new_folder
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.files import PathLike
 from mpvaa_jax.readers.tables.table import TableLike
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.tasks.predictors.coverage import Coverage
 from mpvaa_jax.tasks.predictors.folder import PREDICTOR_FILE, FitSummary, PredictorFolder
 from mpvaa_jax.tasks.predictors.head import LabelHead
+from mpvaa_jax.tasks.predictors.inputs import HeadInputs
 from mpvaa_jax.tasks.predictors.key_columns import read_with_keys
 
 FROM_HISTORY = "predicted_from_history"
@@ -70,6 +73,15 @@ class Predictor:
         network = "fine-tuned" if self.description.finetuning else "frozen"
         return f"Predictor({self.head.kind.name}, {network}, {self.description.cases['train']:,} training cases)"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the compiled functions, so that a predictor can be copied."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @functools.cached_property
+    def inputs(self) -> HeadInputs:
+        """Computes what the head reads."""
+        return HeadInputs(self.model, self.description.risk, self.description.within)
+
     def save(self, out: PathLike) -> "Predictor":
         """Writes the predictor, with its model, as a folder that `restore_predictor` opens.
 
@@ -109,7 +121,7 @@ class Predictor:
         requests = self.model.requests(cohort, queries)
         if not requests.has_known_id:
             raise InputError(f"None of the {rows:,} rows is of a patient or a visit in the records. Check the ids.")
-        for places, _, vectors in self.model.pieces_of(coverage.counting(requests.with_history())):
+        for places, _, vectors in self.inputs.pieces(coverage.counting(requests.with_history())):
             is_read = vectors.any(axis=1)
             expected[places[is_read]] = self.head.kind.expected(self.head.scores(vectors[is_read]))
             has_history[places[is_read]] = True

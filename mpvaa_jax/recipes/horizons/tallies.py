@@ -1,4 +1,4 @@
-"""Counts of the targets over any range of moments, from which come the summaries and what the decoder must predict."""
+"""Counts of the targets over any range of moments, from which come the summaries."""
 
 from typing import NamedTuple
 
@@ -8,8 +8,8 @@ from jaxtyping import Array, Float, Int
 
 from mpvaa_jax.model.accumulating import cumulative_max, cumulative_sum
 from mpvaa_jax.model.inputs import AnyArray
-from mpvaa_jax.recipes.timeline.rows import TimelineBatch
-from mpvaa_jax.recipes.timeline.vocabulary import Tokens
+from mpvaa_jax.recipes.horizons.layout import HorizonBatch, HorizonTokens
+from mpvaa_jax.recipes.timeline.encoders import between_knots
 from mpvaa_jax.views.events import KNOTS
 
 _POSITION_STEPS = 64
@@ -17,17 +17,8 @@ _POSITION_STEPS = 64
 Columns = Float[Array, "places columns"]
 
 
-def between_knots(position: Float[AnyArray, " entries"]) -> tuple[Int[Array, " entries"], Float[Array, " entries"]]:
-    """Spreads numbers over their two nearest knots.
-
-    Returns the lower knot, and the share that goes to the one above it, each [entries].
-    """
-    lower = jnp.floor(position).clip(0, KNOTS - 2)
-    return lower.astype(jnp.int32), jnp.subtract(position, lower)
-
-
 def split_columns(
-    columns: Float[Array, "places columns"], tokens: Tokens
+    columns: Float[Array, "places columns"], tokens: HorizonTokens
 ) -> tuple[Float[Array, "places targets"], Float[Array, "places knots measures"]]:
     """Parts the targets' columns from the knots'.
 
@@ -71,7 +62,7 @@ class Tallies(NamedTuple):
     before: Int[Array, "bounds columns"]
 
     @classmethod
-    def of(cls, batch: TimelineBatch, tokens: Tokens) -> "Tallies":
+    def of(cls, batch: HorizonBatch, tokens: HorizonTokens) -> "Tallies":
         """Counts a row."""
         measures = len(tokens.measure_targets)
         target = jnp.asarray(tokens.target)[batch.token]
@@ -94,12 +85,12 @@ class Tallies(NamedTuple):
         """Counts some ranges of moments."""
         return (self.before[stop] - self.before[first]).astype(jnp.float32)
 
-    def so_far(self, batch: TimelineBatch) -> Columns:
+    def so_far(self, batch: HorizonBatch) -> Columns:
         """Counts all that each place knows."""
         return self.between(batch.first, batch.stop) + self.own
 
 
-def _last_knots(batch: TimelineBatch, tokens: Tokens) -> Float[Array, "places knots measures"]:
+def _last_knots(batch: HorizonBatch, tokens: HorizonTokens) -> Float[Array, "places knots measures"]:
     """Spreads the last number of each measure that a place knows over its knots."""
     places = len(batch.first)
     moments = len(batch.moment_patient)
@@ -116,7 +107,7 @@ def _last_knots(batch: TimelineBatch, tokens: Tokens) -> Float[Array, "places kn
     return jnp.where(entry[:, None] >= 0, (1 - distance).clip(0), 0)
 
 
-def summarise(batch: TimelineBatch, tallies: Tallies, tokens: Tokens) -> Summaries:
+def summarise(batch: HorizonBatch, tallies: Tallies, tokens: HorizonTokens) -> Summaries:
     """Sums up what each place knows."""
     counts, knot_weights = split_columns(tallies.so_far(batch), tokens)
     ever = join_columns(jnp.log1p(counts), jnp.sqrt(knot_shares(knot_weights)))

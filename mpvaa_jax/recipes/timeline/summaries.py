@@ -1,0 +1,87 @@
+"""Reads the entries' summaries, at a cost that follows the entries and not the size of the vocabulary.
+
+A linear map of all that a place knows needs no table of places by tokens. Each entry adds the map of its token's
+summary and takes away that of the entry before, so a running sum over the places leaves only the latest of each token.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from mpvaa_jax.model.accumulating import cumulative_max
+from mpvaa_jax.model.inputs import AnyArray
+from mpvaa_jax.recipes.timeline.entries import NO_ENTRY
+from mpvaa_jax.recipes.timeline.rows import TimelineBatch
+from mpvaa_jax.recipes.timeline.targets import Targets
+from mpvaa_jax.views.events import KNOTS
+
+_MIDDLE = (KNOTS - 1) / 2
+FACTS = 10
+"""How many things `facts_about` says of each target."""
+
+
+def scores_of(positions: Float[AnyArray, "*shape"]) -> Any:
+    """Centres positions along the knots, which makes them about normal scores. A missing one becomes 0."""
+    return (positions - _MIDDLE) * (positions >= 0)
+
+
+def changes(features: Float[AnyArray, "entries features"], batch: TimelineBatch) -> Any:
+    """Takes from each entry's features those of its token's entry before."""
+    return features - features[batch.previous] * (batch.previous != NO_ENTRY)[:, None]
+
+
+def summary_features(batch: TimelineBatch) -> Float[Array, "entries features"]:
+    """Describes each entry's summary for the encoders: its count, and each of its numbers as a line with two bends."""
+    count = batch.so_far[:, :1]
+    scores = scores_of(batch.so_far[:, 1:])
+    return jnp.hstack([jnp.log1p(count), count > 0, scores, (scores - 0.5).clip(0), (-scores - 0.5).clip(0)])
+
+
+def latest_entries(batch: TimelineBatch, token: Int[AnyArray, " sampled"], tokens: int) -> Int[Array, "slots sampled"]:
+    """Finds the latest entry of some tokens that each slot knows, or `NO_ENTRY`."""
+    moments = len(batch.moment_patient)
+    slots = len(batch.index)
+    column_of_token = jnp.full(tokens + 1, token.shape[0]).at[token].set(jnp.arange(token.shape[0]))
+    column = column_of_token[batch.token]
+    entry = np.arange(len(batch.token))
+    nothing = jnp.full((slots, token.shape[0]), NO_ENTRY)
+    is_of_moment = batch.place < moments
+
+    # A moment's entries go to the first slot that follows it, and from there on to the later ones.
+    order = jnp.argsort(batch.stop[moments:])
+    follower = jnp.searchsorted(batch.stop[moments:][order], jnp.arange(moments), side="right")
+    first_follower = jnp.where(is_of_moment, follower[batch.place], slots)
+    earlier = cumulative_max(nothing.at[first_follower, column].max(entry, mode="drop"))[jnp.argsort(order)]
+    is_own_patient = earlier >= jnp.searchsorted(batch.place, batch.first[moments:])[:, None]
+    own = nothing.at[jnp.where(is_of_moment, slots, batch.place - moments), column].max(entry, mode="drop")
+    return jnp.maximum(own, jnp.where(is_own_patient, earlier, NO_ENTRY))[:, column_of_token[token]]
+
+
+def facts_about(
+    batch: TimelineBatch, targets: Targets, target: Int[AnyArray, " sampled"], resolution: float | None
+) -> tuple[list[Float[Array, "slots sampled"]], Float[Array, "slots sampled"]]:
+    """Says what each slot's own record holds of some targets. Without a `resolution`, no time is seen to pass.
+
+    Returns the `FACTS`, and 1 where the target has already occurred. The facts are its token's count and recency, and
+    for a threshold how far beyond it the last, the mean and the most extreme number lie.
+    """
+    moments = len(batch.moment_patient)
+    entry = latest_entries(batch, jnp.asarray(targets.token)[target], targets.death)
+    entry_hours = (batch.hours - batch.idle)[batch.place]
+    known = jnp.column_stack([batch.so_far, entry_hours])[entry]
+    count, last, mean, lowest, highest, hours = jnp.moveaxis(known, -1, 0)
+    is_seen = (entry != NO_ENTRY).astype(jnp.float32)
+    age = jnp.zeros_like(hours)
+    if resolution:
+        age = (batch.hours[moments:, None] - hours).clip(0) / resolution
+    freshness = is_seen / (1 + age / 2)
+
+    side = jnp.asarray(targets.side)[target][None]
+    position = jnp.asarray(targets.position)[target][None]
+    extreme = jnp.where(side > 0, highest, lowest)
+    last, mean, extreme = (side * (value - position) * is_seen * (value >= 0) for value in (last, mean, extreme))
+    facts = [is_seen, is_seen * jnp.log1p(count) / 2, is_seen * jnp.log1p(age) / 4, freshness]
+    facts += [last / 2, jnp.tanh(3 * last), last * freshness / 2, mean / 2, extreme / 2, jnp.tanh(3 * extreme)]
+    return facts, jnp.where(side == 0, is_seen, extreme > 0)
