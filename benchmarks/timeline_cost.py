@@ -4,6 +4,7 @@
 share a vocabulary and a clock, so the network is the same, and each has rows that are sized for it.
 `long` restores a model in a fresh process, reads 200 patients of 1,000 visits, and embeds them at every visit.
 `one` embeds typical patients, one at a time. Time does not depend on the weights, so the models train for one epoch.
+`codes` trains on the same visits with 200 codes and with 20,000, and compares the times of the whole runs.
 """
 
 import argparse
@@ -29,7 +30,7 @@ from mpvaa_jax.training.prefetch import prefetch
 from mpvaa_jax.training.state import first_state, replicate
 from mpvaa_jax.training.step import Stepper
 
-PARTS = ("growth", "long", "one")
+PARTS = ("growth", "long", "one", "codes")
 CODES = 2000
 LAB_ITEMS = 30
 CODES_A_VISIT = 5
@@ -44,7 +45,7 @@ def zipf(rng: np.random.Generator, kinds: int, draws: int) -> np.ndarray:
     return rng.choice(kinds, draws, p=weights / weights.sum())
 
 
-def outpatient_tables(visit_counts: np.ndarray) -> dict[str, pd.DataFrame]:
+def outpatient_tables(visit_counts: np.ndarray, kinds: int = CODES) -> dict[str, pd.DataFrame]:
     """The plain tables of patients with these numbers of visits, each on a day of its own."""
     rng = np.random.default_rng(0)
     patient = np.repeat(np.arange(len(visit_counts)), visit_counts)
@@ -59,10 +60,13 @@ def outpatient_tables(visit_counts: np.ndarray) -> dict[str, pd.DataFrame]:
         "type": "outpatient",
     }
 
-    # Each category of three characters has five codes, and the common codes are spread over the categories.
-    names = rng.permutation([f"{'EIJK'[number // 500]}{number // 5 % 100:02}.{number % 5}" for number in range(CODES)])
+    # Each category of three characters has five codes, or ten, and the common codes are spread over the categories.
+    letters = "EIJK" if kinds <= CODES else "ABCDEFGHIJKLMNOPQRST"
+    a_category = 5 if kinds <= CODES else 10
+    categories = [f"{letter}{number:02}" for letter in letters for number in range(100)]
+    names = rng.permutation([f"{categories[number // a_category]}.{number % a_category}" for number in range(kinds)])
     code_visit = np.repeat(visit, 1 + rng.poisson(CODES_A_VISIT - 1, len(visit)))
-    code = names[zipf(rng, CODES, len(code_visit))]
+    code = names[zipf(rng, kinds, len(code_visit))]
     codes = {"visit_id": code_visit, "kind": "diagnosis", "system": "ICD10", "code": code}
 
     lab_visit = np.repeat(visit, rng.poisson(LABS_A_VISIT, len(visit)))
@@ -167,10 +171,23 @@ def one_patient(folder: Path, patients: int) -> dict[str, float]:
     jax.block_until_ready([apply(model.params, batch) for batch in batches])
     apply_times = [seconds(lambda batch=batch: apply(model.params, batch).block_until_ready()) for batch in batches]
     return {
-        "one_columns": model.network.tokens.columns,
+        "one_targets": len(model.network.targets),
         "one_embed_ms": 1000 * float(np.median(embed_times)),
         "one_apply_ms": 1000 * float(np.median(apply_times)),
     }
+
+
+def more_codes(folder: Path, patients: int) -> dict[str, float]:
+    results = {}
+    for kinds in (CODES // 10, CODES * 10):
+        cohort = mpvaa.Cohort.from_frames(**outpatient_tables(np.full(patients, TYPICAL_VISITS), kinds))
+        jax.clear_caches()
+        results[f"train_seconds_{kinds}_codes"] = seconds(
+            functools.partial(mpvaa.train, cohort, "default", folder / str(kinds), train={"epochs": 3})
+        )
+        results[f"known_of_{kinds}_codes"] = len(mpvaa.restore(folder / str(kinds)).vocabulary.codes) - 1
+    few, _, many, _ = results.values()
+    return results | {"codes_ratio": many / few}
 
 
 def main() -> None:
@@ -181,6 +198,7 @@ def main() -> None:
     parser.add_argument("--growth-patients", type=int, default=32)
     parser.add_argument("--long-patients", type=int, default=200)
     parser.add_argument("--typical-patients", type=int, default=3000, help="who give `one` its model")
+    parser.add_argument("--code-patients", type=int, default=8000, help="whom `codes` trains on")
     parser.add_argument("--repeats", type=int, default=3, help="how often `growth` times each thing")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
@@ -194,9 +212,11 @@ def main() -> None:
         folder = Path(scratch)
         if "one" in args.parts:
             results |= one_patient(folder, args.typical_patients)
+        if "codes" in args.parts:
+            results |= more_codes(folder, args.code_patients)
         if "growth" in args.parts or "long" in args.parts:
             model = briefly_trained(outpatients(np.full(args.train_patients, args.visits)), folder / "long")
-            results["columns"] = model.network.tokens.columns
+            results["targets"] = len(model.network.targets)
         if "growth" in args.parts:
             results |= growth(model, args.growth_patients, args.visits, args.repeats)
         if "long" in args.parts:

@@ -49,7 +49,7 @@ def torch_steps(model: mpvaa.Model, works: list[Work], expected_loss: float) -> 
         return sum(value / max(work.totals[name], 1) for name, value in rival(row, mix).items())
 
     rival.eval()
-    found = sum(loss(row, works[0], torch.full(row.first.shape, 0.5)).item() for row in steps[0])
+    found = sum(loss(row, works[0], torch.full(row.inputs.index.shape, 0.5)).item() for row in steps[0])
     if abs(found - expected_loss) > 1e-4 * expected_loss:
         sys.exit(f"The two models differ: a loss of {expected_loss} in JAX and {found} in PyTorch.")
     rival.train()
@@ -58,7 +58,7 @@ def torch_steps(model: mpvaa.Model, works: list[Work], expected_loss: float) -> 
         for rows, work in zip(steps, works, strict=True):
             optimizer.zero_grad()
             for row in rows:
-                loss(row, work, torch.rand(len(row.first))[row.first]).backward()
+                loss(row, work, torch.rand(len(row.inputs.index))).backward()
             torch.nn.utils.clip_grad_norm_(rival.parameters(), train.clip_norm)
             optimizer.step()
 
@@ -93,7 +93,7 @@ def main() -> None:
     results = {f"{name}_step_ms": 1000 * float(np.median([turn[name] for turn in turns])) / args.steps for name in jobs}
     if not args.no_torch:
         results["vs_torch"] = results["torch_step_ms"] / results["jax_step_ms"]
-    results |= {"columns": model.network.tokens.columns, "device": jax.devices()[0].device_kind}
+    results |= {"targets": len(model.network.targets), "device": jax.devices()[0].device_kind}
     report(results, as_json=args.json)
 
 

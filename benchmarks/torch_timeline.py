@@ -4,27 +4,33 @@ It does the same work in the same way, with blocks of attention and every view i
 has a quicker tool, such as fused attention, `cummax` or `embedding_bag`, it uses that.
 """
 
+import jax
 import numpy as np
 import torch
 from flax import traverse_util
 from torch.nn import functional
 
-from mpvaa_jax.recipes.timeline.decoder import PAST, SPEEDUP
+from mpvaa_jax.recipes.timeline.fitting import FITTED
 from mpvaa_jax.recipes.timeline.network import TimelineNetwork
+from mpvaa_jax.recipes.timeline.outcomes import Outcomes
+from mpvaa_jax.recipes.timeline.packing import TrainingRow
 from mpvaa_jax.recipes.timeline.rows import TimelineBatch
 from mpvaa_jax.views.events import KNOTS
 
-POSITION_STEPS = 64
-TIME_KNOTS = torch.arange(14.0)
+SPEEDUP = 5.0
+TERMS = 3
+LOG_KNOTS = torch.arange(14.0)
 MASKED = -1e30
 APART = 256.0
 """More than the range of a normalised state, so that a running max starts again at each patient."""
 
 
-def as_tensors(row: TimelineBatch) -> TimelineBatch:
-    return TimelineBatch(
-        *(torch.as_tensor(column.astype(np.int64) if column.dtype.kind in "iu" else column) for column in row)
-    )
+def tensor(array: np.ndarray) -> torch.Tensor:
+    return torch.as_tensor(np.array(array, np.int64 if array.dtype.kind in "iu" else array.dtype))
+
+
+def as_tensors(row: TrainingRow) -> TrainingRow:
+    return jax.tree.map(tensor, row)
 
 
 def between_knots(position: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -32,8 +38,14 @@ def between_knots(position: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return lower.long(), position - lower
 
 
-def shares(weights: torch.Tensor) -> torch.Tensor:
-    return weights / weights.sum(1, keepdim=True).clamp(min=1)
+def spread_over_logs(amounts: torch.Tensor) -> torch.Tensor:
+    logs = amounts.clamp(min=0).log1p().clamp(max=LOG_KNOTS[-1])
+    return (1 - (logs[:, :, None] - LOG_KNOTS).abs()).clamp(min=0).flatten(1)
+
+
+def running_sum(x: torch.Tensor, row: TimelineBatch) -> torch.Tensor:
+    before = functional.pad(x[:, : len(row.moment_patient)].cumsum(1), (0, 0, 1, 0))
+    return x + before.index_select(1, row.stop) - before.index_select(1, row.first)
 
 
 class TorchTimeline(torch.nn.Module):
@@ -41,20 +53,23 @@ class TorchTimeline(torch.nn.Module):
         super().__init__()
         self.config = network.config
         self.tokens = network.tokens
-        self.heads = network.heads
+        self.resolution = network.clock.resolution_hours
+        self.edges = torch.tensor([0.0, *network.bin_hours])
+        bins = torch.linspace(0, TERMS - 1, len(network.bin_hours))
+        self.term_shares = (1 - (bins[:, None] - torch.arange(TERMS)).abs()).clamp(min=0)
         flat = traverse_util.flatten_dict(params, sep="/")
-        trained = {path: weights for path, weights in flat.items() if not path.startswith(("readout", "sketch"))}
+        trained = {path: weights for path, weights in flat.items() if not path.startswith(FITTED)}
         self.weights = torch.nn.ParameterDict(
             {
                 path: torch.nn.Parameter(torch.tensor(np.array(weights)), path != "graph")
                 for path, weights in trained.items()
             }
         )
-        self.view, self.measure, self.target, self.target_measure = (
-            torch.as_tensor(getattr(self.tokens, name)).long()
-            for name in ("view", "measure", "target", "target_measure")
-        )
-        self.in_view = torch.as_tensor(np.arange(len(self.tokens.views))[:, None] == self.tokens.column_view)
+        self.base = jax.tree.map(tensor, params["base"])
+        self.view, self.measure = tensor(self.tokens.view), tensor(self.tokens.measure)
+        targets = network.targets
+        self.token, self.side, self.position = map(tensor, (targets.token, targets.side, targets.position))
+        self.rows, self.upper_share = map(tensor, targets.rows)
 
     def dense(self, x: torch.Tensor, path: str) -> torch.Tensor:
         kernel = self.weights[f"{path}/kernel"]
@@ -66,49 +81,19 @@ class TorchTimeline(torch.nn.Module):
     def norm(self, x: torch.Tensor, path: str) -> torch.Tensor:
         return functional.rms_norm(x, x.shape[-1:], eps=1e-6) * self.weights[f"{path}/scale"][:, None]
 
-    def split(self, columns: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        targets, knots = columns.split([self.tokens.targets, columns.shape[1] - self.tokens.targets], 1)
-        return targets, knots.reshape(len(columns), KNOTS, len(self.tokens.measure_targets))
-
-    def tallies(self, row: TimelineBatch) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each place's own counts, and those of the moments before each moment."""
-        tokens = self.tokens
+    def summary_inputs(self, row: TimelineBatch) -> torch.Tensor:
         places = len(row.first)
-        measures = len(tokens.measure_targets)
-        target = self.target[row.token]
-        measure = self.target_measure[row.token]
-        lower, upper_share = between_knots(row.mean)
-        upper_steps = (upper_share * POSITION_STEPS).round()
-        knot = tokens.targets + lower * measures + measure
-        is_target = (target >= 0) & (row.place < places)
-        has_number = (measure >= 0) & (row.mean >= 0)
-        cell = row.place * tokens.columns
-        own = torch.zeros(places * tokens.columns)
-        own.index_add_(0, (cell + target)[is_target], row.count[is_target])
-        own.index_add_(0, (cell + knot)[has_number], (POSITION_STEPS - upper_steps)[has_number])
-        own.index_add_(0, (cell + knot + measures)[has_number], upper_steps[has_number])
-        own = own.view(places, -1)
-        return own, functional.pad(own[: len(row.moment_patient)].cumsum(0), (0, 0, 1, 0))
-
-    def last_knots(self, row: TimelineBatch) -> torch.Tensor:
-        measure = self.target_measure[row.token]
-        numbered = torch.nonzero((measure >= 0) & (row.last >= 0))[:, 0]
-        own = torch.full((len(row.first), len(self.tokens.measure_targets)), -1)
-        own[row.place[numbered], measure[numbered]] = numbered
-        running = own[: len(row.moment_patient)].cummax(0).values
-        earlier = functional.pad(running, (0, 0, 1, 0), value=-1)[row.stop]
-        entry = own.maximum(torch.where((earlier >= 0) & (row.place[earlier] >= row.first[:, None]), earlier, -1))
-        distance = (row.last[entry][:, None] - torch.arange(KNOTS)[:, None]).abs()
-        return (1 - distance).clamp(min=0) * (entry[:, None] >= 0)
-
-    def summaries(self, row: TimelineBatch, own: torch.Tensor, so_far: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        counts, knot_weights = self.split(so_far)
-        ever = torch.cat([counts.log1p(), shares(knot_weights).sqrt().flatten(1)], 1)
-        places = len(row.first)
-        holds_events = torch.bincount(row.place, minlength=places + 1)[:places] > 0
-        latest_place = torch.where(holds_events | (row.stop == row.first), torch.arange(places), row.stop - 1)
-        in_latest = own[latest_place, : self.tokens.targets] > 0
-        return ever, torch.cat([in_latest.float(), self.last_knots(row).flatten(1)], 1)
+        real = torch.nonzero(row.place < places)[:, 0]
+        count, positions = row.so_far[real].split([1, 4], 1)
+        scores = (positions - (KNOTS - 1) / 2) * (positions >= 0)
+        features = torch.cat([count.log1p(), count > 0, scores, (scores - 0.5).relu(), (-scores - 0.5).relu()], 1)
+        changes = features - features[row.previous[real]] * (row.previous[real] >= 0)[:, None]
+        added = functional.embedding(row.token[real], self.weights["summaries"]) * self.dense(changes, "summary_shapes")
+        segment = self.view[row.token[real]] * places + row.place[real]
+        by_place = torch.zeros(len(self.tokens.views) * places, added.shape[1]).index_add(0, segment, added)
+        return running_sum(by_place.unflatten(0, (-1, places)), row) + 0.3 * self.dense(
+            spread_over_logs(row.pace), "pace"
+        )
 
     def event_inputs(self, row: TimelineBatch) -> torch.Tensor:
         tokens = self.tokens
@@ -116,7 +101,7 @@ class TorchTimeline(torch.nn.Module):
         views = len(tokens.views)
         graph = self.weights["graph"]
         table = self.weights["inputs"] + functional.pad(
-            self.config.graph.scale * graph, (0, 0, 0, tokens.inputs - len(graph))
+            self.config.graph.scale * graph, (0, 0, 0, len(self.weights["inputs"]) - len(graph))
         )
         measures = len(tokens.events.quantiles)
         lower, upper_share = between_knots(row.mean)
@@ -185,21 +170,13 @@ class TorchTimeline(torch.nn.Module):
         query_peak = torch.where(
             follows_any, queries.maximum(peak.index_select(1, (row.stop[moments:] - 1).clamp(min=0))), queries
         )
-        before = functional.pad(own.cumsum(1), (0, 0, 1, 0))
-        mean = (x + before.index_select(1, row.stop) - before.index_select(1, row.first)) / (row.stop - row.first + 1)[
-            :, None
-        ]
-        return torch.lerp(mean, torch.cat([peak, query_peak], 1), mix[:, None])
+        mean = (running_sum(x, row) / (row.stop - row.first + 1)[:, None])[:, moments:]
+        return torch.lerp(mean, query_peak, mix[:, None])
 
-    def encode(self, row: TimelineBatch, ever: torch.Tensor, latest: torch.Tensor, mix: torch.Tensor) -> torch.Tensor:
-        x = self.event_inputs(row)
-        for known, name in ((ever, "ever"), (latest, "latest")):
-            x = x + known @ (self.weights[name] * self.in_view[:, :, None])
+    def encode(self, row: TimelineBatch, mix: torch.Tensor) -> torch.Tensor:
         since_moment = (row.hours - row.hours[row.stop - 1]) * (row.stop > row.first)
-        lengths = torch.stack([row.hours, since_moment, row.idle], 1).clamp(min=0).log1p().clamp(max=TIME_KNOTS[-1])
-        x = x + 0.3 * self.dense(
-            (1 - (lengths[:, :, None] - TIME_KNOTS).abs()).clamp(min=0).flatten(1), "encoders/time"
-        )
+        time = self.dense(spread_over_logs(torch.stack([row.hours, since_moment, row.idle], 1)), "encoders/time")
+        x = self.event_inputs(row) + self.summary_inputs(row) + 0.3 * time
         x = functional.dropout(x, self.config.model.dropout, self.training)
         for number in range(self.config.model.layers):
             layer = f"encoders/layer_{number}"
@@ -208,41 +185,91 @@ class TorchTimeline(torch.nn.Module):
                 self.dense(self.norm(x, f"{layer}/feedforward_norm"), f"{layer}/up").relu(), f"{layer}/down"
             )
         x = self.norm(x, "encoders/norm")
-        return self.dense(torch.cat([x, self.pool(x, row, mix)], 2), "encoders/fusion").sum(0) / 2
+        of_slots = x[:, len(row.moment_patient) :]
+        return self.dense(torch.cat([of_slots, self.pool(x, row, mix)], 2), "encoders/fusion").sum(0) / 2
 
-    def place_losses(self, logits: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-        target_logits, knot_logits = self.split(logits)
-        target_counts, knot_weights = self.split(counts)
-        presence = functional.binary_cross_entropy_with_logits(
-            target_logits, (target_counts > 0).float(), reduction="none"
+    def latest_entries(self, row: TimelineBatch, token: torch.Tensor) -> torch.Tensor:
+        moments = len(row.moment_patient)
+        distinct, column_of_target = token.unique(return_inverse=True)
+        entry = torch.nonzero(torch.isin(row.token, distinct) & (row.place < len(row.first)))[:, 0]
+        own = torch.full((len(row.first), len(distinct)), -1)
+        own[row.place[entry], torch.searchsorted(distinct, row.token[entry])] = entry
+        earlier = functional.pad(own[:moments].cummax(0).values, (0, 0, 1, 0), value=-1)[row.stop[moments:]]
+        is_own_patient = earlier >= torch.searchsorted(row.place, row.first[moments:])[:, None]
+        return own[moments:].maximum(torch.where(is_own_patient, earlier, -1))[:, column_of_target]
+
+    def facts(self, row: TimelineBatch, target: torch.Tensor) -> tuple[list[torch.Tensor], torch.Tensor]:
+        entry = self.latest_entries(row, self.token[target])
+        entry_hours = functional.pad(row.hours - row.idle, (0, 1))[row.place]
+        count, last, mean, lowest, highest, hours = torch.cat([row.so_far.T, entry_hours[None]])[:, entry]
+        is_seen = (entry >= 0).float()
+        age = (row.hours[len(row.moment_patient) :, None] - hours).relu() / self.resolution
+        fresh = is_seen / (1 + age / 2)
+        side, position = self.side[target], self.position[target]
+        extreme = torch.where(side > 0, highest, lowest)
+        last, mean, extreme = (side * (value - position) * is_seen * (value >= 0) for value in (last, mean, extreme))
+        facts = [is_seen, is_seen * count.log1p() / 2, is_seen * age.log1p() / 4, fresh]
+        facts += [last / 2, (3 * last).tanh(), last * fresh / 2, mean / 2, extreme / 2, (3 * extreme).tanh()]
+        has_occurred = torch.where(side == 0, is_seen, extreme > 0)
+        return [*facts, (1 - has_occurred) * facts[1], has_occurred], has_occurred
+
+    def of(self, target: torch.Tensor, name: str, *, shared: bool = False) -> torch.Tensor:
+        lower, upper = functional.embedding(self.rows[target], self.weights[f"hazards/{name}"]).unbind(-2)
+        own = torch.lerp(lower, upper, self.upper_share[target][..., None])
+        return (
+            own + functional.embedding(self.side[target].abs(), self.weights[f"hazards/shared_{name}"])
+            if shared
+            else own
         )
-        return presence.sum(1) - (shares(knot_weights) * knot_logits.log_softmax(1)).sum((1, 2))
 
-    def forward(self, row: TimelineBatch, mix: torch.Tensor) -> dict[str, torch.Tensor]:
+    def hazard_losses(self, log_rates: torch.Tensor, wait: torch.Tensor, followed: torch.Tensor) -> torch.Tensor:
+        edges = self.edges[:, None, None]
+        log_rates = log_rates.clamp(max=10)
+        expected = (
+            log_rates.exp() * (wait.minimum(followed[:, None]) - edges[:-1]).relu().minimum(edges.diff(dim=0))
+        ).sum(0)
+        expected = expected.clamp(max=20) + 20 * (expected / 20).clamp(min=1).log()
+        is_in_bin = (wait > edges[:-1]) & (wait <= edges[1:])
+        return expected - (log_rates * is_in_bin).sum(0) - torch.where(is_in_bin.any(0), wait, 1).log()
+
+    def union_losses(self, log_rates: torch.Tensor, outcomes: Outcomes) -> torch.Tensor:
+        member = outcomes.unions
+        target = outcomes.target[member]
+        own = SPEEDUP * self.of(target, "overlaps")
+        shared = SPEEDUP * self.weights["hazards/shared_overlap"]
+        vectors = functional.normalize(self.of(target, "vectors").detach(), dim=-1)
+        logits = own[:, :, :1] + own[:, None, :, 0] + own[..., 1:] @ own[..., 1:].mT + shared[0] * vectors @ vectors.mT
+        log_apart = functional.logsigmoid(2 - logits - (self.term_shares @ shared[1:])[:, None, None, None])
+        is_repeat = (member[:, :, None] == member[:, None]).tril(-1).any(-1)
+        rates = log_rates.detach()[:, :, member].masked_fill(is_repeat, -torch.inf)
+        apart = ((rates[..., None, :] > rates[..., None]) * log_apart[:, None]).sum(-1)
+        return self.hazard_losses(
+            (rates + apart).logsumexp(-1), outcomes.wait[:, member].amin(-1), outcomes.followed
+        ).sum()
+
+    def forward(self, training_row: TrainingRow, mix: torch.Tensor) -> dict[str, torch.Tensor]:
         """The row's summed losses, by name."""
-        weights = self.weights
-        own, before = self.tallies(row)
-        so_far = before[row.stop] - before[row.first] + own
-        ever, latest = self.summaries(row, own, so_far)
-        state = functional.dropout(self.encode(row, ever, latest, mix), self.config.model.dropout, self.training).tanh()
-        state = state + self.dense(self.dense(state, "decoder/up").relu(), "decoder/down")
+        row, outcomes = training_row
+        target = outcomes.target
+        state = functional.dropout(self.encode(row, mix), self.config.model.dropout, self.training).tanh()
+        state = state + self.dense(self.dense(state, "hazards/up").relu(), "hazards/down")
+        projected = self.dense(state, "hazards/terms").unflatten(1, (2 + TERMS, -1)).transpose(0, 1)
+        past, of_repeat, terms = (projected @ self.of(target, "vectors", shared=True).T).split([1, 1, TERMS])
+        gates = SPEEDUP * self.of(target, "gates", shared=True).T.contiguous()
+        facts, has_occurred = self.facts(row, target)
+        terms = terms.addcmul(of_repeat, has_occurred)
+        *fact_gates, bias = gates[:-1].reshape(-1, TERMS, 1, len(target))
+        for gate, fact in zip(fact_gates, facts, strict=True):
+            terms = terms.addcmul(gate, fact)
+        by_bin = (SPEEDUP * self.of(target, "bin_biases") + self.base["log_rates"][target]).T[:, None]
+        log_rates = torch.tensordot(self.term_shares, terms + bias, 1) + by_bin
 
-        def logits(head: str) -> torch.Tensor:
-            projected = self.dense(state, f"decoder/{head}/projection")
-            return functional.linear(
-                projected, weights["decoder/column_vectors"], SPEEDUP * weights[f"decoder/{head}/bias"]
-            )
-
-        forecast = torch.zeros(())
-        for number, head in enumerate(self.heads[1:]):
-            first, stop = row.futures[:, number].T
-            gate = weights[f"decoder/{head}/gate"]
-            copied = logits(head).addcmul(ever, SPEEDUP * (gate[0] + weights[f"decoder/{head}/ever_gate"]))
-            copied = copied.addcmul(latest, SPEEDUP * (gate[1] + weights[f"decoder/{head}/latest_gate"]))
-            forecast = forecast + (self.place_losses(copied, before[stop] - before[first]) * (first >= 0)).sum()
-        past = (self.place_losses(logits(PAST), so_far) * row.is_real).sum()
+        past = past[0] + gates[-1] + self.base["past"][target]
+        past_losses = functional.binary_cross_entropy_with_logits(past, has_occurred, reduction="none")
+        losses = self.hazard_losses(log_rates, outcomes.wait, outcomes.followed)
+        forecast = losses.sum(0) @ outcomes.weight + self.union_losses(log_rates, outcomes)
         settings = self.config.timeline
         return {
-            "reconstruction": 0.1 * settings.past_weight * past,
+            "reconstruction": 0.1 * settings.past_weight * (row.index >= 0).float() @ past_losses @ outcomes.weight,
             "forecast": 0.1 * settings.forecast_weight * forecast,
         }

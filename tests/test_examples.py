@@ -99,7 +99,8 @@ def run_snippets(page):
     return names
 
 
-def check_readme(model, vectors, **others):
+def check_readme(model, vectors, risks, **others):
+    assert risks.index.equals(vectors.index)
     pd.testing.assert_frame_equal(vectors, mpvaa.load_embeddings(model.path))
 
 
@@ -128,7 +129,18 @@ def check_python(**names):
     np.testing.assert_allclose(page.pooled[0], 0.3 * first.max(axis=0) + 0.7 * first.mean(axis=0), atol=1e-5)
 
 
-CHECKS = {"README.md": check_readme, "evaluation.md": check_evaluation, "python.md": check_python}
+def check_risks(risks, why, batches, batch, of_slots, **others):
+    expected = risks["diagnosis/ICD9/428", "90d"]
+    assert why.score == pytest.approx(expected.iloc[0], abs=1e-5)
+    np.testing.assert_allclose(of_slots[batch.mask, 0, 0], expected[batches.ids[batch.index[batch.mask]]], atol=1e-5)
+
+
+CHECKS = {
+    "README.md": check_readme,
+    "risks.md": check_risks,
+    "evaluation.md": check_evaluation,
+    "python.md": check_python,
+}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

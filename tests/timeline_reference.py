@@ -129,14 +129,16 @@ class Reference:
     def facts(self, history, now, token, side, position):
         count, (last, mean, lowest, highest) = self.summary(self.moments(history, now), token)
         if not count:
-            return np.zeros(10)
+            return np.zeros(12)
         # A token's time is that of the last event of the latest moment that has it.
         number = max(time for time, key, _ in history if token in (key, *ancestors_of(key))) // self.resolution
         age = (now - max(time for time, _, _ in history if time // self.resolution == number)) / self.resolution
         fresh = 1 / (1 + age / 2)
         last, mean, extreme = np.nan_to_num(side * (np.array([last, mean, highest if side > 0 else lowest]) - position))
         of_numbers = [last / 2, np.tanh(3 * last), last * fresh / 2, mean / 2, extreme / 2, np.tanh(3 * extreme)]
-        return np.array([1, np.log1p(count) / 2, np.log1p(age) / 4, fresh, *of_numbers])
+        occurred = not side or extreme > 1e-6
+        counted = np.log1p(count) / 2
+        return np.array([1, counted, np.log1p(age) / 4, fresh, *of_numbers, counted * (not occurred), occurred])
 
     def log_rates(self, history, now, fused, row_names, token, side=0, value=None):
         """A target's log rate in each bin, less its base rate's."""
@@ -150,7 +152,8 @@ class Reference:
             shares = tent(position, KNOTS)
         vector = shares @ decoder["vectors"][rows] + decoder["shared_vectors"][abs(side)]
         gates = 5 * (shares @ decoder["gates"][rows] + decoder["shared_gates"][abs(side)])
-        terms = dense(state, decoder["terms"]).reshape(4, -1)[1:] @ vector
-        terms += np.append(self.facts(history, now, token, side, position), 1) @ gates[:-1].reshape(-1, 3)
+        _, of_repeat, *terms = dense(state, decoder["terms"]).reshape(5, -1) @ vector
+        facts = self.facts(history, now, token, side, position)
+        terms = np.array(terms) + of_repeat * facts[-1] + np.append(facts, 1) @ gates[:-1].reshape(-1, 3)
         biases = 5 * shares @ decoder["bin_biases"][rows]
         return np.interp(np.linspace(0, 2, len(biases)), [0, 1, 2], terms) + biases

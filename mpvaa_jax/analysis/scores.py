@@ -17,13 +17,12 @@ _TUKEY_FENCE = 1.5
 
 
 def next_diagnoses(model: Model, cohort: Cohort, at: TableLike = "patients", *, top: int = 10) -> pd.DataFrame:
-    """Ranks the diagnoses that the model expects at the visit after each history.
+    """Ranks the diagnoses that the model expects after each history.
 
     It uses the head that the model trained with, so nothing is fitted. A score is a code's share of all the codes
     that are expected, medications and procedures included. Scores order the codes, and are not risks.
 
-    A timeline network whose training patients seldom had a second visit forecasts its longest horizon instead. It
-    ranks only the diagnoses that are among its `timeline.targets` commonest events.
+    The timeline network looks as far ahead as its long horizon. Without dates, or under `sketch`, it is the next visit.
 
     Args:
         model: A model that trained to forecast, as `default` and `sketch` do and `paper` does not.
@@ -93,7 +92,7 @@ def reconstruction_score(model: Model, cohort: Cohort, at: TableLike = "patients
 
     Returns:
         A row for each history, indexed as by `Model.embed`. `loss` is the decoder's mean loss (eq. 21) on the
-        history's codes or, under the timeline network, on its distinct targets and their numbers. It tends to be
+        history's codes or, under the timeline network, on each moment's events and their numbers. It tends to be
         higher for a varied record. `percentile` is its rank among these histories, with 100 for the highest.
         `unusual` is true above Tukey's fence, which is 1.5 interquartile ranges above the upper quartile.
 

@@ -416,7 +416,8 @@ class Model:
             >>> risks.columns.tolist()
             [('diagnosis/ICD9/428', '30d'), ('diagnosis/ICD9/428', '90d')]
         """
-        events, durations = listed(events, "event"), listed(within, "duration")
+        events = listed(events, "event")
+        durations = listed(within, "duration")
         self.questions(events, durations)  # What cannot be known is refused before any record is read.
         return risk_table(self, self.requests_at(cohort, at), events, durations, allow_unknown=allow_unknown)
 

@@ -53,9 +53,5 @@ class Questions(NamedTuple):
     hours: Any
 
     def arrays(self) -> dict[str, Any]:
-        """Flattens the questions, for an exported function or `numpy.savez`.
-
-        Returns:
-            Each field under its name.
-        """
+        """Gives each field under its name, for an exported function or `numpy.savez`."""
         return self._asdict()

@@ -59,7 +59,7 @@ class Decoder(nn.Module):
         small = nn.initializers.normal(0.02)
         self.up = nn.Dense(self.feedforward * self.hidden, dtype=self.dtype)
         self.down = nn.Dense(self.hidden, dtype=self.dtype)
-        self.terms = nn.Dense((1 + _TERMS) * self.hidden, use_bias=False, dtype=self.dtype)
+        self.terms = nn.Dense((2 + _TERMS) * self.hidden, use_bias=False, dtype=self.dtype)
         self.vectors = self.param("vectors", small, (rows, self.hidden))
         self.shared_vectors = self.param("shared_vectors", small, (2, self.hidden))
         # The gates end with the biases of the terms and of the past.
@@ -83,7 +83,7 @@ class Decoder(nn.Module):
         """Decodes some slots. A gate adds each of the `facts` to the log rates, so the state need not hold them."""
         state = jnp.tanh(fused)
         state += self.down(nn.relu(self.up(state)))
-        projected = self.terms(state).reshape(len(state), 1 + _TERMS, -1).swapaxes(0, 1)
+        projected = self.terms(state).reshape(len(state), 2 + _TERMS, -1).swapaxes(0, 1)
         vectors = self._of(target, self.vectors, self.shared_vectors).astype(self.dtype)
         scores = (projected @ vectors.T).astype(jnp.float32)
         gates = _SPEEDUP * self._of(target, self.gates, self.shared_gates).T
@@ -92,7 +92,9 @@ class Decoder(nn.Module):
             return Decoded(past, scores[:0])
 
         *fact_gates, bias = gates[:-1].reshape(FACTS + 1, _TERMS, 1, -1)
-        terms = scores[1:] + bias + sum(gate * fact[None] for gate, fact in zip(fact_gates, facts, strict=True))
+        # The state bears on a repeat otherwise than on a first occurrence.
+        terms = scores[2:] + scores[1:2] * facts[-1][None] + bias
+        terms += sum(gate * fact[None] for gate, fact in zip(fact_gates, facts, strict=True))
         log_rates = jnp.tensordot(_term_shares(self.bins), terms, axes=1)
         return Decoded(past, log_rates + _SPEEDUP * self._of(target, self.bin_biases).T[:, None])
 

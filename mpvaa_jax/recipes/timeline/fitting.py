@@ -82,7 +82,7 @@ class ReadoutFitter:
             for batch in self._learned_sample
         ]
         state, roots = map(np.concatenate, zip(*pieces, strict=True))
-        return {"readout": fit_learned(state, roots.swapaxes(0, 1), self._network.config)}
+        return {"readout": fit_learned(state, roots.swapaxes(0, 1), self._network)}
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., Any]:

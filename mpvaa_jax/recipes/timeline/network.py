@@ -55,7 +55,7 @@ class TimelineNetwork(Encoders):
     def __call__(self, batch: TimelineBatch, mix: Float[AnyArray, " slots"]) -> tuple[Trunk, Decoded]:
         """Encodes a row, and decodes the targets whose risks go into the vector, less their base rates."""
         trunk = self.encode(batch, mix)
-        facts, _ = self._facts(batch, self.targets.in_vector)
+        facts = self._facts(batch, self.targets.in_vector)
         return trunk, self.hazards(trunk.fused.sum(axis=0), self.targets.in_vector, facts)
 
     def summary_inputs(self, batch: TimelineBatch) -> Float[Array, "places views hidden"]:
@@ -70,7 +70,7 @@ class TimelineNetwork(Encoders):
         pace = batch.pace if self.config.timeline.time else batch.pace[:, :-1]
         return so_far.reshape(by_place.shape) + _PACE_DEVIATION * self.pace(spread_over_logs(pace))[:, None]
 
-    def _facts(self, batch: TimelineBatch, target: Int[AnyArray, " sampled"]) -> tuple[list[Array], Array]:
+    def _facts(self, batch: TimelineBatch, target: Int[AnyArray, " sampled"]) -> list[Array]:
         resolution = (self.clock.resolution_hours or UNDATED_HOURS) if self.config.timeline.time else None
         return facts_about(batch, self.targets, target, resolution)
 
@@ -78,9 +78,9 @@ class TimelineNetwork(Encoders):
         self, fused: Float[Array, "slots hidden"], batch: TimelineBatch, target: Int[AnyArray, " sampled"]
     ) -> tuple[Decoded, Float[Array, "slots sampled"]]:
         """Gives some targets' logits and log rates, base rates included, and 1 where they have already occurred."""
-        facts, has_occurred = self._facts(batch, target)
+        facts = self._facts(batch, target)
         past, log_rates = self.hazards(self.drop(fused, deterministic=not self.has_rng("dropout")), target, facts)
         base: Any = self.variables["params"]["base"]
         if self.bin_hours:
             log_rates += jnp.asarray(base["log_rates"])[target].T[:, None]
-        return Decoded(past + jnp.asarray(base["past"])[target][None], log_rates), has_occurred
+        return Decoded(past + jnp.asarray(base["past"])[target][None], log_rates), facts[-1]

@@ -14,7 +14,7 @@ from mpvaa_jax.views.follow_up import AT_DEATH_HOURS
 
 _UNIONS = 32
 _UNION_SIZES = (2, 2, 2, 3, 4)
-_MEASURE_WEIGHT = 3.0
+_MEASURE_WEIGHT = 8.0
 """A measure's thresholds are much alike, so together they count for at most this many targets."""
 _NEAR_SIDE_WEIGHT = 0.2
 """A rung that most values lie beyond is sampled this much less often."""
@@ -121,7 +121,7 @@ def _sample_tokens(
 
 def _threshold_weights(syllabus: Syllabus) -> Float[np.ndarray, " thresholds"]:
     _, measure, sampled = np.unique(syllabus.token, return_inverse=True, return_counts=True)
-    return np.minimum(1, _MEASURE_WEIGHT / sampled)[measure]
+    return np.minimum(2, _MEASURE_WEIGHT / sampled)[measure]
 
 
 def find_outcomes(

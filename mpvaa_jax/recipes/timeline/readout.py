@@ -23,8 +23,10 @@ _WEAKEST_DIRECTION = 1e-4
 """A direction whose spread is under this share of the largest is left out."""
 _SHORTER_HORIZON_WEIGHT = 0.4
 """The spread of each other horizon, against that of the longest, which says the most about a patient."""
-_SPREAD_POWER = -0.5
-"""A risk is multiplied by this power of its own spread. That brings out rare events, which mark the sickest."""
+_HORIZON_POWER = -0.5
+_NEXT_VISIT_POWER = 1.0
+"""A risk is multiplied by this power of its own spread. Within a horizon that brings out the rare events, which mark
+the sickest patients. For the next visit it brings out the common conditions, which are what recurs."""
 _LEAST_DEVIATION = 0.003
 LEAST_VARIANCE = 1e-6
 
@@ -67,11 +69,11 @@ def _to_spread(
     return (factors * spread / np.sqrt(variance + LEAST_VARIANCE)).astype(np.float32)
 
 
-def _risk_factors(roots: Float[np.ndarray, "horizons samples common"], spread: float) -> list[np.ndarray]:
+def _risk_factors(roots: Float[np.ndarray, "horizons samples common"], spread: float, power: float) -> list[np.ndarray]:
     """Weighs the horizons, and the risks of each."""
     weights = np.where(np.arange(len(roots)) == len(roots) - 1, 1.0, _SHORTER_HORIZON_WEIGHT)
     return [
-        _to_spread(block, (block.std(axis=0) + _LEAST_DEVIATION) ** _SPREAD_POWER, spread * share)
+        _to_spread(block, (block.std(axis=0) + _LEAST_DEVIATION) ** power, spread * share)
         for block, share in zip(roots, weights / np.linalg.norm(weights), strict=True)
     ]
 
@@ -79,12 +81,14 @@ def _risk_factors(roots: Float[np.ndarray, "horizons samples common"], spread: f
 def fit_learned(
     state: Float[np.ndarray, "samples hidden"],
     roots: Float[np.ndarray, "horizons samples common"],
-    config: Config,
+    network: TimelineNetwork,
 ) -> Params:
     """Fits the map of the state and the risks, and draws the rotation."""
+    config = network.config
     blocks = [state, *roots]
     factors = [_to_spread(state, np.ones(state.shape[1]), config.timeline.state_scale)]
-    factors += _risk_factors(roots, config.timeline.forecast_scale)
+    power = _HORIZON_POWER if network.clock.resolution_hours else _NEXT_VISIT_POWER
+    factors += _risk_factors(roots, config.timeline.forecast_scale, power)
     means = [block.mean(axis=0) for block in blocks]
     scaled = np.hstack([(block - mean) * factor for block, mean, factor in zip(blocks, means, factors, strict=True)])
     weights = np.concatenate(factors)[:, None] * principal_directions(scaled, learned_width(config), config.seed)

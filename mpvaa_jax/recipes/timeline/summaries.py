@@ -18,7 +18,7 @@ from mpvaa_jax.recipes.timeline.targets import Targets
 from mpvaa_jax.views.events import KNOTS
 
 _MIDDLE = (KNOTS - 1) / 2
-FACTS = 10
+FACTS = 12
 """How many things `facts_about` says of each target."""
 
 
@@ -61,11 +61,11 @@ def latest_entries(batch: TimelineBatch, token: Int[AnyArray, " sampled"], token
 
 def facts_about(
     batch: TimelineBatch, targets: Targets, target: Int[AnyArray, " sampled"], resolution: float | None
-) -> tuple[list[Float[Array, "slots sampled"]], Float[Array, "slots sampled"]]:
+) -> list[Float[Array, "slots sampled"]]:
     """Says what each slot's own record holds of some targets. Without a `resolution`, no time is seen to pass.
 
-    Returns the `FACTS`, and 1 where the target has already occurred. The facts are its token's count and recency, and
-    for a threshold how far beyond it the last, the mean and the most extreme number lie.
+    The `FACTS` are the count and the recency of a target's token, and for a threshold how far beyond it the last, the
+    mean and the most extreme number lie. The last of them is 1 where the target has already occurred.
     """
     moments = len(batch.moment_patient)
     entry = latest_entries(batch, jnp.asarray(targets.token)[target], targets.death)
@@ -84,4 +84,5 @@ def facts_about(
     last, mean, extreme = (side * (value - position) * is_seen * (value >= 0) for value in (last, mean, extreme))
     facts = [is_seen, is_seen * jnp.log1p(count) / 2, is_seen * jnp.log1p(age) / 4, freshness]
     facts += [last / 2, jnp.tanh(3 * last), last * freshness / 2, mean / 2, extreme / 2, jnp.tanh(3 * extreme)]
-    return facts, jnp.where(side == 0, is_seen, extreme > 0)
+    has_occurred = jnp.where(side == 0, is_seen, extreme > 0)
+    return [*facts, (1 - has_occurred) * facts[1], has_occurred]
