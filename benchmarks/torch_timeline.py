@@ -69,7 +69,7 @@ class TorchTimeline(torch.nn.Module):
         self.view, self.measure = tensor(self.tokens.view), tensor(self.tokens.measure)
         targets = network.targets
         self.token, self.side, self.position = map(tensor, (targets.token, targets.side, targets.position))
-        self.rows, self.upper_share = map(tensor, targets.rows)
+        self.rows, self.shares = map(tensor, targets.rows)
 
     def dense(self, x: torch.Tensor, path: str) -> torch.Tensor:
         kernel = self.weights[f"{path}/kernel"]
@@ -214,8 +214,8 @@ class TorchTimeline(torch.nn.Module):
         return [*facts, (1 - has_occurred) * facts[1], has_occurred], has_occurred
 
     def of(self, target: torch.Tensor, name: str, *, shared: bool = False) -> torch.Tensor:
-        lower, upper = functional.embedding(self.rows[target], self.weights[f"hazards/{name}"]).unbind(-2)
-        own = torch.lerp(lower, upper, self.upper_share[target][..., None])
+        rows = functional.embedding(self.rows[target], self.weights[f"hazards/{name}"])
+        own = (self.shares[target][..., None] * rows).sum(-2)
         return (
             own + functional.embedding(self.side[target].abs(), self.weights[f"hazards/shared_{name}"])
             if shared

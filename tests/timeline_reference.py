@@ -35,6 +35,7 @@ class Reference:
     def __init__(self, config, vocabulary, resolution, params):
         self.config, self.resolution, self.params = config, resolution, params
         self.codes, self.events = vocabulary.codes, vocabulary.events
+        self.code_patients = vocabulary.patients
         self.input_row = {name: row for row, name in enumerate(self.events.input_names(self.codes))}
 
     def moments(self, history, now):
@@ -150,6 +151,8 @@ class Reference:
             (position,) = knot_positions(np.array([value]), self.events.quantiles[token])
             rows = [row_names.index(f"{'>' if side > 0 else '<'} knot {knot} of {token}") for knot in range(KNOTS)]
             shares = tent(position, KNOTS)
+        patients = dict(zip(self.codes, self.code_patients, strict=True)).get(token) or self.events.patients[token]
+        shares = shares * patients / (patients + 30)
         vector = shares @ decoder["vectors"][rows] + decoder["shared_vectors"][abs(side)]
         gates = 5 * (shares @ decoder["gates"][rows] + decoder["shared_gates"][abs(side)])
         _, of_repeat, *terms = dense(state, decoder["terms"]).reshape(5, -1) @ vector

@@ -236,7 +236,7 @@ class TimelineConfig:
     """Whether the network sees how much time has passed, and not only the order of moments."""
     ancestors: bool = True
     """Whether an ICD code also counts as its category and its block."""
-    past_weight: NonNegative[float] = 0.3
+    past_weight: NonNegative[float] = 0.15
     """The weight of the loss that reconstructs the past."""
     forecast_weight: NonNegative[float] = 1.0
     """The weight of the loss of the hazards. 0 leaves the risks out, of the vector too."""
@@ -260,7 +260,7 @@ class TrainConfig:
     """A small cohort gets more epochs, up to 12, to reach this many steps. Setting `epochs` alone turns that off."""
     batch_size: Positive[int] = 64
     """How many histories a step has, over all devices and hosts."""
-    learning_rate: Positive[float] = 0.003
+    learning_rate: Positive[float] = 0.005
     """The learning rate, at its peak."""
     schedule: Literal["constant", "cosine"] = "cosine"
     """How the learning rate changes over the run."""

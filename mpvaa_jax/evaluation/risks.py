@@ -56,7 +56,7 @@ class RiskCheck:
     """Some histories of a study's patients, at most one of each, that lie within follow-up.
 
     Without `queries` of `patient_id` and `time`, each patient is asked about where follow-up starts, if anything came
-    before it, and otherwise half a duration after their first event.
+    before it. Otherwise it is at their first discharge, or half a duration in if few patients have a second visit.
     """
 
     def __init__(self, model: Model, study: Study, within: str, queries: pd.DataFrame | None = None) -> None:
@@ -70,7 +70,10 @@ class RiskCheck:
             patient, first = np.unique(follow_up.patient, return_index=True)
             start = follow_up.start[first]
             has_history = start > encoded.stream.time[encoded.stream.first[patient]]
-            time = np.where(has_history, start, start + self._seconds / 2)
+            later = start + self._seconds / 2
+            if model.profile.clock.next_visit:
+                later = study.cohort.visits.end.groupby(study.cohort.visit_patient).first().reindex(patient).to_numpy()
+            time = np.where(has_history | np.isnan(later), start, later)
             queries = pd.DataFrame({"patient_id": study.cohort.patient_ids[patient], "time": time})
         cuts = cuts_at(encoded, queries, needs_codes=False)
         followed, dies = follow_up.after(np.asarray(cuts.patient), cuts.time)

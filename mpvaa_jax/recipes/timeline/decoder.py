@@ -73,8 +73,8 @@ class Decoder(nn.Module):
 
     def _of(self, target: Int[AnyArray, "*shape"], own: Array, shared: Array | None = None) -> Array:
         """Looks up some targets' weights."""
-        rows, upper_share = (jnp.asarray(table)[target] for table in self.targets.rows)
-        weights = (1 - upper_share[..., None]) * own[rows[..., 0]] + upper_share[..., None] * own[rows[..., 1]]
+        rows, shares = (jnp.asarray(table)[target] for table in self.targets.rows)
+        weights = shares[..., :1] * own[rows[..., 0]] + shares[..., 1:] * own[rows[..., 1]]
         return weights if shared is None else weights + shared[jnp.abs(jnp.asarray(self.targets.side)[target])]
 
     def __call__(
@@ -112,7 +112,7 @@ class Decoder(nn.Module):
         own = _SPEEDUP * self._of(target, self.overlaps)
         shared = _SPEEDUP * self.shared_overlap
         vectors = jax.lax.stop_gradient(self._of(target, self.vectors))
-        vectors /= jnp.linalg.norm(vectors, axis=-1, keepdims=True)
+        vectors /= jnp.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)
         alike = jnp.einsum("umh,unh->umn", vectors, vectors)
         logits = own[:, :, None, 0] + own[:, None, :, 0] + jnp.einsum("umh,unh->umn", own[..., 1:], own[..., 1:])
         by_bin = _FIRST_OVERLAP + _term_shares(self.bins) @ shared[1:]

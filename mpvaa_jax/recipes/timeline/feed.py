@@ -112,8 +112,11 @@ class TimelineFeed(Feed):
         step = _ROW_ROOM * step_patients * sizes.mean(axis=0) + sizes.std(axis=0) * step_patients**0.5
         of_round = step / (self._devices * self._config.runtime.rows_per_device)
         row = of_round / math.ceil(of_round[:2].sum() / self._config.runtime.row_tokens)
-        _, most_slots, most_entries = sizes.max(axis=0) * max(1, profile.most_moments / self._moments[sample].max())
-        return profile.shape(row[0], max(row[1], _slots_for(most_slots)), 0, max(row[2], _ROW_ROOM * most_entries))
+        # The longest record must fit however its moments and queries are drawn, or its step compiles another shape.
+        moments, slots, entries = sizes.max(axis=0) * max(1, profile.most_moments / self._moments[sample].max())
+        longest = (min(1.05 * moments + 2, self._config.views.max_tokens + 2), _slots_for(slots), 1.2 * entries)
+        moments, slots, entries = np.maximum(row, longest)
+        return profile.shape(moments, slots, 0, entries)
 
     def _even_shape(self, profile: TimelineProfile) -> RowShape:
         """Sizes the rows by what the devices get in the first steps, which differ little from any others."""

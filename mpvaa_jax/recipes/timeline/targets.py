@@ -11,6 +11,7 @@ from mpvaa_jax.views.events import DEATH, KNOTS, RUNGS, SIDES, knot_names, knot_
 
 _RUNGS_IN_VECTOR = {">": (13, 17, 21), "<": (4, 8, 12)}
 """These lie near the 55th, 86th and 97th percentiles, and as far the other way."""
+_HALF_TRUSTED_PATIENTS = 30
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,14 +73,16 @@ class Targets:
         return self._by_target(0, np.reshape(positions, (-1, RUNGS))).astype(np.float32)
 
     @functools.cached_property
-    def rows(self) -> tuple[Int[np.ndarray, "targets 2"], Float[np.ndarray, " targets"]]:
-        """Each one's two rows, and the share of its weights that it takes from the second."""
+    def rows(self) -> tuple[Int[np.ndarray, "targets 2"], Float[np.ndarray, "targets 2"]]:
+        """Each one's two rows, and how much it takes of each. A rare one takes little, or it would soon overfit."""
         measures = len(self._measures)
         knot = np.floor(self.position).clip(0, KNOTS - 2).astype(int)
         first_knot = self.death + 1 + np.arange(len(SIDES))[:, None] * KNOTS * measures + np.arange(measures)
         lower = self._by_target(np.arange(self.death + 1), first_knot[:, :, None]) + knot * measures
         rows = np.stack([lower, lower + measures * (self.side != 0)], axis=1)
-        return rows.astype(np.int32), (self.position - knot).astype(np.float32)
+        trust = np.append(self.tokens.patients / (self.tokens.patients + _HALF_TRUSTED_PATIENTS), 1)[self.token]
+        upper_share = self.position - knot
+        return rows.astype(np.int32), (trust * np.stack([1 - upper_share, upper_share])).T.astype(np.float32)
 
     @functools.cached_property
     def row_names(self) -> list[str]:
