@@ -6,8 +6,7 @@ The source has six Parquet files a year, under AHRQ's column names: conditions_2
 inpatient, emergency, outpatient and office. Conditions are in CCS up to 2015, and in three-character ICD-10 from 2016.
 A date has no day, so a visit is on the 15th of its month. There is no file of persons, so nobody has an age, a sex or
 a death, and everyone is taken to be followed for their panel's two years. `questions/year_ends.csv` has the end of
-the first
-year of those who had a visit by then, to ask about the second.
+the first year of those who had a visit by then, to ask about the second.
 
 The data: Agency for Healthcare Research and Quality, Medical Expenditure Panel Survey. Its terms allow statistical
 analysis and reporting only, and forbid identifying anyone or linking to identifiable records.

@@ -18,8 +18,8 @@ def convert(monkeypatch, capsys):
     """Runs a converter as a script, and gives the lines that it printed."""
     monkeypatch.syspath_prepend(ROOT / "examples")
 
-    def run(name, source, out):
-        monkeypatch.setattr(sys, "argv", [name, str(source), str(out)])
+    def run(name, source, out, *options):
+        monkeypatch.setattr(sys, "argv", [name, str(source), str(out), *options])
         runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
         return capsys.readouterr().out.splitlines()
 
@@ -315,6 +315,17 @@ def test_meps_on_the_real_files(convert, data, tmp_path):
     cases = visits.merge(pd.read_csv(tmp_path / "labels" / "admitted.csv"))
     is_first_year = cases.visit_id.str[:7].isin(["17-2012", "18-2013"])
     assert (cases.start <= cases.time).equals(is_first_year)
+
+
+def test_meps_conditions_agree_with_the_survey_files(convert, data, tmp_path):
+    source = data / "meps-conditions"
+    printed = convert("meps_conditions", source, tmp_path, "--panels", "21")
+    assert any("Left out visits without a month" in line for line in printed)
+    cohort = mpvaa.read(tmp_path)
+    stays = pd.concat([pd.read_parquet(source / f"inpatient_{year}.parquet") for year in (2016, 2017)])
+    assert (cohort.visits.type == "inpatient").sum() == stays.IPENDMM[stays.PANEL == 21].between(1, 12).sum()
+    assert cohort.events.code.cat.categories.str.fullmatch(r"diagnosis/ICD10/[A-Z]\d\w").all()
+    assert ((cohort.patients.observed_until - cohort.patients.observed_from) / 86400).round().eq(731).all()
 
 
 def test_nafld_loads_with_its_follow_up_and_no_visit(convert, data, tmp_path):

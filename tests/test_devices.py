@@ -67,9 +67,12 @@ def test_hosts_read_only_their_own_patients_and_make_the_step_of_one_host(batch_
     assert first[1:3] == second[1:3] == whole[1:3]
     for expected, *halves in zip(whole.rounds, first.rounds, second.rounds, strict=True):
         joined = jax.tree.map(lambda *leaves: np.concatenate(leaves), *halves)
-        is_used = expected.batch.is_real.any(axis=-1)
+        is_used = expected.batch.inputs.is_real.any(axis=-1)
         np.testing.assert_array_equal(joined.numbers[is_used], expected.numbers[is_used])
-        jax.tree.map(np.testing.assert_array_equal, joined.batch._replace(index=0), expected.batch._replace(index=0))
+        found, wanted = ((row.inputs._replace(index=is_used), row.outcomes) for row in (joined.batch, expected.batch))
+        jax.tree.map(
+            lambda left, right, used=is_used: np.testing.assert_array_equal(left[used], right[used]), found, wanted
+        )
 
 
 def test_even_steps_have_every_patient_once_and_about_as_many_moments_each():
@@ -113,14 +116,15 @@ def lowered_for_tpu(step):
     return texts[0]
 
 
-def test_the_timeline_networks_tpu_program_has_no_loop_and_scatters_only_entries():
+def test_the_timeline_networks_tpu_program_has_no_loop_and_scatters_only_entries_and_targets():
     step = step_of(TINY, timeline__window=2)
     program = lowered_for_tpu(step)
     assert "stablehlo.while" not in program
     updates = re.findall(r"^ *\}\) : \(tensor<[^>]*>, tensor<[^>]*>, tensor<([^>]*)>\)", program, re.MULTILINE)
-    entries, slots = step.rows.batch.token.shape[-1], step.rows.batch.index.shape[-1]
+    batch, outcomes = step.rows.batch
+    sizes = {str(size) for size in (batch.token.shape[-1], *outcomes.wait.shape[1:], outcomes.unions.shape[1])}
     assert updates
-    assert all({str(entries), str(slots)} & set(shape.split("x")) for shape in updates), updates
+    assert all(sizes & set(shape.split("x")) for shape in updates), updates
 
 
 def test_the_history_networks_tpu_program_has_splash_attention_and_no_loop():

@@ -265,10 +265,11 @@ def test_a_damaged_predictor_is_refused_by_name(predictor, tmp_path, damage, mes
         mpvaa.restore_predictor(file.parent)
 
 
-def test_the_stored_predictor_of_format_1_predicts_what_it_did():
+@pytest.mark.parametrize("name", ["predictor-1", "predictor-2"])
+def test_the_stored_predictors_predict_what_they_did(name):
     stored = ROOT / "tests" / "stored"
-    found = mpvaa.restore_predictor(stored / "predictor-1").predict(mpvaa.read(stored / "records"))
-    expected = pd.read_csv(stored / "predictor-1.csv")
+    found = mpvaa.restore_predictor(stored / name).predict(mpvaa.read(stored / "records"))
+    expected = pd.read_csv(stored / f"{name}.csv")
     assert list(found) == list(expected)
     np.testing.assert_allclose(found.iloc[:, 1:-1], expected.iloc[:, 1:-1], atol=1e-4)
 

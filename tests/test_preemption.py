@@ -1,5 +1,6 @@
 """Real processes, killed and started again. Hosts talk on loopback only, with every address given."""
 
+import functools
 import shutil
 import socket
 import subprocess
@@ -92,20 +93,21 @@ def on_two_hosts(arguments, second=("stepping", 0, "SIGKILL")):
             host.kill()
 
 
-def test_two_hosts_stop_together_survive_a_kill_and_hand_over_to_other_devices(folder, tmp_path):
-    def arguments(name):
-        return command(
-            folder,
-            tmp_path / name,
-            "train.epochs=1",
-            "train.batch_size=32",
-            "runtime.row_tokens=128",
-            "graph.scope=none",
-            "model.views=dem",
-            "views.max_tokens=128",
-            "model.dropout=0",
-        )
+def short_run(folder, runs, name):
+    settings = ("train.epochs=1", "train.batch_size=32", "runtime.row_tokens=128", "graph.scope=none")
+    return command(folder, runs / name, *settings, "model.views=dem", "views.max_tokens=128", "model.dropout=0")
 
+
+def test_two_hosts_stop_together_and_one_goes_on_as_if_it_had_been_alone(folder, tmp_path):
+    assert on_two_hosts(short_run(folder, tmp_path, "shared"), ("stepping", 1, "SIGTERM")) == [143, 143]
+    assert RunFolder(tmp_path / "shared").checkpoints.steps()
+    for name in ("shared", "alone"):
+        assert cli(*short_run(folder, tmp_path, name)) == 0
+    np.testing.assert_allclose(*(mpvaa.load_embeddings(tmp_path / name) for name in ("shared", "alone")), atol=5e-3)
+
+
+def test_two_hosts_stop_together_survive_a_kill_and_hand_over_to_other_devices(folder, tmp_path):
+    arguments = functools.partial(short_run, folder, tmp_path)
     assert on_two_hosts(arguments("whole")) == [0, 0]
     assert on_two_hosts(arguments("broken"), ("stepping", 1, "SIGTERM")) == [143, 143]
     # It dies before its part in step 6. Any later, and the first host might or might not have saved that step.

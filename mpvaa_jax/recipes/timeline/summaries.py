@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from mpvaa_jax.model.accumulating import cumulative_max
 from mpvaa_jax.model.inputs import AnyArray
+from mpvaa_jax.model.platforms import target_platform
 from mpvaa_jax.recipes.timeline.entries import NO_ENTRY
 from mpvaa_jax.recipes.timeline.rows import TimelineBatch
 from mpvaa_jax.recipes.timeline.targets import Targets
@@ -48,13 +49,14 @@ def latest_entries(batch: TimelineBatch, token: Int[AnyArray, " sampled"], token
     entry = np.arange(len(batch.token))
     nothing = jnp.full((slots, token.shape[0]), NO_ENTRY)
     is_of_moment = batch.place < moments
+    search = "compare_all" if target_platform() == "tpu" else "scan"  # A TPU is slow at loops.
 
     # A moment's entries go to the first slot that follows it, and from there on to the later ones.
     order = jnp.argsort(batch.stop[moments:])
-    follower = jnp.searchsorted(batch.stop[moments:][order], jnp.arange(moments), side="right")
+    follower = jnp.searchsorted(batch.stop[moments:][order], jnp.arange(moments), side="right", method=search)
     first_follower = jnp.where(is_of_moment, follower[batch.place], slots)
     earlier = cumulative_max(nothing.at[first_follower, column].max(entry, mode="drop"))[jnp.argsort(order)]
-    is_own_patient = earlier >= jnp.searchsorted(batch.place, batch.first[moments:])[:, None]
+    is_own_patient = earlier >= jnp.searchsorted(batch.place, batch.first[moments:], method=search)[:, None]
     own = nothing.at[jnp.where(is_of_moment, slots, batch.place - moments), column].max(entry, mode="drop")
     return jnp.maximum(own, jnp.where(is_own_patient, earlier, NO_ENTRY))[:, column_of_token[token]]
 
