@@ -6,7 +6,7 @@ import gzip
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import codes_by_visit, frames_of, write_files
+from helpers import codes_by_visit, frames_of, python, write_files
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax.readers.tables import dates
@@ -221,6 +221,15 @@ def test_bad_files_get_a_message_that_names_the_cause_and_no_note(tmp_path, file
     with pytest.raises(mpvaa.InputError, match=message) as caught:
         read(tmp_path, **files)
     assert "secret" not in str(caught.value)
+
+
+def test_a_program_ends_cleanly_after_a_large_file_is_refused_at_its_top(tmp_path):
+    write_files(tmp_path, visits=VISITS)
+    rows = CODES + "10,diagnosis,ICD9,4280,stray\n" + "10,diagnosis,ICD9,4280\n" * 3_000_000
+    (tmp_path / "codes.csv.gz").write_bytes(gzip.compress(rows.encode(), 1))
+    done = python("-m", "mpvaa_jax", "inspect", tmp_path, check=False)
+    assert done.returncode == 2
+    assert "5 fields where the header has 4" in done.stderr
 
 
 def test_rows_left_out_are_counted(tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import functools
 import io
 import itertools
 import json
@@ -9,15 +10,16 @@ import re
 from collections.abc import Collection, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, NamedTuple, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-from typing_extensions import override
 
 from mpvaa_jax.config import DataConfig
 from mpvaa_jax.errors import InputError
+from mpvaa_jax.readers.tables.lending import Lender
 
 Columns: TypeAlias = dict[str, pa.Array]
 """Some rows of a table: the values of each column, by its name."""
@@ -81,7 +83,7 @@ def open_lines(path: Path, encoding: str) -> Iterator[IO[str]]:
         raise _wrong_encoding(path, encoding) from None
 
 
-class _Utf8Stream(io.RawIOBase):
+class _Utf8Stream:
     """A file, unpacked, as UTF-8 and followed by `tail`. It ends at once when `stopped` is set."""
 
     def __init__(self, path: Path, encoding: str, tail: bytes = b"") -> None:
@@ -94,12 +96,8 @@ class _Utf8Stream(io.RawIOBase):
         self._tail = tail
         self.stopped = False
 
-    @override
-    def readable(self) -> bool:
-        return True
-
-    @override
-    def read(self, size: int = -1) -> bytes:
+    def read(self, size: int) -> bytes:
+        """Gives the next bytes, or none at the end."""
         if self.stopped:
             return b""
         data = self._file.read(size)
@@ -184,16 +182,17 @@ class DelimitedFile:
         # one field too many so that `invalid_rows` sees it.
         last_row = f"\n{_END_MARKER}{self.delimiter * len(self.headers)}\n"
         stream = _Utf8Stream(self.path, self._options.encoding, tail=last_row.encode())
+        lender = Lender()
         try:
-            with self._open_parser(stream, list(keys.values()), invalid_rows) as parser:
-                for batch in parser:
-                    yield {name: self._decode(name, batch[key]) for name, key in keys.items()}
+            for batch in self._open_parser(stream, list(keys.values()), invalid_rows, lender):
+                yield {name: self._decode(name, batch[key]) for name, key in keys.items()}
         except (pa.ArrowInvalid, OSError, UnicodeError) as error:
             if invalid_rows.first_ragged is not None:
                 raise self._ragged(invalid_rows.first_ragged) from None
             raise self._unreadable(error) from None
         finally:
             stream.stopped = True
+            lender.wait()
         if not invalid_rows.saw_end_marker:
             raise self._unclosed()
 
@@ -210,7 +209,7 @@ class DelimitedFile:
         return head
 
     def _open_parser(
-        self, stream: _Utf8Stream, keys: list[str], invalid_rows: _InvalidRows
+        self, stream: _Utf8Stream, keys: list[str], invalid_rows: _InvalidRows, lender: Lender
     ) -> pyarrow.csv.CSVStreamingReader:
         """Starts Arrow's parser below the header. It gives bytes, which may yet turn out not to be UTF-8."""
         block_bytes = max(_SMALLEST_BLOCK_BYTES, _LONGEST_VALUES_IN_A_BLOCK * self._options.max_field_bytes)
@@ -220,11 +219,11 @@ class DelimitedFile:
             block_size=min(block_bytes, _LARGEST_BLOCK_BYTES),
             use_threads=False,
         )
-        parse_options = pyarrow.csv.ParseOptions(
+        parse_options = functools.partial(
+            pyarrow.csv.ParseOptions,
             delimiter=self.delimiter,
             quote_char='"' if self._has_quotes else False,
             newlines_in_values=True,
-            invalid_row_handler=invalid_rows.judge,
         )
         convert_options = pyarrow.csv.ConvertOptions(
             include_columns=keys,
@@ -232,7 +231,12 @@ class DelimitedFile:
             null_values=[""],
             strings_can_be_null=True,
         )
-        return pyarrow.csv.open_csv(stream, read_options, parse_options, convert_options)
+        return pyarrow.csv.open_csv(
+            pa.PythonFile(SimpleNamespace(read=lender.lend(stream.read), closed=False, close=lambda: None), "r"),
+            read_options,
+            parse_options(invalid_row_handler=lender.lend(invalid_rows.judge)),
+            convert_options,
+        )
 
     def _decode(self, name: str, raw: pa.Array) -> pa.Array:
         """Turns a column of bytes into strings."""
