@@ -19,7 +19,7 @@ _HASH_RANGE = 2.0**64
 
 
 def split_patients(cohort: Cohort, config: SplitConfig, fixed: Mapping[str, str] | None = None) -> pd.Series:
-    """Gives each patient a part: by `fixed`, else `split.file` or the data set's own split, else a hash of the id.
+    """Gives each patient a part: by `fixed`, else `split.file` or the data set's own split, else a hash of an id.
 
     The hash depends on nobody else, so adding patients moves no one.
 
@@ -32,7 +32,7 @@ def split_patients(cohort: Cohort, config: SplitConfig, fixed: Mapping[str, str]
         One of `PARTS` for each patient, indexed by `cohort.patient_ids`.
 
     Raises:
-        InputError: `split.file` cannot be read, or names none of the patients.
+        InputError: `split.file` cannot be read, or names none of the patients, or a split by hospital lacks one.
 
     Examples:
         >>> parts = split_patients(mpvaa.read("data/records"), SplitConfig(), fixed={"pt0003x": "test"})
@@ -45,13 +45,14 @@ def split_patients(cohort: Cohort, config: SplitConfig, fixed: Mapping[str, str]
     parts = pd.Series(patient_ids.map(given), patient_ids, dtype=object, name="part")
     if listed and parts.isna().any():
         warn(f"{parts.isna().sum():,} patients are not in the given split, and are placed by split.fractions.")
-    return parts.where(parts.notna(), _hashed_parts(patient_ids, config))
+    hashed = _parts_of_hospitals(cohort, config) if config.by == "hospital" else _hashed_parts(patient_ids, config)
+    return parts.where(parts.notna(), hashed)
 
 
 def _listed_parts(cohort: Cohort, config: SplitConfig) -> dict[str, str]:
     """Gives the parts in `split.file` if there is one, and otherwise the data set's own, which may be empty."""
     if not config.file:
-        return cohort.parts
+        return cohort.parts if config.by == "patient" else {}
     listed = read_split(Table.of(config.file, "split"))
     if not cohort.patient_ids.isin(list(listed)).any():
         raise InputError(f"split.file {config.file} names none of the cohort's patients.")
@@ -63,3 +64,16 @@ def _hashed_parts(patient_ids: pd.Index, config: SplitConfig) -> Shaped[np.ndarr
     points = hash_ids(patient_ids, f"split {config.seed}") / _HASH_RANGE
     boundaries = np.cumsum(config.fractions[:2])
     return np.array(PARTS)[np.searchsorted(boundaries, points, side="right")]
+
+
+def _parts_of_hospitals(cohort: Cohort, config: SplitConfig) -> Shaped[np.ndarray, " patients"]:
+    """A patient of several hospitals takes the last of their parts, so that training sees no held-out hospital."""
+    listed = cohort.patients.hospital
+    if listed.isna().any():
+        raise InputError(
+            f"split.by=hospital needs each patient's hospital, and {listed.isna().sum():,} have none. "
+            "Give it in the column hospital of a patients table."
+        )
+    hospitals = listed.str.split("|").explode().str.strip()
+    ranks = pd.Index(PARTS).get_indexer(_hashed_parts(pd.Index(hospitals), config))
+    return np.array(PARTS)[pd.Series(ranks, hospitals.index).groupby(level=0).max()]

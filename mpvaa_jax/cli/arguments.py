@@ -55,7 +55,7 @@ def _add_settings(
     command: argparse.ArgumentParser, config_help: str = "a config whose data.* options to read with"
 ) -> None:
     """Adds the flags of every command that reads records."""
-    command.add_argument("--format", help="plain, mimic3, mimic4, meds or omop (default: detected)")
+    command.add_argument("--format", help="plain, mimic3, mimic4, meds, omop, eicu or fhir (default: detected)")
     command.add_argument("--config", metavar="NAME|FILE", help=config_help)
     command.add_argument(
         "--set", nargs="+", action="extend", default=[], metavar="section.key=value", help="change config settings"
@@ -165,6 +165,7 @@ def _add_one_risk(command: argparse.ArgumentParser, purpose: str) -> None:
 
 def _inspect_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("data", metavar="DIR")
+    command.add_argument("--model", metavar="RUN", help="say too how this run, export or predictor would read them")
     command.add_argument("--json", action="store_true", help="print JSON")
     _add_settings(command)
 

@@ -141,15 +141,23 @@ def risk(args: argparse.Namespace) -> None:
 
 
 def inspect(args: argparse.Namespace) -> None:
-    """Prints what would be read from a folder of records."""
+    """Prints what would be read from a folder of records, and what a model would make of it."""
     from mpvaa_jax.analysis.inspection import describe
 
     config = settings.for_reading(args, load_config(args.config or "default"), "views")
-    description = describe(read_folder(args.data, config.data), config.views)
+    model = settings.model_folder(args.model) if args.model else None
+    cohort = read_folder(args.data, config.data)
+    description = describe(cohort, config.views)
+    if model:
+        from mpvaa_jax.analysis.site import describe_site
+
+        description["model"] = describe_site(cohort, model.vocabulary, model.config.views)
     if args.json:
         print(json.dumps(description, indent=1))
     else:
         results.print_description(description)
+        if model:
+            results.print_site(description["model"])
 
 
 def prepare(args: argparse.Namespace) -> None:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:  # They import JAX, which `inspect` does without.
     from mpvaa_jax.embedding.model import Model
     from mpvaa_jax.tasks.predictors.predictor import Predictor
 
+_MOST_SITE_ROWS = 30
 _MOST_LIST_ITEMS = 5
 """How many items of a list a table's cell shows."""
 _SYNTHETIC = "These results are on synthetic records, and say nothing about real patients."
@@ -145,6 +146,25 @@ def print_description(description: dict[str, Any]) -> None:
         print("\nDoubts")
     for doubt in description["doubts"]:
         print(printable(f"- {doubt}"))
+
+
+def print_site(site: dict[str, Any]) -> None:
+    """Prints how a model would read some records. Of long lists, it prints the commonest."""
+    totals = [(_in_words(way), *counts.values()) for way, counts in site["totals"].items()]
+    print_table("How the model reads these records", ["codes and labs", "distinct", "events"], totals)
+    titles = {
+        "by_name": "Read by name",
+        "unread": "What the model cannot read",
+        "matched": "Your matches",
+        "differing_labs": "Labs that differ in unit or range",
+    }
+    for name, title in titles.items():
+        rows = site[name]
+        if name in site["totals"] and len(rows) > _MOST_SITE_ROWS:
+            title += f" (the commonest {_MOST_SITE_ROWS} of {len(rows):,}; --json gives all)"
+            rows = rows[:_MOST_SITE_ROWS]
+        if rows:
+            print_table(title, list(map(_in_words, rows[0])), [row.values() for row in rows])
 
 
 def _in_words(key: str) -> str:

@@ -147,6 +147,15 @@ def is_predictor(args: argparse.Namespace) -> bool:
     return PredictorFolder(args.run).is_started
 
 
+def model_folder(path: str) -> "RunFolder":
+    """Opens a run, an export, or a predictor's model."""
+    from mpvaa_jax.runs.folder import RunFolder
+    from mpvaa_jax.tasks.predictors.folder import PredictorFolder
+
+    predictor = PredictorFolder(path)
+    return RunFolder.open(predictor.model_path if predictor.is_started else path)
+
+
 def _run_config_and_records(args: argparse.Namespace, *sections: str) -> tuple["RunFolder", Config, str]:
     """Opens the run of a command or its predictor's model, and works out the config and the folder of records."""
     from mpvaa_jax.runs.folder import RunFolder
@@ -173,7 +182,7 @@ def _run_config_and_records(args: argparse.Namespace, *sections: str) -> tuple["
 def input_paths(args: argparse.Namespace) -> list[str]:
     """Lists what the output of a command on a run must not replace."""
     run, config, records = _run_config_and_records(args)
-    optional = [args.config, config.data.lexicon, config.data.annotations, config.split.file, run.source.get("path")]
+    optional = [args.config, *config.data.files, config.split.file, run.source.get("path")]
     optional += config.views.grouping.split(os.pathsep)
     return [str(run.path), args.run, records, *filter(None, optional)]
 

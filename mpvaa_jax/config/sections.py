@@ -7,6 +7,7 @@ A section checks nothing by itself. Its bounds are checked when it becomes part 
 """
 
 import math
+import os
 from dataclasses import dataclass
 from typing import Literal
 
@@ -35,7 +36,7 @@ _MOST_EPOCHS_FOR_MIN_STEPS = 12
 class DataConfig:
     """How records are read. docs/data.md explains these."""
 
-    format: Literal["auto", "plain", "mimic3", "mimic4", "meds", "omop"] = "auto"
+    format: Literal["auto", "plain", "mimic3", "mimic4", "meds", "omop", "eicu", "fhir"] = "auto"
     """The layout of the tables."""
     date_order: Literal["auto", "dmy", "mdy"] = "auto"
     """Whether the day or the month comes first in a date such as 01/02/2020."""
@@ -76,7 +77,11 @@ class DataConfig:
     max_codes_per_visit: Positive[int] = 5_000
     """A file with more codes in one visit is refused."""
     chart_weights: bool = True
-    """Whether to read MIMIC's chart events for weight and height."""
+    """Whether to read MIMIC's chart events, for weight, height and vital signs."""
+    chart_vitals: bool = True
+    """Whether to take vital signs from them, and not only weight and height."""
+    unordered_stays: Literal["by_id", "drop"] = "by_id"
+    """What is done with a person's hospital stays whose order eICU does not give. `drop` keeps one of them."""
     visit_types: tuple[str, ...] = ()
     """Which of inpatient, emergency and outpatient visits to keep. Empty keeps all visits."""
     visit_type_rules: tuple[str, ...] = ()
@@ -95,10 +100,21 @@ class DataConfig:
     """A file of the concepts to look for in notes."""
     annotations: str = ""
     """A file of concepts that have already been found in the notes."""
+    names: str = ""
+    """A table of the names of codes, or several joined by `:`. docs/sites.md explains this and the next two."""
+    matches: str = ""
+    """A table that says which of a model's codes and labs these records' own stand for."""
+    name_encoder: str = ""
+    """A sentence encoder that compares names, as a folder or a name on the Hugging Face Hub. Empty compares letters."""
     cache: bool = True
     """Whether to keep what was read, so that the next read is quick."""
     cache_dir: str = ""
     """The folder of that cache, in place of the user's cache folder."""
+
+    @property
+    def files(self) -> list[str]:
+        """The files that these settings name, and that are read with the records."""
+        return list(filter(None, [self.lexicon, self.annotations, self.matches, *self.names.split(os.pathsep)]))
 
 
 @dataclass(frozen=True)
@@ -109,6 +125,8 @@ class SplitConfig:
     """The salt of the hash of patient ids."""
     fractions: ThreeShares = (0.7, 0.1, 0.2)
     """The shares of training, validation and test patients, who are drawn by that hash."""
+    by: Literal["patient", "hospital"] = "patient"
+    """What is hashed. With `hospital`, the shares are of hospitals, and training sees none of the others."""
     file: str = ""
     """A table of `patient_id` and `split`. It comes before a data set's own split, which comes before the hash."""
 
@@ -279,7 +297,7 @@ class TrainConfig:
     checkpoint_every: Positive[int] = 500
     """How many steps lie between checkpoints. The end of each epoch is saved too."""
     init_from: str = ""
-    """A run or an export whose weights to start from."""
+    """A run or an export whose weights to start from, as when you adapt it to another site."""
 
     def epochs_for(self, epoch_steps: int) -> int:
         """Counts the epochs to train for. A small cohort gets more, up to a limit, to reach `min_steps`.

@@ -15,7 +15,7 @@ from mpvaa_jax.views.cuts import patients_of
 from mpvaa_jax.views.naming import event_name
 from mpvaa_jax.views.vocabulary import Vocabulary
 
-_COUNTED_KINDS = (*KINDS, "lab", "event")
+COUNTED_KINDS = (*KINDS, "lab", "event")
 """Words of notes are left out, since only those in the vocabulary are ever read."""
 _LISTED = 10
 _SHIFTED_SHARE = 0.2
@@ -23,7 +23,8 @@ _FEWEST_VALUES = 10
 _LEAST_KNOWN_SHARE = 0.5
 
 
-def _known_keys(vocabulary: Vocabulary) -> set[str]:
+def known_keys(vocabulary: Vocabulary) -> set[str]:
+    """Lists the keys of the events that a model of either network has."""
     if vocabulary.events is not None:
         return {*vocabulary.codes, *vocabulary.events.patients}
     results = vocabulary.features["lab"]
@@ -35,7 +36,7 @@ class Coverage:
     """Counts the events in some histories, and those whose kind or size is new to a model."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._known = _known_keys(vocabulary)
+        self._known = known_keys(vocabulary)
         self._quantiles = vocabulary.events.quantiles if vocabulary.events else {}
         self._events = Counter[str]()
         self._values = Counter[str]()
@@ -57,7 +58,8 @@ class Coverage:
         _, rows = spans(stream.first[:-1], stop)
         key = stream.key[rows]
         value = stream.value[rows]
-        ranges = [self._quantiles.get(name, [np.nan]) for name in stream.keys]
+        self._known |= encoded.by_name.keys()
+        ranges = [self._quantiles.get(name, [np.nan]) for name in encoded.keys_as_read]
         lowest, highest = np.array([(quantiles[0], quantiles[-1]) for quantiles in ranges]).reshape(-1, 2)[key].T
         is_outside = (value < lowest) | (value > highest)
         for counter, counted in (
@@ -74,7 +76,7 @@ class Coverage:
         """Gives the known share of all events and of each kind, and the keys that are `unknown` or have `shifted`."""
         table = pd.DataFrame({"key": list(self._events), "events": list(self._events.values())}).astype({"key": str})
         table = table.assign(kind=[key.partition("/")[0] for key in table.key], known=table.key.isin(self._known))
-        table = table[table.kind.isin(_COUNTED_KINDS) & (table.events > 0)].sort_values("events", ascending=False)
+        table = table[table.kind.isin(COUNTED_KINDS) & (table.events > 0)].sort_values("events", ascending=False)
         kinds = {}
         for kind, rows in table.groupby("kind"):
             kinds[kind] = {
@@ -99,7 +101,7 @@ class Coverage:
             raise InputError(
                 f"The model knows only {summary['known_share']:.0%} of the codes, labs and other clinical events in "
                 f"these histories, and not {summary['unknown'][0]['key'].partition('=text:')[0]}, so its predictions "
-                "would mislead. Check the coding systems and the units. To go on anyway, give --allow-unknown, or "
+                "would mislead. Look at `mpvaa inspect DATA --model RUN`. To go on anyway, give --allow-unknown, or "
                 "allow_unknown=True in Python."
             )
         for shifted in summary["shifted"]:

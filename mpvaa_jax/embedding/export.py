@@ -105,7 +105,8 @@ def _without_rare_events(
     if fewest > 1:
         quantiles = {key: blur_quantiles(values, measured[key], fewest) for key, values in quantiles.items()}
     counts = {key: count for key, count in events.measured.items() if key in quantiles}
-    return EventVocabulary(patients, quantiles, targets, events.views, counts)
+    names = events.names and {key: name for key, name in events.names.items() if key in kept}
+    return EventVocabulary(patients, quantiles, targets, events.views, counts, names)
 
 
 def _without_paths(config: Config) -> Config:

@@ -114,7 +114,7 @@ class Requests:
             self._recipe.warn_about_long(request.encoded, request.cuts)
             yield request
         if keys:
-            self._recipe.warn_about_keys(keys, dated=cohort.dated)
+            self._recipe.warn_about_keys(keys, self._timeline)
         warn_of_instants(instants, self._asked, "times")
 
     def _share(self, host: int, hosts: int) -> Bool[np.ndarray, " histories"]:

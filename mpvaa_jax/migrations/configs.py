@@ -8,6 +8,7 @@ def with_defaults_of_old_runs(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Fills in what a run meant by a key that it did not store, wherever that is not today's default."""
     return {
         "recipe": "history",
+        "data.chart_vitals": False,
         "split.fractions": (0.75, 0.125, 0.125),
         "graph.scope": "patient",
         "graph.steps": 300,

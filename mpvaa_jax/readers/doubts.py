@@ -11,6 +11,7 @@ import pandas as pd
 
 from mpvaa_jax.errors import DataWarning, InputError, unknown, warn
 from mpvaa_jax.readers.building.sorting import Sorter
+from mpvaa_jax.readers.codes.naming import warn_of_unused
 from mpvaa_jax.readers.item_units import without_unit
 from mpvaa_jax.readers.stand_ins import check_stand_ins
 from mpvaa_jax.readers.tables.dates import DAY, YEAR
@@ -96,6 +97,7 @@ def conclude(records: Description, reading: Reading) -> None:
         warn("The visits' start is read as an order. If it holds a spreadsheet's dates, set data.date_format=excel.")
     if (options.lexicon or options.annotations) and not findings.signs["notes"]:
         warn("data.lexicon or data.annotations is set, but the cohort has no notes.")
+    warn_of_unused(records.matched, reading)
     _long_visits(findings)
     if records.dated:
         _midnights(records, findings.signs)

@@ -1,4 +1,4 @@
-"""Picks the reader for a folder, and adds what all formats share: note concepts, and the judging of the whole."""
+"""Picks the reader for a folder, and adds what all formats share: names, note concepts, and the judging of the whole."""
 
 import dataclasses
 import os
@@ -11,6 +11,7 @@ import pandas as pd
 from mpvaa_jax.config import Config, DataConfig
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.files import in_bucket
+from mpvaa_jax.readers.codes.naming import with_names_and_matches
 from mpvaa_jax.readers.doubts import conclude, repeat_doubts, with_doubts
 from mpvaa_jax.readers.formats import meds, mimic, omop, plain
 from mpvaa_jax.readers.notes.concepts import add_concepts
@@ -24,6 +25,7 @@ SYNTHETIC_MARKER = "SYNTHETIC.txt"
 """A file of this name marks its folder as holding made-up patients."""
 READING_RULES = 3
 """Raise it when the same files come to read differently. A run stores it, to tell that from a change of the files."""
+_ONE_FILE = ("lexicon", "annotations", "matches")
 _READERS: dict[str, Callable[[Folder], Cohort]] = {
     "plain": plain.read_folder,
     "mimic3": mimic.read_mimic3,
@@ -33,13 +35,17 @@ _READERS: dict[str, Callable[[Folder], Cohort]] = {
 }
 
 
+def _completed(records: Cohort, reading: Reading) -> Cohort:
+    return add_concepts(with_names_and_matches(records, reading), reading)
+
+
 def read_frames(frames: dict[str, pd.DataFrame], settings: dict[str, Any]) -> Cohort:
     """Reads plain tables that are DataFrames, by name, with some `data.*` settings."""
-    reading = Reading(Config().replace({"data": settings}).data)
+    reading = Reading(with_absolute_paths(Config().replace({"data": settings}).data))
 
     def read() -> Cohort:
         tables = {name: Table.of(frame, name, reading) for name, frame in frames.items()}
-        records = add_concepts(plain.read_tables(tables), reading)
+        records = _completed(plain.read_tables(tables), reading)
         conclude(records, reading)
         return records
 
@@ -105,19 +111,19 @@ def local_folder(path: str | os.PathLike[str]) -> Path:
 
 def with_absolute_paths(options: DataConfig) -> DataConfig:
     """Makes the options mean the same in any working folder, since the cohort and the cache keep them."""
-    if options.lexicon:
-        options = dataclasses.replace(options, lexicon=os.path.abspath(options.lexicon))
-    if options.annotations:
-        options = dataclasses.replace(options, annotations=os.path.abspath(options.annotations))
-    return options
+    paths = {name: os.path.abspath(path) for name in _ONE_FILE if (path := getattr(options, name))}
+    paths["names"] = os.pathsep.join(os.path.abspath(path) for path in options.names.split(os.pathsep) if path)
+    if os.path.isdir(options.name_encoder) or options.name_encoder.startswith("."):
+        paths["name_encoder"] = os.path.abspath(options.name_encoder)
+    return dataclasses.replace(options, **paths)
 
 
 def read_tables(folder: Folder, format_name: str) -> Cohort:
-    """Runs a format's reader, and marks the concepts in the notes.
+    """Runs a format's reader, and applies the user's names, matches and note concepts.
 
     Returns the records. What is in doubt about them is in `folder.reading.findings`, for `finish_reading`.
     """
-    return add_concepts(_READERS[format_name](folder), folder.reading)
+    return _completed(_READERS[format_name](folder), folder.reading)
 
 
 def finish_reading(records: Cohort, folder: Folder) -> Cohort:

@@ -303,12 +303,12 @@ class Recipe(Protocol):
         """
         return
 
-    def warn_about_keys(self, counts: Mapping[str, int], *, dated: bool) -> None:
+    def warn_about_keys(self, counts: Mapping[str, int], encoded: EncodedCohort) -> None:
         """Does what `warn_about_gaps` does, for a recipe that reads the stream and so can go a shard at a time.
 
         Args:
             counts: How many of the cohort's events have each key.
-            dated: Whether the cohort has dates.
+            encoded: The encoded cohort, whose records need not be loaded.
         """
         return
 

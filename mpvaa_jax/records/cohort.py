@@ -28,7 +28,7 @@ class Cohort(Description):
     """
 
     patients: pd.DataFrame
-    """patient_id, birth, gender, death, observed_from, observed_until, and part (the data set's own split)."""
+    """patient_id, birth, gender, death, observed_from, observed_until, hospital, and part (the data set's own split)."""
     visits: pd.DataFrame
     """patient_id, visit_id, start, end, age, gender, weight_kg, height_cm, type and died, by patient and then time."""
     events: pd.DataFrame
@@ -77,8 +77,8 @@ class Cohort(Description):
             codes: One row for each code, with kind, code, and either visit_id or patient_id and time.
             labs: One row for each result, with item and value. It names its visit as `codes` does.
             notes: One row for each note, with text. It names its visit as `codes` does.
-            patients: One row for each patient, with patient_id and any of birth, gender, death, observed_from and
-                observed_until.
+            patients: One row for each patient, with patient_id and any of birth, gender, death, observed_from,
+                observed_until and hospital.
             **options: The `data.*` settings, such as `join_hours=0`.
 
         Returns:

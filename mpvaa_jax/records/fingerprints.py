@@ -13,6 +13,7 @@ from mpvaa_jax.records.schema import CODE_PREFIXES, LAB
 
 _ROWS_AT_ONCE = 1 << 20
 _NOTES_AT_ONCE = 1 << 14
+_OF_THE_SPLIT = ["hospital", "part"]
 
 
 def row_hashes(table: pd.DataFrame) -> UInt64[np.ndarray, " rows"]:
@@ -28,7 +29,7 @@ def table_sums(tables: Mapping[str, pd.DataFrame]) -> dict[str, int]:
     is_code = starts_with(tables["events"].code, CODE_PREFIXES)
     is_lab = starts_with(tables["events"].code, LAB)
     hashes = {
-        "patients": np.append(row_hashes(tables["patients"].drop(columns="part")), row_hashes(tables["gaps"])),
+        "patients": np.append(row_hashes(tables["patients"].drop(columns=_OF_THE_SPLIT)), row_hashes(tables["gaps"])),
         "visits": row_hashes(tables["visits"].join(tables["stays"], rsuffix=" then")),
         "codes": pd.unique(events[is_code]),
         "labs": events[is_lab],

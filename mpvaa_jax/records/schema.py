@@ -41,6 +41,7 @@ COLUMNS: dict[str, dict[str, Any]] = {
         "death": float,
         "observed_from": float,
         "observed_until": float,
+        "hospital": "string",
         "part": "string",
     },
     "gaps": {"patient_id": "string", "start": float, "end": float},
@@ -137,13 +138,15 @@ class Description:
     dated: bool = True
     """Whether times are float seconds since 1970. Otherwise they only give the order."""
     format: str = "plain"
-    """The format that was read: plain, mimic3, mimic4, meds or omop."""
+    """The format that was read: plain, mimic3, mimic4, meds, omop, eicu or fhir."""
     synthetic: bool = False
     """Whether the folder is marked as holding made-up patients."""
     names: dict[str, str] = field(default_factory=dict)
     """The names of codes by key, and of lab items under `lab/<item>`."""
     units: dict[str, str] = field(default_factory=dict)
     """The unit of each item that has one, by the key of its events, such as `lab//sodium`."""
+    matched: dict[str, str] = field(default_factory=dict)
+    """What `data.matches` renames each key to. One that it only keeps from being read by name has an empty match."""
     zones: tuple[str, ...] = ()
     """The ways in which the times gave their zones."""
     rows: dict[str, int] = field(default_factory=dict)

@@ -76,7 +76,7 @@ def file_stamps(source: Path, options: DataConfig) -> list[tuple[str, int, int, 
 
     Returns the path, the size and the times of each file.
     """
-    inputs = [source, *(Path(file) for file in (options.lexicon, options.annotations) if file)]
+    inputs = [source, *map(Path, options.files)]
     stamps = []
     for path in inputs:
         for file in sorted(files_under(path)):

@@ -17,8 +17,8 @@ from mpvaa_jax.records.cohort import Cohort, join
 from mpvaa_jax.stores import layout
 
 _NOT_ABOUT_READING = ("cache", "cache_dir")
-_FOR_LABEL_FILES = ("date_order", "date_format", "encoding", "decimal")
-"""The settings that a file of labels or times may need, however the store's own files were written."""
+_FOR_LATER_USE = ("date_order", "date_format", "encoding", "decimal", "name_encoder")
+"""The settings that a model, or a file of labels or times, may need, however the store's own files were written."""
 
 
 def _of_whole(name: str) -> Any:
@@ -154,4 +154,4 @@ def _leaves_records_alone(name: str, value: Any, store: StoredCohort, stored: Da
         return not stored.timezone and (value == "UTC" or WITH_OFFSET.isdisjoint(store.zones))
     if name == "columns":
         return all(rule in stored.columns or rule.startswith(("labels.", "times.")) for rule in value)
-    return name in _FOR_LABEL_FILES
+    return name in _FOR_LATER_USE

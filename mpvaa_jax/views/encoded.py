@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ from mpvaa_jax.records import Cohort, categories
 from mpvaa_jax.views import demographics, labs, notes
 from mpvaa_jax.views.facts import Facts
 from mpvaa_jax.views.gathering import gather_events
+from mpvaa_jax.views.matching import Match, read_by_name
 from mpvaa_jax.views.stream import Stream
 from mpvaa_jax.views.vocabulary import Vocabulary
 
@@ -61,6 +62,25 @@ class EncodedCohort:
     def stream(self) -> Stream:
         """Every event, inside a visit or not, in the order in which it became known."""
         return gather_events(self.cohort, self.vocabulary)
+
+    @property
+    def name_encoder(self) -> str:
+        """The cohort's `data.name_encoder`."""
+        return self.cohort.origin.get("options", {}).get("name_encoder", "")
+
+    def read_by_name(self, keys: Iterable[str]) -> dict[str, Match]:
+        """Says which of some keys the timeline network reads as one of its own, for the sake of its name."""
+        return read_by_name(keys, self.cohort, self.vocabulary, self.name_encoder)
+
+    @functools.cached_property
+    def by_name(self) -> dict[str, Match]:
+        """The same for the keys of `stream`."""
+        return self.read_by_name(self.stream.keys)
+
+    @functools.cached_property
+    def keys_as_read(self) -> list[str]:
+        """The keys of `stream`, with the model's own in place of those that it reads by name."""
+        return [self.by_name[key].key if key in self.by_name else key for key in self.stream.keys]
 
     @functools.cached_property
     def _code(self) -> Int[np.ndarray, " rows"]:

@@ -42,6 +42,7 @@ class EventVocabulary:
         targets: The keys of the commonest tokens, codes among them, view by view. Their risks go into the vector.
         views: The views that have an encoder: those of `model.views` that training had any token for.
         measured: How many training patients have a number for each measure. Formats 1 and 2 do not say.
+        names: The name of each lab that has one, by key. It is None in format 2, which reads nothing by name.
     """
 
     patients: dict[str, int]
@@ -49,6 +50,7 @@ class EventVocabulary:
     targets: list[str]
     views: list[View]
     measured: dict[str, int] = field(default_factory=dict)
+    names: dict[str, str] | None = None
 
     @functools.cached_property
     def target_measures(self) -> list[str]:

@@ -21,7 +21,7 @@ from mpvaa_jax.readers.item_units import without_unit
 from mpvaa_jax.readers.notes import titles
 from mpvaa_jax.readers.notes.words import Matcher
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.records.schema import CODE_PREFIXES
+from mpvaa_jax.records.schema import CODE_PREFIXES, KINDS
 from mpvaa_jax.views import demographics, labs, notes
 from mpvaa_jax.views.events import EventVocabulary
 
@@ -79,6 +79,17 @@ class Vocabulary:
     def feature_counts(self) -> tuple[int, ...]:
         """How many features each view has, in the order `dem`, `lab`, `notes`."""
         return tuple(len(self.features[view]) for view in VIEWS)
+
+    @functools.cached_property
+    def code_set(self) -> frozenset[str]:
+        """The keys of the codes, to look up."""
+        return frozenset(self.codes)
+
+    @functools.cached_property
+    def named_codes(self) -> dict[str, dict[str, str]]:
+        """For each kind, the name of each code that has one, the commonest code first."""
+        rows = sorted(zip(self.codes, self.names, self.patients, strict=True), key=lambda row: -row[2])
+        return {kind: {key: name for key, name, _ in rows if name and key.startswith(kind)} for kind in KINDS}
 
     def inconsistency(self) -> str:
         """Checks whether the fields contradict each other, as those of a damaged file may."""

@@ -4,6 +4,9 @@ import re
 
 import pandas as pd
 
+from mpvaa_jax.readers.results import item_names
+from mpvaa_jax.records.schema import KINDS
+
 _ICD_SYSTEMS = ["ICD9", "ICD10"]
 _SYSTEM_NAMES = {
     "ICD9": "ICD9(?:CM|PROC|PCS)?",
@@ -103,6 +106,18 @@ def _icd_spellings(kinds: pd.Series, system: str, codes: pd.Series) -> pd.Series
     may_have_lost_zeros = stem.str.isdecimal().fillna(False) & (system == "ICD9")
     stem = stem.mask(may_have_lost_zeros, procedure_stem.where(is_procedure, diagnosis_stem))
     return stem + rest
+
+
+def spelled_key(text: str) -> str:
+    """Gives the key that the readers would have made of one that a user typed."""
+    kind, _, rest = text.partition("/")
+    kind = kind.strip().lower()
+    if kind not in KINDS:
+        name = rest.removeprefix("/").strip()
+        return f"{kind}//{item_names(pd.Series([name], dtype='string'))[0] if kind == 'lab' else name}"
+    system, _, code = rest.partition("/") if "/" in rest else ("", "", rest)
+    (key,) = code_keys(*(pd.Series([part.strip()], dtype="string") for part in (kind, system, code.removesuffix("*"))))
+    return text if pd.isna(key) else key
 
 
 def split_keys(keys: pd.Index | pd.Series | list[str]) -> pd.DataFrame:

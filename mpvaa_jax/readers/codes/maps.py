@@ -13,7 +13,7 @@ from mpvaa_jax.readers.tables.chunks import Chunk
 from mpvaa_jax.readers.tables.delimited import open_lines
 from mpvaa_jax.readers.tables.table import Table
 
-_CCS_CODE = "icd_9_cm_code"
+CCS_CODE = "icd_9_cm_code"
 _CCS_LEVELS = [f"ccs_lvl_{level}" for level in range(1, 5)]
 _CCS_LABELS = [f"{level}_label" for level in _CCS_LEVELS]
 _CCS_CATEGORY = r"(?P<title>[^|]*?) *\[(?P<number>\d+)\.\]"
@@ -34,8 +34,8 @@ def read_groups(paths: str) -> pd.DataFrame:
     frames = []
     for path in paths.split(os.pathsep):
         table = Table.of(path, "code groups")
-        header = table.columns([_CCS_CODE, "code", "group"])
-        if _CCS_CODE in header:
+        header = table.columns([CCS_CODE, "code", "group"])
+        if CCS_CODE in header:
             frames.append(_read_ccs_groups(table, header))
         else:
             frames.append(_read_flat_groups(table))
@@ -50,7 +50,7 @@ def _read_flat_groups(table: Table) -> pd.DataFrame:
 
 def _read_ccs_groups(table: Table, header: list[str]) -> pd.DataFrame:
     """Groups each code by its single-level category, or else by its narrowest level."""
-    rows = _read_columns(table, [_CCS_CODE], _CCS_LEVELS + _CCS_LABELS)
+    rows = _read_columns(table, [CCS_CODE], _CCS_LEVELS + _CCS_LABELS)
     levels = rows[_CCS_LEVELS]
     joined_labels = rows[_CCS_LABELS].fillna("").agg("|".join, axis=1)
     category = joined_labels.str.extract(_CCS_CATEGORY)
@@ -62,7 +62,7 @@ def _read_ccs_groups(table: Table, header: list[str]) -> pd.DataFrame:
     columns = {
         "kind": "diagnosis" if has_fourth_level else "procedure",
         "system": "ICD9",
-        "code": rows[_CCS_CODE],
+        "code": rows[CCS_CODE],
         "group": "CCS " + category["number"].fillna(narrowest_level),
         "name": category["title"],
         "ancestors": ancestors,

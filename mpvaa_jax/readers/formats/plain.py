@@ -28,7 +28,7 @@ _SPREADSHEET_DAYS = (25_569, 54_789)
 """The years 1970 to 2050, as a spreadsheet counts days."""
 _VISIT_COLUMNS = ["patient_id", "visit_id", "start"]
 _OPTIONAL_VISIT_COLUMNS = ["end", "age", "gender", "weight_kg", "height_cm", "type", "died"]
-_PATIENT_FACTS = ["birth", "gender", "death", "observed_from", "observed_until"]
+_PATIENT_FACTS = ["birth", "gender", "death", "observed_from", "observed_until", "hospital"]
 _EVENT_COLUMNS = ["visit_id", "patient_id", "time"]
 _VISIT_TYPES = "inpatient, emergency or outpatient. Say which it is, as in data.visit_type_rules=TYPE=inpatient"
 _NO_EVENTS = "There is no codes table, no labs table and no notes table. A cohort needs at least one."
@@ -108,6 +108,7 @@ def _read_patients(table: Table, *, dated: bool) -> People:
             "gender": genders(chunk, "gender"),
             "observed_from": start,
             "observed_until": end,
+            "hospital": chunk.ids("hospital"),
             "time": death.time,
             "is_day": death.is_day,
         }

@@ -68,8 +68,7 @@ class Folder:
 
     def unread(self) -> list[str]:
         """Lists the files that look like tables, and that nothing has read."""
-        options = self.reading.options
-        given = [Path(path) for path in (options.lexicon, options.annotations) if path]
+        given = [Path(path) for path in self.reading.options.files]
         unread = []
         for path in table_like_files(self.path):
             if path not in self.reading.opened and not any(map(path.is_relative_to, given)):

@@ -115,7 +115,7 @@ class Tokenizer:
         self.tokens = tokens
         self._clock = clock
         stream = encoded.stream
-        tokens_of_key = key_tokens(stream.keys, tokens)
+        tokens_of_key = key_tokens(encoded.keys_as_read, tokens)
         is_start_key = np.array([key == VISIT_START for key in stream.keys], bool)
         self.row = np.flatnonzero(((tokens_of_key != NO_TOKEN).any(axis=1) | is_start_key)[stream.key])
         key = stream.key[self.row]
@@ -156,11 +156,10 @@ class Tokenizer:
     def _positions(
         self, key: Int[np.ndarray, " events"], value: Float[np.ndarray, " events"]
     ) -> Float[np.ndarray, " events"]:
-        stream = self.encoded.stream
         with_number = np.flatnonzero(~np.isnan(value))
         position = np.full(len(value), NO_NUMBER, np.float32)
         for number, rows in rows_by_key(key[with_number]):
-            quantiles = self.tokens.events.quantiles.get(stream.keys[number])
+            quantiles = self.tokens.events.quantiles.get(self.encoded.keys_as_read[number])
             if quantiles:
                 position[with_number[rows]] = knot_positions(value[with_number[rows]], quantiles)
         return position

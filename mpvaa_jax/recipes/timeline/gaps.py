@@ -5,21 +5,30 @@ from collections.abc import Mapping
 from mpvaa_jax.errors import warn
 from mpvaa_jax.recipes.timeline.vocabulary import Tokens, is_code
 from mpvaa_jax.views.clock import Clock
+from mpvaa_jax.views.encoded import EncodedCohort
 from mpvaa_jax.views.events import view_of
 
 _NAMED_KEYS = 3
 
 
-def warn_about_gaps(counts: Mapping[str, int], tokens: Tokens, clock: Clock, *, dated: bool) -> None:
+def warn_about_gaps(counts: Mapping[str, int], tokens: Tokens, clock: Clock, encoded: EncodedCohort) -> None:
     """Warns of unknown codes and events, of views that are empty here, and of dates that differ from training's."""
     wanted = {key: count for key, count in sorted(counts.items()) if view_of(key) in tokens.wanted_views}
-    unknown = {key: count for key, count in wanted.items() if key not in tokens.number}
+    by_name = encoded.read_by_name(wanted)
+    if by_name:
+        example = max(by_name, key=wanted.__getitem__)
+        warn(
+            f"{len(by_name):,} unseen codes and labs, in {sum(map(wanted.__getitem__, by_name)):,} events, are read by "
+            f"name, such as {example} as {by_name[example].key}. Check them with `mpvaa inspect DATA --model RUN`. "
+            "Risks may be off until the model is adapted to these records."
+        )
+    unknown = {key: count for key, count in wanted.items() if key not in tokens.number and key not in by_name}
 
     codes = {key: count for key, count in wanted.items() if is_code(key)}
     unseen = [count for key, count in codes.items() if key in unknown]
     if unseen:
         warn(
-            f"The model knows {len(codes) - len(unseen):,} of the cohort's {len(codes):,} distinct codes. "
+            f"The model knows {len(codes.keys() & tokens.number.keys()):,} of the cohort's {len(codes):,} distinct codes. "
             f"{len(unseen):,} unseen codes, in {sum(unseen):,} of {sum(codes.values()):,} coded events, are read as "
             "one unknown code, with any ICD ancestors that the model knows."
         )
@@ -37,6 +46,7 @@ def warn_about_gaps(counts: Mapping[str, int], tokens: Tokens, clock: Clock, *, 
             if view == "notes" and tokens.vocabulary.annotated:
                 message += " It read concepts from data.lexicon or data.annotations."
             warn(message)
+    dated = encoded.cohort.dated
     if clock.resolution_hours and not dated:
         warn("The model trained on dates, but these visits have only an order. They are read as one moment apart.")
     if dated and not clock.resolution_hours:

@@ -11,12 +11,15 @@ from jaxtyping import Int
 from mpvaa_jax.progress import reporter
 from mpvaa_jax.recipes.axes import Params, VocabularyAxes
 from mpvaa_jax.recipes.protocol import Donor
+from mpvaa_jax.recipes.timeline.adapting import started_from_names
 from mpvaa_jax.recipes.timeline.base_rates import fit_base
 from mpvaa_jax.recipes.timeline.fitting import FITTED
 from mpvaa_jax.recipes.timeline.graph import fit_graph
 from mpvaa_jax.recipes.timeline.network import TimelineNetwork
 from mpvaa_jax.recipes.timeline.rows import RowShape, blank_row
-from mpvaa_jax.recipes.timeline.table import EventTable
+from mpvaa_jax.recipes.timeline.table import event_table
+from mpvaa_jax.recipes.timeline.vocabulary import Tokens
+from mpvaa_jax.views.encoded import EncodedCohort
 
 _NOT_TAKEN_OVER = (*FITTED, "hazards/bin_biases")
 """These go with a run's own patients and its own bins of time."""
@@ -38,21 +41,22 @@ def _random_params(network: TimelineNetwork) -> Params:
     return jax.device_get(_init(network, lambda init, *arguments: jax.jit(init)(*arguments)))
 
 
-def _with_donor(params: Params, donor: Donor, axes: VocabularyAxes, network: TimelineNetwork) -> Params:
+def _with_donor(params: Params, donor: Donor, axes: VocabularyAxes, tokens: Tokens, encoded: EncodedCohort) -> Params:
     """Takes over the weights that both networks have. A view or a decoder that the donor lacked starts fresh."""
     fresh: dict[Any, Any] = traverse_util.flatten_dict(params, sep="/")
     trained: dict[Any, Any] = traverse_util.flatten_dict(donor.params, sep="/")
     shared = {path: trained[path] for path in fresh if path in trained and not path.startswith(_NOT_TAKEN_OVER)}
     moved = axes.carry_over(
-        traverse_util.unflatten_dict(shared, sep="/"), donor.vocabulary, network.tokens.vocabulary, params
+        traverse_util.unflatten_dict(shared, sep="/"), donor.vocabulary, tokens.vocabulary, params
     )
+    moved = started_from_names(moved, encoded, tokens, Tokens(donor.vocabulary))
     return traverse_util.unflatten_dict(fresh | traverse_util.flatten_dict(moved, sep="/"), sep="/")
 
 
 def initial_params(
     network: TimelineNetwork,
     axes: VocabularyAxes,
-    table: EventTable,
+    encoded: EncodedCohort,
     patients: Int[np.ndarray, " patients"],
     donor: Donor | None,
     log: Callable[..., None],
@@ -63,12 +67,13 @@ def initial_params(
     and its base rates, as NumPy arrays.
     """
     config = network.config
+    table = event_table(encoded, network.tokens, network.clock)
     params = _random_params(network) | {"base": fit_base(table, network.targets, patients, config.seed)}
     # Training reads few codes as the unknown one, or none, so it must not start as a random vector.
     params["inputs"] = np.array(params["inputs"])
     params["inputs"][0] = 0
     if donor is not None:
-        return _with_donor(params, donor, axes, network)
+        return _with_donor(params, donor, axes, network.tokens, encoded)
     if config.graph.scope != "none":
         reporter().say("Training the cohort-wide graph autoencoder.")
         params["graph"], auroc = fit_graph(

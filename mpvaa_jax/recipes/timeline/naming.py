@@ -16,6 +16,8 @@ from mpvaa_jax.views.naming import event_name
 def _code_name(key: str, encoded: EncodedCohort) -> str:
     vocabulary = encoded.vocabulary
     name = encoded.cohort.names.get(key, "")
+    if key in encoded.by_name:
+        return f"{name} (read as {_code_name(encoded.by_name[key].key, encoded)})"
     if key not in vocabulary.codes:
         return f"{name} (a code that the model does not know)".strip()
     return vocabulary.names[vocabulary.codes.index(key)] or name

@@ -8,15 +8,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 from jaxtyping import Float
 
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.readers.codes.keys import code_keys
-from mpvaa_jax.readers.results import item_names
+from mpvaa_jax.readers.codes.keys import spelled_key
 from mpvaa_jax.recipes.questions import Condition, Questions
 from mpvaa_jax.recipes.timeline.targets import Targets
-from mpvaa_jax.records.schema import KINDS
 from mpvaa_jax.views.events import DEATH, ICD_SYSTEMS, RUNGS, ancestors_of, knot_positions
 from mpvaa_jax.views.naming import as_asked
 
@@ -43,18 +40,6 @@ class _Member(NamedTuple):
         return is_inside or (other.first == self.first and other.second_share >= self.second_share)
 
 
-def _spelled(text: str) -> str:
-    """Gives the key that the readers would have made of an event's name."""
-    kind, _, rest = text.partition("/")
-    kind = kind.strip().lower()
-    if kind not in KINDS:
-        name = rest.removeprefix("/").strip()
-        return f"{kind}//{item_names(pd.Series([name], dtype='string'))[0] if kind == 'lab' else name}"
-    system, _, code = rest.partition("/") if "/" in rest else ("", "", rest)
-    (key,) = code_keys(*(pd.Series([part.strip()], dtype="string") for part in (kind, system, code.removesuffix("*"))))
-    return text if pd.isna(key) else key
-
-
 class EventReader:
     """Finds events among a model's targets. `patients` says how many training patients had each in follow-up."""
 
@@ -73,7 +58,7 @@ class EventReader:
 
     def _key(self, text: str) -> str:
         """Gives the key that a name stands for, whether the model has it or not."""
-        key = text if text in self._number and not text.endswith("*") else _spelled(text)
+        key = text if text in self._number and not text.endswith("*") else spelled_key(text)
         alike = [] if key in self._number else self._by_lower_case.get(key.lower(), [])
         return alike[0] if len(alike) == 1 else key
 
@@ -122,7 +107,8 @@ class EventReader:
         if not nearest:
             hint = "An event is death, a code's key, visit/TYPE, lab/ITEM > X or < X, or several joined by |."
         return InputError(
-            f"The model knows no event {text!r}: too few training patients had it, or it is misspelt. {hint}"
+            f"The model knows no event {text!r}: too few training patients had it, or it is misspelt. {hint} "
+            "For another site's codes, adapt the model with train.init_from."
         )
 
     def _check_patients(self, condition: Condition, patients: float) -> None:

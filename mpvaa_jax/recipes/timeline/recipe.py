@@ -130,11 +130,11 @@ class TimelineRecipe(Recipe):
 
     @override
     def warn_about_gaps(self, encoded: EncodedCohort) -> None:
-        self.warn_about_keys(encoded.stream.key_counts(), dated=encoded.cohort.dated)
+        self.warn_about_keys(encoded.stream.key_counts(), encoded)
 
     @override
-    def warn_about_keys(self, counts: Mapping[str, int], *, dated: bool) -> None:
-        warn_about_gaps(counts, self._tokens, self._profile.clock, dated=dated)
+    def warn_about_keys(self, counts: Mapping[str, int], encoded: EncodedCohort) -> None:
+        warn_about_gaps(counts, self._tokens, self._profile.clock, encoded)
 
     @override
     def feed(self, encoded: EncodedCohort, parts: Shaped[np.ndarray, " patients"], topology: Topology) -> TimelineFeed:
@@ -182,7 +182,7 @@ class TimelineRecipe(Recipe):
     ) -> Params:
         table = event_table(encoded, self._tokens, self._profile.clock)
         patients = table.trainable(training, self._config.train.min_visits)
-        params = initial_params(self.network, self.vocabulary_axes, table, patients, donor, log)
+        params = initial_params(self.network, self.vocabulary_axes, encoded, patients, donor, log)
         fitter = ReadoutFitter(self.network, table, patients, self.layout)
         return params | fitter.sketch() | fitter.readout(params)
 

@@ -54,7 +54,7 @@ class EventTable:
         spans = []
         for patients, shard in encoded.shards("Encoding events"):
             tokenizer = Tokenizer(shard, tokens, clock)
-            self._append(patients, tokenizer.events, shard.stream.keys)
+            self._append(patients, tokenizer.events, shard.keys_as_read)
             origin[patients] = tokenizer.origin
             spans.append(recorded_spans(patients, shard))
         self._key_tokens = key_tokens(list(self._key_numbers), tokens)

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -12,6 +13,11 @@ from mpvaa_jax.views.events import DEATH, KNOTS, RUNGS, SIDES, knot_names, knot_
 _RUNGS_IN_VECTOR = {">": (13, 17, 21), "<": (4, 8, 12)}
 """These lie near the 55th, 86th and 97th percentiles, and as far the other way."""
 _HALF_TRUSTED_PATIENTS = 30
+
+
+def trust(patients: Any) -> Any:
+    """Says how much a target of so many patients takes of its own weights."""
+    return patients / (patients + _HALF_TRUSTED_PATIENTS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,9 +86,9 @@ class Targets:
         first_knot = self.death + 1 + np.arange(len(SIDES))[:, None] * KNOTS * measures + np.arange(measures)
         lower = self._by_target(np.arange(self.death + 1), first_knot[:, :, None]) + knot * measures
         rows = np.stack([lower, lower + measures * (self.side != 0)], axis=1)
-        trust = np.append(self.tokens.patients / (self.tokens.patients + _HALF_TRUSTED_PATIENTS), 1)[self.token]
+        trusted = np.append(trust(self.tokens.patients), 1)[self.token]
         upper_share = self.position - knot
-        return rows.astype(np.int32), (trust * np.stack([1 - upper_share, upper_share])).T.astype(np.float32)
+        return rows.astype(np.int32), (trusted * np.stack([1 - upper_share, upper_share])).T.astype(np.float32)
 
     @functools.cached_property
     def row_names(self) -> list[str]:

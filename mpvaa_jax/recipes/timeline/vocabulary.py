@@ -14,8 +14,9 @@ from mpvaa_jax.config import VIEWS, Config, View
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.records.schema import KINDS
 from mpvaa_jax.views.encoded import EncodedCohort
-from mpvaa_jax.views.events import EventVocabulary, ancestors_of, fit_quantiles, view_of, view_order
+from mpvaa_jax.views.events import RUNGS, EventVocabulary, ancestors_of, fit_quantiles, view_of, view_order
 from mpvaa_jax.views.histogram import Histogram, rows_by_key
+from mpvaa_jax.views.matching import lab_names
 from mpvaa_jax.views.stream import Stream
 from mpvaa_jax.views.vocabulary import Vocabulary
 
@@ -71,11 +72,16 @@ def _targets(counts: pd.Series, config: Config) -> list[str]:
     return sorted(commonest_first.index[:wanted], key=view_order)
 
 
+def _fits(quantiles: list[float] | None, donors: list[float]) -> bool:
+    """Says whether a donor's quantiles span a measure's median here. If not, it is on another scale."""
+    return not quantiles or donors[0] <= quantiles[RUNGS // 2] <= donors[-1]
+
+
 def with_events(config: Config, encoded: EncodedCohort, training: Bool[np.ndarray, " patients"]) -> Vocabulary:
     """Completes a vocabulary for the timeline network.
 
     `encoded` is the cohort, encoded in a vocabulary that has the codes of visits and the terms of notes. If it has
-    events too, they are a donor's: they keep their places and their quantiles.
+    events too, they are a donor's: they keep their places, and their quantiles where those fit.
     """
     vocabulary = encoded.vocabulary
     counts, numbers, measured = _tally(encoded, training, ancestors=config.timeline.ancestors)
@@ -99,10 +105,11 @@ def with_events(config: Config, encoded: EncodedCohort, training: Bool[np.ndarra
     quantiles = {key: fit_quantiles(numbers[key]) for key in measures}
     events = EventVocabulary(
         patients=donor.patients | {key: int(count) for key, count in event_counts.items()},
-        quantiles=quantiles | donor.quantiles,
+        quantiles=quantiles | {key: old for key, old in donor.quantiles.items() if _fits(quantiles.get(key), old)},
         targets=_targets(candidates, config),
         views=[view for view in VIEWS if view in in_use],
         measured={key: measured[key] for key in measures} | donor.measured,
+        names={key: name for key, name in lab_names(encoded.cohort).items() if key in event_counts} | (donor.names or {}),
     )
     items = vocabulary.own_items(encoded.cohort.units)
     units = {items[key]: unit for key, unit in encoded.cohort.units.items() if items[key] in events.patients}
