@@ -18,7 +18,7 @@ Shared = TypeVar("Shared", "Model", "Predictor")
 
 
 def read(path: PathLike, **options: Any) -> Cohort:
-    """Reads a folder of plain tables, MIMIC-III, MIMIC-IV, MEDS or OMOP, or opens a store that `prepare` wrote.
+    """Reads a folder of plain tables, MIMIC, MEDS, OMOP, eICU or FHIR, or opens a store that `prepare` wrote.
 
     Args:
         path: The folder. Its format is detected.

@@ -1,4 +1,4 @@
-"""The converters of PhysioNet 2012, MEPS and NAFLD, on made-up files and on the real ones."""
+"""The converters in examples/, on made-up files and on the real ones."""
 
 import io
 import runpy
@@ -339,3 +339,13 @@ def test_nafld_loads_with_its_follow_up_and_no_visit(convert, data, tmp_path):
     assert ((patients.observed_until - patients.observed_from) / 86400 == source.futime).all()
     assert ((patients.observed_from - patients.birth) // (365.25 * 86400) == source.age).all()
     assert not {"lab//chol", "lab//dbp"} & set(cohort.events.code)
+
+
+def test_the_hourly_eicu_tables_match_physionets_items(convert, data, tmp_path):
+    convert("eicu_yaib", data / "eicu-demo-yaib", tmp_path)
+    cohort = mpvaa.read(tmp_path, matches=ROOT / "examples" / "eicu_matches.csv")
+    assert (len(cohort), cohort.doubts, cohort.dropped) == (2267, (), {})
+    first = cohort.select("141765")
+    rates = first.labs.query("item == 'hr'").sort_values("time")
+    assert (rates.value.iloc[0], rates.time.iloc[0] - first.visits.start[0]) == (83, 3600)
+    assert cohort.labs.query("item == 'fio2'").value.median() == pytest.approx(0.4)

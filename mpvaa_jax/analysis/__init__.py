@@ -4,6 +4,7 @@
 - `attribution`: which codes, visits and views drive a score? `shapley` does its estimate, and `page` draws it.
 - `subtypes`: which groups do the patients fall into?
 - `scores`: which diagnoses come next, and how unusual is a record?
+- `site`: how would a model read another site's records?
 - `inspection`: what does a cohort hold? It needs no model, and so this file must import nothing that loads JAX.
 """
 

@@ -104,7 +104,9 @@ def describe_site(cohort: Cohort, vocabulary: Vocabulary, config: ViewsConfig) -
     for key in site.events:
         keys[site.way(key)].append(key)
     return {
-        "totals": {way: {"distinct": len(own), "events": sum(map(site.events.__getitem__, own))} for way, own in keys.items()},
+        "totals": {
+            way: {"distinct": len(own), "events": sum(map(site.events.__getitem__, own))} for way, own in keys.items()
+        },
         "by_name": [site.row(key) for key in keys["by_name"]],
         "unread": [site.row(key) for key in keys["unread"]],
         "matched": [

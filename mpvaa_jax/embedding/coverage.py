@@ -10,13 +10,16 @@ import pandas as pd
 from mpvaa_jax.arrays import spans
 from mpvaa_jax.embedding.requests import Request
 from mpvaa_jax.errors import InputError, warn
-from mpvaa_jax.records.schema import KINDS
+from mpvaa_jax.readers.vital_signs import VITAL_SIGNS
+from mpvaa_jax.records.schema import KINDS, LAB
 from mpvaa_jax.views.cuts import patients_of
 from mpvaa_jax.views.naming import event_name
 from mpvaa_jax.views.vocabulary import Vocabulary
 
 COUNTED_KINDS = (*KINDS, "lab", "event")
 """Words of notes are left out, since only those in the vocabulary are ever read."""
+_VITAL_SIGNS = frozenset(LAB + VITAL_SIGNS.sign)
+"""These outnumber all else, and a model that trained without any does not miss them."""
 _LISTED = 10
 _SHIFTED_SHARE = 0.2
 _FEWEST_VALUES = 10
@@ -76,6 +79,8 @@ class Coverage:
         """Gives the known share of all events and of each kind, and the keys that are `unknown` or have `shifted`."""
         table = pd.DataFrame({"key": list(self._events), "events": list(self._events.values())}).astype({"key": str})
         table = table.assign(kind=[key.partition("/")[0] for key in table.key], known=table.key.isin(self._known))
+        if self._known.isdisjoint(_VITAL_SIGNS):
+            table = table[~table.key.isin(_VITAL_SIGNS)]
         table = table[table.kind.isin(COUNTED_KINDS) & (table.events > 0)].sort_values("events", ascending=False)
         kinds = {}
         for kind, rows in table.groupby("kind"):

@@ -29,7 +29,8 @@ NO_RECORDS = "no visit and no event"
 _LONG_VISIT_DAYS = 2
 _LONG_SHARE = 0.1
 _BY_CHOICE = re.compile(
-    rf"^not a |blank row|filtered out|not in data\.|is not used|only\)$|^repeat|negated|suppressed|{NO_RECORDS}"
+    rf"^not a |blank row|filtered out|not in data\.|is not used|only\)$|^repeat|negated|suppressed|"
+    rf"^marked as|{NO_RECORDS}"
 )
 """The reasons for leaving rows out that are no loss."""
 _REMEDIES = {

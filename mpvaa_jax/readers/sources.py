@@ -1,4 +1,4 @@
-"""Picks the reader for a folder, and adds what all formats share: names, note concepts, and the judging of the whole."""
+"""Picks the reader for a folder, and adds what all formats share: names, concepts, and the judging of the whole."""
 
 import dataclasses
 import os
@@ -13,7 +13,7 @@ from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.files import in_bucket
 from mpvaa_jax.readers.codes.naming import with_names_and_matches
 from mpvaa_jax.readers.doubts import conclude, repeat_doubts, with_doubts
-from mpvaa_jax.readers.formats import meds, mimic, omop, plain
+from mpvaa_jax.readers.formats import eicu, fhir, meds, mimic, omop, plain
 from mpvaa_jax.readers.notes.concepts import add_concepts
 from mpvaa_jax.readers.tables.folder import Folder, some_of
 from mpvaa_jax.readers.tables.listing import READABLE_KINDS
@@ -32,6 +32,8 @@ _READERS: dict[str, Callable[[Folder], Cohort]] = {
     "mimic4": mimic.read_mimic4,
     "meds": meds.read_folder,
     "omop": omop.read_folder,
+    "eicu": eicu.read_folder,
+    "fhir": fhir.read_folder,
 }
 
 
@@ -66,12 +68,14 @@ def detect_format(folder: Folder) -> str:
         return format_name
     subfolders = [path for path in sorted(folder.path.iterdir()) if path.is_dir() and os.access(path, os.R_OK)]
     below = [str(path) for path in subfolders if _format_by_tables(Folder(path, Reading(folder.reading.options)))]
+    if not below and any(fhir.resource_files(folder)):
+        return "fhir"
     message = f"{folder.path} holds no data set that can be read."
     if below:
         raise InputError(f"{message} There is one in {some_of(below)}: give that folder.")
     message += (
         " Expected codes, labs or notes (plain), ADMISSIONS (MIMIC-III), hosp/admissions (MIMIC-IV), "
-        "data/**/*.parquet (MEDS) or visit_occurrence (OMOP)."
+        "data/**/*.parquet (MEDS), visit_occurrence (OMOP), patient (eICU), or .ndjson or .json files (FHIR)."
     )
     unread = folder.unread()
     raise InputError(f"{message} It holds {some_of(unread)}." if unread else message)
@@ -94,6 +98,9 @@ def _format_by_tables(folder: Folder) -> str | None:
     events = folder.find("data")
     if events and "subject_id" in events.columns(["subject_id"]):
         return "meds"
+    stays = folder.find("patient")
+    if stays and "patientunitstayid" in stays.columns(["patientunitstayid"]):
+        return "eicu"
     return None
 
 

@@ -11,9 +11,9 @@ OTHER = "other"
 
 # HL7's classes of encounter, PCORnet's types, and the codes of OMOP's Visit vocabulary.
 _NAMES = {
-    "inpatient": "inpatient ip imp acute nonac erip ei",
+    "inpatient": "inpatient ip imp acute nonac ss obsenc erip ei",
     "emergency": "emergency er ed emer",
-    "outpatient": "outpatient op ambulatory amb av oa hh vr th",
+    "outpatient": "outpatient op ambulatory amb av oa hh vr th fld prenc",
     OTHER: "other ltcp is",
 }
 # OMOP's concepts, as the National COVID Cohort Collaborative groups them, with home and remote visits as outpatient.

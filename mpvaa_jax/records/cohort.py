@@ -28,7 +28,7 @@ class Cohort(Description):
     """
 
     patients: pd.DataFrame
-    """patient_id, birth, gender, death, observed_from, observed_until, hospital, and part (the data set's own split)."""
+    """patient_id, birth, gender, death, observed_from, observed_until, hospital, and part (a given split)."""
     visits: pd.DataFrame
     """patient_id, visit_id, start, end, age, gender, weight_kg, height_cm, type and died, by patient and then time."""
     events: pd.DataFrame

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 from jaxtyping import Int
 from typing_extensions import override
@@ -14,13 +13,14 @@ from mpvaa_jax.readers.tables.chunks import Chunk
 from mpvaa_jax.readers.tables.delimited import Columns
 from mpvaa_jax.readers.tables.findings import Findings
 from mpvaa_jax.readers.tables.folder import Folder
-from mpvaa_jax.readers.tables.parts import Part
+from mpvaa_jax.readers.tables.parts import Part, Source
 from mpvaa_jax.readers.tables.reading import Reading
 from mpvaa_jax.readers.tables.table import Table
+from mpvaa_jax.readers.tables.typed import ConvertedRows
 
 ID_COLUMNS = {
-    "patient": ("patient_id", "subject_id", "person_id"),
-    "visit": ("visit_id", "hadm_id", "visit_occurrence_id"),
+    "patient": ("patient_id", "subject_id", "person_id", "uniquepid"),
+    "visit": ("visit_id", "hadm_id", "visit_occurrence_id", "patientunitstayid"),
     "note": ("note_id",),
 }
 """The names under which readers ask for ids. A table without any, such as a dictionary, is whole in every shard."""
@@ -49,7 +49,7 @@ class ShardTable(Table):
         self.wanted: list[str] = []
 
     @override
-    def open(self, source: Path | pd.DataFrame, expected: Sequence[str]) -> Part:
+    def open(self, source: Source, expected: Sequence[str]) -> Part:
         key = (str(source), *expected)
         if key not in self._opened:
             self._opened[key] = super().open(source, expected)
@@ -103,3 +103,9 @@ class ShardFolder(Folder):
         if table is None:
             return None
         return self.tables.setdefault(table.name, ShardTable(table, self))
+
+    @override
+    def converted(self, convert: Callable[[Folder], dict[str, ConvertedRows]]) -> dict[str, Table]:
+        if not self.tables:
+            self.tables = {name: ShardTable(table, self) for name, table in super().converted(convert).items()}
+        return dict(self.tables)

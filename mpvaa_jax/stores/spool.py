@@ -19,7 +19,7 @@ _VALUE = "value_"
 _BYTES_A_ROW = 256
 """A row counts as one row more for each so many bytes of it, so that a shard of notes is no larger than others."""
 _ROW_GROUP_BYTES = 1 << 24
-_LISTING_VISITS = ("visits", "admissions", "visit_occurrence", "data")
+_LISTING_VISITS = ("visits", "admissions", "visit_occurrence", "data", "patient", "encounter")
 """The tables that say whose each visit is."""
 
 

@@ -13,7 +13,7 @@ from mpvaa_jax.views.events import ancestors_of
 from mpvaa_jax.views.name_vectors import nearest_names
 from mpvaa_jax.views.vocabulary import Vocabulary
 
-LEAST_LIKENESS = {"letters": 0.3, "encoder": 0.5}
+LEAST_LIKENESS = {"letters": 0.3, "encoder": 0.4}
 """A code whose name is less like any of the model's stays unknown."""
 _LEAST_LAB_LIKENESS = 0.75
 _MIDDLE_RUNGS = (5, 20)
@@ -97,10 +97,14 @@ def read_by_name(keys: Iterable[str], records: Description, vocabulary: Vocabula
     codes = {
         key: records.names[key]
         for key in new
-        if key.startswith(CODE_PREFIXES) and key in records.names and events.patients.keys().isdisjoint(ancestors_of(key)[:1])
+        if key.startswith(CODE_PREFIXES)
+        and key in records.names
+        and events.patients.keys().isdisjoint(ancestors_of(key)[:1])
     }
     found = {key: matches[0] for key, matches in nearest_codes(codes, vocabulary, encoder).items()}
     if any(key in records.units for key in new):
         labs = namesakes(lab_names(records), vocabulary)
-        found |= {key: labs[key] for key in new if key in labs and share_a_unit(key, records, labs[key].key, vocabulary)}
+        found |= {
+            key: labs[key] for key in new if key in labs and share_a_unit(key, records, labs[key].key, vocabulary)
+        }
     return found

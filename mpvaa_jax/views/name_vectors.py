@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,10 @@ from mpvaa_jax.errors import InputError
 _NAMES_AT_ONCE = 256
 _REMEMBERED_NAMES = 1 << 16
 _ENCODER_FILES = ("tokenizer.json", "onnx/model.onnx")
+_FILLERS = frozenset(
+    ["a", "and", "as", "by", "classified", "condition", "conditions", "disease", "diseases", "disorder", "disorders", "due", "elsewhere", "encounter", "for", "in", "nec", "nos", "not", "of", "on", "or", "other", "others", "s", "site", "specified", "the", "to", "unspecified", "with"]
+)
+"""Words that the titles of classifications are padded with."""
 _WITHOUT_ENCODER = "To compare names by their letters, unset data.name_encoder."
 
 
@@ -24,23 +29,25 @@ def _letter_vectors(known: Sequence[str]) -> Callable[[Sequence[str]], sparse.cs
     from sklearn.pipeline import make_pipeline
 
     def words(name: str) -> str:
-        return "".join(letter if letter.isalnum() else " " for letter in strip_accents_unicode(name.lower()))
+        return " ".join(
+            word for word in re.findall(r"\w+", strip_accents_unicode(name.lower())) if word not in _FILLERS
+        )
 
     runs = HashingVectorizer(analyzer="char_wb", ngram_range=(3, 5), preprocessor=words, alternate_sign=False)
     return make_pipeline(runs, TfidfTransformer()).fit(known).transform
 
 
-def _encoder_folder(encoder: str) -> Path:
-    """Finds a local encoder, or fetches one from the Hugging Face Hub."""
-    from huggingface_hub import snapshot_download
+def _encoder_file(encoder: str, name: str) -> Path:
+    """Finds a file of a local encoder, or fetches it from the Hugging Face Hub."""
+    from huggingface_hub import hf_hub_download
 
     if os.path.isabs(encoder):
-        return Path(encoder)
+        return Path(encoder, name)
     try:
-        return Path(snapshot_download(encoder, allow_patterns=list(_ENCODER_FILES)))
+        return Path(hf_hub_download(encoder, name))
     except (OSError, ValueError) as error:
         raise InputError(
-            f"data.name_encoder={encoder} is no folder, and could not be fetched ({type(error).__name__}). "
+            f"data.name_encoder={encoder} is no folder, and its {name} could not be fetched ({type(error).__name__}). "
             + _WITHOUT_ENCODER
         ) from None
 
@@ -52,7 +59,7 @@ def _sentence_encoder(encoder: str) -> Callable[[str], Float[np.ndarray, " width
         import onnxruntime
         import tokenizers
 
-        tokenizer_file, network_file = (_encoder_folder(encoder) / name for name in _ENCODER_FILES)
+        tokenizer_file, network_file = (_encoder_file(encoder, name) for name in _ENCODER_FILES)
     except ImportError:
         raise InputError(
             f"data.name_encoder needs the extra: pip install 'mpvaa-jax[names]'. {_WITHOUT_ENCODER}"

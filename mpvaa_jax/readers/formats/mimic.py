@@ -8,7 +8,7 @@ import pandas as pd
 from mpvaa_jax.readers.building.builder import Builder
 from mpvaa_jax.readers.building.patients import People, distinct_patients, join_patients
 from mpvaa_jax.readers.codes.keys import code_keys
-from mpvaa_jax.readers.results import read_results
+from mpvaa_jax.readers.results import Results, read_results
 from mpvaa_jax.readers.spellings import genders, one_of
 from mpvaa_jax.readers.tables.chunks import Chunk
 from mpvaa_jax.readers.tables.dates import DAY, YEAR, timestamps
@@ -16,8 +16,10 @@ from mpvaa_jax.readers.tables.findings import Findings
 from mpvaa_jax.readers.tables.folder import Folder
 from mpvaa_jax.readers.tables.table import Table
 from mpvaa_jax.readers.timing import SourceRows
+from mpvaa_jax.readers.vital_signs import IN_FAHRENHEIT, VITAL_SIGNS
 from mpvaa_jax.records import categories
 from mpvaa_jax.records.cohort import Cohort
+from mpvaa_jax.records.schema import LAB
 
 _MASKED_AGE = 91.4
 """MIMIC-III moves the birth of anyone over 89 about 300 years back. This is their median age."""
@@ -213,24 +215,40 @@ def _add_labs(builder: Builder, results: Table | None, items: Table | None) -> N
 
 
 def _add_icu_measures(builder: Builder, charts: Table | None, inputs: Table | None) -> None:
-    """Adds charted weights and heights, and then, for visits that have no weight yet, those noted with infusions."""
+    """Adds what was charted, and then, for visits that have no weight yet, the weights noted with infusions."""
     if builder.reading.options.chart_weights:
-        _add_charted_measures(builder, charts)
+        _add_charts(builder, charts)
     builder.measures.settle()
     for chunk in _chunks(inputs, ["hadm_id", "patientweight"], ["starttime"]):
         unit = categories.constant("kg", len(chunk))
         builder.measures.add(_events(chunk, "starttime"), "weight_kg", chunk.numbers("patientweight"), unit)
 
 
-def _add_charted_measures(builder: Builder, table: Table | None) -> None:
+def _add_charts(builder: Builder, table: Table | None) -> None:
+    signs = list(VITAL_SIGNS.index) if builder.reading.options.chart_vitals else []
     for chunk in _chunks(table, ["hadm_id", "itemid", "valuenum"], ["charttime", "error"]):
-        is_measure = chunk.ids("itemid").isin([*_WEIGHT_ITEMS, *_HEIGHT_ITEMS])
-        chunk = chunk.drop(~is_measure, "not a weight or a height")
+        is_wanted = chunk.ids("itemid").isin([*_WEIGHT_ITEMS, *_HEIGHT_ITEMS, *signs])
+        chunk = chunk.drop(
+            ~is_wanted, "not a weight, a height or a vital sign" if signs else "not a weight or a height"
+        )
         chunk = chunk.drop(chunk.flags("error") == 1, "marked as an error")
         for measure, units in _CHARTED_UNITS.items():
             rows = chunk.where(chunk.ids("itemid").isin(list(units)))
             unit = categories.categorical(rows.ids("itemid").codes, categories.labels(rows.ids("itemid")).map(units))
             builder.measures.add(_events(rows, "charttime"), measure, rows.numbers("valuenum"), unit)
+        _add_vital_signs(builder, chunk.where(chunk.ids("itemid").isin(signs)))
+
+
+def _add_vital_signs(builder: Builder, chunk: Chunk) -> None:
+    """The paper's lab view has no vital signs, so only the timeline network reads them."""
+    item = chunk.ids("itemid")
+    sign, unit = (categories.relabel(item, VITAL_SIGNS[column].reindex) for column in ("sign", "unit"))
+    value = chunk.numbers("valuenum")
+    value = np.where(item.isin(IN_FAHRENHEIT), (value - 32) / 1.8, value)
+    results = Results(value, categories.constant(None, len(chunk)), unit)
+    reason = categories.constant("a vital sign", len(chunk))
+    builder.results.add_other_events(_events(chunk, "charttime"), LAB, sign, results, reason)
+    builder.add_names("lab/" + categories.labels(sign), categories.labels(sign))
 
 
 def _add_outpatient_measures(builder: Builder, table: Table | None) -> None:

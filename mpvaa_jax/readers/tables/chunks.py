@@ -15,6 +15,7 @@ from mpvaa_jax.readers.tables.delimited import Columns
 from mpvaa_jax.readers.tables.numbers import cast_numbers, parse_flags, parse_numbers, without_comparison
 from mpvaa_jax.readers.tables.parts import Part
 from mpvaa_jax.readers.tables.reading import LONGEST_SHOWN_VALUE
+from mpvaa_jax.readers.tables.typed import PLACE
 from mpvaa_jax.readers.tables.zones import ZONES, zones_of
 from mpvaa_jax.records import categories
 
@@ -104,7 +105,8 @@ class Chunk:
         value = "" if cell is None else str(cell)
         # A long value in the wrong column may be a note.
         shown = repr(value) if len(value) <= LONGEST_SHOWN_VALUE else f"a value of {len(value)} characters"
-        raise InputError(f"{self._part.label}, data row {self._rows[first_bad]}, column {name}: {shown} {problem}")
+        place = self._column(PLACE)[first_bad].as_py() or f"data row {self._rows[first_bad]}"
+        raise InputError(f"{self._part.label}, {place}, column {name}: {shown} {problem}")
 
     def strings(self, name: str) -> pa.Array:
         """Reads long text, such as notes, without trimming it or looking for repeats."""

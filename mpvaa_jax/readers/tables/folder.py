@@ -1,13 +1,14 @@
 """Finds a data set's tables in its folder, and names the files that nothing read."""
 
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.readers.tables.listing import READABLE_KINDS, TABLE_SUFFIX, table_files, table_like_files, without_copies
 from mpvaa_jax.readers.tables.reading import Reading
 from mpvaa_jax.readers.tables.table import Table
+from mpvaa_jax.readers.tables.typed import ConvertedRows
 
 _MOST_FILES_SHOWN = 10
 _NEAR_NAME = 0.85
@@ -65,6 +66,10 @@ class Folder:
         if table is None:
             raise InputError(f"{self.path} has no {name} table ({READABLE_KINDS}).{self.passed_over()}")
         return table
+
+    def converted(self, convert: Callable[["Folder"], dict[str, ConvertedRows]]) -> dict[str, Table]:
+        """Gives the tables that a reader makes of files that are none."""
+        return {name: Table(name, [rows], self.reading) for name, rows in convert(self).items()}
 
     def unread(self) -> list[str]:
         """Lists the files that look like tables, and that nothing has read."""

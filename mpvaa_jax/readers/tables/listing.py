@@ -7,13 +7,13 @@ from pathlib import Path
 
 from mpvaa_jax.readers.tables.delimited import COMPRESSIONS
 
-_COMPRESSED = "|".join(map(re.escape, COMPRESSIONS))
-TABLE_SUFFIX = re.compile(rf"\.(?:[ct]sv(?:{_COMPRESSED})?|parquet|xlsx)$", re.IGNORECASE)
+COMPRESSED = "|".join(map(re.escape, COMPRESSIONS))
+TABLE_SUFFIX = re.compile(rf"\.(?:[ct]sv(?:{COMPRESSED})?|parquet|xlsx)$", re.IGNORECASE)
 """The ending of a table that can be read."""
 READABLE_KINDS = f".csv or .tsv, perhaps as {', '.join(COMPRESSIONS)}; .parquet; or .xlsx"
 _TABLE_LIKE = re.compile(
     r"\.(?:[cpt]sv|tab|txt|dat|parquet|pq|feather|arrow|ipc|orc|avro|xls[xmb]?|ods|jsonl|ndjson|sas7bdat|xpt|dta|sav|"
-    rf"rds|rdata|sqlite|db|duckdb|zip|7z|tar|tgz|xz)(?:\.|$)|(?:{_COMPRESSED})$",
+    rf"rds|rdata|sqlite|db|duckdb|zip|7z|tar|tgz|xz)(?:\.|$)|(?:{COMPRESSED})$",
     re.IGNORECASE,
 )
 _ABOUT_THE_DATA = re.compile(r"readme|licen[cs]e|changelog|sha\d|md5|synthetic\.txt", re.IGNORECASE)
@@ -24,7 +24,8 @@ _SECOND_CHOICES = {*COMPRESSIONS, ".xlsx"} - {".gz"}
 _NO_PARTITION_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
-def _visible_files(folder: Path, hidden_prefixes: tuple[str, ...]) -> list[Path]:
+def visible_files(folder: Path, hidden_prefixes: tuple[str, ...] = _HIDDEN_PREFIXES) -> list[Path]:
+    """Lists the files under a folder, at any depth."""
     files = []
     for path in sorted(folder.rglob("*")):
         is_hidden = any(name.startswith(hidden_prefixes) for name in path.relative_to(folder).parts)
@@ -35,13 +36,13 @@ def _visible_files(folder: Path, hidden_prefixes: tuple[str, ...]) -> list[Path]
 
 def table_files(folder: Path) -> list[Path]:
     """Lists the parts of a table that is a folder. As in Arrow and Spark, none starts with an underscore."""
-    files = _visible_files(folder, (*_HIDDEN_PREFIXES, "_"))
+    files = visible_files(folder, (*_HIDDEN_PREFIXES, "_"))
     return without_copies([path for path in files if TABLE_SUFFIX.search(path.name)])
 
 
 def table_like_files(folder: Path) -> list[Path]:
     """Lists whatever a user may take for a table, readable or not, but no licence, checksum or their like."""
-    files = _visible_files(folder, _HIDDEN_PREFIXES)
+    files = visible_files(folder)
     return [path for path in files if _TABLE_LIKE.search(path.name) and not _ABOUT_THE_DATA.match(path.name)]
 
 

@@ -6,7 +6,7 @@ more, in search of values that can be read only one way.
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -19,9 +19,11 @@ from mpvaa_jax.errors import InputError
 from mpvaa_jax.readers.tables import dates, numbers
 from mpvaa_jax.readers.tables.delimited import Columns, DelimitedFile, column_name
 from mpvaa_jax.readers.tables.reading import Reading
-from mpvaa_jax.readers.tables.typed import Frame, ParquetFile, read_workbook
+from mpvaa_jax.readers.tables.typed import ConvertedRows, Frame, ParquetFile, read_workbook
 from mpvaa_jax.records import categories
 
+Source: TypeAlias = Path | pd.DataFrame | ConvertedRows
+"""What a part is read from."""
 _UNQUOTED_TABLES = ("concept",)
 """Athena, which serves OMOP's vocabularies, writes tabs and never quotes."""
 _LISTS_OF = {"labels": ("label", "categorical_value")}
@@ -31,8 +33,10 @@ _FREE_TEXT_ENDINGS = ("text", "value")
 
 
 def _open(
-    source: Path | pd.DataFrame, table_name: str, expected: Sequence[str], options: DataConfig
-) -> DelimitedFile | ParquetFile | Frame:
+    source: Source, table_name: str, expected: Sequence[str], options: DataConfig
+) -> DelimitedFile | ParquetFile | Frame | ConvertedRows:
+    if isinstance(source, ConvertedRows):
+        return source
     if isinstance(source, pd.DataFrame):
         return Frame(source)
     if source.suffix.lower() == ".xlsx":
@@ -54,7 +58,7 @@ class Part:
     def __init__(
         self,
         table_name: str,
-        source: Path | pd.DataFrame,
+        source: Source,
         expected: Sequence[str],
         reading: Reading,
         constants: dict[str, str | None],

@@ -10,7 +10,7 @@ import pandas as pd
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.readers.tables.chunks import Chunk
 from mpvaa_jax.readers.tables.listing import partition_columns, table_files
-from mpvaa_jax.readers.tables.parts import Part
+from mpvaa_jax.readers.tables.parts import Part, Source
 from mpvaa_jax.readers.tables.reading import Reading
 
 TableLike: TypeAlias = str | os.PathLike[str] | pd.DataFrame
@@ -28,9 +28,7 @@ class Table:
         ['7', '8'] [70.5  nan] [nan nan]
     """
 
-    def __init__(
-        self, name: str, parts: Sequence[Path | pd.DataFrame], reading: Reading, root: Path | None = None
-    ) -> None:
+    def __init__(self, name: str, parts: Sequence[Source], reading: Reading, root: Path | None = None) -> None:
         self.root = root
         self.name = name
         self.parts = parts
@@ -75,9 +73,7 @@ class Table:
             for columns, rows in part.batches(names):
                 yield Chunk(part, columns, rows)
 
-    def _checked_part(
-        self, source: Path | pd.DataFrame, required: Sequence[str], wanted: Sequence[str]
-    ) -> tuple[Part, list[str]]:
+    def _checked_part(self, source: Source, required: Sequence[str], wanted: Sequence[str]) -> tuple[Part, list[str]]:
         """Opens a part, and lists the wanted columns that it has."""
         part = self.open(source, wanted)
         _check_columns(part, required, wanted)
@@ -93,7 +89,7 @@ class Table:
         frames = [pd.DataFrame(convert(chunk)) for chunk in self.chunks(required, optional)]
         return pd.concat([_without_categories(frame) for frame in frames], ignore_index=True)
 
-    def open(self, source: Path | pd.DataFrame, expected: Sequence[str]) -> Part:
+    def open(self, source: Source, expected: Sequence[str]) -> Part:
         """Opens one part."""
         constants = {}
         if isinstance(source, Path):

@@ -1,6 +1,8 @@
-"""The sources whose columns have types: DataFrames, Parquet files and Excel workbooks."""
+"""The sources whose columns have types: DataFrames, Parquet files, Excel workbooks, and what a reader converts."""
 
 import contextlib
+import tempfile
+import weakref
 import zipfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -14,7 +16,10 @@ import pyarrow.parquet
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.readers.tables.delimited import HEAD_LINES, Columns, column_name
 
+PLACE = "place_in_source"
+"""The column of converted rows that says where each came from, for messages."""
 _PARQUET_BATCH_ROWS = 1 << 18
+_CONVERTED_BATCH_ROWS = 1 << 15
 
 
 class Frame:
@@ -48,6 +53,47 @@ class ParquetFile:
                 yield file
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"{self._path} is truncated or damaged ({error}). Copy it again.") from None
+
+
+class ConvertedRows:
+    """Rows that a reader made of files that are no tables. They wait, as text, in a temporary file without a name."""
+
+    def __init__(self, label: str, headers: list[str]) -> None:
+        self._label = label
+        self.headers = headers
+        self._waiting: list[dict[str, Any]] = []
+        self._sizes: list[int] = []
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def __str__(self) -> str:
+        return self._label
+
+    def add(self, row: dict[str, Any]) -> None:
+        """Adds a row of plain values, before any is read. It may lack columns."""
+        if any(isinstance(value, dict | list) for value in row.values()):
+            raise TypeError("A cell holds one value.")
+        self._waiting.append(row)
+        if len(self._waiting) == _CONVERTED_BATCH_ROWS:
+            self._write()
+
+    def _write(self) -> None:
+        cells = {name: [row.get(name) for row in self._waiting] for name in self.headers}
+        columns = {name: [None if cell is None else str(cell) for cell in own] for name, own in cells.items()}
+        packed = pa.BufferOutputStream()
+        pyarrow.parquet.write_table(
+            pa.table({name: pa.array(own, pa.string()) for name, own in columns.items()}), packed
+        )
+        self._sizes.append(self._file.write(packed.getvalue()))
+        self._waiting = []
+
+    def batches(self, headers: list[str]) -> Iterator[Columns]:
+        if self._waiting:
+            self._write()
+        for number, size in enumerate(self._sizes):
+            self._file.seek(sum(self._sizes[:number]))
+            rows = pyarrow.parquet.ParquetFile(pa.BufferReader(self._file.read(size))).read(headers, use_threads=False)
+            yield {header: _plain_array(rows[header]) for header in headers}
 
 
 def _plain_array(values: pa.Array | pa.ChunkedArray) -> pa.Array:

@@ -85,7 +85,9 @@ def _as_targets(blends: Blends, known: Collection[str], tokens: Tokens, donor: T
     return targets
 
 
-def _blended(table: Float[np.ndarray, "rows width"], names: list[str], blends: Blends) -> Float[np.ndarray, "rows width"]:
+def _blended(
+    table: Float[np.ndarray, "rows width"], names: list[str], blends: Blends
+) -> Float[np.ndarray, "rows width"]:
     number = {name: row for row, name in enumerate(names)}
     shares = sparse.identity(len(names), np.float32, "lil")
     for name in blends.keys() & number.keys():

@@ -28,9 +28,9 @@ def warn_about_gaps(counts: Mapping[str, int], tokens: Tokens, clock: Clock, enc
     unseen = [count for key, count in codes.items() if key in unknown]
     if unseen:
         warn(
-            f"The model knows {len(codes.keys() & tokens.number.keys()):,} of the cohort's {len(codes):,} distinct codes. "
-            f"{len(unseen):,} unseen codes, in {sum(unseen):,} of {sum(codes.values()):,} coded events, are read as "
-            "one unknown code, with any ICD ancestors that the model knows."
+            f"The model knows {len(codes.keys() & tokens.number.keys()):,} of the cohort's {len(codes):,} distinct "
+            f"codes. {len(unseen):,} unseen codes, in {sum(unseen):,} of {sum(codes.values()):,} coded events, are "
+            "read as one unknown code, with any ICD ancestors that the model knows."
         )
     others = sorted((key for key in unknown if key not in codes), key=lambda key: -unknown[key])
     if others:

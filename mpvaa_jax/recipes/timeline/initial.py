@@ -46,9 +46,7 @@ def _with_donor(params: Params, donor: Donor, axes: VocabularyAxes, tokens: Toke
     fresh: dict[Any, Any] = traverse_util.flatten_dict(params, sep="/")
     trained: dict[Any, Any] = traverse_util.flatten_dict(donor.params, sep="/")
     shared = {path: trained[path] for path in fresh if path in trained and not path.startswith(_NOT_TAKEN_OVER)}
-    moved = axes.carry_over(
-        traverse_util.unflatten_dict(shared, sep="/"), donor.vocabulary, tokens.vocabulary, params
-    )
+    moved = axes.carry_over(traverse_util.unflatten_dict(shared, sep="/"), donor.vocabulary, tokens.vocabulary, params)
     moved = started_from_names(moved, encoded, tokens, Tokens(donor.vocabulary))
     return traverse_util.unflatten_dict(fresh | traverse_util.flatten_dict(moved, sep="/"), sep="/")
 

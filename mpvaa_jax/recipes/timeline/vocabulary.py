@@ -109,7 +109,8 @@ def with_events(config: Config, encoded: EncodedCohort, training: Bool[np.ndarra
         targets=_targets(candidates, config),
         views=[view for view in VIEWS if view in in_use],
         measured={key: measured[key] for key in measures} | donor.measured,
-        names={key: name for key, name in lab_names(encoded.cohort).items() if key in event_counts} | (donor.names or {}),
+        names={key: name for key, name in lab_names(encoded.cohort).items() if key in event_counts}
+        | (donor.names or {}),
     )
     items = vocabulary.own_items(encoded.cohort.units)
     units = {items[key]: unit for key, unit in encoded.cohort.units.items() if items[key] in events.patients}
