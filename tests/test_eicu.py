@@ -22,7 +22,8 @@ TABLES = {
     "patient": PATIENT,
     "lab": "labid,patientunitstayid,labresultoffset,labtypeid,labname,labresult,labresulttext,labmeasurenamesystem,"
     "labmeasurenameinterface,labresultrevisedoffset\n"
-    "1,11,60,1,sodium,131,131,mmol/L,mEq/L,180\n2,12,60,1,troponin - I,,<0.02,ng/mL,ng/mL,60\n3,99,1,1,sodium,1,1,,,1\n",
+    "1,11,60,1,sodium,131,131,mmol/L,mEq/L,180\n2,12,60,1,troponin - I,,<0.02,ng/mL,ng/mL,60\n"
+    "3,99,1,1,sodium,1,1,,,1\n",
     "vitalPeriodic": "vitalperiodicid,patientunitstayid,observationoffset,temperature,sao2,heartrate,st1\n"
     "1,11,5,,97,88,0.1\n2,11,10,,,,0.1\n",
     "diagnosis": "patientunitstayid,diagnosisoffset,diagnosisstring,icd9code\n"

@@ -16,9 +16,11 @@ from mpvaa_jax.errors import InputError
 _NAMES_AT_ONCE = 256
 _REMEMBERED_NAMES = 1 << 16
 _ENCODER_FILES = ("tokenizer.json", "onnx/model.onnx")
-_FILLERS = frozenset(
-    ["a", "and", "as", "by", "classified", "condition", "conditions", "disease", "diseases", "disorder", "disorders", "due", "elsewhere", "encounter", "for", "in", "nec", "nos", "not", "of", "on", "or", "other", "others", "s", "site", "specified", "the", "to", "unspecified", "with"]
-)
+_FILLERS = {
+    "and", "as", "by", "classified", "condition", "conditions", "disease", "diseases", "disorder", "disorders",
+    "due", "elsewhere", "encounter", "for", "in", "nec", "nos", "not", "of", "on", "or", "other", "others", "site",
+    "specified", "the", "to", "unspecified", "with",
+}  # fmt: skip
 """Words that the titles of classifications are padded with."""
 _WITHOUT_ENCODER = "To compare names by their letters, unset data.name_encoder."
 

@@ -16,7 +16,7 @@ from mpvaa_jax.readers.tables.table import Table
 CCS_CODE = "icd_9_cm_code"
 _CCS_LEVELS = [f"ccs_lvl_{level}" for level in range(1, 5)]
 _CCS_LABELS = [f"{level}_label" for level in _CCS_LEVELS]
-_CCS_CATEGORY = r"(?P<title>[^|]*?) *\[(?P<number>\d+)\.\]"
+_CCS_CATEGORY = r"(?P<title>[^|]*?) *\[(?P<number>\d+)\.?\]"
 """A level's label that ends in the number of its single-level category, such as [108.]."""
 _LONGEST_CODE = {"ICD9": 5, "ICD10": 7}
 _SCOPE = ["kind", "system"]
