@@ -295,6 +295,20 @@ class Recipe(Protocol):
         """
         return []
 
+    @staticmethod
+    def for_adapting(profile: AnyProfile, vocabulary: Vocabulary, donor: Vocabulary) -> AnyProfile:
+        """Marks a run that starts from a trained network of today's kind. By default that changes nothing.
+
+        Args:
+            profile: What `measure` gave.
+            vocabulary: The new run's vocabulary.
+            donor: That of the run which it starts from.
+
+        Returns:
+            The profile to store.
+        """
+        return profile
+
     def warn_about_gaps(self, encoded: EncodedCohort) -> None:
         """Warns about what the trained network cannot use of a cohort. By default there is nothing.
 

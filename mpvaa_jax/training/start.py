@@ -97,6 +97,8 @@ def prepare(cohort: Cohort, config: Config) -> Start:
     vocabulary = recipe.complete_vocabulary(config, encode(cohort, vocabulary, config.views), training)
     encoded = encode(cohort, vocabulary, config.views)
     profile = recipe.measure(config, encoded, training)
+    if donor and recipe_class(donor.config, donor.profile).can_train:
+        profile = recipe.for_adapting(profile, vocabulary, donor.vocabulary)
     # Whoever the donor trained on stays out of this run's test cases too.
     absent = {patient: part for patient, part in inherited.items() if patient not in parts.index}
     parts = pd.concat([parts, pd.Series(absent, dtype=object)]).rename("part").rename_axis("patient_id")

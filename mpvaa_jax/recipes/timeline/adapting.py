@@ -1,9 +1,11 @@
-"""Starts the codes and labs that a donor lacked from those of its own that have like names."""
+"""Adapts a trained network, the donor, to other records: new tokens start from names, and old weights move slowly."""
 
 from collections.abc import Collection
 from typing import Any
 
+import jax
 import numpy as np
+import optax
 from flax import traverse_util
 from jaxtyping import Float
 from scipy import sparse
@@ -22,6 +24,18 @@ Blends = dict[str, dict[str, float]]
 _NEIGHBOURS = 8
 _TEMPERATURE = 0.07
 """A name whose cosine is this much lower counts for 1/e as much."""
+_CALIBRATING = ("gates", "shared_gates", "bin_biases")
+_ENTRIES_FOR_HALF_RATE = 2_000_000
+
+
+def with_caution(optimizer: optax.GradientTransformation, entries: float) -> optax.GradientTransformation:
+    """Slows all weights but the decoder's gates and biases, the more so the fewer entries an epoch has."""
+    share = entries / (entries + _ENTRIES_FOR_HALF_RATE)
+
+    def slowed(path: Any, update: jax.Array) -> jax.Array:
+        return update if path[-1].key in _CALIBRATING else share * update
+
+    return optax.chain(optimizer, optax.stateless(lambda updates, _: jax.tree.map_with_path(slowed, updates)))
 
 
 def _code_blends(new_codes: list[str], encoded: EncodedCohort, donor: Vocabulary) -> Blends:
@@ -50,16 +64,14 @@ def _knot_blends(pairs: dict[str, str], prefix: str = "") -> Blends:
     return {prefix + new: {prefix + old: 1.0} for new, old in rows}
 
 
-def _as_inputs(blends: Blends, new_codes: list[str], known: Collection[str], tokens: Tokens) -> Blends:
-    """A code is read together with its ancestors. So its own row takes those of its blend's, and new ones take none."""
+def _as_inputs(blends: Blends, new_codes: list[str], known: Collection[str]) -> Blends:
+    """A code is read together with its ancestors, so its own row takes those of its blend's, less its own."""
     inputs: Blends = {}
     for key in new_codes:
-        own = [ancestor for ancestor in ancestors_of(key) if ancestor in tokens.number]
-        inputs |= {ancestor: {} for ancestor in own if ancestor not in known}
         if key not in blends:
             inputs[key] = {UNKNOWN: 1.0}
             continue
-        inputs[key] = {ancestor: -1.0 for ancestor in own if ancestor in known}
+        inputs[key] = {ancestor: -1.0 for ancestor in ancestors_of(key) if ancestor in known}
         for old, share in blends[key].items():
             for row in (old, *(ancestor for ancestor in ancestors_of(old) if ancestor in known)):
                 inputs[key][row] = inputs[key].get(row, 0) + share
@@ -104,7 +116,8 @@ def started_from_names(taken_over: Params, encoded: EncodedCohort, tokens: Token
     codes = _code_blends(new_codes, encoded, donor.vocabulary)
     pairs = _lab_pairs(encoded, tokens, donor)
     labs = {key: {old: 1.0} for key, old in pairs.items()}
-    inputs = _as_inputs(codes, new_codes, known, tokens) | labs | _knot_blends(pairs)
+    silent: Blends = {name: {} for name in set(tokens.input_names) - set(donor.input_names)}
+    inputs = silent | _as_inputs(codes, new_codes, known) | labs | _knot_blends(pairs)
     targets = _as_targets(codes | labs, known, tokens, donor)
     for side in SIDES:
         targets |= _knot_blends(pairs, f"{side} ")

@@ -36,6 +36,7 @@ class TimelineProfile:
         mean_entries: How many entries a moment has, on average.
         most_moments: The most moments of any patient, up to `views.max_tokens`.
         most_entries: The most entries of any patient, in that many moments.
+        adapts: Whether the run starts from a whole trained network, which it must not unlearn.
     """
 
     clock: Clock
@@ -44,6 +45,7 @@ class TimelineProfile:
     mean_entries: float
     most_moments: int
     most_entries: int
+    adapts: bool = False
 
     def __post_init__(self) -> None:
         sizes = (self.mean_moments, self.mean_visits, self.mean_entries, self.most_moments, self.most_entries)

@@ -1,5 +1,6 @@
 """The timeline network behind the recipe protocol, which documents each method."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -20,6 +21,7 @@ from mpvaa_jax.recipes.batches import Batches
 from mpvaa_jax.recipes.optimizer import build_optimizer
 from mpvaa_jax.recipes.protocol import Donor, Phase, Recipe, Topology
 from mpvaa_jax.recipes.questions import Condition, Questions
+from mpvaa_jax.recipes.timeline.adapting import with_caution
 from mpvaa_jax.recipes.timeline.batches import TimelineBatches
 from mpvaa_jax.recipes.timeline.encoders import Trunk
 from mpvaa_jax.recipes.timeline.events import Tokenizer
@@ -121,6 +123,12 @@ class TimelineRecipe(Recipe):
     def measure(config: Config, encoded: EncodedCohort, training: Bool[np.ndarray, " patients"]) -> TimelineProfile:
         return measure_profile(config, encoded, training)
 
+    @staticmethod
+    @override
+    def for_adapting(profile: TimelineProfile, vocabulary: Vocabulary, donor: Vocabulary) -> TimelineProfile:
+        """A view that the donor lacked has all to learn."""
+        return dataclasses.replace(profile, adapts=Tokens(vocabulary).views == Tokens(donor).views)
+
     def _tokenizer(self, encoded: EncodedCohort) -> Tokenizer:
         return Tokenizer(encoded, self._tokens, self._profile.clock)
 
@@ -147,13 +155,17 @@ class TimelineRecipe(Recipe):
     def phases(self, epoch_steps: int) -> list[Phase]:
         train = self._config.train
         steps = train.epochs_for(epoch_steps) * epoch_steps
+        optimizer = build_optimizer(train, steps)
+        if self._profile.adapts:
+            entries = epoch_steps * train.batch_size * self._profile.mean_moments * self._profile.mean_entries
+            optimizer = with_caution(optimizer, entries)
         phase = Phase(
             name="model",
             title="Training",
             steps=range(steps),
             loss_names=("reconstruction", "forecast"),
             row_losses=functools.partial(row_losses, self.network),
-            optimizer=build_optimizer(train, steps),
+            optimizer=optimizer,
             trains=lambda name: name not in _NOT_TRAINED,
             average=train.average,
         )
