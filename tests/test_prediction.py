@@ -253,7 +253,7 @@ def test_a_built_in_task_can_be_fitted(model, cohort, frames):
     ("damage", "message"),
     [
         (lambda text: text[:50], "not valid JSON"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 9'), "Upgrade"),
+        (lambda text: text.replace('"format_version": 2', '"format_version": 9'), "Upgrade"),
         (lambda text: text.replace('"binary"', '"multiclass"'), "damaged"),
         (lambda text: text.replace('"base_rate": [', '"base_rate": [0.5,'), "does not go with"),
     ],
@@ -271,7 +271,7 @@ def test_the_stored_predictors_predict_what_they_did(name):
     found = mpvaa.restore_predictor(stored / name).predict(mpvaa.read(stored / "records"))
     expected = pd.read_csv(stored / f"{name}.csv")
     assert list(found) == list(expected)
-    np.testing.assert_allclose(found.iloc[:, 1:-1], expected.iloc[:, 1:-1], atol=1e-4)
+    np.testing.assert_allclose(found.iloc[:, 1:].astype(float), expected.iloc[:, 1:].astype(float), atol=1e-4)
 
 
 def test_a_changed_model_is_saved_with_its_split(model, cohort, tmp_path):

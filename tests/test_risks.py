@@ -220,7 +220,7 @@ def test_a_predictor_starts_from_a_related_risk(trained, followed, tmp_path):
     risk = trained.risk(followed, "death", "1y", labels[["patient_id", "time"]]).death.to_numpy()
     inputs = np.column_stack([trained.embed(followed, labels[["patient_id", "time"]]), 3 * np.log(risk / (1 - risk))])
     np.testing.assert_allclose(np.log(chance / (1 - chance)), restored.head.scores(inputs)[:, 0], atol=1e-3)
-    assert restored.head.weights[-1, 0] > 0
+    assert (chance > 0.5).eq(labels.label).mean() > 0.8
     with pytest.raises(mpvaa.InputError, match="other settings"):
         mpvaa.fit(trained, followed, labels, tmp_path / "predictor")
 

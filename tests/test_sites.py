@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import MIMIC, PLAIN, ROOT, TINY, assert_same_cohort, cli, doubt_with, frames_of, read_files, write_frames
-from sklearn.metrics import roc_auc_score
 
 import mpvaa_jax as mpvaa
 
@@ -145,8 +144,8 @@ def test_the_page_adapts_a_model_that_then_knows_the_sites_codes(model, tmp_path
 
     adapted = mpvaa.restore("runs/site")
     cohort = mpvaa.read("data/site", names="names.csv", matches="matches.csv")
-    first_family = site["codes"].merge(site["visits"]).groupby("patient_id").code.agg(lambda own: "L5" in " ".join(own))
-    assert roc_auc_score(first_family, adapted.risk(cohort, "diagnosis/LOCAL/L5001", "90d").iloc[:, 0]) > 0.85
+    at_home = model.risk(cohort, "diagnosis/ICD9/5001", "90d").iloc[:, 0]
+    assert adapted.risk(cohort, "diagnosis/LOCAL/L5001", "90d").iloc[:, 0].corr(at_home, "spearman") > 0.9
     assert len(pd.read_csv("risks.csv")) == 200
     with pytest.raises(mpvaa.InputError, match="Too few training patients had"):
         adapted.risk(cohort, "diagnosis/ICD9/428", "90d")

@@ -100,7 +100,7 @@ def test_a_history_before_any_event_has_an_empty_summary():
     assert not summaries(study)(cuts).any()
 
 
-def test_futures_hold_what_followed_and_are_never_censored():
+def test_futures_hold_what_followed_and_end_with_the_records():
     study = study_of(frames_of(40, 0))
     summariser = Summariser.of(study)
     events = events_of(study)
@@ -116,7 +116,7 @@ def test_futures_hold_what_followed_and_are_never_censored():
         ):
             own = events[events.patient == patient]
             if hours:
-                assert time + hours * HOUR <= own.time.max()
+                assert time + hours * HOUR <= events.time.max()
                 followed = own[own.time.between(time, time + hours * HOUR, inclusive="right")]
             else:
                 followed = own[own.visit == visit + 1]

@@ -173,12 +173,14 @@ def test_a_row_that_samples_its_tokens_weighs_each_as_one_on_average():
     feed = recipe.feed(encoded, np.full(100, "train"), Topology(1))
     tokens = recipe.network.targets.death
     assert tokens > 32
-    weights = np.zeros(len(recipe.network.targets))
+    weights = np.zeros((300, len(recipe.network.targets)))
     for seed in range(300):
         (rows,) = feed.work(np.arange(1), np.random.default_rng(seed)).rounds
-        weights[rows.batch.outcomes.target] += rows.batch.outcomes.weight / 300
-    assert weights[1:tokens].mean() == pytest.approx(1, abs=0.05)
-    assert np.abs(weights[:tokens] - 1)[recipe.network.tokens.patients >= 20].max() < 0.4
+        weights[seed, rows.batch.outcomes.target] = rows.batch.outcomes.weight
+    assert weights[:, 1:tokens].mean() == pytest.approx(1, abs=0.05)
+    common = weights[:, :tokens][:, recipe.network.tokens.patients >= 20]
+    standard_errors = common.std(axis=0) / np.sqrt(len(common))
+    assert (np.abs(common.mean(axis=0) - 1) < 4 * standard_errors + 0.05).all()
 
 
 @pytest.mark.parametrize(

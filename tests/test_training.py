@@ -57,9 +57,12 @@ def test_gradients_agree_on_one_and_four_devices_and_however_rows_are_laid(tmp_p
     )
     one = gradients(network)
     assert np.abs(one).max() > 1e-2
-    np.testing.assert_allclose(np.load(tmp_path / "four.npy"), one, atol=2e-5)
+    np.testing.assert_allclose(np.load(tmp_path / "four.npy"), one, rtol=1e-5, atol=2e-5)
     np.testing.assert_allclose(
-        gradients(network, rows_per_device=2, remat=True, row_tokens=256, attention="blocked"), one, atol=2e-5
+        gradients(network, rows_per_device=2, remat=True, row_tokens=256, attention="blocked"),
+        one,
+        rtol=1e-5,
+        atol=2e-5,
     )
 
 

@@ -418,8 +418,13 @@ class Model:
         """
         events = listed(events, "event")
         durations = listed(within, "duration")
-        self.questions(events, durations)  # What cannot be known is refused before any record is read.
-        return risk_table(self, self.requests_at(cohort, at), events, durations, allow_unknown=allow_unknown)
+        questions = self.questions(events, durations)  # What cannot be known is refused before any record is read.
+
+        def risks_of(request: Request) -> Float[np.ndarray, "histories events durations"]:
+            return self.risks(self.batches_at(request.encoded, request.cuts, request.ids), questions)
+
+        requests = self.requests_at(cohort, at)
+        return risk_table(risks_of, self.vocabulary, requests, events, durations, allow_unknown=allow_unknown)
 
     def embed(
         self,

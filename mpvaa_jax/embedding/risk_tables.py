@@ -1,11 +1,11 @@
 """Risks as users ask for them and get them: durations in words, and a table."""
 
 import re
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from mpvaa_jax.embedding.coverage import Coverage
 from mpvaa_jax.embedding.pieces import Piece, join_in_memory
@@ -13,9 +13,7 @@ from mpvaa_jax.embedding.requests import Request, Requests
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.readers.tables.dates import DAY, HOUR, YEAR
 from mpvaa_jax.views.cuts import is_after_death
-
-if TYPE_CHECKING:
-    from mpvaa_jax.embedding.model import Model
+from mpvaa_jax.views.vocabulary import Vocabulary
 
 _DURATION = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([hdy])\s*")
 _SECONDS = {"h": HOUR, "d": DAY, "y": YEAR}
@@ -46,11 +44,16 @@ def hours_of(duration: str) -> float:
 
 
 def risk_table(
-    model: "Model", requests: Requests, events: list[str], durations: list[str], *, allow_unknown: bool
+    risks_of: Callable[[Request], Float[np.ndarray, "histories events durations"]],
+    vocabulary: Vocabulary,
+    requests: Requests,
+    events: list[str],
+    durations: list[str],
+    *,
+    allow_unknown: bool,
 ) -> pd.DataFrame:
     """Does the work of `Model.risk`, a shard at a time."""
-    questions = model.questions(events, durations)
-    coverage = Coverage(model.vocabulary)
+    coverage = Coverage(vocabulary)
     too_late = 0
 
     def piece(request: Request) -> Piece:
@@ -59,7 +62,7 @@ def risk_table(
         if not encoded.cohort.dated:
             raise InputError("Risks need dates, and these visits have only an order.")
         too_late += int(is_after_death(encoded.cohort, cuts).sum())
-        return Piece(places, ids, model.risks(model.batches_at(encoded, cuts, ids), questions).reshape(len(cuts), -1))
+        return Piece(places, ids, risks_of(request).reshape(len(cuts), -1))
 
     pieces: Iterator[Piece] = map(piece, coverage.counting(requests.of_host()))
     risks, ids = join_in_memory(pieces, len(requests))

@@ -66,7 +66,7 @@ def initial_params(
     """
     config = network.config
     table = event_table(encoded, network.tokens, network.clock)
-    params = _random_params(network) | {"base": fit_base(table, network.targets, patients, config.seed)}
+    params: Params = _random_params(network) | {"base": fit_base(table, network.targets, patients, config.seed)}
     # Training reads few codes as the unknown one, or none, so it must not start as a random vector.
     params["inputs"] = np.array(params["inputs"])
     params["inputs"][0] = 0

@@ -62,9 +62,9 @@ def row_losses(network: TimelineNetwork, params: Params, row: TrainingRow, keys:
 
 
 def mean_surprise(network: TimelineNetwork, batch: TimelineBatch) -> Float[Array, " slots"]:
-    """Averages the loss of the entries that each slot knows: of each one's token, and of its numbers' reaching so far.
+    """Averages over the tokens that each slot knows the loss of the token, and of its numbers' reaching so far.
 
-    The loss of what is absent would mostly count a record's size.
+    The loss of what is absent would mostly count a record's size, and that of each repeat would drown the rest.
     """
     targets = network.targets
     fused = network.encode(batch, jnp.full(len(batch.index), EVEN_MIX)).fused.sum(axis=0)
@@ -81,4 +81,6 @@ def mean_surprise(network: TimelineNetwork, batch: TimelineBatch) -> Float[Array
     slot_place = np.arange(len(batch.moment_patient), len(batch.first))[:, None]
     place = batch.place[None]
     is_known = ((place >= batch.first[slot_place]) & (place < batch.stop[slot_place])) | (place == slot_place)
-    return jnp.where(is_known, surprise, 0).sum(axis=1) / is_known.sum(axis=1).clip(1)
+    repeats = jax.ops.segment_sum(is_known.T.astype(float), batch.token, targets.death)[batch.token].T
+    weight = is_known / repeats.clip(1)
+    return jnp.where(is_known, weight * surprise, 0).sum(axis=1) / weight.sum(axis=1).clip(1)
