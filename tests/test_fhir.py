@@ -140,6 +140,7 @@ def test_bundles_a_store_and_repeated_resources_give_the_same_cohort(tmp_path):
     [
         ({"performedDateTime": "soon"}, "Procedure/p1, column time: 'soon' is not a date"),
         ({"code": "40701008"}, r"Procedure\.ndjson, from line 1, holds a resource that is not valid FHIR R4"),
+        ({"resourceType": "procedure"}, "not valid FHIR R4"),
         ({"id": "p2"}, "Procedure/p2 is in the files twice, in two versions"),
     ],
 )

@@ -184,7 +184,8 @@ def test_names_and_matches_hold_in_a_store_and_a_changed_table_is_read_again(tmp
         ("names", "code,meaning\n4019,One\n", "has no column name"),
         ("matches", "code,match\n4019,lab/x\n", "row 1, column code: '4019' is no key"),
         ("matches", "code,match\ndiagnosis/ICD9/4019,lab/x\n", "is a lab where the code is none"),
-        ("matches", "code,match,factor\nlab/x,lab/y,0\n", "is not above 0"),
+        ("matches", "code,match,factor\nlab/x,lab/y,0\n", "is not a number above 0"),
+        ("matches", "code,match,factor\nlab/x,lab/y,n/a\n", "is not a number above 0"),
         ("matches", "code,match\nlab/x,lab/y\nlab/X,lab/z\n", "gives lab//x two matches"),
     ],
 )

@@ -76,7 +76,8 @@ class _Site:
             if own not in self._quantiles:
                 continue
             median = float(numbers.sorted_at(np.array([len(numbers) // 2]))[0])
-            unit, own_unit = units.get(key, ""), (self._vocabulary.units or {}).get(own, "")
+            unit = units.get(key, "")
+            own_unit = (self._vocabulary.units or {}).get(own, "")
             if self.way(key) == "unread":
                 problem = "unit" if unit and own_unit else "unit not known"
             elif len(numbers) >= _FEWEST_VALUES and not is_typical(median, self._quantiles[own]):

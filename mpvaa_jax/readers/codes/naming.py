@@ -47,7 +47,8 @@ def _read_names(path: str, reading: Reading) -> pd.DataFrame:
 
 
 def _have_form_of(codes: pd.Series, kind: str, system: str) -> bool:
-    keys = code_keys(*(pd.Series(part, codes.index, dtype="string") for part in (kind, system)), codes)
+    kinds, systems = (pd.Series(part, codes.index, dtype="string") for part in (kind, system))
+    keys = code_keys(kinds, systems, codes)
     return 1 - is_malformed(pd.Categorical(keys)).mean() >= _LEAST_WELL_FORMED
 
 
@@ -76,7 +77,7 @@ def _with_names(records: Cohort, reading: Reading) -> Cohort:
     keys = records.events.code.cat.categories.tolist()
     for path in reversed(reading.options.names.split(os.pathsep)):
         names = _names_for(keys, _read_names(path, reading))
-        findings.names |= {key: Counter([name]) for key, name in names.items()}
+        findings.names |= {key: Counter([name.replace("\xa0", " ")]) for key, name in names.items()}
         findings.see(_NAMED, [path] if names else [])
     return dataclasses.replace(records, names=findings.commonest_names())
 
@@ -92,11 +93,12 @@ def read_matches(reading: Reading) -> pd.DataFrame:
         return categories.relabel(written, lambda names: names.map(spelled_key))
 
     def convert(chunk: Chunk) -> dict[str, object]:
-        key, match = keys(chunk, "code"), keys(chunk, "match")
-        factor = np.nan_to_num(chunk.numbers("factor"), nan=1.0)
+        key = keys(chunk, "code")
+        match = keys(chunk, "match")
+        factor = np.where(chunk.text("factor").isna(), 1, chunk.numbers("factor"))
         problems = {
             ("code", "is missing."): key.isna(),
-            ("factor", "is not above 0."): factor <= 0,
+            ("factor", "is not a number above 0."): ~(factor > 0),
             ("match", "is a lab where the code is none, or the other way."): ~match.isna()
             & (categories.matches(key, f"^{LAB}") != categories.matches(match, f"^{LAB}")),
         }

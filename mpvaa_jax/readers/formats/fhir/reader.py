@@ -68,7 +68,7 @@ def _patients(chunk: Chunk) -> dict[str, object]:
 
 def _encounters(chunk: Chunk) -> dict[str, object]:
     chunk = chunk.drop(chunk.ids("patient_id").isna(), "no patient")
-    start, end = chunk.when("start"), chunk.when("end")
+    start, end = map(chunk.when, ("start", "end"))
     disposition = chunk.text("disposition")
     return {
         "patient_id": chunk.ids("patient_id"),
@@ -131,11 +131,11 @@ class _Reader:
     def _events(self, chunk: Chunk) -> SourceRows:
         visit_id = categories.relabel(chunk.ids("visit_id"), lambda ids: _replaced(ids, self._whole_visits))
         is_summary = chunk.flags("is_summary") == 1
-        when, entered = chunk.when("time"), chunk.when("entered")
+        when, entered = map(chunk.when, ("time", "entered"))
         return SourceRows(chunk.table, visit_id, chunk.ids("patient_id"), when, entered, is_summary=is_summary)
 
     def add_codes(self, chunk: Chunk, kind: str) -> None:
-        system, code, name = chunk.text("system"), chunk.text("code"), chunk.text("name")
+        system, code, name = map(chunk.text, ("system", "code", "name"))
         self.builder.add_codes(self._events(chunk), kind, system, code, name=name)
 
     def add_drugs(self, chunk: Chunk, drugs: pd.DataFrame) -> None:

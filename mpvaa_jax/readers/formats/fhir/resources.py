@@ -102,7 +102,8 @@ def _whole_date(written: str | None, *, middle: bool = False) -> str | None:
         return written
     if middle:
         return f"{written}-15" if parts[2] else f"{written}-07-01"
-    year, month = int(parts[1]), int(parts[2] or 12)
+    year = int(parts[1])
+    month = int(parts[2] or 12)
     return f"{year:04}-{month:02}-{calendar.monthrange(year, month)[1]}"
 
 
@@ -184,11 +185,13 @@ def _use_of_drug(resource: Resource) -> Iterator[Row]:
 
 def _result(part: dict[str, Any]) -> Row:
     number = at(part, "valueQuantity.value", "valueInteger")
-    words = at(part, "valueString", "valueBoolean") if "valueCodeableConcept" not in part else None
+    words = at(part, "valueString", "valueBoolean")
     if "valueCodeableConcept" in part:
         words = at(_coding(part["valueCodeableConcept"]), "name", "code")
-    if comparator := at(part, "valueQuantity.comparator"):
-        number, words = None, f"{comparator}{number}"
+    comparator = at(part, "valueQuantity.comparator")
+    if comparator:
+        words = f"{comparator}{float(number):g}"
+        number = None
     limits = {end: at(part, f"referenceRange.{end}.value") for end in ("low", "high")}
     return {"number": number, "value": words, "unit": at(part, "valueQuantity.code", "valueQuantity.unit")} | limits
 
@@ -238,6 +241,8 @@ def rows_of(resource: Resource) -> Iterator[tuple[str, Row]]:
     """Yields a resource's rows, each with its table. One that must not be read says why under `left_out`."""
     content = resource.content
     kind = content["resourceType"]
+    if not re.fullmatch("(?:[A-Z][a-z]+)+", kind):
+        raise ValueError("The type is misspelt.")
     if kind not in _TABLES:
         yield "resources", {"left_out": f"not a type that is read ({kind})"}
         return
