@@ -19,7 +19,7 @@ def test_a_config_without_arguments_is_the_default():
 
 def test_paper_is_the_published_method_and_what_an_old_run_falls_back_to():
     paper = mpvaa.load_config("paper")
-    assert paper == mpvaa.Config.from_stored({"eval": {"draws": 50}})
+    assert paper == mpvaa.Config.from_stored({"eval": {"draws": 50}, "data": {"chart_vitals": True}})
     assert (paper.recipe, paper.model.width, paper.model.heads) == ("history", 500, 5)
     assert (paper.train.batch_size, paper.train.learning_rate, paper.train.min_steps) == (64, 0.001, 0)
 

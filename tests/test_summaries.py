@@ -123,7 +123,9 @@ def test_futures_hold_what_followed_and_end_with_the_records():
                 assert len(followed)
             means = followed.groupby("key").value.mean().reindex(summariser.items.key).to_numpy(float)
             values = np.where(np.isnan(means), 0, summariser.normal_scores(np.arange(len(means)), means))
-            np.testing.assert_allclose(targets, [*np.isin(summariser.keys.key, followed.key), *values], atol=1e-4)
+            no_death = [0] if hours else []
+            expected = [*np.isin(summariser.keys.key, followed.key), *values, *no_death]
+            np.testing.assert_allclose(targets, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])

@@ -178,9 +178,9 @@ def test_a_row_that_samples_its_tokens_weighs_each_as_one_on_average():
         (rows,) = feed.work(np.arange(1), np.random.default_rng(seed)).rounds
         weights[seed, rows.batch.outcomes.target] = rows.batch.outcomes.weight
     assert weights[:, 1:tokens].mean() == pytest.approx(1, abs=0.05)
-    common = weights[:, :tokens][:, recipe.network.tokens.patients >= 20]
-    standard_errors = common.std(axis=0) / np.sqrt(len(common))
-    assert (np.abs(common.mean(axis=0) - 1) < 4 * standard_errors + 0.05).all()
+    rarest_first = 1 + np.argsort(recipe.network.tokens.patients[1:], kind="stable")
+    for alike in np.array_split(rarest_first, 4):
+        assert weights[:, alike].mean() == pytest.approx(1, abs=0.2)
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def reconstruction_score(model: Model, cohort: Cohort, at: TableLike = "patients
 
     Returns:
         A row for each history, indexed as by `Model.embed`. `loss` is the decoder's mean loss (eq. 21) on the
-        history's codes or, under the timeline network, on each moment's events and their numbers. It tends to be
+        history's codes or, under the timeline network, on each kind of event and its numbers. It tends to be
         higher for a varied record. `percentile` is its rank among these histories, with 100 for the highest.
         `unusual` is true above Tukey's fence, which is 1.5 interquartile ranges above the upper quartile.
 
