@@ -249,9 +249,9 @@ def test_next_diagnoses_come_from_the_patients_family(either, cohort, family):
 
 @pytest.mark.parametrize("network", ["timeline", "history"])
 def test_the_reconstruction_score_flags_a_record_that_mixes_families(network, sketch, cohort, frames, tmp_path):
-    # The shared timeline model is too narrow to rebuild a record.
-    wider = {"model": {"width": 64, "encoder_width": 64}, "train": {"epochs": 20, "learning_rate": 0.005}}
-    either = sketch if network == "history" else mpvaa.train(cohort, TINY, tmp_path, **wider)
+    # In so few steps, a timeline network that also forecasts learns only how common each event is.
+    only_rebuilding = {"timeline": {"forecast_weight": 0}, "train": {"epochs": 20}}
+    either = sketch if network == "history" else mpvaa.train(cohort, TINY, tmp_path, **only_rebuilding)
     codes = frames["codes"]
     one_of_each_family = ["5041", "6001", "7051", "8011"]
     mixed = codes.iloc[:4].assign(visit_id="pt0003x-0", kind="diagnosis", system="ICD9", code=one_of_each_family)
