@@ -161,8 +161,9 @@ def describe(cohort: Cohort, config: ViewsConfig) -> dict[str, Any]:
         "codes": {kind: totals.kinds[kind] for kind in KINDS},
         "distinct_codes": {kind: len(totals.codes_of(kind)) for kind in KINDS},
         "labs": totals.kinds["lab"],
-        "other_events": totals.kinds["event"],
+        "other_events": totals.kinds["event"] + totals.kinds["view"],
         "notes": cohort.sizes["notes"],
+        "vectors": cohort.sizes["vectors"],
         "lengths": {
             "visits_a_patient": _quantiles(cohort.visit_counts),
             "codes_a_visit": _quantiles(np.concatenate(totals.codes_a_visit)),

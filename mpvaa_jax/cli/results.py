@@ -123,7 +123,7 @@ def print_description(description: dict[str, Any]) -> None:
     )
 
     codes = [(kind, pairs, description["distinct_codes"][kind]) for kind, pairs in description["codes"].items()]
-    others = [(_in_words(name), description[name], "") for name in ("labs", "other_events", "notes")]
+    others = [(_in_words(name), description[name], "") for name in ("labs", "other_events", "notes", "vectors")]
     print_table("Events", ["kind", "count", "distinct codes"], codes + others)
 
     lengths = [(_in_words(name), *quantiles.values()) for name, quantiles in description["lengths"].items()]

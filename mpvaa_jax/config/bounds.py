@@ -11,6 +11,10 @@ from pydantic import AfterValidator, Field
 
 from mpvaa_jax.errors import InputError, unknown
 
+VIEW_NAME = re.compile(r"(?!(?:graph|values|time|forecast|summaries)$)\w[\w-]{0,39}")
+"""The five words that it excludes name other parts of the network, as in the ablation `no-time`."""
+VIEW_NAME_RULE = "A name has up to 40 small letters, digits, _ or -. It is not graph, values, time, forecast or summaries."
+
 
 def _finite(number: float) -> float:
     if number == math.inf:
@@ -35,9 +39,19 @@ def _three_shares(shares: tuple[float, ...]) -> tuple[float, ...]:
 
 
 def _distinct_views(views: tuple[str, ...]) -> tuple[str, ...]:
-    if not views or len(set(views)) < len(views):
-        raise ValueError(f"must name at least one view, each once, not {list(views)}")
+    if len(set(views)) < len(views) or not all(map(VIEW_NAME.fullmatch, views)):
+        raise ValueError(f"must name each view once, not {list(views)}")
     return views
+
+
+def _prefix_rules(rules: tuple[str, ...]) -> tuple[str, ...]:
+    for rule in rules:
+        prefix, _, view = rule.rpartition("=")
+        if not prefix or not VIEW_NAME.fullmatch(view) or view != view.lower():
+            raise ValueError(f"must list rules such as medication/=drugs, not {rule!r}. {VIEW_NAME_RULE}")
+    if len({rule.rpartition("=")[0].lower() for rule in rules}) < len(rules):
+        raise ValueError(f"must name each prefix once, not {list(rules)}")
+    return rules
 
 
 def _known_timezone(name: str) -> str:
@@ -63,7 +77,8 @@ BelowOne = Annotated[NonNegative[float], Field(lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 BinEdges = Annotated[tuple[NonNegative[float], ...], AfterValidator(_rising)]
 ThreeShares = Annotated[tuple[NonNegative[float], ...], AfterValidator(_three_shares)]
-DistinctViews = Annotated[tuple[T, ...], AfterValidator(_distinct_views)]
+DistinctViews = Annotated[tuple[str, ...], AfterValidator(_distinct_views)]
+PrefixRules = Annotated[tuple[str, ...], AfterValidator(_prefix_rules)]
 Days = Annotated[tuple[str, ...], AfterValidator(_iso_days)]
 Timezone = Annotated[str, AfterValidator(_known_timezone)]
 
@@ -72,6 +87,7 @@ LIMITS = {
     "views.lab_bins": 1_000,
     "views.note_window": 1_000,
     "views.max_tokens": 1_048_576,
+    "views.vector_components": 1_024,
     "graph.steps": 1_000_000_000,
     "model.width": 65_536,
     "model.layers": 256,

@@ -18,13 +18,15 @@ from mpvaa_jax.config.bounds import (
     DistinctViews,
     NonNegative,
     Positive,
+    PrefixRules,
     Seed,
     ThreeShares,
     Timezone,
 )
 
-View = Literal["dem", "lab", "notes"]
+View = str
 VIEWS: tuple[View, ...] = ("dem", "lab", "notes")
+"""The paper's views. The timeline network also has any others that its training records do."""
 Pooling = Literal["mixed", "mean", "max", "concat", "last", "slots"]
 Kernel = Literal["auto", "blocked", "dense", "fused"]
 RecipeName = Literal["history", "timeline"]
@@ -133,7 +135,7 @@ class SplitConfig:
 
 @dataclass(frozen=True)
 class ViewsConfig:
-    """The vocabulary, and the features of the three views."""
+    """The vocabulary, and the features of the views."""
 
     grouping: str = ""
     """`icd3`, or a file that maps codes to groups."""
@@ -155,6 +157,10 @@ class ViewsConfig:
     """How many words on each side of a mention are its context."""
     max_tokens: Positive[int] = 2048
     """The most codes in a history. It is also the length of a row when embedding."""
+    prefixes: PrefixRules = ()
+    """The view of the events whose key or code starts with a prefix, as in `medication/=drugs`."""
+    vector_components: Positive[int] = 64
+    """How many principal components the network reads of a view's vectors, if they are wider."""
 
 
 @dataclass(frozen=True)
@@ -191,8 +197,8 @@ class ModelConfig:
     """The width of the feed-forward layers, as a multiple of the encoders' width."""
     dropout: BelowOne = 0.1
     """The share of activations that training drops."""
-    views: DistinctViews[View] = VIEWS
-    """The views that the network reads."""
+    views: DistinctViews = ()
+    """The views that the network reads. Empty means all that the training records have, and a run then lists them."""
     pooling: Pooling = "mixed"
     """How an encoder's outputs become one vector. `mixed` is the paper's, and the others are for ablations."""
     positions: bool = False
@@ -264,6 +270,8 @@ class TimelineConfig:
     """The spread of the risks in the vector."""
     summaries_scale: NonNegative[float] = 0.4
     """The spread of the sketch of summaries in the vector. 0 leaves the whole width to the learned parts."""
+    view_dropout: BelowOne = 0.15
+    """The chance that a step reads a patient without a view, for each view but `dem` and `lab`."""
     even_steps: bool = False
     """Whether steps have equal numbers of moments, which fills their rows, and not equal numbers of patients."""
 

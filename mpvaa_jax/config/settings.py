@@ -11,6 +11,7 @@ from typing import Any
 
 from mpvaa_jax.config.bounds import Seed, check_limits
 from mpvaa_jax.config.sections import (
+    VIEWS,
     DataConfig,
     EvalConfig,
     FitConfig,
@@ -28,6 +29,7 @@ from mpvaa_jax.errors import InputError
 from mpvaa_jax.migrations.configs import with_defaults_of_old_runs
 
 _NAME_A_HISTORY_CONFIG = "For the history network, start from sketch, sketch-demo, sketch-tpu or paper."
+_TIMELINE_KEYS = ("timeline.", "views.prefixes", "views.vector_components")
 _HISTORY_KEYS = frozenset(
     {
         "views.age_edges",
@@ -74,7 +76,7 @@ class Config:
     split: SplitConfig = SplitConfig()
     """Which patients are for training, validation and test."""
     views: ViewsConfig = ViewsConfig()
-    """The vocabulary, and the features of the three views."""
+    """The vocabulary, and the features of the views."""
     graph: GraphConfig = GraphConfig()
     """The graph autoencoders."""
     model: ModelConfig = ModelConfig()
@@ -93,6 +95,8 @@ class Config:
     """How a predictor's network is fine-tuned."""
 
     def __post_init__(self) -> None:
+        if self.recipe == "history" and not self.model.views:
+            vars(self)["model"] = dataclasses.replace(self.model, views=VIEWS)
         schema().validated(self.flat())
         _check_rules_between_settings(self)
 
@@ -181,7 +185,7 @@ def _check_network_has(recipe: RecipeName, settings: Mapping[str, Any]) -> None:
     """Refuses a setting of the other network, which would do nothing."""
     for key, value in settings.items():
         is_of_history = key in _HISTORY_KEYS or (key, value) == ("graph.scope", "patient")
-        is_foreign = is_of_history if recipe == "timeline" else key.startswith("timeline.")
+        is_foreign = is_of_history if recipe == "timeline" else key.startswith(_TIMELINE_KEYS)
         if is_foreign:
             raise InputError(f"The {recipe} network has no such setting as {key}={value!r}. {_NAME_A_HISTORY_CONFIG}")
 
@@ -195,6 +199,8 @@ def _check_rules_between_settings(config: Config) -> None:
         raise InputError("views.bmi_edges and views.weight_edges must have the same length.")
     if config.recipe == "timeline":
         return
+    if not set(model.views) <= set(VIEWS):
+        raise InputError(f"model.views: the history network has only {', '.join(VIEWS)}, not {list(model.views)}.")
     if config.graph.scope == "none" and not model.code_vectors:
         raise InputError("graph.scope=none leaves tokens without a vector. Set model.code_vectors=true.")
     if model.predicts_next_visit and config.train.cuts == "whole":

@@ -17,6 +17,7 @@ from mpvaa_jax.migrations.vocabularies import measured_patients
 from mpvaa_jax.recipes.questions import Questions
 from mpvaa_jax.runs.folder import RunFolder, library_versions
 from mpvaa_jax.views.events import EventVocabulary, blur_quantiles
+from mpvaa_jax.views.projections import vector_key
 from mpvaa_jax.views.vocabulary import Vocabulary
 
 PLATFORMS = ("cpu", "cuda", "tpu")
@@ -37,7 +38,8 @@ Vectors of width {width} for patients, from the Mixed Pooling Multi-View Attenti
 
 This folder holds no patient id, patient vector, data path or sentence of a note. It does hold weights that
 were learned from patients, and the vocabulary: codes and other kinds of event, their names, bins and quantiles of
-their numbers, and single words and terms from notes, with counts of patients. {quantiles}
+their numbers, words, terms and pairs of them from notes, with counts of patients, and the mean and the principal
+directions of each view of vectors. {quantiles}
 There is no formal privacy guarantee. Read `vocabulary.json`, and check your data use agreement, before you share it.
 
 ## Use
@@ -89,6 +91,7 @@ def _without_rare(vocabulary: Vocabulary, fewest: int) -> Vocabulary:
         lab_edges={item: edges for item, edges in vocabulary.lab_edges.items() if item in lab_items},
         dictionary=dictionary,
         events=events,
+        projections={view: own for view, own in vocabulary.projections.items() if vector_key(view) in in_use},
         units=vocabulary.units and {key: unit for key, unit in vocabulary.units.items() if key in in_use},
     )
 
@@ -106,7 +109,7 @@ def _without_rare_events(
         quantiles = {key: blur_quantiles(values, measured[key], fewest) for key, values in quantiles.items()}
     counts = {key: count for key, count in events.measured.items() if key in quantiles}
     names = events.names and {key: name for key, name in events.names.items() if key in kept}
-    return EventVocabulary(patients, quantiles, targets, events.views, counts, names)
+    return EventVocabulary(patients, quantiles, targets, events.views, counts, names, events.prefixes)
 
 
 def _without_paths(config: Config) -> Config:

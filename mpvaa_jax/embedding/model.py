@@ -441,7 +441,7 @@ class Model:
             at: Where the histories end: "patients", "visits", or a table of `patient_id` with `time` or `visit_id`,
                 as a DataFrame or a file. An unknown id is left out, with a warning. So is a history with no code
                 yet, under `paper` and `sketch`.
-            view: "dem", "lab" or "notes", to get that view's pooled vector (eq. 13) in place of the patient vector.
+            view: One of `config.model.views`, to get its pooled vector (eq. 13) in place of the patient vector.
             key: A PRNG key, from which each patient's λ is drawn. Without one, λ is 0.5.
 
         Returns:

@@ -39,18 +39,19 @@ PAPER_ABLATIONS = ("mmaa", "mmvaa", "vaa", "mpvaa-sin")
 ABLATIONS = (*PAPER_ABLATIONS, "no-graph", "no-dem", "no-lab", "no-notes", "mean-pool", *_TIMELINE_ABLATIONS)
 
 
+def ablations_of(config: Config) -> list[str]:
+    """Lists a run's ablations, with one for each view of its own."""
+    return list(dict.fromkeys([*ABLATIONS, *(f"no-{view}" for view in config.model.views)]))
+
+
 def ablated(config: Config, name: str) -> Config:
     """Makes the one change to a config that an ablation stands for.
 
     Examples:
-        >>> ablated(mpvaa.Config(), "no-lab").model.views
+        >>> ablated(mpvaa.load_config("paper"), "no-lab").model.views
         ('dem', 'notes')
     """
     views = config.model.views
-
-    def without(removed: str) -> dict[str, Any]:
-        return {"model.views": [view for view in views if view != removed]}
-
     changes: dict[str, dict[str, Any]] = {
         "mpvaa": {},
         "mmaa": {"model.views": views[:1], "model.pooling": "slots"},
@@ -58,12 +59,15 @@ def ablated(config: Config, name: str) -> Config:
         "vaa": {"model.pooling": "last"},
         "mpvaa-sin": {"model.positions": True},
         "no-graph": {"graph.scope": "none"} | ({"model.code_vectors": True} if config.recipe == "history" else {}),
-        "no-dem": without("dem"),
-        "no-lab": without("lab"),
-        "no-notes": without("notes"),
         "mean-pool": {"model.pooling": "mean"},
     }
-    return config.replace((changes | _TIMELINE_ABLATIONS)[name])
+    changes |= _TIMELINE_ABLATIONS
+    if name in changes:
+        return config.replace(changes[name])
+    others = [view for view in views if f"no-{view}" != name]
+    if not others:
+        raise InputError("it would leave the network without a view")
+    return config.replace({"model.views": others})
 
 
 def _of_model(model: Model, cohort: Cohort) -> Embedder:
@@ -152,20 +156,20 @@ def list_entries(
         entries[name] = [Entry(name, of_user(name, given), identity=None)]
     for name, method in BASELINES.items():
         entries[name] = [Entry(name, _with_zeros(method), seed, baseline_settings) for seed in seeds]
-    for name in ABLATIONS:
+    for name in ablations_of(config):
         entries[name] = [retrained_entry(name, seed) for seed in seeds]
     return entries
 
 
-def select_methods(compare: Sequence[str] | str, user_names: Iterable[str]) -> list[str]:
+def select_methods(compare: Sequence[str] | str, user_names: Iterable[str], config: Config) -> list[str]:
     """Checks the names of the methods to compare with, and expands "all"."""
     names = as_list(compare)
-    known = ["all", *BASELINES, *ABLATIONS]
+    known = ["all", *BASELINES, *ablations_of(config)]
     for name in names:
         if name not in known:
             raise unknown("method", name, known)
     for name in user_names:
-        if name in ("mpvaa", *FLOORS, *BASELINES, *ABLATIONS):
+        if name in ("mpvaa", *FLOORS, *BASELINES, *ablations_of(config)):
             raise InputError(f"{name!r} is the name of a built-in method. Give yours another.")
     if "all" in names:
         return [*names, *BASELINES, *PAPER_ABLATIONS]

@@ -57,7 +57,7 @@ def evaluate_model(
     output = OutputFolder(folder)
     output.check(output_names({}))
     check_writable(folder / "scores")
-    compared = select_methods(compare, user_methods)
+    compared = select_methods(compare, user_methods, config)
     if not model.recipe.can_train and (config.eval.seeds > 1 or set(compared) & set(ABLATIONS)):
         raise InputError(
             "Other seeds and ablations would train today's network, and this run is of an earlier one. "

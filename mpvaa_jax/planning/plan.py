@@ -151,6 +151,7 @@ def plan_run(
     chip, devices, hosts = check_devices(devices, hosts, topology)
     recipe_type = recipe_class(config)
     start = prepare(cohort.whole() if recipe_type.needs_codes else cohort, config)
+    config = start.config
     recipe = recipe_type(config, start.encoded.vocabulary, start.profile)
     parts = start.parts.to_numpy()[: len(cohort)]
     reporter().say("Packing the first steps.")

@@ -55,7 +55,7 @@ def count_signs(records: Cohort, reading: Reading, written_type: pd.Series, sort
     """Counts what `conclude` judges a reading by."""
     findings = reading.findings
     signs = findings.signs
-    signs["events"] += len(records.events) + len(records.documents)
+    signs["events"] += len(records.events) + len(records.documents) + len(records.vectors)
     signs["notes"] += len(records.documents)
     signs["visits"] += len(records.visits)
     signs["open visits"] += int(records.open.sum())
@@ -132,7 +132,7 @@ def _check_not_empty(records: Description, signs: Counter[str]) -> None:
     """Visits alone make a cohort, unless there were events and none of them could be placed."""
     if signs["events"] or (signs["visits"] and not signs["lost rows"]):
         return
-    message = "The cohort is empty: no patient has a code, a lab result or a note."
+    message = "The cohort is empty: no patient has a code, a lab result, a note or another event."
     reasons = [f"{reason} ({count:,})" for reason, count in records.dropped.items()]
     if reasons:
         message += f" Rows left out: {'; '.join(reasons)}."

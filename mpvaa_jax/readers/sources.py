@@ -74,7 +74,7 @@ def detect_format(folder: Folder) -> str:
     if below:
         raise InputError(f"{message} There is one in {some_of(below)}: give that folder.")
     message += (
-        " Expected codes, labs or notes (plain), ADMISSIONS (MIMIC-III), hosp/admissions (MIMIC-IV), "
+        " Expected codes, labs, notes, events or vectors (plain), ADMISSIONS (MIMIC-III), hosp/admissions (MIMIC-IV), "
         "data/**/*.parquet (MEDS), visit_occurrence (OMOP), patient (eICU), or .ndjson or .json files (FHIR)."
     )
     unread = folder.unread()
@@ -101,7 +101,7 @@ def _format_by_tables(folder: Folder) -> str | None:
     stays = folder.find("patient")
     if stays and "patientunitstayid" in stays.columns(["patientunitstayid"]):
         return "eicu"
-    return None
+    return "plain" if folder.find(*plain.EVENT_TABLES) else None
 
 
 def local_folder(path: str | os.PathLike[str]) -> Path:

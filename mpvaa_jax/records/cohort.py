@@ -17,6 +17,7 @@ from mpvaa_jax.records.fingerprints import digests, table_sums
 from mpvaa_jax.records.schema import CODE_PREFIXES, COLUMNS, LAB, Description, end_to_end, in_cohort_order, table_of
 
 _TABLES_OF_PATIENTS = [name for name, columns in COLUMNS.items() if "patient_id" in columns]
+_NUMBERS_A_ROW = 16
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -42,6 +43,8 @@ class Cohort(Description):
     """The rows of `visits`, as they were known while each was under way. `make_stays` describes the columns."""
     gaps: pd.DataFrame = field(default_factory=functools.partial(table_of, "gaps"))
     """patient_id, start and end of each break between a patient's `observed_from` and `observed_until`."""
+    vectors: pd.DataFrame = field(default_factory=functools.partial(table_of, "vectors"))
+    """Every vector, in no order: patient_id, time, visit_id, view, and vector, which is a list of float32."""
     spans: pd.DataFrame = field(default_factory=functools.partial(table_of, "spans"))
     """The concepts in notes: patient_id, note (its place among that patient's), start and stop (in words), concept."""
     links: pd.DataFrame = field(default_factory=functools.partial(table_of, "links"))
@@ -53,9 +56,9 @@ class Cohort(Description):
         """Gives the id columns of events the ids of `patients` and `visits` as categories, so their codes are rows."""
         visit_ids = pd.Index(self.visits.visit_id.array)
         ids = {"patient_id": self.patient_ids.rename(None), "visit_id": visit_ids, "hindsight_visit_id": visit_ids}
-        for name in ("events", "documents"):
+        for name in ("events", "documents", "vectors"):
             table = getattr(self, name)
-            differing = [column for column in ids if not table[column].cat.categories.equals(ids[column])]
+            differing = [key for key in ids if key in table and not table[key].cat.categories.equals(ids[key])]
             vars(self)[name] = table.assign(**{key: table[key].cat.set_categories(ids[key]) for key in differing})
 
     @classmethod
@@ -67,9 +70,11 @@ class Cohort(Description):
         notes: pd.DataFrame | None = None,
         *,
         patients: pd.DataFrame | None = None,
+        events: pd.DataFrame | None = None,
+        vectors: pd.DataFrame | None = None,
         **options: Any,
     ) -> "Cohort":
-        """Makes a cohort from DataFrames that have the columns of the plain tables. It needs codes, labs or notes.
+        """Makes a cohort from DataFrames that have the columns of the plain tables. Any one table of events is enough.
 
         Args:
             visits: One row for each visit, with at least patient_id, visit_id and start. Without it, every other row
@@ -79,6 +84,10 @@ class Cohort(Description):
             notes: One row for each note, with text. It names its visit as `codes` does.
             patients: One row for each patient, with patient_id and any of birth, gender, death, observed_from,
                 observed_until and hospital.
+            events: One row for each event of a view of your own, with patient_id, time, view and code, and any of
+                value, unit, name and visit_id.
+            vectors: One row for each vector, with patient_id, time, view, and either vector, a column of lists or
+                arrays, or v0, v1 and so on.
             **options: The `data.*` settings, such as `join_hours=0`.
 
         Returns:
@@ -99,6 +108,7 @@ class Cohort(Description):
         from mpvaa_jax.readers.sources import read_frames  # The readers import this module.
 
         frames = {"patients": patients, "visits": visits, "codes": codes, "labs": labs, "notes": notes}
+        frames |= {"events": events, "vectors": vectors}
         return read_frames({name: frame for name, frame in frames.items() if frame is not None}, options)
 
     def __repr__(self) -> str:
@@ -162,9 +172,11 @@ class Cohort(Description):
 
     @functools.cached_property
     def row_counts(self) -> Int[np.ndarray, " patients"]:
-        """How many visits, events and notes each patient has in all, [patients]."""
-        tables = (self.events, self.documents)
-        return self.visit_counts + sum(table.patient_id.value_counts(sort=False).to_numpy() for table in tables)
+        """How many visits, events and notes each patient has in all, [patients]. A wide vector counts as several."""
+        counts = sum(table.patient_id.value_counts(sort=False).to_numpy() for table in (self.events, self.documents))
+        vector_rows = 1 + self.vectors.vector.list.len().to_numpy(int) // _NUMBERS_A_ROW
+        of_vectors = np.bincount(self.vectors.patient_id.array.codes, vector_rows, len(self)).astype(int)
+        return self.visit_counts + counts + of_vectors
 
     @functools.cached_property
     def coded(self) -> Bool[np.ndarray, " visits"]:
@@ -189,12 +201,13 @@ class Cohort(Description):
 
     @functools.cached_property
     def sizes(self) -> dict[str, int]:
-        """How many visits, codes, labs, notes and spans there are. A store knows that without being loaded."""
+        """How many visits, codes, labs, notes, vectors and spans there are. A store knows without being loaded."""
         return {
             "visits": len(self.visits),
             "codes": int(by_visit.starts_with(self.events.code, CODE_PREFIXES).sum()),
             "labs": int(by_visit.starts_with(self.events.code, LAB).sum()),
             "notes": len(self.documents),
+            "vectors": len(self.vectors),
             "spans": len(self.spans),
         }
 

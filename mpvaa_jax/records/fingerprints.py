@@ -1,6 +1,7 @@
 """Digests of a cohort's tables. They rest on sums of the rows' hashes, and so ignore order and add up over shards."""
 
 import hashlib
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
@@ -10,6 +11,7 @@ from jaxtyping import UInt64
 
 from mpvaa_jax.records.by_visit import starts_with
 from mpvaa_jax.records.schema import CODE_PREFIXES, LAB
+from mpvaa_jax.records.vectors import vectors_by_view
 
 _ROWS_AT_ONCE = 1 << 20
 _NOTES_AT_ONCE = 1 << 14
@@ -21,6 +23,14 @@ def row_hashes(table: pd.DataFrame) -> UInt64[np.ndarray, " rows"]:
     step = _NOTES_AT_ONCE if "text" in table and table.text.dtype != "category" else _ROWS_AT_ONCE
     slices = (table.iloc[first : first + step] for first in range(0, len(table), step))
     return np.concatenate([np.zeros(0, np.uint64), *(pd.util.hash_pandas_object(rows, index=False) for rows in slices)])
+
+
+def vector_hashes(table: pd.DataFrame) -> UInt64[np.ndarray, " rows"]:
+    """Hashes each row of `Cohort.vectors`."""
+    checksums = np.zeros(len(table), np.uint32)
+    for _, rows, vectors in vectors_by_view(table):
+        checksums[rows] = list(map(zlib.crc32, vectors))
+    return row_hashes(table.assign(vector=checksums))
 
 
 def table_sums(tables: Mapping[str, pd.DataFrame]) -> dict[str, int]:
@@ -36,6 +46,8 @@ def table_sums(tables: Mapping[str, pd.DataFrame]) -> dict[str, int]:
         "other events": events[~is_code & ~is_lab],
         "notes": np.append(row_hashes(tables["documents"].drop(columns="note_id")), row_hashes(tables["spans"])),
     }
+    if len(tables["vectors"]):
+        hashes["vectors"] = vector_hashes(tables["vectors"])
     return {name: int(values.sum()) for name, values in hashes.items()}
 
 

@@ -13,6 +13,7 @@ import pandas as pd
 from jaxtyping import Bool
 
 from mpvaa_jax.records import categories
+from mpvaa_jax.records.vectors import VECTOR
 
 # Where a lab value lies against the reference range on its own row.
 NO_RANGE = -1
@@ -26,6 +27,8 @@ KINDS = ("diagnosis", "procedure", "medication")
 CODE_PREFIXES = tuple(f"{kind}/" for kind in KINDS)
 LAB = "lab//"
 """How the key of a lab result starts."""
+IN_VIEW = "view/"
+"""How the key of a row of the plain table `events` starts, before its view and its code."""
 IN_WORDS = "=text:"
 """What stands between an item and its result in words, as in `lab//urine=text:cloudy`."""
 
@@ -79,6 +82,7 @@ COLUMNS: dict[str, dict[str, Any]] = {
         **_WITH_HINDSIGHT,
     },
     "documents": {**_WHEN_KNOWN, "note_id": "category", "text": "string", **_WITH_HINDSIGHT},
+    "vectors": {**_WHEN_KNOWN, "view": "category", "vector": VECTOR},
     "spans": {"patient_id": "string", "note": np.int32, "start": np.int32, "stop": np.int32, "concept": "category"},
     "links": {"concept": "string", "code": "string"},
 }
@@ -88,7 +92,8 @@ COLUMNS: dict[str, dict[str, Any]] = {
 def table_of(name: str, rows: pd.DataFrame | None = None) -> pd.DataFrame:
     """Gives some rows, or none, the columns of a table. A column that they lack is missing in each."""
     types = COLUMNS[name]
-    table = (pd.DataFrame() if rows is None else rows).reindex(columns=list(types)).reset_index(drop=True)
+    rows = pd.DataFrame(columns=list(types)) if rows is None else rows
+    table = rows.reindex(columns=list(types)).reset_index(drop=True)
     categorical = [column for column, kind in types.items() if kind == "category"]
     table = table.astype({column: kind for column, kind in types.items() if column not in categorical})
     return table.assign(**{column: _sorted_categories(table[column]) for column in categorical})

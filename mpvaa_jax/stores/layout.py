@@ -16,6 +16,7 @@ from mpvaa_jax.migrations.stores import upgraded_index, upgraded_info, upgraded_
 from mpvaa_jax.readers.tables.findings import Findings
 from mpvaa_jax.records.cohort import Cohort
 from mpvaa_jax.records.schema import Description
+from mpvaa_jax.records.vectors import VECTOR
 
 STORE_VERSION = 2
 STORE_FILE = "mpvaa-store.json"
@@ -24,6 +25,7 @@ UNFINISHED_FILE = ".mpvaa-preparing"
 _INDEX_FILE = "patients.arrow"
 SHARDS_FOLDER = "shards"
 _SHARD_FILE = "shard.json"
+_KEPT_IN_ARROW = {VECTOR.pyarrow_dtype: VECTOR}
 
 T = TypeVar("T")
 
@@ -101,7 +103,7 @@ def _read_frame(path: Path, checksum: int) -> pd.DataFrame:
     content = pa.memory_map(str(path)).read_buffer()
     if zlib.crc32(content) != checksum:
         raise _damaged(path)
-    frame = pa.ipc.open_file(content).read_all().to_pandas(split_blocks=True)
+    frame = pa.ipc.open_file(content).read_all().to_pandas(split_blocks=True, types_mapper=_KEPT_IN_ARROW.get)
     for name in frame.select_dtypes("category"):
         frame[name] = frame[name].cat.rename_categories(frame[name].cat.categories.astype("string"))
     return frame

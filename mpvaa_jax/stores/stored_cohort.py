@@ -41,6 +41,7 @@ class StoredCohort(Cohort):
     stays = _of_whole("stays")
     events = _of_whole("events")
     documents = _of_whole("documents")
+    vectors = _of_whole("vectors")
     spans = _of_whole("spans")
     links = _of_whole("links")
 
@@ -49,7 +50,7 @@ class StoredCohort(Cohort):
         self.info = layout.read_store_info(path)
         origin = {"path": str(path), "options": self.info.options}
         # The fields of a frozen dataclass cannot be assigned.
-        vars(self).update(self.info.description.described(), origin=origin, sizes=self.info.sizes)
+        vars(self).update(self.info.description.described(), origin=origin, sizes={"vectors": 0} | self.info.sizes)
 
     def __repr__(self) -> str:
         return f"{super().__repr__().removesuffix(')')}, in {self.shard_count:,} stored shards)"

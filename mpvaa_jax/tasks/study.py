@@ -77,7 +77,7 @@ class Study:
         return self.shared[key]
 
     def _encode_cohort(self) -> EncodedCohort:
-        vocabulary = fit_vocabulary(self.cohort, self.training, self.views, every_note=not self.needs_codes)
+        vocabulary = fit_vocabulary(self.cohort, self.training, self.views, for_timeline=not self.needs_codes)
         return encode(self.cohort, vocabulary, self.views)
 
 

@@ -72,7 +72,7 @@ def check_resumable(run: RunFolder, cohort: Cohort, config: Config) -> bool:
     changed = [
         f"{key} was {stored[key]!r} and is now {value!r}"
         for key, value in config.flat().items()
-        if value != stored[key] and not key.startswith(_MAY_CHANGE)
+        if value != stored[key] and not key.startswith(_MAY_CHANGE) and (key, value) != ("model.views", ())
     ]
     if not run.source or run.source.get("saved"):
         raise InputError(f"{run.path} holds a model only. To train on from it, set train.init_from and a new --out.")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import pandas as pd
 from etils import epath
 
-from mpvaa_jax.config import Config, check_limits
+from mpvaa_jax.config import VIEWS, Config, check_limits
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import check_writable, in_bucket
 from mpvaa_jax.locks import LOCK_FILE, is_claim
@@ -91,10 +91,12 @@ def prepare(cohort: Cohort, config: Config) -> Start:
     training = (parts == "train").to_numpy()
     recipe = recipe_class(config)
     groups = inherited_groups(donor, config)
-    vocabulary = fit_vocabulary(cohort, training, config.views, groups, every_note=not recipe.needs_codes)
+    vocabulary = fit_vocabulary(cohort, training, config.views, groups, for_timeline=not recipe.needs_codes)
     if donor:
         vocabulary = grow_vocabulary(donor.vocabulary, vocabulary)
     vocabulary = recipe.complete_vocabulary(config, encode(cohort, vocabulary, config.views), training)
+    if vocabulary.events and not config.model.views:
+        config = config.replace({"model.views": list(dict.fromkeys([*VIEWS, *vocabulary.events.views]))})
     encoded = encode(cohort, vocabulary, config.views)
     profile = recipe.measure(config, encoded, training)
     if donor and recipe_class(donor.config, donor.profile).can_train:

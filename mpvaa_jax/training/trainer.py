@@ -121,6 +121,7 @@ def _record_changes(run: RunFolder, cohort: Cohort, config: Config) -> None:
 
 def _fit(run: RunFolder, encoded: EncodedCohort, config: Config, topology: Topology) -> bool:
     """Trains whatever is left, and says whether the run's model may have changed."""
+    config = config.replace({"model.views": run.config.model.views})
     recipe = recipe_class(config)(config, run.vocabulary, run.profile)
     parts = encoded.cohort.patient_ids.map(run.parts).to_numpy()
     feed = recipe.feed(encoded, parts, topology)
@@ -196,7 +197,7 @@ def _describe(
     feed.warn_about_left_out()
     records = {"dem": 0, "lab": cohort.sizes["labs"], "notes": cohort.sizes["notes"]}
     for view in recipe.empty_views(encoded):
-        why = "no feature has views.min_term_patients patients" if records[view] else "the cohort has no such records"
+        why = "no feature has views.min_term_patients patients" if records.get(view, 1) else "the cohort has no such records"
         warn(f"The {view} view is off: {why}.")
     if feed.unknown_codes():
         reporter().say(

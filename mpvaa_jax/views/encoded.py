@@ -127,11 +127,11 @@ class EncodedCohort:
         return notes.encode(
             self.cohort,
             self.tokens,
-            self._feature_names("notes"),
+            tuple(self.vocabulary.features["notes"]),
             self.vocabulary.dictionary,
             links[links.code > 0],
-            annotated=self.vocabulary.annotated,
-            window=self.config.note_window,
+            self.vocabulary.note_reading,
+            self.config.note_window,
         )
 
     @functools.cached_property

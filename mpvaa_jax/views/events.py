@@ -29,6 +29,7 @@ ICD_SYSTEMS = ("ICD9", "ICD10")
 ANCESTORS = 2
 DEATH = "death"
 SIDES = (">", "<")
+_VIEW_OF_KIND = {"lab": "lab", "event": "lab", "note": "notes"}
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class EventVocabulary:
         views: The views that have an encoder: those of `model.views` that training had any token for.
         measured: How many training patients have a number for each measure. Formats 1 and 2 do not say.
         names: The name of each lab that has one, by key. It is None in format 2, which reads nothing by name.
+        prefixes: The view of each prefix of `views.prefixes`, the longest prefix first.
     """
 
     patients: dict[str, int]
@@ -51,6 +53,21 @@ class EventVocabulary:
     views: list[View]
     measured: dict[str, int] = field(default_factory=dict)
     names: dict[str, str] | None = None
+    prefixes: dict[str, View] = field(default_factory=dict)
+
+    def view_of(self, key: str) -> View:
+        """Says which view reads an event."""
+        kind, system, _ = key.split("/", 2)
+        for prefix, view in self.prefixes.items():
+            if has_prefix(key, prefix):
+                return view
+        if kind in ("view", "vector"):
+            return system
+        return _VIEW_OF_KIND.get(kind, "dem")
+
+    def view_order(self, key: str) -> tuple[int, View, str]:
+        """Gives what sorts keys by view, and then by their text."""
+        return (*order_of_view(self.view_of(key)), key)
 
     @functools.cached_property
     def target_measures(self) -> list[str]:
@@ -65,7 +82,7 @@ class EventVocabulary:
         """Checks whether the fields contradict each other, as those of a damaged file may."""
         if not {*self.targets, *self.quantiles} <= {*codes, *self.patients}:
             return "a target or a measure is not among the codes and events"
-        if self.targets != sorted(set(self.targets), key=view_order):
+        if self.targets != sorted(set(self.targets), key=self.view_order):
             return "each target must be listed once, view by view"
         if any(len(values) != RUNGS or values != sorted(values) for values in self.quantiles.values()):
             return f"each measure must have {RUNGS} rising quantiles"
@@ -77,20 +94,15 @@ def knot_names(measures: list[str]) -> list[str]:
     return [f"knot {knot} of {key}" for knot in range(KNOTS) for key in measures]
 
 
-def view_of(key: str) -> View:
-    """Says which view reads an event."""
-    kind, _, _ = key.partition("/")
-    if kind in ("lab", "event"):
-        return "lab"
-    return "notes" if kind == "note" else "dem"
+def order_of_view(view: View) -> tuple[int, View]:
+    """Gives what sorts the paper's views first, and the others by name."""
+    return (*VIEWS, view).index(view), view
 
 
-def view_order(key: str) -> tuple[int, str]:
-    """Sorts keys by view, and then by their text.
-
-    Returns what to sort by.
-    """
-    return VIEWS.index(view_of(key)), key
+def has_prefix(key: str, prefix: str) -> bool:
+    """Says whether a key, or its code alone, starts with a prefix in lower case. `lab/x` stands for `lab//x`."""
+    key = key.lower()
+    return any(text.startswith(prefix) for text in (key, key.replace("//", "/", 1), key.split("/", 2)[2]))
 
 
 def ancestors_of(key: str) -> list[str]:

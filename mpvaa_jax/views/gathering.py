@@ -16,8 +16,10 @@ from mpvaa_jax.readers.tables.dates import DAY, YEAR
 from mpvaa_jax.readers.units import PLAUSIBLE
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.schema import CODE_PREFIXES, FROM_THE_FIRST
+from mpvaa_jax.records.vectors import vectors_by_view
 from mpvaa_jax.views import notes
 from mpvaa_jax.views.labs import own_result_key
+from mpvaa_jax.views.projections import vector_key
 from mpvaa_jax.views.stream import VISIT_START, Stream
 from mpvaa_jax.views.vocabulary import Vocabulary
 
@@ -68,6 +70,7 @@ def _parts(cohort: Cohort, vocabulary: Vocabulary) -> list[_Part]:
         parts.append(_in_own_units(_event_part(cohort.events, vocabulary), vocabulary.own_items(cohort.units)))
     if vocabulary.features.get("notes") and len(cohort.documents):
         parts.append(_note_part(cohort, vocabulary))
+    parts.extend(_vector_parts(cohort, vocabulary))
     if vocabulary.reads_patients:
         parts.extend(_patient_parts(cohort))
     return parts
@@ -171,7 +174,7 @@ def _patient_parts(cohort: Cohort) -> Iterator[_Part]:
         return
     sightings = [(cohort.visit_patient, cohort.stays["start"].to_numpy())]
     sightings.append((np.arange(len(patients)), patients["observed_from"].to_numpy()))
-    for table in (cohort.events, cohort.documents):
+    for table in (cohort.events, cohort.documents, cohort.vectors):
         whose, visit, when = _whose_and_when(table)
         sightings.append((whose[visit < 0], when[visit < 0]))
     patient, time = map(np.concatenate, zip(*sightings, strict=True))
@@ -194,7 +197,7 @@ def _patient_parts(cohort: Cohort) -> Iterator[_Part]:
 def _whose_and_when(
     table: pd.DataFrame,
 ) -> tuple[Int[np.ndarray, " rows"], Int[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
-    """Gives the patient, the visit and the time of each event or document."""
+    """Gives the patient, the visit and the time of each event, document or vector."""
     return table["patient_id"].array.codes, table["visit_id"].array.codes, table["time"].to_numpy()
 
 
@@ -221,11 +224,24 @@ def _event_part(events: pd.DataFrame, vocabulary: Vocabulary) -> _Part:
 
 
 def _note_part(cohort: Cohort, vocabulary: Vocabulary) -> _Part:
-    terms = list(vocabulary.features["notes"])
-    note, term = notes.terms_by_note(cohort, terms, list(vocabulary.dictionary), annotated=vocabulary.annotated)
-    patient, visit, time = _whose_and_when(cohort.documents)
-    key, used = pd.factorize(term)
-    return _Part(patient[note], visit[note], time[note], key, [f"note//{terms[place]}" for place in used])
+    terms = tuple(vocabulary.features["notes"])
+    found = notes.terms_by_note(cohort, terms, vocabulary.note_reading)
+    key, used = pd.factorize(found.feature)
+    whose_and_when = (column[found.note] for column in _whose_and_when(cohort.documents))
+    return _Part(*whose_and_when, key, [f"note//{terms[place]}" for place in used], found.value.to_numpy())
+
+
+def _vector_parts(cohort: Cohort, vocabulary: Vocabulary) -> Iterator[_Part]:
+    """Yields an event for each vector, and one for each of its components."""
+    for view, rows, vectors in vectors_by_view(cohort.vectors):
+        whose_and_when = [column[rows] for column in _whose_and_when(cohort.vectors)]
+        yield _Part(*whose_and_when, np.zeros(len(rows), np.int32), [vector_key(view)])
+        if view in vocabulary.projections:
+            values = vocabulary.projections[view].components(vectors, view)
+            count = values.shape[1]
+            key = np.tile(np.arange(count, dtype=np.int32), len(rows))
+            names = [vector_key(view, component) for component in range(count)]
+            yield _Part(*(np.repeat(column, count) for column in whose_and_when), key, names, values.ravel())
 
 
 def _grouped(keys: list[str], vocabulary: Vocabulary) -> list[str]:

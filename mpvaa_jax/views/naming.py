@@ -24,13 +24,15 @@ def event_name(key: str, names: Mapping[str, str]) -> str:
         >>> event_name("lab//50983", {"lab/50983": "Sodium"}), event_name("patient//F", {})
         ('Sodium', 'female')
     """
-    kind, _, code = key.split("/", 2)
+    kind, system, code = key.split("/", 2)
     if key in _FIXED_NAMES:
         return _FIXED_NAMES[key]
     if kind == "visit":
         return f"type of visit: {code}"
     if kind == "note":
-        return f"in a note: {code.removeprefix('concept:')}"
+        return "in a note: " + re.sub(r"\b(maybe|no|family):", r"\1 ", code.replace("concept:", ""))
+    if kind == "vector":
+        return f"{system}: component {code}" if code else f"{system}: a vector"
     if kind == "lab":
         item, _, words = code.partition("=text:")
         name = names.get(f"lab/{item}", item)

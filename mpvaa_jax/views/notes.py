@@ -1,166 +1,88 @@
 """The `notes` view (§2.1.3, §3.2): the terms of each note, and those near a mention of each code.
 
-A *term* is a plain word, or the concept that a stretch of words names. A *mention* is a concept that names one
-of the codes of the note's visit. The terms on each side of a code's mentions are its *context*, which gives the
-raw features of eq. 2.
+`note_terms.py` says what a term is. A *mention* is a concept that names one of the codes of the note's visit. The
+terms on each side of a code's mentions are its *context*, which gives the raw features of eq. 2.
 """
 
 import functools
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Int
 
-from mpvaa_jax.arrays import pair_keys, spans, split_pair_keys
+from mpvaa_jax.arrays import pair_keys, split_pair_keys
 from mpvaa_jax.config import ViewsConfig
-from mpvaa_jax.readers.notes.words import STOP_WORDS, Matcher, Words, blocks
-from mpvaa_jax.records import Cohort, categories
+from mpvaa_jax.records import Cohort
 from mpvaa_jax.views.facts import Facts
+from mpvaa_jax.views.note_terms import CONCEPT, PAIR, Block, NoteReading, is_measure, notes_of, places_in, read_blocks
 
-_CONCEPT = "concept:"
-"""Starts the name of a term that is a concept, which keeps it apart from a word that is spelled the same."""
-_NO_TERM = rf"\d.*|{STOP_WORDS}"
-"""A pattern of the words that are no terms: those that start with a digit, and stop words."""
-
-
-class _Notes(NamedTuple):
-    """Some notes, in the order of their patients."""
-
-    text: pd.Series
-    patient: Int[np.ndarray, " notes"]
-    spans: pd.DataFrame
+_PAIRED_TERMS = 2_000
+"""Only the commonest terms form pairs, which bounds how many are counted."""
+_MOST_MEASURES = 128
 
 
-@dataclass(frozen=True)
-class _Block:
-    """Some notes, word by word."""
-
-    note: Int[np.ndarray, " words"]
-    """Each word's note."""
-    term: pd.Categorical
-    """The concept that covers each word, else the word itself; missing where it is no feature."""
-    matches: pd.DataFrame
-    """start, stop (places among the words), concept: phrases of the dictionary, and the cohort's own spans."""
-
-
-def _plain_terms(words: Words) -> pd.Categorical:
-    """Reads each word as a term, or as missing if it says nothing alone."""
-    spellings = pd.Series(words.spellings, dtype="string")
-    return categories.categorical(words.word, spellings.mask(spellings.str.fullmatch(_NO_TERM)))
-
-
-def _annotations(note_spans: pd.DataFrame, words: Words, first_note: int, note_count: int) -> pd.DataFrame:
-    """Gives the cohort's own spans in a block of notes, with the columns of `_Block.matches`."""
-    first_span, stop_span = note_spans.note.searchsorted([first_note, first_note + note_count])
-    block_spans = note_spans.iloc[first_span:stop_span]
-    # A span counts words from the start of its note, and a match from the start of the block.
-    first_word = words.text_starts(note_count)[block_spans.note.to_numpy() - first_note]
-    columns = {
-        "start": block_spans.start + first_word,
-        "stop": block_spans.stop + first_word,
-        "concept": _CONCEPT + block_spans.concept.astype("string"),
-    }
-    return pd.DataFrame(columns)
-
-
-def _with_concepts(terms: pd.Categorical, matches: pd.DataFrame) -> pd.Categorical:
-    """Replaces the term of each word that a match covers with the match's concept."""
-    match, word = spans(matches.start.to_numpy(), matches.stop.to_numpy())
-    covering_match = np.full(len(terms), -1)
-    covering_match[word] = match
-    concepts = categories.categorical(covering_match, matches.concept)
-    return categories.choose(covering_match >= 0, concepts, terms)
-
-
-def _notes(cohort: Cohort, *, every_note: bool) -> _Notes:
-    """Takes the rows of `cohort.documents`, or only those of `cohort.notes`."""
-    documents = cohort.documents
-    spans = cohort.spans.assign(note=cohort.span_documents)
-    if not every_note:
-        documents = documents[documents.hindsight_visit_id.notna()]
-        spans = spans.assign(note=documents.index.get_indexer(spans.note)).query("note >= 0")
-    return _Notes(documents.text, documents.patient_id.array.codes, spans)
-
-
-@functools.lru_cache(maxsize=2)
-def _matcher(phrases: tuple[str, ...]) -> tuple[Matcher, np.ndarray]:
-    """Gives a matcher and each phrase's term. They are kept, as making them takes longer than reading a patient."""
-    return Matcher(list(phrases)), np.array([_CONCEPT + phrase for phrase in phrases], object)
-
-
-def _read_blocks(notes: _Notes, phrases: list[str], annotated: bool) -> Iterator[_Block]:
-    """Reads the notes a few megabytes at a time. All the notes of a patient are in one block."""
-    matcher, phrase_concepts = _matcher(tuple(phrases))
-    for first_note, texts in blocks(notes.text, notes.patient):
-        words = Words.of(texts)
-        matches = matcher.find(words)
-        matches["concept"] = phrase_concepts[matches.pop("phrase")]
-        if annotated:
-            # Only the cohort's own concepts are terms. The dictionary's phrases still count as mentions.
-            annotations = _annotations(notes.spans, words, first_note, len(texts))
-            no_terms = categories.categorical(np.full(len(words.word), -1), [])
-            terms = _with_concepts(no_terms, annotations)
-            matches = pd.concat([matches, annotations], ignore_index=True)
-        else:
-            terms = _with_concepts(_plain_terms(words), matches)
-        yield _Block(words.text + first_note, terms, matches)
-
-
-def _count_patients(notes: _Notes, block: _Block, training: Bool[np.ndarray, " notes"]) -> dict[str, int]:
-    """Counts the training patients who have each term of a block."""
-    term_names = block.term.categories.tolist()
-    is_counted = training[block.note] & (block.term.codes >= 0)
-    patient = notes.patient[block.note[is_counted]].astype(np.int64)
-    # Each pair of a patient and a term gets one number, whose remainder is the term.
-    base = max(len(term_names), 1)
-    pairs = pd.unique(patient * base + block.term.codes[is_counted])
-    patient_counts = np.bincount(pairs % base, minlength=len(term_names))
-    return dict(zip(term_names, patient_counts.tolist(), strict=True))
+def _count_patients(
+    cohort: Cohort, training: Bool[np.ndarray, " patients"], reading: NoteReading, paired: list[str]
+) -> Counter[str]:
+    """Counts the training patients who have each term, or with `paired` each pair of those terms."""
+    counts = Counter[str]()
+    for patients, shard in cohort.shards("Counting the pairs of notes" if paired else "Counting the terms of notes"):
+        notes = notes_of(shard, every_note=reading.in_context)
+        for block in read_blocks(notes, reading):
+            for terms in [block.pairs(paired)] if paired else block.singles():
+                patient = notes.patient[block.note[terms.word]]
+                pairs = pd.unique(pair_keys(terms.name.codes, patient)[training[patients][patient]])
+                counted = np.bincount(split_pair_keys(pairs)[0], minlength=len(terms.name.categories))
+                counts.update(dict(zip(terms.name.categories.tolist(), counted.tolist(), strict=True)))
+    return counts
 
 
 def fit(
-    cohort: Cohort,
-    training: Bool[np.ndarray, " patients"],
-    phrases: list[str],
-    config: ViewsConfig,
-    *,
-    annotated: bool = False,
-    every_note: bool = False,
+    cohort: Cohort, training: Bool[np.ndarray, " patients"], reading: NoteReading, config: ViewsConfig
 ) -> dict[str, int]:
     """Chooses the view's features: the terms that the most training patients have in their notes.
 
     Returns the terms, sorted by name, each with its number of training patients.
     """
-    patient_counts = Counter[str]()
-    for patients, shard in cohort.shards("Counting the terms of notes"):
-        notes = _notes(shard, every_note=every_note)
-        for block in _read_blocks(notes, phrases, annotated):
-            patient_counts.update(_count_patients(notes, block, training[patients][notes.patient]))
-    common = [term for term, patients in patient_counts.items() if patients >= config.min_term_patients]
-    common.sort(key=lambda term: (-patient_counts[term], term))
-    return {term: patient_counts[term] for term in sorted(common[: config.max_terms])}
+    counts = _count_patients(cohort, training, reading, [])
+
+    def commonest(terms: Iterable[str], most: int) -> list[str]:
+        common = [term for term in terms if counts[term] >= config.min_term_patients]
+        return sorted(common, key=lambda term: (-counts[term], term))[:most]
+
+    measures = {term for term in counts if is_measure(term)}
+    paired = commonest(counts.keys() - measures, _PAIRED_TERMS)
+    if reading.in_context and paired:
+        counts += _count_patients(cohort, training, reading, paired)
+    chosen = commonest([*(counts.keys() - measures), *commonest(measures, _MOST_MEASURES)], config.max_terms)
+    return {term: counts[term] for term in sorted(chosen)}
 
 
-def terms_by_note(
-    cohort: Cohort, features: list[str], phrases: list[str], *, annotated: bool
-) -> tuple[Int[np.ndarray, " pairs"], Int[np.ndarray, " pairs"]]:
-    """Finds the distinct terms of every note, inside a visit or not.
+@functools.lru_cache(maxsize=2)
+def _lookup(features: tuple[str, ...]) -> tuple[pd.Index, list[str]]:
+    """Indexes the features, and lists the terms of their pairs."""
+    paired = {term for feature in features if PAIR in feature for term in feature.split(PAIR)}
+    return pd.Index(features, dtype=object), sorted(paired)
 
-    Returns pairs of a row of `cohort.documents` and a place in `features`.
+
+def _features_in(block: Block, features: tuple[str, ...]) -> pd.DataFrame:
+    """Lists each note's distinct features, as note, feature and value."""
+    index, paired = _lookup(features)
+    found = [*block.singles(), *([block.pairs(paired)] if paired else [])]
+    feature = np.concatenate([places_in(index, terms.name) for terms in found])
+    note = block.note[np.concatenate([terms.word for terms in found])]
+    value = np.concatenate([terms.value for terms in found])
+    return pd.DataFrame({"note": note, "feature": feature, "value": value})[feature >= 0].drop_duplicates()
+
+
+def terms_by_note(cohort: Cohort, features: tuple[str, ...], reading: NoteReading) -> pd.DataFrame:
+    """Finds the distinct terms of every note, inside a visit or not. There must be a note.
+
+    Returns `note`, a row of `cohort.documents`, `feature`, a place in `features`, and the `value` of a measure.
     """
-    notes = _notes(cohort, every_note=True)
-    places = {term: place for place, term in enumerate(features)}
-    pairs = [np.zeros(0, np.int64)]
-    for block in _read_blocks(notes, phrases, annotated):
-        term_feature = np.array([places.get(term, -1) for term in block.term.categories.tolist()], np.int64)
-        feature = categories.per_row(block.term, term_feature, -1)
-        is_feature = feature >= 0
-        pairs.append(pd.unique(pair_keys(block.note[is_feature], feature[is_feature])))
-    return split_pair_keys(np.concatenate(pairs))
+    return pd.concat(_features_in(block, features) for block in read_blocks(notes_of(cohort, every_note=True), reading))
 
 
 def _concept_codes(dictionary: dict[str, list[int]], links: pd.DataFrame) -> pd.DataFrame:
@@ -170,11 +92,11 @@ def _concept_codes(dictionary: dict[str, list[int]], links: pd.DataFrame) -> pd.
         phrase_codes.extend((phrase, code) for code in codes)
     phrase_links = pd.DataFrame(phrase_codes, columns=["concept", "code"])
     links = pd.concat([phrase_links, links]).astype({"concept": "string", "code": np.int64})
-    return links.assign(concept=(_CONCEPT + links.concept).astype(object))
+    return links.assign(concept=(CONCEPT + links.concept).astype(object))
 
 
 def _find_mentions(
-    block: _Block,
+    block: Block,
     concept_codes: pd.DataFrame,
     note_visit: Int[np.ndarray, " notes"],
     token_keys: Int[np.ndarray, " tokens"],
@@ -216,11 +138,10 @@ def _words_near(
 def encode(
     cohort: Cohort,
     tokens: Facts,
-    features: pd.Index,
+    features: tuple[str, ...],
     dictionary: dict[str, list[int]],
     links: pd.DataFrame,
-    *,
-    annotated: bool,
+    reading: NoteReading,
     window: int,
 ) -> tuple[Facts, Facts]:
     """Finds each visit's terms, and each token's context.
@@ -237,10 +158,11 @@ def encode(
 
     terms = [Facts.empty(visit_count)]
     contexts = [Facts.empty(token_count)]
-    for block in _read_blocks(_notes(cohort, every_note=False), list(dictionary), annotated):
-        word_feature = categories.per_row(block.term, features.get_indexer(block.term.categories), -1)
-        terms.append(Facts.of(note_visit[block.note], word_feature, note_time[block.note], visit_count))
+    for block in read_blocks(notes_of(cohort, every_note=False), reading):
+        note, feature = _features_in(block, features)[["note", "feature"]].to_numpy().T
+        terms.append(Facts.of(note_visit[note], feature, note_time[note], visit_count))
 
+        word_feature = places_in(_lookup(features)[0], block.term)
         token, start, stop = _find_mentions(block, concept_codes, note_visit, token_keys)
         mention, word = _words_near(block.note, start, stop, window)
         contexts.append(Facts.of(token[mention], word_feature[word], note_time[block.note[word]], token_count))

@@ -6,6 +6,8 @@ An event has a key of the form `kind/system/code`, and perhaps a number. The kin
 - `lab`: `lab//sodium` with its number, or `lab//urine=text:cloudy` for a result in words.
 - `note`: `note//concept:heart failure`, for each term of a note that the vocabulary lists.
 - `event`, for what a format records and no other kind covers, with or without a number.
+- `view`: `view/wearable/steps`, for a row of the plain table `events`, with or without a number.
+- `vector`: `vector/ecg/` for a vector of that view, and `vector/ecg/0` and so on with the numbers of its components.
 - `visit`: `visit//start`, its type such as `visit//inpatient`, `visit//end`, and `visit//days` with the length of stay.
 - `patient`: `patient//age`, `patient//weight_kg` and `patient//height_cm` with numbers, `patient//F` and `patient//M`.
 

@@ -24,6 +24,8 @@ from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.schema import CODE_PREFIXES, KINDS
 from mpvaa_jax.views import demographics, labs, notes
 from mpvaa_jax.views.events import EventVocabulary
+from mpvaa_jax.views.note_terms import NoteReading
+from mpvaa_jax.views.projections import Projection, fit_projections
 
 UNKNOWN = "unknown//"
 """The key of code 0, which stands for all of a visit's codes that the vocabulary lacks."""
@@ -60,6 +62,9 @@ class Vocabulary:
         units: The unit of each item that had one in training, by the key of its events. It is None in a model of
             format 1 or 2, which did not record them.
         reads_patients: Whether ages and genders come from `Cohort.patients` too. Formats 1 and 2 read only a visit's.
+        notes_in_context: Whether note terms are qualified, paired and read with numbers. Formats 1 and 2, and the
+            history network, read single terms.
+        projections: For each view of vectors, how they become measures.
     """
 
     codes: list[str]
@@ -74,6 +79,13 @@ class Vocabulary:
     events: EventVocabulary | None = None
     units: dict[str, str] | None = None
     reads_patients: bool = False
+    notes_in_context: bool = False
+    projections: dict[str, Projection] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def note_reading(self) -> NoteReading:
+        """How notes become terms."""
+        return NoteReading(tuple(self.dictionary), self.annotated, self.notes_in_context)
 
     @property
     def feature_counts(self) -> tuple[int, ...]:
@@ -190,7 +202,7 @@ def fit_vocabulary(
     config: ViewsConfig,
     groups: Groups | None = None,
     *,
-    every_note: bool = False,
+    for_timeline: bool = False,
 ) -> Vocabulary:
     """Fits a vocabulary on the training patients' records."""
     if not training.any():
@@ -226,11 +238,19 @@ def fit_vocabulary(
     if cohort.sizes["notes"]:
         seen_keys = [*sorted(training_keys), *(f"lab/{item}" for item in lab_edges)]
         dictionary = _dictionary(vocabulary, {key: names[key] for key in seen_keys if key in names})
-        terms = notes.fit(cohort, training, list(dictionary), config, annotated=annotated, every_note=every_note)
+        terms = notes.fit(cohort, training, NoteReading(tuple(dictionary), annotated, for_timeline), config)
     demographic_features = dict.fromkeys(demographics.feature_names(config), int(training.sum()))
     features = {"dem": demographic_features, "lab": lab_features, "notes": terms}
     units = {key: unit for key, unit in cohort.units.items() if key.removeprefix("lab//") in lab_edges}
-    return dataclasses.replace(vocabulary, features=features, lab_edges=lab_edges, dictionary=dictionary, units=units)
+    return dataclasses.replace(
+        vocabulary,
+        features=features,
+        lab_edges=lab_edges,
+        dictionary=dictionary,
+        units=units,
+        notes_in_context=for_timeline,
+        projections=fit_projections(cohort, training, config.vector_components) if for_timeline else {},
+    )
 
 
 def empty_vocabulary(*, annotated: bool = False, icd_stems: bool = False) -> Vocabulary:

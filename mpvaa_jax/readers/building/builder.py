@@ -7,6 +7,7 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from pandas.api.extensions import ExtensionArray
 
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.readers.building.collecting import Collector
@@ -140,6 +141,15 @@ class Builder:
         blank = (notes.fillna("").str.strip() == "").to_numpy(bool)
         self._collector.add_documents(self._sorter.sort(events, blank, "no text"), note_id, notes)
 
+    def add_vectors(self, events: SourceRows, view: pd.Categorical, vector: ExtensionArray) -> None:
+        """Adds vectors, which only the timeline network reads."""
+        self._midnights.hand_over(self._add_vectors, events, view, {"view": view, "vector": vector})
+
+    def _add_vectors(self, events: SourceRows, view: pd.Categorical, vector: ExtensionArray) -> None:
+        rows = self._sorter.sort(events, view.isna(), "no view", counts_outside=False)
+        self._sorter.count(events.table, "a vector", rows.is_kept)
+        self._collector.add_vectors(rows, view, vector)
+
     def finish(self, format: str) -> Cohort:
         """Joins everything that was added. The builder cannot be used afterwards."""
         self._midnights.release()
@@ -148,7 +158,7 @@ class Builder:
         units = self.results.finish()
         patients = self._patients()
         patient_ids = pd.Index(patients.patient_id.array)
-        events, documents = self._collector.finish(
+        events, documents, vectors = self._collector.finish(
             self._sorter.patient_ids, patient_ids, pd.Index(self.visits.visit_id.array)
         )
         self._check_codes(events)
@@ -161,6 +171,7 @@ class Builder:
             stays=self._stays,
             events=events,
             documents=documents,
+            vectors=vectors,
             dated=self.dated,
             format=format,
             names=findings.commonest_names(),

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
+from pandas.api.extensions import ExtensionArray
 
 from mpvaa_jax.readers.building.sorting import Placed
 from mpvaa_jax.records import categories
@@ -16,11 +17,12 @@ _NUMBERED_IDS = {"patient_id": np.int32, "visit_id": np.int32, "hindsight_visit_
 
 
 class Collector:
-    """Gathers `Cohort.events` and `Cohort.documents`. Each method takes whole chunks, and keeps the rows that count."""
+    """Gathers a cohort's events, documents and vectors. Each method takes a chunk, and keeps the rows that count."""
 
     def __init__(self) -> None:
         self._events = GrowingTable(COLUMNS["events"] | _NUMBERED_IDS)
         self._documents = GrowingTable(COLUMNS["documents"] | _NUMBERED_IDS)
+        self._vectors = GrowingTable({name: _NUMBERED_IDS.get(name, kind) for name, kind in COLUMNS["vectors"].items()})
 
     def add_events(
         self,
@@ -46,23 +48,28 @@ class Collector:
         """Adds notes."""
         self._documents.append(**_placing_columns(placed), note_id=note_id[placed.is_kept], text=body[placed.is_kept])
 
+    def add_vectors(self, placed: Placed, view: pd.Categorical, vector: ExtensionArray) -> None:
+        """Adds vectors."""
+        kept = _kept_rows(placed)
+        columns = {name: column for name, column in _placing_columns(placed).items() if name in COLUMNS["vectors"]}
+        self._vectors.append(**columns, view=view[kept], vector=pd.Series(vector[kept], copy=False))
+
     def rename_events(self, change: Callable[[pd.Series], pd.Series]) -> None:
         """Changes the distinct codes of the events so far."""
         self._events.relabel("code", change)
 
-    def finish(
-        self, numbered: Iterable[str], patient_ids: pd.Index, visit_ids: pd.Index
-    ) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """Gives the events and the documents. `numbered` lists the patients as `Placed.patient` counts them."""
+    def finish(self, numbered: Iterable[str], patient_ids: pd.Index, visit_ids: pd.Index) -> list[pd.DataFrame]:
+        """Gives the three tables. `numbered` lists the patients as `Placed.patient` counts them."""
         place = patient_ids.get_indexer(pd.Index(numbered, dtype="string")).astype(np.int32)
 
         def with_ids(columns: dict[str, Any]) -> pd.DataFrame:
             columns["patient_id"] = pd.Categorical.from_codes(place[columns["patient_id"]], patient_ids, validate=False)
-            for name in ("visit_id", "hindsight_visit_id"):
+            for name in columns.keys() & {"visit_id", "hindsight_visit_id"}:
                 columns[name] = pd.Categorical.from_codes(columns[name], visit_ids, validate=False)
             return pd.DataFrame(columns, copy=False)
 
-        return with_ids(self._events.pop_all()), in_document_order(with_ids(self._documents.pop_all()))
+        events, documents, vectors = (with_ids(own.pop_all()) for own in (self._events, self._documents, self._vectors))
+        return [events, in_document_order(documents), vectors]
 
 
 def _kept_rows(placed: Placed) -> Any:
@@ -86,7 +93,7 @@ class GrowingTable:
 
     def __init__(self, dtypes: dict[str, Any]) -> None:
         self._dtypes = dtypes
-        self._pieces: dict[str, list[Any]] = {name: [] for name, kind in dtypes.items() if isinstance(kind, str)}
+        self._pieces: dict[str, list[Any]] = {name: [] for name, kind in dtypes.items() if not isinstance(kind, type)}
         self._numbers = {name: np.empty(0, kind) for name, kind in dtypes.items() if name not in self._pieces}
         self._rows = 0
 
@@ -118,6 +125,6 @@ class GrowingTable:
     def _pop(self, name: str, kind: Any) -> Any:
         if kind == "category":
             return categories.concatenate(self._pieces.pop(name))
-        if kind == "string":
+        if name in self._pieces:
             return pd.concat([pd.Series([], dtype=kind), *self._pieces.pop(name)], ignore_index=True)
         return self._numbers.pop(name)[: self._rows]

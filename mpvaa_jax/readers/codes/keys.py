@@ -112,6 +112,8 @@ def spelled_key(text: str) -> str:
     """Gives the key that the readers would have made of one that a user typed."""
     kind, _, rest = text.partition("/")
     kind = kind.strip().lower()
+    if kind in ("view", "vector"):
+        return f"{kind}/{rest.strip()}"
     if kind not in KINDS:
         name = rest.removeprefix("/").strip()
         return f"{kind}//{item_names(pd.Series([name], dtype='string'))[0] if kind == 'lab' else name}"

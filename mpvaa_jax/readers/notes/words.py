@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.arrays import offsets
 
@@ -26,6 +26,17 @@ _REDACTION = r"\[\*\*[^\]]*\*\*\]"
 _CLAUSE_END = _REDACTION + r"|[.,]\s|[;:!?]|\n\s*\n"
 _CLAUSE_MARKER = "qqbreakqq"
 """A made-up word that stands for the end of a clause while a text is split into words."""
+POINT, THOUSANDS, COMMA, STOP = 1, 2, 3, 4
+"""What may stand before a word: a decimal mark or a separator between digits, a comma, or the end of a sentence."""
+_MARKS = {"qqpointqq": POINT, "qqthousandsqq": THOUSANDS, "qqcommaqq": COMMA, "qqstopqq": STOP}
+_MARKINGS = {
+    r"(\d),(\d{3})\b": r"\1 qqthousandsqq \2",
+    r"(\d)[.,](\d)": r"\1 qqpointqq \2",
+    # A line that starts with a capital or a bullet is a new sentence, unless a colon or a comma leads to it.
+    r"([^:,\s][ \t\r]*\n)([ \t]*[-*•\p{Lu}])": r"\1 qqstopqq \2",
+    r"(\.\s|[;!?]|\n\s*\n)": r"\1 qqstopqq ",
+    r"(,\s)": r"\1 qqcommaqq ",
+}
 _SEPARATOR = r"[^\pL\pN'’]+|['’]"
 _WORD = re.compile(rf"{_REDACTION}|{POSSESSIVE}|(?P<word>[^\W_]+)")
 """A word, or one of the two things that must be passed over because they hold letters too."""
@@ -48,6 +59,7 @@ class Words:
         word: Each word's place in `spellings`, [words].
         text: The number of the text that each word is in, [words].
         clause: A number that changes between texts, and at punctuation that no phrase crosses, [words].
+        mark: The strongest of `POINT`, `THOUSANDS`, `COMMA` and `STOP` that stands before each word, or 0, [words].
         spellings: The distinct words.
 
     Examples:
@@ -61,6 +73,7 @@ class Words:
     word: Int[np.ndarray, " words"]
     text: Int[np.ndarray, " words"]
     clause: Int[np.ndarray, " words"]
+    mark: Int[np.ndarray, " words"]
     spellings: pd.Index
 
     @classmethod
@@ -75,15 +88,38 @@ class Words:
         ends_clause = (distinct_pieces == _CLAUSE_MARKER).to_numpy(bool)
         clause = np.cumsum(ends_clause[piece]) + text
 
-        is_no_word = distinct_pieces.isin(["", _CLAUSE_MARKER])
+        is_no_word = distinct_pieces.isin(["", _CLAUSE_MARKER, *_MARKS])
         word_of_piece, spellings = pd.factorize(singular(distinct_pieces).mask(is_no_word))
         is_word = word_of_piece[piece] >= 0
+
+        mark = np.where(np.diff(text[is_word], prepend=-1, append=-1) != 0, STOP, 0).astype(np.int8)
+        piece_mark = distinct_pieces.map(_MARKS).to_numpy(np.int8, na_value=0)[piece]
+        np.maximum.at(mark, np.cumsum(is_word)[piece_mark > 0], piece_mark[piece_mark > 0])
         return cls(
             word=word_of_piece[piece[is_word]],
             text=text[is_word],
             clause=clause[is_word],
+            mark=mark[:-1],
             spellings=pd.Index(spellings, dtype=object),
         )
+
+    def numbers(self) -> Float[np.ndarray, " words"]:
+        """Gives the number that starts at each word, or NaN. Four digits in a row may be a year or an id, and are none.
+
+        Examples:
+            >>> Words.of(["104.5F, 12,000 in 2019"]).numbers().tolist()
+            [104.5, nan, 12000.0, nan, nan, nan]
+        """
+        digits = pd.Series(self.spellings, dtype="string").str.replace(r"^(\d{1,3})(?:\D.*)?$|.*", r"\1", regex=True)
+        own = pd.to_numeric(digits, errors="coerce").to_numpy(float, na_value=np.nan)[self.word]
+        places = digits.str.len().to_numpy(float)[self.word]
+        continues = (self.mark == POINT) | (self.mark == THOUSANDS)
+        number = np.where(continues, np.nan, own)
+        second = np.flatnonzero(continues)
+        number[second - 1] += np.nan_to_num(own[second]) / 10 ** places[second]
+        number[second - 1] *= np.where(self.mark[second] == THOUSANDS, 1000, 1)
+        number[second[continues[second - 1]] - 2] = np.nan  # Three parts may be a date.
+        return number
 
     def text_starts(self, texts: int) -> Int[np.ndarray, " {texts}+1"]:
         """Finds where each text starts."""
@@ -91,9 +127,11 @@ class Words:
 
 
 def _split_into_pieces(texts: Iterable[str] | pd.Series) -> pa.Array:
-    """Gives a list for each text, of words in lower case, clause markers and empty strings."""
+    """Gives a list for each text, of words in lower case, markers and empty strings."""
     # Arrow may give a long column in several chunks.
     strings = pa.chunked_array([pa.array(texts, pa.large_string())]).combine_chunks()
+    for pattern, marked in _MARKINGS.items():
+        strings = pc.replace_substring_regex(strings, pattern, marked)
     strings = pc.utf8_lower(strings)
     strings = pc.replace_substring_regex(strings, _CLAUSE_END, f" {_CLAUSE_MARKER} ")
     strings = pc.replace_substring_regex(strings, f"{POSSESSIVE}|{_SEPARATOR}", " ")

@@ -7,6 +7,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.errors import InputError
@@ -105,6 +106,7 @@ class Chunk:
         value = "" if cell is None else str(cell)
         # A long value in the wrong column may be a note.
         shown = repr(value) if len(value) <= LONGEST_SHOWN_VALUE else f"a value of {len(value)} characters"
+        shown = "the list" if isinstance(cell, list) else shown
         place = self._column(PLACE)[first_bad].as_py() or f"data row {self._rows[first_bad]}"
         raise InputError(f"{self._part.label}, {place}, column {name}: {shown} {problem}")
 
@@ -172,6 +174,18 @@ class Chunk:
                 return values
         parse = functools.partial(parse_numbers, settle=functools.partial(self._decimal_mark, name))
         return self._parsed(name, parse, "is not a number." if strict else None)
+
+    def number_lists(self, name: str) -> pa.Array:
+        """Reads lists of float32, which may be written as text such as [0.1, 0.2]. What is no number becomes NaN."""
+        column = self._column(name)
+        if pa.types.is_nested(column.type):
+            return column
+        text = pd.Series(self.strings(name), dtype="string").fillna("").str.strip("[](){} \t\r\n")
+        text = text.where(text.str.contains(","), text.str.replace(r"[;\s]+", ",", regex=True))
+        lists = pc.split_pattern(pa.chunked_array([pa.array(text)]).combine_chunks(), ",")
+        numbers = pd.to_numeric(pd.Series(lists.flatten(), dtype="string").str.strip(), errors="coerce")
+        members = pa.array(numbers.to_numpy(float, na_value=np.nan)).cast(pa.float32(), safe=False)
+        return pa.LargeListArray.from_arrays(lists.offsets.cast(pa.int64()), members)
 
     def bounds(self, name: str) -> Float[np.ndarray, " rows"]:
         """Reads numbers that may be written as bounds, such as an age of 90+ or a lab's limit of <0.5."""

@@ -21,6 +21,7 @@ from mpvaa_jax.readers.tables.delimited import Columns, DelimitedFile, column_na
 from mpvaa_jax.readers.tables.reading import Reading
 from mpvaa_jax.readers.tables.typed import ConvertedRows, Frame, ParquetFile, read_workbook
 from mpvaa_jax.records import categories
+from mpvaa_jax.records.vectors import VECTOR
 
 Source: TypeAlias = Path | pd.DataFrame | ConvertedRows
 """What a part is read from."""
@@ -111,6 +112,8 @@ class Part:
         """Gives a column with one value of bounded length in each row, or refuses it."""
         if name in _LISTS_OF.get(self.table_name, ()):
             values = _joined(values)
+        if (self.table_name, name) == ("vectors", "vector") and _holds_lists_of_numbers(values):
+            return values.cast(VECTOR.pyarrow_dtype, safe=False)
         if pa.types.is_nested(values.type):
             raise InputError(f"{self.label}: the column {name} holds lists or records. Give one value a row.")
         limit = self.reading.options.max_field_bytes
@@ -150,6 +153,11 @@ class Part:
         for columns, _ in self.batches(names):
             for name in names:
                 yield categories.labels(categories.from_arrow(categories.as_strings(columns[name])))
+
+
+def _holds_lists_of_numbers(values: pa.Array) -> bool:
+    member = getattr(values.type, "value_type", pa.string())
+    return any(is_kind(member) for is_kind in (pa.types.is_floating, pa.types.is_integer, pa.types.is_null))
 
 
 def _joined(values: pa.Array) -> pa.Array:

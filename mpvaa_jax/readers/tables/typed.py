@@ -19,6 +19,7 @@ from mpvaa_jax.readers.tables.delimited import HEAD_LINES, Columns, column_name
 PLACE = "place_in_source"
 """The column of converted rows that says where each came from, for messages."""
 _PARQUET_BATCH_ROWS = 1 << 18
+_PARQUET_BATCH_BYTES = 1 << 26
 _CONVERTED_BATCH_ROWS = 1 << 15
 
 
@@ -40,16 +41,19 @@ class ParquetFile:
         self._path = path
         with self._opened() as file:
             self.headers = file.schema_arrow.names
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            row_bytes = sum(group.total_byte_size for group in groups) / max(1, file.metadata.num_rows)
+        self._batch_rows = min(_PARQUET_BATCH_ROWS, int(_PARQUET_BATCH_BYTES / (1 + row_bytes)) + 1)
 
     def batches(self, headers: list[str]) -> Iterator[Columns]:
         with self._opened() as file:
-            for batch in file.iter_batches(_PARQUET_BATCH_ROWS, columns=headers):
+            for batch in file.iter_batches(self._batch_rows, columns=headers):
                 yield {header: _plain_array(batch[header]) for header in headers}
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[pyarrow.parquet.ParquetFile]:
         try:
-            with pyarrow.parquet.ParquetFile(self._path) as file:
+            with pyarrow.parquet.ParquetFile(self._path, buffer_size=1 << 20, pre_buffer=False) as file:
                 yield file
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"{self._path} is truncated or damaged ({error}). Copy it again.") from None
@@ -107,6 +111,8 @@ def _plain_array(values: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 def _lists_from_pandas(column: pd.Series) -> pa.Array:
     try:
+        if len({cell.dtype for cell in column if isinstance(cell, np.ndarray)}) > 1:  # Arrow takes arrays of one type.
+            column = column.map(lambda cell: cell.tolist() if isinstance(cell, np.ndarray) else cell)
         return pa.array(column, from_pandas=True)
     except pa.ArrowException:  # Lists are mixed with other values, so the column is refused for its type.
         return pa.nulls(len(column), pa.list_(pa.list_(pa.string())))

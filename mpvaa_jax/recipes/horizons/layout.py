@@ -13,7 +13,7 @@ from mpvaa_jax.recipes.timeline.batches import TimelineBatches
 from mpvaa_jax.recipes.timeline.events import NO_NUMBER
 from mpvaa_jax.recipes.timeline.rows import TimelineBatch
 from mpvaa_jax.recipes.timeline.vocabulary import Tokens
-from mpvaa_jax.views.events import KNOTS, knot_names, view_of
+from mpvaa_jax.views.events import KNOTS, knot_names
 
 
 class HorizonTokens(Tokens):
@@ -53,7 +53,7 @@ class HorizonTokens(Tokens):
     def column_view(self) -> Int[np.ndarray, " columns"]:
         """Each column's place in `views`, [columns]."""
         keys = self.events.targets + KNOTS * self.events.target_measures
-        return np.array([self.views.index(view_of(key)) for key in keys], np.int32)
+        return np.array([self.views.index(self.events.view_of(key)) for key in keys], np.int32)
 
 
 class HorizonBatch(NamedTuple):

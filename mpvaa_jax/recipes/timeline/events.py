@@ -31,6 +31,8 @@ def key_tokens(keys: list[str], tokens: Tokens) -> Int[np.ndarray, "keys tokens_
     number = tokens.number
     table = np.full((len(keys), 1 + ANCESTORS), NO_TOKEN, np.int32)
     for row, key in enumerate(keys):
+        if tokens.events.view_of(key) not in tokens.views:
+            continue
         fallback = number.get(UNKNOWN, NO_TOKEN) if is_code(key) else NO_TOKEN
         found = [number.get(key, fallback), *(number.get(ancestor, NO_TOKEN) for ancestor in ancestors_of(key))]
         table[row, : len(found)] = found

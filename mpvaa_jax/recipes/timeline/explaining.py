@@ -18,22 +18,24 @@ from mpvaa_jax.recipes.timeline.events import Tokenizer
 from mpvaa_jax.recipes.timeline.naming import name_events
 from mpvaa_jax.recipes.timeline.vocabulary import is_code
 from mpvaa_jax.views.cuts import patients_of
-from mpvaa_jax.views.events import view_of
+from mpvaa_jax.views.events import EventVocabulary
+from mpvaa_jax.views.projections import whole_of
 
 _THE_REST = "the rest"
 _MOST_SHOWN_MOMENTS = 128
 
 
-def _term_of(key: str) -> str:
+def _term_of(key: str, events: EventVocabulary) -> str:
     """Says which row of the views' table an event belongs to."""
-    if is_code(key):
+    view = events.view_of(key)
+    if view == "dem" and is_code(key):
         return ENCODED_CODES
-    return _THE_REST if key.startswith("visit/") else view_of(key)
+    return _THE_REST if view == "dem" and key.startswith("visit/") else view
 
 
 @dataclass(frozen=True, eq=False)
 class TimelineExplainer(Explainer):
-    """An item is every event of one key in one visit, or outside all visits.
+    """An item is every event of one key in one visit, or outside all visits. A vector is one with its components.
 
     A view's records reach the vector through its encoder, the forecast and the summaries. So a view is credited with
     the change of the whole vector when its records are taken away, and so are the codes.
@@ -73,18 +75,20 @@ class TimelineExplainer(Explainer):
         encoded = self.history.encoded
         stream = encoded.stream
         rows = self.tokenizer.row[self._event]
-        row_item, pairs = pd.factorize(pair_keys(stream.visit[rows] + 1, stream.key[rows]))
+        whole = pd.Index(stream.keys).get_indexer(list(map(whole_of, stream.keys)))[stream.key[rows]]
+        value = np.where(whole == stream.key[rows], stream.value[rows], np.nan)
+        row_item, pairs = pd.factorize(pair_keys(stream.visit[rows] + 1, whole))
         visit_from_one, key_numbers = split_pair_keys(pairs)
         keys = [stream.keys[number] for number in key_numbers]
-        values = pd.Series(stream.value[rows]).groupby(row_item)
+        values = pd.Series(value).groupby(row_item)
         names = [name_events(key, numbers.to_numpy(), encoded) for key, (_, numbers) in zip(keys, values, strict=True)]
-        return Items(visit_from_one - 1, keys, names, rows, row_item, stream.time[rows], stream.value[rows])
+        return Items(visit_from_one - 1, keys, names, rows, row_item, stream.time[rows], value)
 
     @override
     def view_terms(self, parts_of: PartsOf) -> dict[str, Float[np.ndarray, " width"]]:
         history = self.history
         stream = history.encoded.stream
-        key_term = np.array([_term_of(key) for key in stream.keys], object)
+        key_term = np.array([_term_of(key, self.tokenizer.tokens.events) for key in stream.keys], object)
         names = [*self.tokenizer.tokens.wanted_views, ENCODED_CODES]
         recorded = [name for name in names if name in key_term[self.tokenizer.events.key[self._event]]]
 

@@ -30,6 +30,7 @@ _SAMPLED_STEPS = 16
 _SAMPLED_EVENTS = 5_000_000
 _HIDING = 0.25
 """A step hides a code of n training patients with a chance of 0.25 / (0.25 + n)."""
+_NEVER_DROPPED = ("dem", "lab")
 _STEP_STREAM = 1
 _VALIDATION_STREAM = 2
 """These keep the draws of steps and of validation apart from the order of an epoch, which has the same seed."""
@@ -147,11 +148,14 @@ class TimelineFeed(Feed):
         rng: np.random.Generator,
         own: Int[np.ndarray, " own"],
         device: Int[np.ndarray, " own"],
+        hidden: Bool[np.ndarray, " tokens"] | None = None,
     ) -> Share:
-        """Draws for all of a step's patients, and reads those at the places `own`."""
+        """Draws for all of a step's patients, and reads those at `own`. Only a step that hides codes drops views."""
         table = self._table
         limit = self._config.views.max_tokens
-        draws = Draws.of(table.moments[patients], limit, rng)
+        views = table.tokens.views
+        may_drop = ~np.isin(views, _NEVER_DROPPED) & (hidden is not None and len(views) > 1)
+        draws = Draws.of(table.moments[patients], limit, may_drop * self._config.timeline.view_dropout, rng)
         read = patients[own]
         return Share(
             table.excerpt(read),
@@ -159,8 +163,9 @@ class TimelineFeed(Feed):
             draws.take(own),
             table.patient_hash[read],
             device,
-            None,
+            hidden,
             limit,
+            table.tokens.view,
         )
 
     @override
@@ -221,7 +226,7 @@ class TimelineFeed(Feed):
         topology = self._topology
         host, device = np.divmod(self._devices_of(patients), topology.devices)
         own = np.flatnonzero(host == topology.host)
-        share = self._share(patients, rng, own, device[own])._replace(hidden=hidden)
+        share = self._share(patients, rng, own, device[own], hidden)
         syllabus = Syllabus.draw(self._targets, self._config.timeline.targets, hidden, rng)
         packed = run(pack_share, share, syllabus, self.shape, topology.devices, self._config.runtime.rows_per_device)
         rounds = [Round(batch, self._row_numbers(number)) for _, number, batch in packed.rounds]

@@ -2,18 +2,20 @@
 
 from collections.abc import Mapping
 
+from mpvaa_jax.config import VIEWS
 from mpvaa_jax.errors import warn
 from mpvaa_jax.recipes.timeline.vocabulary import Tokens, is_code
 from mpvaa_jax.views.clock import Clock
 from mpvaa_jax.views.encoded import EncodedCohort
-from mpvaa_jax.views.events import view_of
 
 _NAMED_KEYS = 3
 
 
 def warn_about_gaps(counts: Mapping[str, int], tokens: Tokens, clock: Clock, encoded: EncodedCohort) -> None:
     """Warns of unknown codes and events, of views that are empty here, and of dates that differ from training's."""
-    wanted = {key: count for key, count in sorted(counts.items()) if view_of(key) in tokens.wanted_views}
+    view_of = tokens.events.view_of
+    unwanted = set(VIEWS) - set(tokens.wanted_views)
+    wanted = {key: count for key, count in sorted(counts.items()) if view_of(key) not in unwanted}
     by_name = encoded.read_by_name(wanted)
     if by_name:
         example = max(by_name, key=wanted.__getitem__)

@@ -44,6 +44,7 @@ class Syllabus(NamedTuple):
     Attributes:
         token_count: How many tokens a row samples, death among them.
         token_share: How much each token counts for when a row samples among those that it lacks, [tokens + 1].
+        token_weight: What each token counts for in the loss, [tokens + 1].
         thresholds: The sampled thresholds, in the order of their tokens, [thresholds].
         token: Each one's token, [thresholds].
         side: 1 for being above its value, and -1 for being below, [thresholds].
@@ -54,6 +55,7 @@ class Syllabus(NamedTuple):
 
     token_count: int
     token_share: Float[np.ndarray, " tokens_and_death"]
+    token_weight: Float[np.ndarray, " tokens_and_death"]
     thresholds: Int[np.ndarray, " thresholds"]
     token: Int[np.ndarray, " thresholds"]
     side: Int[np.ndarray, " thresholds"]
@@ -67,7 +69,8 @@ class Syllabus(NamedTuple):
     ) -> "Syllabus":
         """Draws up to half of `most` thresholds, and some unions. A row's tokens make up the rest."""
         patients = targets.tokens.patients if hidden is None else np.where(hidden, 0, targets.tokens.patients)
-        share = np.sqrt(np.append(patients, patients.max())).astype(np.float32)
+        token_weight = np.append(targets.tokens.weight, 1)
+        share = (token_weight * np.sqrt(np.append(patients, patients.max()))).astype(np.float32)
         candidates = np.arange(targets.death + 1, len(targets))
         is_far_side = (targets.rung[candidates] >= RUNGS // 2) == (targets.side[candidates] > 0)
         weights = share[targets.token[candidates]] * np.where(is_far_side, 1, _NEAR_SIDE_WEIGHT)
@@ -82,7 +85,7 @@ class Syllabus(NamedTuple):
         unions = rng.choice(members, (min(_UNIONS, most // (4 * size)), size), p=odds / odds.sum())
         unions = np.where(np.arange(size) < rng.choice(_UNION_SIZES, (len(unions), 1)), unions, unions[:, :1])
         about = (targets.token[thresholds], targets.side[thresholds], targets.value[thresholds])
-        return cls(token_count, share, thresholds, *about, unions, int(rng.integers(2**31)))
+        return cls(token_count, share, token_weight, thresholds, *about, unions, int(rng.integers(2**31)))
 
     def blank(self, slots: int) -> Outcomes:
         """Makes the outcomes of a row that is all padding."""
@@ -113,7 +116,7 @@ def _sample_tokens(
     """Prefers the tokens that the row has, so that a rare one learns from every time that it occurs."""
     share = syllabus.token_share
     scores = (share * syllabus.token_count / 2 / share.sum()).clip(max=1)
-    scores[present] = share[present] > 0
+    scores[present] = (share[present] > 0) * syllabus.token_weight[present]
     scores[syllabus.unions[syllabus.unions < len(share)]] = np.inf
     scores[-1] = np.inf
     return _priority_sample(scores, syllabus.token_count, rng)
@@ -163,7 +166,7 @@ def find_outcomes(
 
     outcomes = syllabus.blank(slots)
     outcomes.target[:] = target
-    outcomes.weight[:] = np.append(weights, _threshold_weights(syllabus))
+    outcomes.weight[:] = np.append(weights * syllabus.token_weight[tokens], _threshold_weights(syllabus))
     outcomes.wait[: len(wait)] = wait
     outcomes.followed[: len(wait)] = followed
     order = np.argsort(target)

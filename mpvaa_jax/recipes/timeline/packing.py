@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int, UInt32
 
 from mpvaa_jax.recipes.batches import stack
 from mpvaa_jax.recipes.timeline.asking import draw_queries
-from mpvaa_jax.recipes.timeline.events import EventTokens
+from mpvaa_jax.recipes.timeline.events import NO_TOKEN, EventTokens
 from mpvaa_jax.recipes.timeline.moments import Queries, Stretches, build_places
 from mpvaa_jax.recipes.timeline.outcomes import Outcomes, Syllabus, find_outcomes
 from mpvaa_jax.recipes.timeline.rows import Packer, RowShape, TimelineBatch
@@ -29,17 +29,23 @@ class Draws(NamedTuple):
         skipped: How many of each one's first moments are read as one, [patients].
         phase: The share of a moment by which the bounds between each one's moments are moved, [patients].
         seed: The seed of each one's queries, [patients].
+        dropped: The views that each one is read without, [patients, views].
     """
 
     skipped: Int[np.ndarray, " patients"]
     phase: Float[np.ndarray, " patients"]
     seed: Int[np.ndarray, " patients"]
+    dropped: Bool[np.ndarray, "patients views"]
 
     @classmethod
-    def of(cls, moments: Int[np.ndarray, " patients"], limit: int, rng: np.random.Generator) -> "Draws":
+    def of(
+        cls, moments: Int[np.ndarray, " patients"], limit: int, dropout: Float[np.ndarray, " views"], rng: np.random.Generator
+    ) -> "Draws":
         """Draws for some patients. A record of more than `limit` moments gives a random stretch of that many."""
         skipped = rng.integers((moments - limit).clip(0) + 1)
-        return cls(skipped, rng.random(len(moments)), rng.integers(2**31, size=len(moments)))
+        phase = rng.random(len(moments))
+        seed = rng.integers(2**31, size=len(moments))
+        return cls(skipped, phase, seed, rng.binomial(1, dropout, (len(moments), len(dropout))) > 0)
 
     def take(self, patients: Int[np.ndarray, " taken"]) -> "Draws":
         """Selects patients."""
@@ -57,6 +63,7 @@ class Share(NamedTuple):
         device: The device of this host that each goes to, [patients].
         hidden: The codes to read as the unknown code, [tokens].
         limit: `views.max_tokens`.
+        token_view: Each token's place among the views, [tokens].
     """
 
     events: EventTokens
@@ -66,6 +73,7 @@ class Share(NamedTuple):
     device: Int[np.ndarray, " patients"]
     hidden: Bool[np.ndarray, " tokens"] | None
     limit: int
+    token_view: Int[np.ndarray, " tokens"]
 
 
 class Packed(NamedTuple):
@@ -112,7 +120,13 @@ def _queries(
 
 
 def _packer(share: Share, stretches: Stretches, queries: Queries) -> Packer:
-    places = build_places(share.events, stretches, queries, hidden=share.hidden)
+    def is_read(patient: Int[np.ndarray, " events"], event: Int[np.ndarray, " events"]) -> Bool[np.ndarray, " events"]:
+        """The events of a dropped view are still forecast."""
+        token = share.events.key_tokens[share.events.key[event], 0]
+        return (token == NO_TOKEN) | ~share.draws.dropped[patient, share.token_view[token]]
+
+    keep = is_read if share.draws.dropped.any() else None
+    places = build_places(share.events, stretches, queries, keep=keep, hidden=share.hidden)
     return Packer(places, share.patient_hash, np.arange(len(queries.stretch)))
 
 

@@ -14,6 +14,7 @@ from mpvaa_jax.errors import InputError
 from mpvaa_jax.readers.codes.keys import spelled_key
 from mpvaa_jax.recipes.questions import Condition, Questions
 from mpvaa_jax.recipes.timeline.targets import Targets
+from mpvaa_jax.records.schema import IN_VIEW
 from mpvaa_jax.views.events import DEATH, ICD_SYSTEMS, RUNGS, ancestors_of, knot_positions
 from mpvaa_jax.views.naming import as_asked
 
@@ -59,6 +60,8 @@ class EventReader:
     def _key(self, text: str) -> str:
         """Gives the key that a name stands for, whether the model has it or not."""
         key = text if text in self._number and not text.endswith("*") else spelled_key(text)
+        if key not in self._number and f"{IN_VIEW}{text}".lower() in self._by_lower_case:
+            key = IN_VIEW + text
         alike = [] if key in self._number else self._by_lower_case.get(key.lower(), [])
         return alike[0] if len(alike) == 1 else key
 

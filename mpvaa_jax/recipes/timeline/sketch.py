@@ -22,6 +22,7 @@ from mpvaa_jax.recipes.timeline.readout import LEAST_VARIANCE, principal_directi
 from mpvaa_jax.recipes.timeline.rows import TimelineBatch
 from mpvaa_jax.recipes.timeline.summaries import changes, scores_of
 from mpvaa_jax.recipes.timeline.vocabulary import Tokens
+from mpvaa_jax.views.projections import whole_of
 
 _FEWEST_PATIENTS = 5
 """A rarer token would have next to no share in the leading directions. The network still reads it."""
@@ -58,7 +59,8 @@ class Sketcher:
         counts = zip(tokens.keys, tokens.patients, strict=True)
         keys = [key for key, patients in counts if patients >= _FEWEST_PATIENTS or key in commonest]
         measures = [key for key in keys if key in tokens.events.quantiles]
-        return {STATISTICS[0]: keys, **dict.fromkeys(STATISTICS[1:], measures), "latest": keys}
+        wholes = [key for key in keys if whole_of(key) == key]
+        return {STATISTICS[0]: wholes, **dict.fromkeys(STATISTICS[1:], measures), "latest": wholes}
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -104,6 +106,7 @@ class Sketcher:
         scales = np.array(
             [0, *(weight_of_kind.get(kind, _NUMBER_WEIGHT) for kind, keys in self._keys.items() for _ in keys)]
         )
+        scales[self._columns] *= np.sqrt(self.tokens.weight)[:, None]
         mean = table.mean(axis=0, dtype=float)
         variance = (table.power(2).mean(axis=0, dtype=float) - mean**2) @ scales**2
         scales *= spread / np.sqrt(max(variance, LEAST_VARIANCE))

@@ -7,22 +7,24 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.arrays import binary, incidence
 from mpvaa_jax.config import VIEWS, Config, View
-from mpvaa_jax.errors import InputError
+from mpvaa_jax.errors import InputError, unknown, warn
 from mpvaa_jax.records.schema import KINDS
 from mpvaa_jax.views.encoded import EncodedCohort
-from mpvaa_jax.views.events import RUNGS, EventVocabulary, ancestors_of, fit_quantiles, view_of, view_order
+from mpvaa_jax.views.events import RUNGS, EventVocabulary, ancestors_of, fit_quantiles, has_prefix, order_of_view
 from mpvaa_jax.views.histogram import Histogram, rows_by_key
 from mpvaa_jax.views.matching import lab_names
+from mpvaa_jax.views.projections import vector_key, whole_of
 from mpvaa_jax.views.stream import Stream
 from mpvaa_jax.views.vocabulary import Vocabulary
 
 _FEWEST_TARGETS = 64
 """In a small cohort the vector holds the risks of this many tokens, however rare they are."""
 _MOST_TARGETS = 1024
+_LABS_A_VECTOR = 16
 
 
 def is_code(key: str) -> bool:
@@ -65,16 +67,33 @@ def _tally(
 
 
 def _targets(counts: pd.Series, config: Config) -> list[str]:
-    """Picks the commonest tokens."""
-    commonest_first = counts.sort_values(ascending=False, kind="stable")
+    """Picks the commonest tokens. The components of a vector only come with it."""
+    commonest_first = counts[counts.index.map(whole_of) == counts.index].sort_values(ascending=False, kind="stable")
     common = np.count_nonzero(commonest_first >= config.views.min_term_patients)
     wanted = min(max(common, _FEWEST_TARGETS), _MOST_TARGETS)
-    return sorted(commonest_first.index[:wanted], key=view_order)
+    return list(commonest_first.index[:wanted])
 
 
 def _fits(quantiles: list[float] | None, donors: list[float]) -> bool:
     """Says whether a donor's quantiles span a measure's median here. If not, it is on another scale."""
     return not quantiles or donors[0] <= quantiles[RUNGS // 2] <= donors[-1]
+
+
+def _prefixes(config: Config, keys: pd.Index) -> dict[str, View]:
+    rules = {prefix.lower(): view for prefix, _, view in (rule.rpartition("=") for rule in config.views.prefixes)}
+    for prefix in rules:
+        if not any(has_prefix(key, prefix) for key in keys):
+            warn(f"views.prefixes: no training patient has an event that starts with {prefix!r}. Check its spelling.")
+    return dict(sorted(rules.items(), key=lambda rule: -len(rule[0])))
+
+
+def _check_views(wanted: tuple[View, ...], recorded: set[View], read: set[View]) -> None:
+    """Refuses a view that the records lack, and warns of one of their own that gets no encoder."""
+    for view in set(wanted) - {*VIEWS, *recorded}:
+        raise unknown("view in model.views:", view, sorted({*VIEWS, *recorded}))
+    for view in sorted(recorded - {*VIEWS, *read, *wanted}):
+        why = "model.views does not list it" if wanted else "no event has views.min_term_patients patients"
+        warn(f"The {view} view is off: {why}.")
 
 
 def with_events(config: Config, encoded: EncodedCohort, training: Bool[np.ndarray, " patients"]) -> Vocabulary:
@@ -90,27 +109,31 @@ def with_events(config: Config, encoded: EncodedCohort, training: Bool[np.ndarra
     new_codes = code_counts[~code_counts.index.isin(vocabulary.codes)]
     # What describes a visit or a patient is one of a few fixed keys, and is kept even in a tiny cohort.
     is_fixed = np.array([key.startswith(("visit/", "patient/")) for key in counts.index], bool)
-    is_read = np.array([view_of(key) in config.model.views for key in counts.index], bool)
+    donor = vocabulary.events or EventVocabulary({}, {}, [], [])
+    donor = dataclasses.replace(donor, prefixes=_prefixes(config, counts.index))
+    view = pd.Series(counts.index.map(donor.view_of), counts.index)
+    is_read = view.isin(config.model.views or view)
     event_counts = counts[~are_codes & is_read & (is_fixed | (counts >= config.views.min_term_patients))]
 
-    candidates = pd.concat([code_counts, event_counts]) if "dem" in config.model.views else event_counts
+    candidates = pd.concat([code_counts[is_read[code_counts.index]], event_counts])
+    in_use = {*donor.views, *view[candidates.index]}
+    _check_views(config.model.views, {*view, *in_use}, in_use)
     if candidates.empty:
         raise InputError(
-            f"The training patients have no event in the views {', '.join(config.model.views)} that "
+            f"The training patients have no event in the views {', '.join(config.model.views or view.unique())} that "
             "views.min_term_patients of them share. Lower it, or add to model.views."
         )
-    donor = vocabulary.events or EventVocabulary({}, {}, [], [])
-    in_use = {*donor.views, *map(view_of, candidates.index)}
     measures = [key for key in event_counts.index if key in numbers and config.timeline.values]
     quantiles = {key: fit_quantiles(numbers[key]) for key in measures}
     events = EventVocabulary(
         patients=donor.patients | {key: int(count) for key, count in event_counts.items()},
         quantiles=quantiles | {key: old for key, old in donor.quantiles.items() if _fits(quantiles.get(key), old)},
-        targets=_targets(candidates, config),
-        views=[view for view in VIEWS if view in in_use],
+        targets=sorted(_targets(candidates, config), key=donor.view_order),
+        views=sorted(in_use, key=order_of_view),
         measured={key: measured[key] for key in measures} | donor.measured,
         names={key: name for key, name in lab_names(encoded.cohort).items() if key in event_counts}
         | (donor.names or {}),
+        prefixes=donor.prefixes,
     )
     items = vocabulary.own_items(encoded.cohort.units)
     units = {items[key]: unit for key, unit in encoded.cohort.units.items() if items[key] in events.patients}
@@ -120,6 +143,7 @@ def with_events(config: Config, encoded: EncodedCohort, training: Bool[np.ndarra
         names=[*vocabulary.names, *(encoded.cohort.names.get(key, "") for key in new_codes.index)],
         patients=[*vocabulary.patients, *new_codes.tolist()],
         events=events,
+        projections={view: own for view, own in vocabulary.projections.items() if vector_key(view) in events.patients},
         units=None if vocabulary.units is None else units | vocabulary.units,
     )
 
@@ -151,7 +175,7 @@ class Tokens:
     @functools.cached_property
     def number(self) -> dict[str, int]:
         """The number of each token that one of `views` reads, by key."""
-        return {key: number for number, key in enumerate(self.keys) if view_of(key) in self.views}
+        return {key: number for number, key in enumerate(self.keys) if self.events.view_of(key) in self.views}
 
     @functools.cached_property
     def patients(self) -> Int[np.ndarray, " tokens"]:
@@ -167,7 +191,15 @@ class Tokens:
     def view(self) -> Int[np.ndarray, " tokens"]:
         """Each token's place in `views`, or 0 if it is never read, [tokens]."""
         places = {view: place for place, view in enumerate(self.views)}
-        return np.array([places.get(view_of(key), 0) for key in self.keys], np.int32)
+        return np.array([places.get(self.events.view_of(key), 0) for key in self.keys], np.int32)
+
+    @functools.cached_property
+    def weight(self) -> Float[np.ndarray, " tokens"]:
+        """What each token counts for, [tokens]. The components of a vector together count for a few labs at most."""
+        wholes = list(map(whole_of, self.keys))
+        sizes = Counter(wholes)
+        shares = [1 if key == whole else _LABS_A_VECTOR / sizes[whole] for key, whole in zip(self.keys, wholes, strict=True)]
+        return np.minimum(1.0, shares)
 
     def places_in(self, keys: list[str]) -> Int[np.ndarray, " tokens"]:
         """Gives each token's place in a list of keys, or -1."""

@@ -1,4 +1,4 @@
-"""Reads plain tables: patients, visits, codes, labs and notes, with the columns of docs/data.md."""
+"""Reads plain tables: patients, visits, codes, labs, notes, events and vectors."""
 
 import difflib
 import itertools
@@ -12,7 +12,8 @@ from jaxtyping import Float
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.readers.building.builder import Builder
 from mpvaa_jax.readers.building.patients import People, distinct_patients
-from mpvaa_jax.readers.results import read_results
+from mpvaa_jax.readers.formats.plain.own_views import read_vectors, read_views, vector_columns
+from mpvaa_jax.readers.results import Results, read_results
 from mpvaa_jax.readers.spellings import genders, one_of
 from mpvaa_jax.readers.tables import dates
 from mpvaa_jax.readers.tables.chunks import Chunk, When
@@ -22,7 +23,7 @@ from mpvaa_jax.readers.timing import SourceRows
 from mpvaa_jax.readers.visit_types import visit_type_spellings
 from mpvaa_jax.records import categories
 from mpvaa_jax.records.cohort import Cohort
-from mpvaa_jax.records.schema import KINDS
+from mpvaa_jax.records.schema import IN_VIEW, KINDS
 
 _SPREADSHEET_DAYS = (25_569, 54_789)
 """The years 1970 to 2050, as a spreadsheet counts days."""
@@ -31,7 +32,7 @@ _OPTIONAL_VISIT_COLUMNS = ["end", "age", "gender", "weight_kg", "height_cm", "ty
 _PATIENT_FACTS = ["birth", "gender", "death", "observed_from", "observed_until", "hospital"]
 _EVENT_COLUMNS = ["visit_id", "patient_id", "time"]
 _VISIT_TYPES = "inpatient, emergency or outpatient. Say which it is, as in data.visit_type_rules=TYPE=inpatient"
-_NO_EVENTS = "There is no codes table, no labs table and no notes table. A cohort needs at least one."
+_NO_EVENTS = "There is no codes table, no labs table and no notes table, nor events or vectors. A cohort needs one."
 _INDEX_COLUMNS = ("unnamed:", "__index_level_")
 """How pandas names a row number that it has saved."""
 _NEAR_NAME = 0.75
@@ -53,9 +54,9 @@ _KINDS = {name: name for name in KINDS}
 
 def read_folder(folder: Folder) -> Cohort:
     """Reads a folder of plain tables."""
-    found = {name: folder.find(name) for name in ("patients", "visits", *_EVENT_READERS)}
+    found = {name: folder.find(name) for name in ("patients", "visits", *EVENT_TABLES)}
     tables = {name: table for name, table in found.items() if table}
-    if tables.keys().isdisjoint(_EVENT_READERS):
+    if tables.keys().isdisjoint(EVENT_TABLES):
         raise InputError(_NO_EVENTS + folder.passed_over())
     if any(re.fullmatch(_MEANT_AS_VISITS, name.lower()) for name in folder.unread()):
         tables["visits"] = folder.require("visits")
@@ -64,7 +65,7 @@ def read_folder(folder: Folder) -> Cohort:
 
 def read_tables(tables: Mapping[str, Table]) -> Cohort:
     """Reads plain tables by name, from files or from DataFrames. They must share one `Reading`."""
-    with_events = [tables[name] for name in _EVENT_READERS if name in tables]
+    with_events = [tables[name] for name in EVENT_TABLES if name in tables]
     if not with_events:
         raise InputError(_NO_EVENTS)
     visits = None
@@ -79,7 +80,7 @@ def read_tables(tables: Mapping[str, Table]) -> Cohort:
         visits = _with_patient_facts(visits, people)
     builder = Builder(with_events[0].reading, "visits", visits, people, dated=dated)
     for table in with_events:
-        _EVENT_READERS[table.name](builder, table)
+        EVENT_TABLES[table.name](builder, table)
     return builder.finish("plain")
 
 
@@ -246,13 +247,20 @@ def _add_codes(builder: Builder, table: Table) -> None:
 
 def _add_labs(builder: Builder, table: Table) -> None:
     for chunk, events in _event_chunks(builder, table, ["item", "value"], ["low", "high", "unit"]):
-        item = categories.relabel(chunk.text("item"), _without_decimal_zero)
-        results = read_results(chunk, chunk.numbers("value", strict=False), "value", chunk.text("unit"))
-        builder.results.add_labs(events, item, results, chunk.bounds("low"), chunk.bounds("high"))
-        # An item that is written in words, and not as a number, is its own name.
-        items = categories.labels(item)
-        worded = items[items.str.contains("[A-Za-z]{3}")]
-        builder.add_names("lab/" + worded, worded)
+        _add_results(builder, chunk, events, chunk.text("item"))
+
+
+def _results(chunk: Chunk) -> Results:
+    return read_results(chunk, chunk.numbers("value", strict=False), "value", chunk.text("unit"))
+
+
+def _add_results(builder: Builder, chunk: Chunk, events: SourceRows, item: pd.Categorical) -> None:
+    item = categories.relabel(item, _without_decimal_zero)
+    builder.results.add_labs(events, item, _results(chunk), chunk.bounds("low"), chunk.bounds("high"))
+    # An item that is written in words, and not as a number, is its own name.
+    items = categories.labels(item)
+    worded = items[items.str.contains("[A-Za-z]{3}")]
+    builder.add_names("lab/" + worded, worded)
 
 
 def _without_decimal_zero(items: pd.Series) -> pd.Series:
@@ -266,4 +274,33 @@ def _add_notes(builder: Builder, table: Table) -> None:
         builder.add_notes(events, chunk.ids(id_column), chunk.strings("text"))
 
 
-_EVENT_READERS = {"codes": _add_codes, "labs": _add_labs, "notes": _add_notes}
+def _add_events(builder: Builder, table: Table) -> None:
+    """A row of the view `lab` is a lab result like any other."""
+    for chunk, events in _event_chunks(builder, table, ["view", "code"], ["value", "unit", "name"]):
+        view = read_views(chunk)
+        code = chunk.ids("code")
+        is_lab = np.asarray(view == "lab")
+        _add_results(builder, chunk.where(is_lab), events.take(np.flatnonzero(is_lab)), code[is_lab])
+        key = categories.combine([view, code], lambda view, code: view + "/" + code)
+        named = categories.choose(is_lab, key, categories.relabel(key, lambda keys: IN_VIEW + keys))
+        builder.add_names(named, chunk.text("name"), of_rows=True)
+        reason = categories.constant("an event of a view", int((~is_lab).sum()))
+        others = events.take(np.flatnonzero(~is_lab))
+        builder.results.add_other_events(others, IN_VIEW, key[~is_lab], _results(chunk.where(~is_lab)), reason)
+
+
+def _add_vectors(builder: Builder, table: Table) -> None:
+    columns = vector_columns(table)
+    for chunk, events in _event_chunks(builder, table, ["view"], columns):
+        view = read_views(chunk)
+        builder.add_vectors(events, view, read_vectors(chunk, columns, view, table.reading.findings))
+
+
+EVENT_TABLES = {
+    "codes": _add_codes,
+    "labs": _add_labs,
+    "notes": _add_notes,
+    "events": _add_events,
+    "vectors": _add_vectors,
+}
+"""The reader of each table of events."""
