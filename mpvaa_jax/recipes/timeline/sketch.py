@@ -22,6 +22,7 @@ from mpvaa_jax.recipes.timeline.readout import LEAST_VARIANCE, principal_directi
 from mpvaa_jax.recipes.timeline.rows import TimelineBatch
 from mpvaa_jax.recipes.timeline.summaries import changes, scores_of
 from mpvaa_jax.recipes.timeline.vocabulary import Tokens
+from mpvaa_jax.views.note_terms import PAIR, is_measure
 from mpvaa_jax.views.projections import whole_of
 
 _FEWEST_PATIENTS = 5
@@ -29,6 +30,10 @@ _FEWEST_PATIENTS = 5
 _LATEST_WEIGHT = 0.3
 _NUMBER_WEIGHT = 0.5
 """What these columns count for, against a log(1 + count)."""
+_USUAL_RARITY = 4.0
+"""A term that one patient in twenty has counts for as much as a code."""
+_PHRASE_WEIGHT = 0.5
+"""A pair, or a number's term, repeats what its single terms say."""
 _PACE_SPREAD = 0.5
 """The spread of the columns of `batch.pace`, against that of all the others."""
 
@@ -97,6 +102,13 @@ class Sketcher:
         table = known @ by_column(_added(batch, np), columns[:, :-1])
         return table + held_in(latest, latest + 1) @ by_column(np.ones((1, 1), np.float32), columns[:, -1:])
 
+    def _token_scales(self) -> Float[np.ndarray, " tokens"]:
+        """Weighs a term of notes by its rarity, as TF-IDF does, since the commonest words say the least."""
+        tokens = self.tokens
+        rarity = (1 + np.log(tokens.patients.max() / tokens.patients.clip(1))) / _USUAL_RARITY
+        rarity[[PAIR in key or is_measure(key.removeprefix("note//")) for key in tokens.keys]] *= _PHRASE_WEIGHT
+        return np.where([key.startswith("note/") for key in tokens.keys], rarity, np.sqrt(tokens.weight))
+
     def fit(self, batches: Iterable[TimelineBatch], width: int, spread: float, seed: int) -> Params:
         """Finds the leading singular directions of some histories' columns, and scales them to a total spread."""
         pieces = [(self._table(batch), batch.pace[-len(batch.index) :][batch.mask]) for batch in batches]
@@ -106,7 +118,7 @@ class Sketcher:
         scales = np.array(
             [0, *(weight_of_kind.get(kind, _NUMBER_WEIGHT) for kind, keys in self._keys.items() for _ in keys)]
         )
-        scales[self._columns] *= np.sqrt(self.tokens.weight)[:, None]
+        scales[self._columns] *= self._token_scales()[:, None]
         mean = table.mean(axis=0, dtype=float)
         variance = (table.power(2).mean(axis=0, dtype=float) - mean**2) @ scales**2
         scales *= spread / np.sqrt(max(variance, LEAST_VARIANCE))
