@@ -2,6 +2,7 @@
 
 `store` generates plain tables, and then prepares a store, starts training on it and embeds it, at two sizes.
 `codes` evaluates 400 patients who have 50,000 distinct codes, and `visits` 200 patients of 1,000 visits.
+`vectors` takes a million vectors of width 768 through a store, to training and to embedding.
 `feed` plans the `tpu` config for 8 chips on a synthetic cohort that is shaped like MIMIC-III.
 Each command runs in a process of its own, whose peak is its largest resident memory, mapped files included.
 """
@@ -20,16 +21,19 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.parquet
 from common import report
 from timeline_cost import outpatient_tables, zipf
 
-PARTS = ("store", "codes", "visits", "feed")
+PARTS = ("store", "codes", "visits", "vectors", "feed")
 CODES = 10_000
 LAB_ITEMS = 100
 MEAN_VISITS = 5
 CODES_A_VISIT = 6
 LABS_A_VISIT = 10
 PATIENTS_AT_ONCE = 20_000
+VECTOR_WIDTH = 768
+VECTORS_A_PATIENT = 10
 BRIEFLY = ["train.epochs=1", "train.min_steps=0", "graph.steps=1"]
 
 
@@ -119,6 +123,25 @@ def growth(folder: Path, patients: int) -> dict[str, float]:
     return {f"tenth_{name}": value for name, value in small.items()} | large | ratios
 
 
+def vector_costs(folder: Path, vectors: int) -> dict[str, float]:
+    records, store, run = (folder / f"vectors-{name}" for name in ("records", "store", "run"))
+    patients = vectors // VECTORS_A_PATIENT
+    write_hospital(records, patients)
+    rng = np.random.default_rng(0)
+    columns = {"patient_id": pa.int64(), "time": pa.timestamp("s"), "view": pa.string()}
+    schema = pa.schema(columns | {"vector": pa.list_(pa.float32())})
+    with pyarrow.parquet.ParquetWriter(records / "vectors.parquet", schema) as writer:
+        for rows in np.array_split(np.arange(vectors), max(1, vectors // PATIENTS_AT_ONCE)):
+            times = np.datetime64("2000-01-01T00:00:00") + 60 * rng.integers(400 * 1440, size=len(rows))
+            numbers = rng.standard_normal(len(rows) * VECTOR_WIDTH, np.float32)
+            lists = pa.FixedSizeListArray.from_arrays(numbers, VECTOR_WIDTH)
+            writer.write(pa.table([rows % patients, times, pa.repeat("scan", len(rows)), lists], schema=schema))
+    results = measured("prepare_vectors", "prepare", records, "--out", store)
+    training = ("train", "--data", store, "--config", "demo", "--out", run)
+    results |= measured("start_vectors", *training, until="Training: ")
+    return results | measured("embed_vectors", "embed", run, "--out", folder / "of-vectors.parquet")
+
+
 def many_codes() -> dict[str, pd.DataFrame]:
     tables = outpatient_tables(np.full(400, 10))
     rng = np.random.default_rng(0)
@@ -160,6 +183,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--patients", type=int, default=1_000_000, help="of `store`, which also tries a tenth")
+    parser.add_argument("--vectors", type=int, default=1_000_000)
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
 
@@ -173,6 +197,8 @@ def main() -> None:
             results |= evaluation_costs(folder, "codes", many_codes())
         if "visits" in args.parts:
             results |= evaluation_costs(folder, "visits", outpatient_tables(np.full(200, 1000)))
+        if "vectors" in args.parts:
+            results |= vector_costs(folder, args.vectors)
         if "feed" in args.parts:
             results |= feed(folder)
     report(results, as_json=args.json)

@@ -39,7 +39,9 @@ def probe_auroc(vectors: Vectors, labels: np.ndarray, parts: np.ndarray) -> floa
     """Fits the linear probe of `eval` to a row for each patient, and scores it on the test patients."""
     train, validation, test = (np.flatnonzero(parts == part) for part in ("train", "validation", "test"))
     probe = logistic_probe(
-        vectors[train], labels[train], lambda probe: roc_auc_score(labels[validation], probe.predict(vectors[validation]))
+        vectors[train],
+        labels[train],
+        lambda probe: roc_auc_score(labels[validation], probe.predict(vectors[validation])),
     )
     return roc_auc_score(labels[test], probe.predict(vectors[test]))
 
@@ -56,7 +58,9 @@ def vaers(folder: Path, out: Path, seeds: int) -> None:
     cohort = mpvaa.read(folder)
     config = mpvaa.load_config("default", split={"file": str(folder / "split.csv")})
     study = Study(cohort, split_patients(cohort, config.split).to_numpy(), config, needs_codes=False)
-    tables = {name: pd.read_csv(folder / f"{name}.csv", dtype=str, keep_default_na=False) for name in ("visits", "events")}
+    tables = {
+        name: pd.read_csv(folder / f"{name}.csv", dtype=str, keep_default_na=False) for name in ("visits", "events")
+    }
 
     def trained(name: str, seed: int = 0, **settings: object) -> mpvaa.Model:
         return mpvaa.train(cohort, config, out / f"{name}-{seed}", seed=seed, **settings)
@@ -97,7 +101,7 @@ def vaers(folder: Path, out: Path, seeds: int) -> None:
 
 
 def planted_tables(folder: Path) -> tuple[dict[str, pd.DataFrame], np.ndarray]:
-    """Gives synthetic patients a scan at their first visit, and an event 100 days later that only the scan foretells."""
+    """Gives synthetic patients a scan at their first visit, and an event 100 days later that only it foretells."""
     write_synthetic(folder, PLANTED_PATIENTS, seed=0)
     cohort = mpvaa.read(folder, cache=False)
     visits = cohort.visits.assign(**{name: pd.to_datetime(cohort.visits[name], unit="s") for name in ("start", "end")})
@@ -109,7 +113,9 @@ def planted_tables(folder: Path) -> tuple[dict[str, pd.DataFrame], np.ndarray]:
     rng = np.random.default_rng(0)
     labels = rng.random(len(first)) < 0.25
     direction = rng.standard_normal(PLANTED_WIDTH)
-    scans = rng.standard_normal((len(first), PLANTED_WIDTH)) + np.outer(labels, 1.5 * direction / np.linalg.norm(direction))
+    scans = rng.standard_normal((len(first), PLANTED_WIDTH)) + np.outer(
+        labels, 1.5 * direction / np.linalg.norm(direction)
+    )
     tables = {
         "visits": visits[["patient_id", "visit_id", "start", "end", "age", "gender", "type"]],
         "codes": keys.assign(visit_id=visit_id[cohort.codes.visit]),

@@ -3,8 +3,8 @@
     python examples/note_vectors.py data/records data/records/vectors.parquet
 
 It needs the extra `names`. The encoder runs on this machine, and no note leaves it. Any model that has a
-`tokenizer.json` and an `onnx/model.onnx` will do, so bring a clinical one if you can. Each vector gets the time at which
-its note became known, which for a discharge summary is later than the time that it was written.
+`tokenizer.json` and an `onnx/model.onnx` will do, so bring a clinical one if you can. Each vector gets the time at
+which its note became known, which for a discharge summary is later than the time that it was written.
 """
 
 import argparse
@@ -34,7 +34,9 @@ class Encoder:
         """Gives the state of each token, [tokens, width]."""
         tokens = self.tokenizer.encode(text, padding=None)
         offered = {"input_ids": tokens.ids, "attention_mask": tokens.attention_mask, "token_type_ids": tokens.type_ids}
-        return self.network.run(None, {port.name: np.array([offered[port.name]]) for port in self.network.get_inputs()})[0][0]
+        return self.network.run(
+            None, {port.name: np.array([offered[port.name]]) for port in self.network.get_inputs()}
+        )[0][0]
 
     def __call__(self, text: str) -> np.ndarray:
         """Gives a text's vector, [width]."""

@@ -13,13 +13,17 @@ from mpvaa_jax.views.vocabulary import fit_vocabulary
 
 def cohort_of(texts, **tables):
     ids = [f"{number:04d}" for number in range(len(texts))]
-    return mpvaa.Cohort.from_frames(notes=pd.DataFrame({"patient_id": ids, "time": "2020-01-13", "text": texts}), **tables)
+    return mpvaa.Cohort.from_frames(
+        notes=pd.DataFrame({"patient_id": ids, "time": "2020-01-13", "text": texts}), **tables
+    )
 
 
 def terms_of(*texts, **tables):
     """Each text's terms, with their numbers."""
     cohort, config = cohort_of(texts, **tables), ViewsConfig(min_term_patients=1)
-    stream = encode(cohort, fit_vocabulary(cohort, np.ones(len(cohort), bool), config, for_timeline=True), config).stream
+    stream = encode(
+        cohort, fit_vocabulary(cohort, np.ones(len(cohort), bool), config, for_timeline=True), config
+    ).stream
     terms = [set() for _ in texts]
     for patient, key, value in zip(stream.patient, stream.key, stream.value, strict=True):
         terms[patient].add(stream.keys[key].removeprefix("note//") + ("" if np.isnan(value) else f"={value:g}"))
@@ -60,7 +64,9 @@ def test_sentences_are_read_as_they_are_meant():
 
 
 def test_pairs_and_numbers_stay_within_their_clause_and_ids_are_no_numbers():
-    pairs, numbers, ids = terms_of("Pain in the chest, back", "T: 38,5. Temp of 104.5 F for 3 days", "MRN 1234567 on 1.2.2020")
+    pairs, numbers, ids = terms_of(
+        "Pain in the chest, back", "T: 38,5. Temp of 104.5 F for 3 days", "MRN 1234567 on 1.2.2020"
+    )
     assert pairs == {"pain", "chest", "back", "pain + chest"}
     assert {term for term in numbers if "#" in term} == {"t #=38.5", "temp #=104.5", "# f=104.5", "f #=3", "# days=3"}
     assert ids == {"mrn"}
@@ -68,7 +74,9 @@ def test_pairs_and_numbers_stay_within_their_clause_and_ids_are_no_numbers():
 
 def test_a_word_of_a_concept_is_no_trigger(tmp_path):
     (tmp_path / "lexicon.csv").write_text("term,concept\nmigraine without aura,C1\ncough,C2\n")
-    read = terms_of("Migraine without aura and cough", "No migraine without aura", lexicon=str(tmp_path / "lexicon.csv"))
+    read = terms_of(
+        "Migraine without aura and cough", "No migraine without aura", lexicon=str(tmp_path / "lexicon.csv")
+    )
     assert read == [{"concept:C1", "concept:C2", "concept:C1 + concept:C2"}, {"no:concept:C1"}]
 
 
@@ -97,4 +105,4 @@ def test_vaers_is_converted_with_each_text_in_one_part(data, tmp_path):
     assert (len(cohort), cohort.dropped, split.groupby("text").split.nunique().max()) == (17_326, {}, 1)
     first = cohort.select("249973").events.code
     terms = {"view/terms/Face oedema", "view/terms/Lymphadenopathy", "view/terms/Tenderness", "view/vaccines/HEP"}
-    assert set(first) == terms
+    assert set(first) == {*terms, "view/vaccines/MMR"}

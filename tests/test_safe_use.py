@@ -155,7 +155,8 @@ def test_readmission_leaves_out_deaths_and_refuses_doubtful_types(model, frames,
 
 
 def test_predict_refuses_unknown_codes_and_doubts_shifted_labs(predictor, frames, tmp_path):
-    foreign = write_frames(frames | {"codes": frames["codes"].assign(system="LOCAL")}, tmp_path / "foreign")
+    codes = frames["codes"].assign(system="LOCAL", name=None)
+    foreign = write_frames(frames | {"codes": codes}, tmp_path / "foreign")
     with pytest.raises(mpvaa.InputError, match=r"knows only \d+%.*allow_unknown"):
         predictor.predict(mpvaa.read(foreign))
     command = ("predict", predictor.save(tmp_path / "predictor").path, "--data", foreign, "--out", tmp_path / "p.csv")

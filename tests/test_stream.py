@@ -16,6 +16,7 @@ from mpvaa_jax.splits import split_patients
 from mpvaa_jax.views import notes
 from mpvaa_jax.views.cuts import cuts_at
 from mpvaa_jax.views.encoded import encode
+from mpvaa_jax.views.note_terms import NoteReading
 from mpvaa_jax.views.vocabulary import UNKNOWN, Vocabulary
 
 VOCABULARY = Vocabulary(
@@ -199,9 +200,10 @@ def test_notes_outside_visits_have_concepts_and_can_be_fitted_on(ward, tmp_path)
         cohort = mpvaa.read(ward, **options)
         assert told(cohort, features=features, annotated=True)["b"][-1] == "25 23h note//concept:C1"
     cohort = mpvaa.read(ward)
-    arguments = (cohort, np.ones(3, bool), [], ViewsConfig(min_term_patients=1))
+    arguments = (cohort, np.ones(3, bool), NoteReading((), False, False), ViewsConfig(min_term_patients=1))
     assert notes.fit(*arguments) == {"fever": 1}
-    assert notes.fit(*arguments, every_note=True) == {"again": 1, "chest": 1, "fever": 1, "pain": 1}
+    in_context = notes.fit(*arguments[:2], NoteReading((), False, True), arguments[3])
+    assert {"again", "chest", "fever", "pain", "chest + pain"} <= in_context.keys()
 
 
 def test_the_ids_are_those_of_the_history_networks(cohort, model, sketch):

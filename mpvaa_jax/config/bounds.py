@@ -13,7 +13,9 @@ from mpvaa_jax.errors import InputError, unknown
 
 VIEW_NAME = re.compile(r"(?!(?:graph|values|time|forecast|summaries)$)\w[\w-]{0,39}")
 """The five words that it excludes name other parts of the network, as in the ablation `no-time`."""
-VIEW_NAME_RULE = "A name has up to 40 small letters, digits, _ or -. It is not graph, values, time, forecast or summaries."
+VIEW_NAME_RULE = (
+    "A name has up to 40 small letters, digits, _ or -. It is not graph, values, time, forecast or summaries."
+)
 
 
 def _finite(number: float) -> float:

@@ -40,7 +40,7 @@ def table_sums(tables: Mapping[str, pd.DataFrame]) -> dict[str, int]:
     is_lab = starts_with(tables["events"].code, LAB)
     hashes = {
         "patients": np.append(row_hashes(tables["patients"].drop(columns=_OF_THE_SPLIT)), row_hashes(tables["gaps"])),
-        "visits": row_hashes(tables["visits"].join(tables["stays"], rsuffix=" then")),
+        "visits": row_hashes(tables["visits"].join(tables["stays"].add_suffix(" then"))),
         "codes": pd.unique(events[is_code]),
         "labs": events[is_lab],
         "other events": events[~is_code & ~is_lab],

@@ -26,7 +26,7 @@ class _Source(pydantic.BaseModel):
     """What is relied on in patients/source.json."""
 
     path: str | None = None
-    fingerprint: dict[Literal["patients", "visits", "codes", "labs", "other events", "notes", "spans"], str]
+    fingerprint: dict[Literal["patients", "visits", "codes", "labs", "other events", "notes", "spans", "vectors"], str]
 
 
 def damaged_file(path: epath.Path, problem: str) -> InputError:

@@ -197,7 +197,11 @@ def _describe(
     feed.warn_about_left_out()
     records = {"dem": 0, "lab": cohort.sizes["labs"], "notes": cohort.sizes["notes"]}
     for view in recipe.empty_views(encoded):
-        why = "no feature has views.min_term_patients patients" if records.get(view, 1) else "the cohort has no such records"
+        why = (
+            "no feature has views.min_term_patients patients"
+            if records.get(view, 1)
+            else "the cohort has no such records"
+        )
         warn(f"The {view} view is off: {why}.")
     if feed.unknown_codes():
         reporter().say(

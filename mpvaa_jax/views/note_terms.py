@@ -201,4 +201,3 @@ def read_blocks(notes: Notes, reading: NoteReading) -> Iterator[Block]:
         if reading.in_context:
             terms = _in_context(terms, words, matches)
         yield Block(words, reading, words.text + first_note, terms, matches)
-

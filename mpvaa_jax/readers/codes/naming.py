@@ -87,7 +87,9 @@ def read_matches(reading: Reading) -> pd.DataFrame:
 
     def keys(chunk: Chunk, column: str) -> pd.Categorical:
         written = chunk.text(column)
-        is_odd = ~written.isna() & ~categories.matches(written, r"^(?:diagnosis|procedure|medication|lab|event|view) */.")
+        is_odd = ~written.isna() & ~categories.matches(
+            written, r"^(?:diagnosis|procedure|medication|lab|event|view) */."
+        )
         if is_odd.any():
             chunk.fail(column, is_odd, "is no key, such as diagnosis/ICD10/I50 or lab/sodium.")
         return categories.relabel(written, lambda names: names.map(spelled_key))

@@ -75,7 +75,11 @@ _FAMILY = _Rules(
     to_comma="",
     back="runs in the family|in the family|" + _with_each_relative("in {}", "in his {}", "in her {}"),
     lookalikes=_with_each_relative(
-        *(f"{word} {whose}{{}}" for word in ("per", "by", "with", "to", "from") for whose in ("", "the ", "his ", "her "))
+        *(
+            f"{word} {whose}{{}}"
+            for word in ("per", "by", "with", "to", "from")
+            for whose in ("", "the ", "his ", "her ")
+        )
     ),
     closing=f"{_TURNS}|{_BACK_TO_THE_PATIENT}",
 )
@@ -118,5 +122,7 @@ def qualifiers(words: Words, in_concept: Bool[np.ndarray, " words"]) -> Int[np.n
         >>> [QUALIFIERS[place] for place in qualifiers(words, np.zeros(9, bool))]
         ['', 'no:', 'no:', 'no:', '', '', '', 'family:', 'family:']
     """
-    negated, uncertain, of_family = (_in_scope(rules, words, in_concept) for rules in (_NEGATION, _UNCERTAINTY, _FAMILY))
+    negated, uncertain, of_family = (
+        _in_scope(rules, words, in_concept) for rules in (_NEGATION, _UNCERTAINTY, _FAMILY)
+    )
     return np.where(negated, 2, uncertain) + 3 * of_family

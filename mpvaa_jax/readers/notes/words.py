@@ -32,6 +32,7 @@ _MARKS = {"qqpointqq": POINT, "qqthousandsqq": THOUSANDS, "qqcommaqq": COMMA, "q
 _MARKINGS = {
     r"(\d),(\d{3})\b": r"\1 qqthousandsqq \2",
     r"(\d)[.,](\d)": r"\1 qqpointqq \2",
+    r"(qqpointqq \d)[.,](\d)": r"\1 qqpointqq \2",  # The pattern above has used up the 2 of 1.2.2020.
     # A line that starts with a capital or a bullet is a new sentence, unless a colon or a comma leads to it.
     r"([^:,\s][ \t\r]*\n)([ \t]*[-*•\p{Lu}])": r"\1 qqstopqq \2",
     r"(\.\s|[;!?]|\n\s*\n)": r"\1 qqstopqq ",

@@ -182,7 +182,7 @@ class Chunk:
             return column
         text = pd.Series(self.strings(name), dtype="string").fillna("").str.strip("[](){} \t\r\n")
         text = text.where(text.str.contains(","), text.str.replace(r"[;\s]+", ",", regex=True))
-        lists = pc.split_pattern(pa.chunked_array([pa.array(text)]).combine_chunks(), ",")
+        lists = pc.split_pattern(pa.array(text.to_numpy(object), pa.large_string()), ",")
         numbers = pd.to_numeric(pd.Series(lists.flatten(), dtype="string").str.strip(), errors="coerce")
         members = pa.array(numbers.to_numpy(float, na_value=np.nan)).cast(pa.float32(), safe=False)
         return pa.LargeListArray.from_arrays(lists.offsets.cast(pa.int64()), members)

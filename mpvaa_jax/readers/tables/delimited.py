@@ -42,7 +42,8 @@ _END_MARKER = "\x1aend of file\x1a"
 _INNER_LINE_BREAK = r"\S\s*\n\s*\S"
 _PROSE_COLUMNS = {"text", "note_text", "text_value", "description"}
 _NAME_COLUMNS = {"name", "term", "concept_name", "long_title", "value", "value_source_value", "lexical_variant"}
-"""These two sets of columns may hold line breaks. In any other, a line break means that a quote was not closed."""
+_WRAPPED_COLUMNS = _NAME_COLUMNS | {"vector"}
+"""Prose, names and printed arrays may hold line breaks. Elsewhere, one means that a quote was not closed."""
 
 
 def column_name(header: object) -> str:
@@ -254,7 +255,7 @@ class DelimitedFile:
         if data is None or b"\n" not in data.to_pybytes():
             return
         broken = raw.filter(pc.match_substring_regex(raw, _INNER_LINE_BREAK))
-        if len(broken) and name not in _NAME_COLUMNS:
+        if len(broken) and name not in _WRAPPED_COLUMNS:
             raise InputError(f"{self.path}: a value of {name} runs over several lines. Close its quote.")
         if any(value.count(self.delimiter.encode()) >= len(self.headers) - 1 for value in broken.to_pylist()):
             raise InputError(f"{self.path}: a value of {name} seems to hold whole rows. Look for a stray quote.")

@@ -39,7 +39,11 @@ class Draws(NamedTuple):
 
     @classmethod
     def of(
-        cls, moments: Int[np.ndarray, " patients"], limit: int, dropout: Float[np.ndarray, " views"], rng: np.random.Generator
+        cls,
+        moments: Int[np.ndarray, " patients"],
+        limit: int,
+        dropout: Float[np.ndarray, " views"],
+        rng: np.random.Generator,
     ) -> "Draws":
         """Draws for some patients. A record of more than `limit` moments gives a random stretch of that many."""
         skipped = rng.integers((moments - limit).clip(0) + 1)

@@ -198,7 +198,9 @@ class Tokens:
         """What each token counts for, [tokens]. The components of a vector together count for a few labs at most."""
         wholes = list(map(whole_of, self.keys))
         sizes = Counter(wholes)
-        shares = [1 if key == whole else _LABS_A_VECTOR / sizes[whole] for key, whole in zip(self.keys, wholes, strict=True)]
+        shares = [
+            1 if key == whole else _LABS_A_VECTOR / sizes[whole] for key, whole in zip(self.keys, wholes, strict=True)
+        ]
         return np.minimum(1.0, shares)
 
     def places_in(self, keys: list[str]) -> Int[np.ndarray, " tokens"]:
