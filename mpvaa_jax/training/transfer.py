@@ -29,10 +29,10 @@ def open_donor(config: Config) -> RunFolder | None:
         )
     donor_settings = donor.config.flat()
     # A map of codes is stored with the model, so what counts is its content and not its path.
-    may_differ = (*_MAY_DIFFER, "views.grouping") if donor.vocabulary.groups else _MAY_DIFFER
+    may_differ = [*_MAY_DIFFER, "views.grouping"] if donor.vocabulary.groups else [*_MAY_DIFFER]
     views = config.model.views
     if config.recipe == "timeline" and (not views or set(views) >= set(donor.config.model.views)):
-        may_differ = (*may_differ, "model.views")
+        may_differ.append("model.views")
     for key, value in config.flat().items():
         fixed = key.startswith(_FIXED) and key not in may_differ
         if fixed and value != donor_settings[key]:

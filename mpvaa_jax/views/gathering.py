@@ -227,21 +227,21 @@ def _note_part(cohort: Cohort, vocabulary: Vocabulary) -> _Part:
     terms = tuple(vocabulary.features["notes"])
     found = notes.terms_by_note(cohort, terms, vocabulary.note_reading)
     key, used = pd.factorize(found.feature)
-    whose_and_when = (column[found.note] for column in _whose_and_when(cohort.documents))
-    return _Part(*whose_and_when, key, [f"note//{terms[place]}" for place in used], found.value.to_numpy())
+    patient, visit, time = (column[found.note] for column in _whose_and_when(cohort.documents))
+    return _Part(patient, visit, time, key, [f"note//{terms[place]}" for place in used], found.value.to_numpy())
 
 
 def _vector_parts(cohort: Cohort, vocabulary: Vocabulary) -> Iterator[_Part]:
     """Yields an event for each vector, and one for each of its components."""
     for view, rows, vectors in vectors_by_view(cohort.vectors):
-        whose_and_when = [column[rows] for column in _whose_and_when(cohort.vectors)]
-        yield _Part(*whose_and_when, np.zeros(len(rows), np.int32), [vector_key(view)])
+        patient, visit, time = (column[rows] for column in _whose_and_when(cohort.vectors))
+        yield _Part(patient, visit, time, np.zeros(len(rows), np.int32), [vector_key(view)])
         if view in vocabulary.projections:
             values = vocabulary.projections[view].components(vectors, view)
             count = values.shape[1]
             key = np.tile(np.arange(count, dtype=np.int32), len(rows))
             names = [vector_key(view, component) for component in range(count)]
-            yield _Part(*(np.repeat(column, count) for column in whose_and_when), key, names, values.ravel())
+            yield _Part(patient.repeat(count), visit.repeat(count), time.repeat(count), key, names, values.ravel())
 
 
 def _grouped(keys: list[str], vocabulary: Vocabulary) -> list[str]:
