@@ -5,23 +5,23 @@ The contribution of a code or of another event is its Shapley value, which `shap
 estimate: the recipe's `Explainer` splits the vector itself among them.
 """
 
-from collections.abc import Callable
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from etils import epath
 from jaxtyping import Float
 
 from mpvaa_jax.analysis.histories import one_history
-from mpvaa_jax.analysis.linear import Vector, predictor_score, weights_and_intercept
+from mpvaa_jax.analysis.explained import Explained, Vector, of_predictor, of_risk, weights_and_intercept
 from mpvaa_jax.analysis.shapley import shapley_values
 from mpvaa_jax.embedding import Batches, Model
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.files import PathLike
+from mpvaa_jax.files import PathLike, write_atomically
 from mpvaa_jax.readers.tables import dates
 from mpvaa_jax.recipes.explaining import Explainer, Items
-from mpvaa_jax.recipes.questions import Questions
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.tasks.predictors.inputs import HeadInputs
 from mpvaa_jax.tasks.predictors.predictor import Predictor
@@ -30,7 +30,6 @@ from mpvaa_jax.views.naming import event_name
 _SHORTEST_LENGTH = 1e-12
 """Stands in for the length of a zero vector, to divide by."""
 _OUTSIDE_VISITS = "outside visits"
-_Measure = Callable[[Batches], Float[np.ndarray, "histories width"]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +42,8 @@ class Explanation:
     Attributes:
         subject: What the score is, in words.
         score: The number that is explained.
-        baseline: The score of an empty history: a probe's intercept, a risk's base rate, and otherwise 0.
+        baseline: The score of the history with a typical value for each of its measurements, and no other event.
+            Without measurements, as under `paper` and `sketch`, that is the score of an empty history.
         codes: A row for each code of each visit, with the columns `visit_id`, `code`, `name` and `contribution`, the
             largest contribution first. The index is the row's place in the history. Under the timeline network, each
             lab item, note term, demographic and other kind of event has a row in each visit too, and events in no
@@ -51,13 +51,14 @@ class Explanation:
             notes enter with its codes, and so are shared among them.
         visits: The sum of each visit's rows, in order of time and then those outside visits, indexed by `visit_id`.
         views: What each view's own records add, indexed by `view`. It is 0 for a view of which the patient has no
-            record. Under the timeline network it is how much the score would fall without them, `encoded codes` is
-            the same for the codes, and `the rest` is what remains. Under `paper` and `sketch` it is the change in
+            record. Under the timeline network it is how much the score would fall without their events and with
+            typical values, `encoded codes` is the same for the codes, and `the rest` is what remains. Under `paper` and `sketch` it is the change in
             the view's term of the vector, `encoded codes` is what the views' encoders make of the codes alone, and
             any other terms of the vector follow.
         events: The rows of `codes` divided into single events, such as one result of one lab. It has their columns,
-            with the `time` at which each became known and its `value` or NaN, and the largest contribution first.
-        prediction: What a predictor says of the patient, as a sentence. It is empty for any other score.
+            with the `time` at which each became known, its `value` and the `typical` one, or NaN. The largest
+            contribution comes first.
+        prediction: The risk, or what a predictor says of the patient, in words. It is empty for any other score.
 
     Examples:
         >>> model = mpvaa.restore("runs/first")
@@ -79,35 +80,32 @@ class Explanation:
     codes: pd.DataFrame
     visits: pd.Series
     views: pd.Series
-    _model: Model = field(repr=False)
+    _explained: Explained = field(repr=False)
     _batches: Batches = field(repr=False)
     events: pd.DataFrame = field(default_factory=pd.DataFrame)
     prediction: str = ""
 
+    @functools.cached_property
+    def figures(self) -> dict[str, Any]:
+        """The page's plots as matplotlib figures: `history`, `events`, `attention`, and any `horizon` and `graphs`."""
+        from mpvaa_jax.analysis.page import draw_figures  # It loads matplotlib.
+
+        return draw_figures(self._explained, self._batches, self.codes, self.events)
+
     def to_html(self, path: PathLike) -> None:
-        """Writes one offline page with the strongest events on a timeline, the tables, the attention and any graphs.
+        """Writes one offline page: the answer, how it came about, the events that drove it, and the tables.
 
         The page holds patient data: ids, dates and codes, and under the timeline network values and terms of notes.
 
         Args:
             path: The file to write. One that exists is replaced.
         """
-        # Imported here, because it loads matplotlib.
-        from mpvaa_jax.analysis.page import write_page
+        write_atomically(epath.Path(path), self._repr_html_(inline=False))
 
-        write_page(
-            path,
-            self._model,
-            self._batches,
-            subject=self.subject,
-            score=self.score,
-            baseline=self.baseline,
-            codes=self.codes,
-            visits=self.visits,
-            views=self.views,
-            events=self.events,
-            prediction=self.prediction,
-        )
+    def _repr_html_(self, *, inline: bool = True) -> str:
+        from mpvaa_jax.analysis.page import render_page
+
+        return render_page(self, self._explained, self._batches, inline=inline)
 
 
 def explain(
@@ -130,8 +128,8 @@ def explain(
     none of these it is the length of the patient's vector. The history is the one that `Model.embed` reads.
 
     The contribution of a code or of another event is its Shapley value, estimated by adding them one at a time in
-    random orders and embedding each partial history. That takes up to 512 embeddings for each order. The views'
-    contributions are exact.
+    random orders and embedding each partial history. Until it is added, a measurement has the training patients' median
+    value. That takes up to 512 embeddings for each order. The views' contributions are exact.
 
     Args:
         model: A trained model.
@@ -188,51 +186,42 @@ def explain(
     items = explainer.items()
     if not items.keys:
         raise InputError(f"The model knows none of patient {patient}'s events by then, so there is nothing to explain.")
-    measure, baseline = (inputs.of, 0.0) if questions is None else _risk_above_base_rate(model, questions)
-    terms = _view_terms(model, explainer, measure if questions or inputs.risk else None)
-    vector = np.sum(list(terms.values()), axis=0)
-
-    prediction = ""
     if questions:
-        subject = f"The risk of {risk} within {within} for patient {patient}"
-        prediction = f"It is {baseline + vector[0]:.1%}. The training patients' base rate is {baseline:.1%}."
-        direction = np.ones(1)
+        explained = of_risk(model, history, str(risk), str(within))
     elif isinstance(probe, Predictor):
-        direction, baseline, score_name, prediction = predictor_score(probe, vector, output)
-        subject = f"The {score_name} of {probe.description.label} for patient {patient}"
-    elif probe is not None:
-        subject = f"The probe's score for patient {patient}"
-        direction, baseline = weights_and_intercept(probe, model.width)
-    elif other is not None:
-        subject = f"The similarity of patient {patient} to patient {other}"
-        (other_vector,) = model.vectors(one_history(model, cohort, str(other), at)).astype(float)
-        direction = other_vector / _length(other_vector) / _length(vector)
+        explained = of_predictor(probe, history, output)
     else:
-        subject = f"The length of patient {patient}'s vector"
-        direction = vector / _length(vector)
+        explained = _of_vector(model, history, probe, None if other is None else one_history(model, cohort, str(other), at))
+    direction = explained.direction
+    terms = _view_terms(explained, explainer, by_parts=not (questions or inputs.risk))
+    views = pd.Series({name: term @ direction for name, term in terms.items()}, name="contribution")
+    score = (explained.measure(history) @ direction).item() + explained.intercept
+    baseline = explained.intercept if np.isnan(items.row_typical).all() else float(score - views.sum())
 
-    contributions = shapley_values(model, history, items, lambda batches: measure(batches) @ direction, orders, seed)
+    def above_baseline(batches: Batches) -> Float[np.ndarray, " histories"]:
+        return explained.measure(batches) @ direction + explained.intercept - baseline
+
+    contributions = shapley_values(model, history, items, above_baseline, orders, seed)
     codes = pd.DataFrame(
         {
             "visit_id": _visit_ids(history.encoded.cohort)[items.visit],
             "code": items.keys,
-            "name": items.names,
+            "name": [name or key.split("/", 2)[-1] for name, key in zip(items.names, items.keys, strict=True)],
             "contribution": np.bincount(items.row_item, contributions),
         }
     )
     events = _event_table(codes, items, history.encoded.cohort).assign(contribution=contributions)
-    views = pd.Series({name: term @ direction for name, term in terms.items()}, name="contribution")
     return Explanation(
-        subject=subject,
-        score=float(vector @ direction + baseline),
+        subject=explained.subject,
+        score=score,
         baseline=baseline,
         codes=codes.sort_values("contribution", ascending=False, kind="stable"),
         visits=_visit_contributions(codes, items),
         views=views.rename_axis("view"),
-        _model=model,
+        _explained=explained,
         _batches=history,
         events=events.sort_values("contribution", ascending=False, kind="stable"),
-        prediction=prediction,
+        prediction=explained.prediction,
     )
 
 
@@ -241,33 +230,41 @@ def _event_table(codes: pd.DataFrame, items: Items, cohort: Cohort) -> pd.DataFr
     events = codes.iloc[items.row_item].reset_index(drop=True)
     # The name of an item with numbers sums all of them up.
     names = [
-        name if np.isnan(value) else f"{event_name(key, cohort.names)}: {value:g}"
+        name if np.isnan(value) else f"{event_name(key, cohort.names)}: {value:.4g}"
         for key, name, value in zip(events.code, events["name"], items.row_value, strict=True)
     ]
     time = dates.timestamps(items.row_time) if cohort.dated else items.row_time
-    return events.assign(time=time, name=names, value=items.row_value)[["time", "visit_id", "code", "name", "value"]]
+    events = events.assign(time=time, name=names, value=items.row_value, typical=np.where(np.isnan(items.row_value), np.nan, items.row_typical))
+    return events[["time", "visit_id", "code", "name", "value", "typical"]]
 
 
 def _length(vector: Vector) -> float:
     return max(float(np.linalg.norm(vector)), _SHORTEST_LENGTH)
 
 
-def _risk_above_base_rate(model: Model, questions: Questions) -> tuple[_Measure, float]:
-    """Measures histories by how far one risk lies above that of an empty history, which it also gives."""
-    base_rate = model.compiled_risk(model.params, model.recipe.blank_batch(), questions)[0, 0, 0]
+def _of_vector(model: Model, history: Batches, probe: Any, other: Batches | None) -> Explained:
+    """Explains a probe's score, the similarity to another history, or else the vector's length."""
+    patient = history.encoded.cohort.patient_ids[0]
+    (vector,) = model.vectors(history).astype(float)
+    intercept = 0.0
+    if probe is not None:
+        subject = f"The probe's score for patient {patient}"
+        direction, intercept = weights_and_intercept(probe, model.width)
+    elif other is not None:
+        subject = f"The similarity of patient {patient} to patient {other.encoded.cohort.patient_ids[0]}"
+        (other_vector,) = model.vectors(other).astype(float)
+        direction = other_vector / _length(other_vector) / _length(vector)
+    else:
+        subject = f"The length of patient {patient}'s vector"
+        direction = vector / _length(vector)
+    return Explained(model, subject, subject, model.vectors, direction, intercept)
 
-    def measure(batches: Batches) -> Float[np.ndarray, "histories 1"]:
-        return model.collect(
-            batches, lambda batch: model.compiled_risk(model.params, batch, questions)[:, 0] - base_rate
-        )
 
-    return measure, float(base_rate)
-
-
-def _view_terms(model: Model, explainer: Explainer, measure: _Measure | None) -> dict[str, Vector]:
-    """Splits the history's vector, or another measure of it, into named terms that add up to it."""
-    if measure:
-        return explainer.view_terms(lambda batches: measure(batches)[:, None].astype(float))
+def _view_terms(explained: Explained, explainer: Explainer, *, by_parts: bool) -> dict[str, Vector]:
+    """Splits the history's measure into named terms. Only the patient vector has parts of its own."""
+    model = explained.model
+    if not by_parts:
+        return explainer.view_terms(lambda batches: explained.measure(batches)[:, None].astype(float))
 
     def parts_of(batches: Batches) -> Float[np.ndarray, "histories parts width"]:
         return model.collect(batches, lambda batch: model.compiled(model.params, batch, key=None).parts).astype(float)

@@ -1,160 +1,133 @@
-"""An explanation as one offline page: the timeline, any graphs of the patient's own (eq. 2) and the attention."""
+"""An explanation as figures and as a page: the answer first, then what drove it, and the network's insides last."""
 
-import matplotlib
+from typing import Any
+
 import numpy as np
 import pandas as pd
-from etils import epath
-from jaxtyping import Float
 from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import PercentFormatter
 
 from mpvaa_jax import pages
-from mpvaa_jax.analysis.lanes import colours_of, draw_lanes, lanes_of
-from mpvaa_jax.config import VIEWS, View
-from mpvaa_jax.embedding import Batches, Model
-from mpvaa_jax.files import PathLike, write_atomically
+from mpvaa_jax.analysis.explained import Explained
+from mpvaa_jax.analysis.insides import draw_attention, draw_graphs, strongest_codes
+from mpvaa_jax.analysis.lanes import colours_of, draw_lanes, lanes_of, on_axis, set_time_axis
+from mpvaa_jax.embedding import Batches
 from mpvaa_jax.readers.tables import dates
-from mpvaa_jax.recipes.explaining import AttentionMap, CodeEdges
-from mpvaa_jax.records import Cohort
 
-_VISIT_BORDER_COLOUR = "#d9730d"
-_UNSEEN_COLOUR = "#cfcfcf"
-
-_PANELS_INCHES = (11, 3.7)
-_MOST_VISIT_BORDERS = 40
-"""More lines than this would hide the attention that they divide, so then none is drawn."""
-_MOST_NODES = 14
-_CIRCLE_LIMITS = (-1.15, 1.15)
-"""The extent of a graph's panel: the unit circle, and room for the nodes on it."""
-_LISTED_EVENTS = 8
-_LISTED_CODES = 25
-"""How many codes the page shows before the rest are folded away."""
+_MOST_MOMENTS = 60
+_EVEN_STEPS = 30
+_MOST_MOVES = 6
+_LEAST_MOVE = 0.03
+"""A move is named if it is this share of the answer's whole range."""
+_JUST_BEFORE = 1e-3
 
 
-def _view_panels(views: tuple[View, ...]) -> tuple[Figure, list[Axes]]:
-    """Makes a figure with a panel for each view, side by side."""
-    figure = Figure(_PANELS_INCHES, layout="constrained")
-    (panels,) = figure.subplots(1, len(views), squeeze=False)
-    return figure, list(panels)
+def _clock_times(events: pd.DataFrame, history: Batches) -> pd.Series:
+    return (events.time - pd.Timestamp(0)).dt.total_seconds() if history.encoded.cohort.dated else events.time
 
 
-def _visit_table(cohort: Cohort, contributions: pd.Series) -> pd.DataFrame:
-    """Gives each visit its `contribution`, and as `when` its date. Without a date, `when` is its id or its label."""
-    ids = cohort.visits.visit_id
-    starts = np.datetime_as_string(dates.timestamps(cohort.visits.start.to_numpy()), "D") if cohort.dated else ids
-    start_of = dict(zip(ids, starts, strict=True))
-    return contributions.to_frame("contribution").assign(when=[start_of.get(id, id) for id in contributions.index])
+def course_of(explained: Explained, history: Batches, events: pd.DataFrame) -> pd.Series:
+    """Gives the answer as it stood through the history, by time: just before and after the strongest events too."""
+    cohort = history.encoded.cohort
+    (cut,) = history.cuts.time
+    strength = events.contribution.abs().groupby(_clock_times(events, history)).sum()
+    moments = strength.nlargest(_MOST_MOMENTS).index.to_numpy()
+    steps = np.linspace(strength.index.min(), cut, _EVEN_STEPS)
+    times = np.unique(np.concatenate([moments, moments - _JUST_BEFORE, steps]))
+    queries = pd.DataFrame({"patient_id": cohort.patient_ids[0], "time": times[times < cut]})
+    answers = {}
+    for encoded, cuts, _, places in explained.model.requests(cohort, queries).with_history():
+        if len(cuts):
+            batches = explained.model.batches_at(encoded, cuts)
+            answers = dict(zip(times[places], explained.answer(explained.measure(batches)), strict=True))
+    return pd.Series(answers | {cut: explained.answer(explained.measure(history))[0]}, dtype=float)
 
 
-def _strongest_codes(codes: pd.DataFrame) -> pd.DataFrame:
-    """Picks the graphs' nodes: the distinct codes that move the score most either way, in the history's order."""
-    strongest_first = codes.contribution.abs().sort_values(ascending=False).index
-    distinct = codes.loc[strongest_first].drop_duplicates("code")
-    return distinct.head(_MOST_NODES).sort_index()
+def moves_of(course: pd.Series, history: Batches, events: pd.DataFrame) -> pd.DataFrame:
+    """Lists the largest jumps of the answer, each with the event of that time that did most in its direction."""
+    times = _clock_times(events, history).round(3).to_numpy()
+    jumps = course.diff()[np.diff(course.index, prepend=-np.inf) <= 2 * _JUST_BEFORE]
+    jumps = jumps[(jumps.abs() > _LEAST_MOVE * np.ptp(course)) & np.isin(jumps.index.round(3), times)]
+    moves = []
+    for time in jumps.abs().nlargest(_MOST_MOVES).sort_index().index:
+        together = events[times == round(time, 3)]
+        name = together["name"][(together.contribution * jumps[time]).idxmax()]
+        moves.append((time, name + (f", and {len(together) - 1:,} more" if len(together) > 1 else ""), jumps[time]))
+    return pd.DataFrame(moves, columns=["time", "name", "jump"])
 
 
-def _draw_graphs(nodes: pd.DataFrame, edges: CodeEdges, views: tuple[View, ...]) -> Figure:
-    """Draws some codes on a circle for each view. An edge's shade is its codes' Dice similarity in that view."""
-    angles = np.arange(len(nodes)) * 2 * np.pi / len(nodes)
-    points = np.column_stack([np.sin(angles), np.cos(angles)])
-    first, second, dice = edges
-    segments = list(np.stack([points[first], points[second]], axis=1))
+def _finish(panel: Axes, explained: Explained, title: str) -> None:
+    panel.set(title=pages.shortened(title, 90))
+    if explained.is_chance:
+        panel.set_ylim(bottom=0)
+        panel.yaxis.set_major_formatter(PercentFormatter(1))
 
-    figure, panels = _view_panels(views)
-    for panel, view in zip(panels, views, strict=True):
-        shades = dice[:, VIEWS.index(view)]
-        lines = LineCollection(segments, array=shades, cmap="viridis_r", clim=(0, 1), linewidths=0.9)
-        panel.add_collection(lines)
-        panel.scatter(points[:, 0], points[:, 1], s=230, c=colours_of(nodes.contribution), zorder=2)
-        for number, (x, y) in enumerate(points, 1):
-            panel.text(x, y, str(number), color="white", ha="center", va="center", fontsize=8)
-        panel.set(title=view, aspect="equal", xlim=_CIRCLE_LIMITS, ylim=_CIRCLE_LIMITS)
-        panel.set_axis_off()
-    figure.colorbar(lines, ax=figure.axes, label="Dice similarity", shrink=0.8)
+
+def _draw_course(explained: Explained, history: Batches, events: pd.DataFrame) -> pages.Plot:
+    dated = history.encoded.cohort.dated
+    course = course_of(explained, history, events)
+    figure = pages.Plot((7, 3.9))
+    panel = figure.subplots()
+    position = on_axis(course.index.to_numpy(), dated=dated)
+    panel.plot(position, course, "o-", color=pages.INK, markevery=[-1], label="this patient")
+    if not np.isnan(explained.typical):
+        panel.axhline(explained.typical, color=pages.GREY, linestyle="--", label="a typical patient")
+    moves = moves_of(course, history, events)
+    points = zip(on_axis(moves.time.to_numpy(float), dated=dated), course[moves.time], strict=True)
+    for number, (point, name, colour) in enumerate(zip(points, moves["name"], colours_of(moves.jump), strict=True), 1):
+        panel.plot(*point, "o", color=colour, markersize=12, label=f"{number}. {pages.shortened(name, 44)}")
+        panel.annotate(str(number), point, color="white", ha="center", va="center_baseline", fontsize=8)
+    set_time_axis(panel, dated=dated)
+    panel.margins(y=0.1)
+    _finish(panel, explained, f"{explained.answer_name}, as the record grew")
+    figure.legend(loc="outside lower center", ncols=2, markerscale=0.6)
     return figure
 
 
-def _visit_borders(attention: AttentionMap) -> Float[np.ndarray, " _borders"]:
-    """Finds where to draw the lines between visits."""
-    borders = attention.visit_starts[attention.visit_starts > attention.first_place] - 0.5
-    return borders if len(borders) <= _MOST_VISIT_BORDERS else borders[:0]
-
-
-def _draw_attention(attention: AttentionMap, place: str) -> Figure:
-    """Draws each view's attention as a multiple of uniform attention, with lines between the visits."""
-    every_view = np.stack(list(attention.weights.values()))
-    lightest, darkest = np.nanquantile(every_view, [0.01, 0.99])
-    colours = matplotlib.colormaps["Blues"].with_extremes(bad=_UNSEEN_COLOUR)
-    start = attention.first_place - 0.5
-    end = start + every_view.shape[1]
-
-    figure, panels = _view_panels(tuple(attention.weights))
-    for panel, (view, weights) in zip(panels, attention.weights.items(), strict=True):
-        image = panel.imshow(weights, cmap=colours, vmin=lightest, vmax=darkest, extent=(start, end, end, start))
-        for border in _visit_borders(attention):
-            panel.axhline(border, color=_VISIT_BORDER_COLOUR, linewidth=0.6)
-            panel.axvline(border, color=_VISIT_BORDER_COLOUR, linewidth=0.6)
-        panel.set(title=view, xlabel=f"{place} attended to", ylabel=place)
-        for axis in (panel.xaxis, panel.yaxis):
-            axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
-    figure.colorbar(image, ax=figure.axes, label="weight (1 is uniform)", shrink=0.8)
+def _draw_horizons(explained: Explained, chances: pd.DataFrame) -> pages.Plot:
+    figure = pages.Plot((4, 3.9))
+    panel = figure.subplots()
+    marker = "o" if len(chances) < _EVEN_STEPS else ""
+    panel.plot(chances.patient, color=pages.INK, marker=marker, label="this patient")
+    panel.plot(chances.typical, color=pages.GREY, marker=marker, linestyle="--", label="a typical patient")
+    panel.set(xlabel=f"{chances.index.name} ahead", xlim=(0, None))
+    _finish(panel, explained, "The chance by then")
+    figure.legend(loc="outside lower center", ncols=2)
     return figure
 
 
-def _inline(figure: Figure) -> str:
-    """Gives an `<img>` source that holds the picture itself."""
-    return pages.data_address(pages.picture(figure, "png"))
-
-
-def write_page(
-    path: PathLike,
-    model: Model,
-    batches: Batches,
-    *,
-    subject: str,
-    score: float,
-    baseline: float,
-    codes: pd.DataFrame,
-    visits: pd.Series,
-    views: pd.Series,
-    events: pd.DataFrame,
-    prediction: str,
-) -> None:
-    """Draws an explanation, and writes it as one HTML file. The keyword arguments are an `Explanation`'s fields."""
-    cohort = batches.encoded.cohort
-    explainer = model.recipe.explainer(batches)
-    wording = explainer.wording
-    attention = explainer.attention(model.params)
-    visit_table = _visit_table(cohort, visits)
-    nodes = _strongest_codes(codes)
+def draw_figures(
+    explained: Explained, history: Batches, codes: pd.DataFrame, events: pd.DataFrame
+) -> dict[str, pages.Plot]:
+    """Draws `Explanation.figures`."""
+    model = explained.model
+    cohort = history.encoded.cohort
+    explainer = model.recipe.explainer(history)
+    nodes = strongest_codes(codes)
     graphs = explainer.graph_edges(nodes.index.to_numpy())
-    (cut,) = batches.cuts.time
     with pages.style():
-        timeline_image = _inline(draw_lanes(lanes_of(events, cohort), cohort, cut))
-        graphs_image = "" if graphs is None else _inline(_draw_graphs(nodes, graphs, model.config.model.views))
-        attention_image = _inline(_draw_attention(attention, wording.place))
-    page = pages.render(
+        figures = {"horizon": _draw_horizons(explained, explained.by_horizon())} if explained.by_horizon else {}
+        figures["history"] = _draw_course(explained, history, events)
+        figures["events"] = draw_lanes(lanes_of(events, cohort), cohort, history.cuts.time[0], explained.effect)
+        if graphs is not None:
+            figures["graphs"] = draw_graphs(nodes, graphs, model.config.model.views)
+        figures["attention"] = draw_attention(explainer.attention(model.params), explainer.wording.place)
+    return figures
+
+
+def render_page(explanation: Any, explained: Explained, history: Batches, *, inline: bool) -> str:
+    """Fills in the page of an `Explanation`."""
+    cohort = history.encoded.cohort
+    starts = dates.timestamps(cohort.visits.start.to_numpy()).astype("datetime64[D]") if cohort.dated else []
+    return pages.render(
         "explanation.html",
-        subject=subject,
-        score=score,
-        baseline=baseline,
-        codes=codes,
-        visits=visit_table,
-        views=views,
-        prediction=prediction,
-        cut=dates.timestamps(batches.cuts.time).astype("datetime64[s]")[0].item() if cohort.dated else None,
-        strongest=events.loc[events.contribution.abs().nlargest(_LISTED_EVENTS).index],
-        event_count=len(events),
-        nodes=nodes,
-        timeline_image=timeline_image,
-        graphs_image=graphs_image,
-        attention_image=attention_image,
-        hidden_places=attention.first_place,
-        has_visit_borders=len(_visit_borders(attention)) > 0,
-        wording=wording,
-        listed_codes=_LISTED_CODES,
-        synthetic=cohort.synthetic,
+        explanation.figures,
+        inline=inline,
+        found=explanation,
+        explained=explained,
+        cohort=cohort,
+        cut=dates.timestamps(history.cuts.time).astype("datetime64[s]")[0].item() if cohort.dated else None,
+        starts=dict(zip(cohort.visits.visit_id, starts, strict=False)),
+        nodes=strongest_codes(explanation.codes),
+        wording=explained.model.recipe.explainer(history).wording,
     )
-    write_atomically(epath.Path(path), page)

@@ -1,9 +1,9 @@
 """Estimates each event's Shapley value: what it adds to a score, on average over the orders in which events could come.
 
-An item is all the events of one code or lab within one visit. A walk starts from an empty history, and adds its items
-in a random order, and the events of each item in a random order too. After each step the partial history is embedded
-for real, and the events that were just added are credited with the change. An item's events come in together, so their
-values add up to the item's own Shapley value (Owen 1977).
+An item is all the events of one code or lab within one visit. A walk starts from a history that has only the
+measurements, each at a typical value. It adds the items in a random order, and the events of each item in a random
+order too. After each step the partial history is embedded for real, and the events that were just added are credited
+with the change. An item's events come in together, so their values add up to the item's own Shapley value (Owen 1977).
 """
 
 from collections.abc import Callable
@@ -80,8 +80,8 @@ def _share_gains(
 ) -> Float[np.ndarray, " rows"]:
     """Shares each step's change of score among the rows that joined at it, and averages over the walks."""
     gains = np.diff(scores, axis=1, prepend=0)
-    # Whichever item comes first gains what any history would. All share that, or luck would decide who gets it.
-    common_gain = gains[:, 0].mean()
+    # The first item of an empty history gains what any history would. All share that, or luck would decide who gets it.
+    common_gain = gains[:, 0].mean() if np.isnan(items.row_typical).all() else 0.0
     gains[:, 0] -= common_gain
 
     share_of_item = 1 / np.bincount(items.row_item)[items.row_item]
@@ -100,7 +100,7 @@ def shapley_values(
     orders: int,
     seed: int,
 ) -> Float[np.ndarray, " rows"]:
-    """Divides a score that is 0 for an empty history among `items.rows`. The shares add up, however few the walks."""
+    """Divides a score that is 0 where a walk starts among `items.rows`. The shares add up, however few the walks."""
     joins_at, steps = _draw_walks(items, orders, seed)
     partial_histories = _partial_histories(model, history, items, joins_at, steps)
     scores = score(partial_histories)

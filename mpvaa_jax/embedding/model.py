@@ -24,6 +24,7 @@ from mpvaa_jax.embedding.vector_files import vector_table
 from mpvaa_jax.errors import InputError, unknown
 from mpvaa_jax.files import PathLike
 from mpvaa_jax.model.pooling import EVEN_MIX, draw_mix
+from mpvaa_jax.notebooks import facts_html
 from mpvaa_jax.progress import reporter
 from mpvaa_jax.readers.codes.keys import split_keys
 from mpvaa_jax.readers.queries import read_queries
@@ -96,6 +97,10 @@ class Model:
 
     def __repr__(self) -> str:
         return f"Model(width {self.width}, {len(self.vocabulary.codes) - 1:,} codes, step {self.step:,})"
+
+    def _repr_html_(self) -> str:
+        facts = {"Training steps": self.step, "Folder": self.path}
+        return facts_html(f"A model that gives vectors of width {self.width}", self.recipe.describe() | facts)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out the compiled functions, so that a model can be copied and sent to worker processes."""

@@ -11,12 +11,13 @@ from mpvaa_jax.embedding.coverage import Coverage
 from mpvaa_jax.embedding.pieces import Piece, join_in_memory
 from mpvaa_jax.embedding.requests import Request, Requests
 from mpvaa_jax.errors import InputError, warn
-from mpvaa_jax.readers.tables.dates import DAY, HOUR, YEAR
+from mpvaa_jax.readers.tables.dates import HOUR, YEAR
 from mpvaa_jax.views.cuts import is_after_death
 from mpvaa_jax.views.vocabulary import Vocabulary
 
 _DURATION = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([hdy])\s*")
-_SECONDS = {"h": HOUR, "d": DAY, "y": YEAR}
+HOURS_IN = {"hours": 1.0, "days": 24.0, "weeks": 168.0, "months": YEAR / HOUR / 12, "years": YEAR / HOUR}
+_UNITS = {"h": "hours", "d": "days", "y": "years"}
 
 
 def listed(names: str | Sequence[str], what: str) -> list[str]:
@@ -30,6 +31,27 @@ def listed(names: str | Sequence[str], what: str) -> list[str]:
     return names
 
 
+def amount_and_unit(duration: str) -> tuple[float, str]:
+    """Reads a duration as a number and one of `HOURS_IN`."""
+    parts = _DURATION.fullmatch(duration.lower()) if isinstance(duration, str) else None
+    if not parts or not float(parts[1]):
+        raise InputError(f"A duration is a number above 0 with h, d or y, such as '24h' or '5y', not {duration!r}.")
+    return float(parts[1]), _UNITS[parts[2]]
+
+
+def duration_in_words(amount: float, unit: str) -> str:
+    """Writes a duration in its own unit, or in years if it is within a day of some.
+
+    Examples:
+        >>> duration_in_words(1826, "days"), duration_in_words(1, "hours"), duration_in_words(1200, "")
+        ('5 years', '1 hour', '1,200 units of time')
+    """
+    years = amount * HOURS_IN.get(unit, 0) / HOURS_IN["years"]
+    if round(years) and abs(years - round(years)) * HOURS_IN["years"] <= HOURS_IN["days"]:
+        amount, unit = round(years), "years"
+    return f"{amount:,g} {(unit.removesuffix('s') if amount == 1 else unit) or 'units of time'}"
+
+
 def hours_of(duration: str) -> float:
     """Reads a duration.
 
@@ -37,10 +59,8 @@ def hours_of(duration: str) -> float:
         >>> hours_of("36h"), hours_of("1.5d"), hours_of("1y")
         (36.0, 36.0, 8766.0)
     """
-    parts = _DURATION.fullmatch(duration.lower()) if isinstance(duration, str) else None
-    if not parts or not float(parts[1]):
-        raise InputError(f"A duration is a number above 0 with h, d or y, such as '24h' or '5y', not {duration!r}.")
-    return float(parts[1]) * _SECONDS[parts[2]] / HOUR
+    amount, unit = amount_and_unit(duration)
+    return amount * HOURS_IN[unit]
 
 
 def risk_table(

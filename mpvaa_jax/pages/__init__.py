@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ _STYLE: Any = {
     # A name from the data may hold dollar signs.
     "text.parse_math": False,
 }
+INK = "#1d2329"
+GREY = "#8c8c8c"
 _DOTS_PER_INCH = 150
 _SIGNATURE = b"Made by mpvaa-jax, for research."
 """The words that base.html puts at the foot of every page."""
@@ -33,12 +36,22 @@ def style() -> AbstractContextManager[None]:
     return matplotlib.rc_context(_STYLE)
 
 
-def picture(figure: Figure, format: str) -> bytes:
-    """Saves a figure to memory, and fixes its layout as it is."""
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format=format, dpi=_DOTS_PER_INCH)
-    figure.set_layout_engine("none")  # The layout is settled, and working it out again is slow.
-    return buffer.getvalue()
+class Plot(Figure):
+    """A figure of a size in inches, which shows itself in a notebook whether or not pyplot is in use."""
+
+    def __init__(self, inches: tuple[float, float]) -> None:
+        super().__init__(inches, layout="constrained")
+
+    def picture(self, format: str = "png") -> bytes:
+        """Saves it to memory, and fixes its layout as it is."""
+        buffer = io.BytesIO()
+        with style():
+            self.savefig(buffer, format=format, dpi=_DOTS_PER_INCH)
+        self.set_layout_engine("none")  # The layout is settled, and working it out again is slow.
+        return buffer.getvalue()
+
+    def _repr_png_(self) -> bytes:
+        return self.picture()
 
 
 def shortened(name: str, most: int = 32) -> str:
@@ -52,24 +65,19 @@ def shortened(name: str, most: int = 32) -> str:
     return line if len(line) <= most else line[: most - 1].rstrip() + "…"
 
 
-def data_address(png: bytes) -> str:
-    """Makes an address that holds a picture itself, so that a page needs no other file.
-
-    Examples:
-        >>> data_address(b"PNG")
-        'data:image/png;base64,UE5H'
-    """
-    return "data:image/png;base64," + base64.b64encode(png).decode()
-
-
 def is_own_page(path: Path | epath.Path) -> bool:
     """Says whether a file is a page that `render` made."""
     return path.exists() and _SIGNATURE in path.read_bytes()
 
 
-def render(template: str, **values: Any) -> str:
-    """Fills in a template. All text is escaped, and the filter `number` writes 1234 as 1,234."""
+def render(template: str, figures: Mapping[str, Plot], *, inline: bool = False, **values: Any) -> str:
+    """Fills in a template, as a whole page or to go `inline` in a notebook.
+
+    All text is escaped, the filter `number` writes 1234 as 1,234, and `images` has an address that holds each figure.
+    """
+    pictures = {name: base64.b64encode(figure.picture()).decode() for name, figure in figures.items()}
+    images = {name: f"data:image/png;base64,{picture}" for name, picture in pictures.items()}
     loader = jinja2.PackageLoader(__name__, ".")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["number"] = "{:,}".format
-    return environment.get_template(template).render(**values)
+    return environment.get_template(template).render(images=images, inline=inline, **values)

@@ -27,6 +27,7 @@ class Items(NamedTuple):
         row_item: The item that each of those rows belongs to, [rows].
         row_time: When each became known, on the cohort's clock, [rows].
         row_value: The number that each comes with, or NaN, [rows].
+        row_typical: The number that each has where `keep` leaves it out, or NaN if it is then gone, [rows].
     """
 
     visit: Int[np.ndarray, " items"]
@@ -36,6 +37,7 @@ class Items(NamedTuple):
     row_item: Int[np.ndarray, " rows"]
     row_time: Float[np.ndarray, " rows"]
     row_value: Float[np.ndarray, " rows"]
+    row_typical: Float[np.ndarray, " rows"]
 
 
 class AttentionMap(NamedTuple):
@@ -87,14 +89,14 @@ class Explainer(Protocol):
     def items(self) -> Items:
         """Lists what the network reads.
 
-        Returns the items. A history that keeps none of them has the vector zero.
+        Returns the items. A history that keeps none of them, and has no measurement, has the vector zero.
         """
 
     def view_terms(self, parts_of: PartsOf) -> dict[str, Float[np.ndarray, " width"]]:
         """Splits the history's vector among the views.
 
-        Returns terms that add up to the vector, by name: each of `model.views`, `ENCODED_CODES`, and any others. A view
-        of which the history has no record is zero.
+        Returns terms by name: each of `model.views`, `ENCODED_CODES`, and any others. They add up to the vector, less
+        that of the history that keeps no item. A view of which the history has no record is zero.
         """
 
     def attention(self, params: Params) -> AttentionMap:

@@ -415,7 +415,8 @@ class Recipe(Protocol):
             order: The order in which to take the cuts, [cuts]. By default it is their own.
             batch_size: The most histories in a batch.
             devices: If given, batches are stacked along a leading axis of this length.
-            keep: Says which tokens each history keeps. By default it keeps all.
+            keep: Says which tokens each history keeps. By default it keeps all. A number that is not kept may
+                stay, as a typical one.
 
         Returns:
             The batches, which are built as they are needed.

@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.progress import Reporter, reporter
+from mpvaa_jax.notebooks import facts_html
 from mpvaa_jax.records import by_visit, categories
 from mpvaa_jax.records.fingerprints import digests, table_sums
 from mpvaa_jax.records.schema import CODE_PREFIXES, COLUMNS, LAB, Description, end_to_end, in_cohort_order, table_of
@@ -115,6 +116,12 @@ class Cohort(Description):
         kind = f"synthetic {self.format}" if self.synthetic else self.format
         counts = f"{len(self):,} patients, {self.sizes['visits']:,} visits, {self.sizes['codes']:,} codes"
         return f"Cohort({kind}: {counts})"
+
+    def _repr_html_(self) -> str:
+        sizes = {name: size for name, size in self.sizes.items() if name != "spans"}
+        left_out = "; ".join(f"{rows:,} {reason}" for reason, rows in self.dropped.items())
+        facts = {"patients": len(self), **sizes, "rows left out": left_out, "doubts": " ".join(self.doubts)}
+        return facts_html(f"A cohort of {'synthetic ' * self.synthetic}records, in the {self.format} format", facts)
 
     def __deepcopy__(self, memo: Any) -> "Cohort":
         """Nothing changes a cohort, so scikit-learn's `clone` can share it."""

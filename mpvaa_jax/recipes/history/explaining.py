@@ -56,6 +56,7 @@ class HistoryExplainer(Explainer):
             row_item=np.arange(len(rows)),
             row_time=encoded.tokens.time[rows],
             row_value=np.full(len(rows), np.nan),
+            row_typical=np.full(len(rows), np.nan),
         )
 
     @override

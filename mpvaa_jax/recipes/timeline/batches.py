@@ -1,7 +1,7 @@
 """The rows for the times that a user asks about, built as they are needed."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Float, Int, UInt32
@@ -26,7 +26,7 @@ class TimelineBatches(Batches):
         order: The order in which the cuts are taken, [cuts]. None takes them patient by patient.
         batch_size: The most queries in a row, or None for as many as fit.
         devices: If set, this many rows are stacked along a leading axis, and blank rows fill up the last stack.
-        keep: If set, it says which events of the stream each cut keeps.
+        keep: If set, it says which events of the stream each cut keeps. Any other number becomes a typical one.
     """
 
     tokenizer: Tokenizer
@@ -56,8 +56,10 @@ class TimelineBatches(Batches):
         patient = patients_of(self.encoded.cohort, self.cuts)
         hours = self.tokenizer.hours_at(patient, self.cuts.time).clip(0)
         keep = self.keep
-        keep_events = None if keep is None else lambda cut, event: keep(cut, self.tokenizer.row[event])
-        rows = QueryRows(self.tokenizer.events, self.encoded.patient_hash, self.shape, self.batch_size, keep_events)
+        rows = QueryRows(self.tokenizer.events, self.encoded.patient_hash, self.shape, self.batch_size)
+        if keep is not None:
+            row = self.tokenizer.row
+            rows = replace(rows, keep=lambda cut, event: keep(cut, row[event]), typical=self.tokenizer.typical_positions)
         return rows.pack(patient, self.tokenizer.stops(self.cuts), hours, self.order)
 
 
@@ -71,6 +73,7 @@ class QueryRows:
         shape: The usual shape of a row.
         batch_size: The most queries in a row, or None for as many as fit.
         keep: If set, it says which of `events` each query keeps.
+        typical: What `build_places` takes.
     """
 
     events: EventTokens
@@ -78,6 +81,7 @@ class QueryRows:
     shape: RowShape
     batch_size: int | None = None
     keep: TokenFilter | None = None
+    typical: Float[np.ndarray, " keys"] | None = None
 
     def _stretch_numbers(
         self, patient: Int[np.ndarray, " cuts"], stop: Int[np.ndarray, " cuts"]
@@ -140,7 +144,7 @@ class QueryRows:
         batch_number: Int[np.ndarray, " stretches"],
     ) -> Iterator[tuple[RowShape, TimelineBatch]]:
         """Packs some stretches. Only those with the same `batch_number` share a row."""
-        places = build_places(self.events, stretches, queries, keep=self._filter_for(index))
+        places = build_places(self.events, stretches, queries, keep=self._filter_for(index), typical=self.typical)
         packer = Packer(places, self.patient_hash[stretches.patient], index)
         for together in np.split(np.arange(len(batch_number)), np.flatnonzero(np.diff(batch_number)) + 1):
             for shape, chosen in packer.plan(together, self.shape):

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.arrays import offsets, pair_keys, split_pair_keys
-from mpvaa_jax.recipes.timeline.events import NO_NUMBER, NO_TOKEN, EventTokens
+from mpvaa_jax.recipes.timeline.events import NO_NUMBER, NO_TOKEN
 from mpvaa_jax.views.events import KNOTS
 
 STATISTICS = ("count", "last", "mean", "lowest", "highest")
@@ -89,16 +89,15 @@ def _previous(
 
 
 def merge_entries(
-    events: EventTokens,
     place: Int[np.ndarray, " held"],
-    event: Int[np.ndarray, " held"],
+    event_tokens: Int[np.ndarray, "held tokens_of_key"],
+    position: Float[np.ndarray, " held"],
     stretch: Int[np.ndarray, " places"],
     stop: Int[np.ndarray, " places"],
     moments: int,
     hidden: Bool[np.ndarray, " tokens"] | None,
 ) -> Entries:
     """Merges the events that each place holds, token by token. `Places` describes `stretch`, `stop` and `moments`."""
-    event_tokens = events.key_tokens[events.key[event]]
     held, which_token = np.nonzero(event_tokens != NO_TOKEN)
     token = event_tokens[held, which_token]
     if hidden is not None:
@@ -109,7 +108,7 @@ def merge_entries(
     is_new = np.diff(keys, prepend=-1) != 0
     entry_place, entry_token = split_pair_keys(keys[is_new])
 
-    own = _Tally.of(np.cumsum(is_new) - 1, events.position[event[held[order]]])
+    own = _Tally.of(np.cumsum(is_new) - 1, position[held[order]])
     previous = _previous(pair_keys(stretch[entry_place], entry_token), stop[entry_place], entry_place < moments)
     known = own.accumulated(previous)
     lowest = np.where(known.numbers > 0, known.lowest, NO_NUMBER)

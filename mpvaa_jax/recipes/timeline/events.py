@@ -138,6 +138,17 @@ class Tokenizer:
         origin[has_events] = self.encoded.stream.time[self.row[self._first[:-1][has_events]]]
         return origin
 
+    @functools.cached_property
+    def medians(self) -> Float[np.ndarray, " keys"]:
+        """The training patients' median for each of the stream's keys, or NaN, [keys]."""
+        quantiles = self.tokens.events.quantiles
+        return np.array([np.median(quantiles.get(key, np.nan)) for key in self.encoded.keys_as_read], float)
+
+    @functools.cached_property
+    def typical_positions(self) -> Float[np.ndarray, " keys"]:
+        """Where those lie along their knots, or `NO_NUMBER`, [keys]."""
+        return self._positions(np.arange(len(self.medians)), self.medians)
+
     def hours_at(
         self, patient: Int[np.ndarray, " times"], time: Float[np.ndarray, " times"]
     ) -> Float[np.ndarray, " times"]:

@@ -56,8 +56,8 @@ class TimelineExplainer(Explainer):
         item="event",
         place="moment",
         items_note="A row is all that one visit holds of one code, lab item, note term or other kind of event.",
-        views_note="A view is credited with how much the score would fall without its records, and so are the codes. "
-        "The rest comes from the visits themselves, from what the views share, and from having a record at all.",
+        views_note="A view is credited with how much the score would fall without its events and with typical values, "
+        "and so are the codes. The rest comes from the visits themselves, and from what the views share.",
         attention_note="Each encoder's last layer, averaged over its heads. A moment holds the events of one stretch "
         "of time, and the last is the one that is explained. It sees itself and the latest moments before it; grey is "
         "out of its sight. Earlier events also reach the vector through counts and pooling.",
@@ -82,7 +82,8 @@ class TimelineExplainer(Explainer):
         keys = [stream.keys[number] for number in key_numbers]
         values = pd.Series(value).groupby(row_item)
         names = [name_events(key, numbers.to_numpy(), encoded) for key, (_, numbers) in zip(keys, values, strict=True)]
-        return Items(visit_from_one - 1, keys, names, rows, row_item, stream.time[rows], value)
+        typical = np.where(np.isnan(stream.value[rows]), np.nan, self.tokenizer.medians[stream.key[rows]])
+        return Items(visit_from_one - 1, keys, names, rows, row_item, stream.time[rows], value, typical)
 
     @override
     def view_terms(self, parts_of: PartsOf) -> dict[str, Float[np.ndarray, " width"]]:
@@ -92,19 +93,19 @@ class TimelineExplainer(Explainer):
         names = [*self.tokenizer.tokens.wanted_views, ENCODED_CODES]
         recorded = [name for name in names if name in key_term[self.tokenizer.events.key[self._event]]]
 
-        # Each copy of the history loses the records of one term, but for the last, which loses none.
-        is_kept = key_term != np.array([*recorded, ""], object)[:, None]
+        # Each copy of the history loses the records of one term, but for the last two, which lose none and all.
+        is_kept = np.vstack([key_term != np.array([*recorded, ""], object)[:, None], np.zeros(len(key_term), bool)])
         copies = self.recipe.batches(
             history.encoded,
             history.cuts[np.zeros(len(is_kept), int)],
             pd.RangeIndex(len(is_kept)),
             keep=lambda cut, row: is_kept[cut, stream.key[row]],
         )
-        *thinned, whole = parts_of(copies).sum(axis=1)
+        *thinned, whole, bare = parts_of(copies).sum(axis=1)
 
         terms = dict.fromkeys(names, np.zeros_like(whole))
         terms |= {name: whole - vector for name, vector in zip(recorded, thinned, strict=True)}
-        return terms | {_THE_REST: whole - sum(terms.values())}
+        return terms | {_THE_REST: whole - bare - sum(terms.values())}
 
     @override
     def attention(self, params: Params) -> AttentionMap:

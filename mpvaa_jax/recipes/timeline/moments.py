@@ -12,7 +12,7 @@ from jaxtyping import Bool, Complex, Float, Int
 
 from mpvaa_jax.arrays import offsets, pair_keys, spans, time_keys
 from mpvaa_jax.recipes.timeline.entries import Entries, merge_entries
-from mpvaa_jax.recipes.timeline.events import EventTokens
+from mpvaa_jax.recipes.timeline.events import NO_NUMBER, EventTokens
 from mpvaa_jax.views.visit_tokens import TokenFilter
 
 PACE = 4
@@ -107,19 +107,24 @@ def build_places(
     queries: Queries,
     *,
     keep: TokenFilter | None = None,
+    typical: Float[np.ndarray, " keys"] | None = None,
     hidden: Bool[np.ndarray, " tokens"] | None = None,
 ) -> Places:
     """Makes the moments and the queries of some stretches.
 
     `queries` are the times that are asked about. None may know more events than its stretch has. `keep` takes each
-    event's stretch and its place in `events`, and says which to keep. By default all are kept.
+    event's stretch and its place in `events`, and says which to keep. By default all are kept. With a
+    `typical` position for each key, a number that is not kept stays, at that position.
     """
     stretch_count = len(stretches.patient)
     event_stretch, event = spans(events.first[stretches.patient], stretches.stop)
+    position = events.position[event]
     if keep is not None:
         is_kept = keep(event_stretch, event)
-        event_stretch = event_stretch[is_kept]
-        event = event[is_kept]
+        if typical is not None:
+            position = np.where(is_kept | (position == NO_NUMBER), position, typical[events.key[event]])
+            is_kept = is_kept | (position != NO_NUMBER)
+        event_stretch, event, position = event_stretch[is_kept], event[is_kept], position[is_kept]
     event_hours = events.hours[event]
 
     def time_slots(stretch: np.ndarray, hours: np.ndarray) -> np.ndarray:
@@ -141,7 +146,8 @@ def build_places(
     query_idle[knows_any] = queries.hours[knows_any] - event_hours[known[knows_any] - 1]
 
     held_place = np.concatenate([event_moment, moments + query])
-    held_event = np.concatenate([event, event[query_event]])
+    held = np.concatenate([np.arange(len(event)), query_event])
+    held_tokens = events.key_tokens[events.key[event[held]]]
     stretch = np.concatenate([moment_stretch, queries.stretch])
     stop = np.concatenate([np.arange(moments), query_stop])
     hours = np.concatenate([event_hours[moment_bounds[1:] - 1], queries.hours])
@@ -154,5 +160,5 @@ def build_places(
         hours=hours,
         idle=np.concatenate([np.zeros(moments), query_idle]),
         pace=_pace(time_keys(event_stretch, event_hours), events.bound[event] == 1, *known_range, hours),
-        entries=merge_entries(events, held_place, held_event, stretch, stop, moments, hidden),
+        entries=merge_entries(held_place, held_tokens, position[held], stretch, stop, moments, hidden),
     )

@@ -19,7 +19,7 @@ def _code_name(key: str, encoded: EncodedCohort) -> str:
     if key in encoded.by_name:
         return f"{name} (read as {_code_name(encoded.by_name[key].key, encoded)})"
     if key not in vocabulary.codes:
-        return f"{name} (a code that the model does not know)".strip()
+        return f"{name or key.split('/', 2)[2]} (a code that the model does not know)"
     return vocabulary.names[vocabulary.codes.index(key)] or name
 
 
@@ -30,8 +30,8 @@ def name_events(key: str, values: Float[np.ndarray, " events"], encoded: Encoded
     name = event_name(key, encoded.cohort.names)
     numbers = values[~np.isnan(values)]
     if len(numbers) > 1:
-        return f"{name}: {len(numbers):,} values from {numbers.min():g} to {numbers.max():g}"
-    return f"{name}: {numbers[0]:g}" if len(numbers) else name
+        return f"{name}: {len(numbers):,} values from {numbers.min():.4g} to {numbers.max():.4g}"
+    return f"{name}: {numbers[0]:.4g}" if len(numbers) else name
 
 
 def describe_network(events: EventVocabulary, codes: int, clock: Clock) -> dict[str, str]:

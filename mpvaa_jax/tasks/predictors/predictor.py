@@ -17,6 +17,7 @@ from mpvaa_jax.embedding.export import write_export
 from mpvaa_jax.embedding.saving import check_new_folder, new_folder
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.files import PathLike
+from mpvaa_jax.notebooks import facts_html
 from mpvaa_jax.readers.tables.table import TableLike
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.tasks.predictors.folder import PREDICTOR_FILE, FitSummary, PredictorFolder
@@ -72,6 +73,14 @@ class Predictor:
     def __repr__(self) -> str:
         network = "fine-tuned" if self.description.finetuning else "frozen"
         return f"Predictor({self.head.kind.name}, {network}, {self.description.cases['train']:,} training cases)"
+
+    def _repr_html_(self) -> str:
+        fit = self.description
+        facts = {"Network": "fine-tuned" if fit.kept_step else "frozen", "Folder": self.path}
+        facts["Cases"] = ", ".join(f"{count:,} {part}" for part, count in fit.cases.items())
+        for metric, score in fit.test.items():
+            facts[self.head.kind.metric_in_words(metric)] = "{value:.3f} ({low:.3f} to {high:.3f})".format(**score)
+        return facts_html(f"A {self.head.kind.name} predictor of {fit.label}, with its scores on test cases", facts)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out the compiled functions, so that a predictor can be copied."""
