@@ -68,7 +68,7 @@ def convert(folder: Path, tally: Counter[str]) -> dict[str, pd.DataFrame]:
         "patients": patients_of(people),
         "codes": pd.DataFrame(codes).assign(name=outcomes.event),
         "labs": labs_of(people, tests, tally),
-        "labels/death": pd.DataFrame(survival),
+        "labels/death": pd.DataFrame(survival).assign(duration_unit="days"),
     }
 
 

@@ -143,7 +143,8 @@ def evaluate(
         **options: The `eval.*` settings, such as `seeds=3`.
 
     Returns:
-        What metrics.json holds. `results["tasks"][task][method][metric]` has `value`, `low` and `high`.
+        What metrics.json holds. `results["tasks"][task][method][metric]` has `value`, `low` and `high`. In a notebook
+        it shows the report, and `results.figures` has the report's plots as matplotlib figures.
 
     Raises:
         InputError: A name or a label file is wrong, or the results would overwrite a file of yours.

@@ -14,8 +14,8 @@ import pandas as pd
 from etils import epath
 from jaxtyping import Float
 
-from mpvaa_jax.analysis.histories import one_history
 from mpvaa_jax.analysis.explained import Explained, Vector, of_predictor, of_risk, weights_and_intercept
+from mpvaa_jax.analysis.histories import one_history
 from mpvaa_jax.analysis.shapley import shapley_values
 from mpvaa_jax.embedding import Batches, Model
 from mpvaa_jax.errors import InputError
@@ -191,7 +191,9 @@ def explain(
     elif isinstance(probe, Predictor):
         explained = of_predictor(probe, history, output)
     else:
-        explained = _of_vector(model, history, probe, None if other is None else one_history(model, cohort, str(other), at))
+        explained = _of_vector(
+            model, history, probe, None if other is None else one_history(model, cohort, str(other), at)
+        )
     direction = explained.direction
     terms = _view_terms(explained, explainer, by_parts=not (questions or inputs.risk))
     views = pd.Series({name: term @ direction for name, term in terms.items()}, name="contribution")
@@ -234,7 +236,12 @@ def _event_table(codes: pd.DataFrame, items: Items, cohort: Cohort) -> pd.DataFr
         for key, name, value in zip(events.code, events["name"], items.row_value, strict=True)
     ]
     time = dates.timestamps(items.row_time) if cohort.dated else items.row_time
-    events = events.assign(time=time, name=names, value=items.row_value, typical=np.where(np.isnan(items.row_value), np.nan, items.row_typical))
+    events = events.assign(
+        time=time,
+        name=names,
+        value=items.row_value,
+        typical=np.where(np.isnan(items.row_value), np.nan, items.row_typical),
+    )
     return events[["time", "visit_id", "code", "name", "value", "typical"]]
 
 

@@ -86,7 +86,9 @@ def _draw_time_axis(panel: Axes, cohort: Cohort, cut: float, first: float) -> fl
     return last - first + 2 * margin
 
 
-def draw_lanes(lanes: list[tuple[str, pd.DataFrame]], cohort: Cohort, cut: float, effect: Callable[[float], str]) -> Plot:
+def draw_lanes(
+    lanes: list[tuple[str, pd.DataFrame]], cohort: Cohort, cut: float, effect: Callable[[float], str]
+) -> Plot:
     """Draws each lane's events at their times, and beside them what the lane adds in all."""
     figure = Plot((11, 0.9 + 0.42 * len(lanes)))
     timeline, totals = figure.subplots(1, 2, sharey=True, width_ratios=(4, 1))

@@ -121,7 +121,7 @@ def render_page(explanation: Any, explained: Explained, history: Batches, *, inl
     starts = dates.timestamps(cohort.visits.start.to_numpy()).astype("datetime64[D]") if cohort.dated else []
     return pages.render(
         "explanation.html",
-        explanation.figures,
+        pages.pictures_of(explanation.figures),
         inline=inline,
         found=explanation,
         explained=explained,

@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
+from mpvaa_jax.evaluation.people import describe_people, people_at
 from mpvaa_jax.readers.codes.keys import split_keys
-from mpvaa_jax.readers.tables.dates import YEAR
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.records.schema import KINDS
 from mpvaa_jax.splits import PARTS
 from mpvaa_jax.tasks.study import Embedder, Study
-from mpvaa_jax.views.cuts import Cuts, cuts_at, has_code, patients_of
+from mpvaa_jax.views.cuts import Cuts, cuts_at, has_code
 
 _PATIENTS_ON_MAP = 2000
 
@@ -66,6 +66,7 @@ def describe_cohort(study: Study) -> dict[str, Any]:
         "visits": int(cohort.coded.sum()) if study.needs_codes else len(cohort.visits),
         "events": _count_events(study),
         "patients": {part: int((kept_parts == part).sum()) for part in PARTS},
+        "people": describe_people(people_at(cohort, _whole_records(study))),
         "returning": _describe_returning(cohort, visit_counts > 1),
     }
 
@@ -88,13 +89,11 @@ def map_patients(study: Study, embed: Embedder) -> pd.DataFrame:
     # Columns of zeros stand in where there are fewer than two components.
     components = np.pad(left * strength, ((0, 0), (0, 2)))
     visits_so_far = pd.Series(cohort.coded | (not study.needs_codes)).groupby(cohort.visit_patient).cumsum().to_numpy()
-    age = np.append(cohort.visits.age, np.nan)[cuts.visit]
-    age_by_birth = (cuts.time - cohort.patients.birth.to_numpy()[patients_of(cohort, cuts)]) / YEAR
     return pd.DataFrame(
         {
             "x": components[:, 0],
             "y": components[:, 1],
-            "age": np.where(np.isnan(age), age_by_birth, age),
+            "age": people_at(cohort, cuts).age,
             "visits": np.append(visits_so_far, 0)[cuts.visit],
         }
     )

@@ -19,7 +19,7 @@ from mpvaa_jax.tasks.study import Method, Study
 from mpvaa_jax.tasks.task import Task
 from mpvaa_jax.views.cuts import Cuts, patients_of
 
-_SCORING_VERSION = 9
+_SCORING_VERSION = 10
 """Raise it when a probe, a metric or a baseline changes, so that kept scores are computed again."""
 _KEPT_DECIMALS = 7
 

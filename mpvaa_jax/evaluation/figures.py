@@ -1,17 +1,17 @@
 """The report's figures."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
+from mpvaa_jax.evaluation.curve_figures import draw_calibration, draw_decisions, of_predictions
 from mpvaa_jax.evaluation.floors import FLOORS
 from mpvaa_jax.evaluation.scoring import Score
-from mpvaa_jax.pages import shortened
+from mpvaa_jax.pages import Plot
 from mpvaa_jax.tasks.kinds.base import Kind
 from mpvaa_jax.tasks.metrics import Interval
 
@@ -37,20 +37,19 @@ Metrics = dict[str, dict[str, Interval]]
 """One task's intervals, by method and metric."""
 
 
-def panels(
-    count: int, height: float = 3.1, *, width: float = _PANEL_WIDTH, sharey: bool = False
-) -> tuple[Figure, list[Axes]]:
+def panels(count: int, height: float = 3.1, *, sharey: bool = False) -> tuple[Plot, list[Axes]]:
     """Starts a figure with one row of panels."""
-    figure = Figure((width * count, height), layout="constrained")
+    figure = Plot((_PANEL_WIDTH * count, height))
     grid = figure.subplots(1, count, squeeze=False, sharey=sharey)
     return figure, list(grid.flat)
 
 
-def intervals(metrics: Metrics, methods: Sequence[str], names: Sequence[str]) -> Figure:
+def intervals(kind: Kind, metrics: Metrics, methods: Sequence[str], names: Sequence[str]) -> Plot:
     """Draws one panel for each metric, with each method's value and interval, and a line at the run's value."""
     figure, axes = panels(len(names), height=0.9 + 0.23 * len(methods), sharey=True)
     for axis, name in zip(axes, names, strict=True):
         _draw_intervals(axis, metrics, methods, name)
+        axis.set(xlabel=kind.metric_in_words(name))
     return figure
 
 
@@ -63,19 +62,8 @@ def _draw_intervals(axis: Axes, metrics: Metrics, methods: Sequence[str], name: 
         marker = "s" if method in FLOORS else "o"
         axis.plot([interval["low"], interval["high"]], [place, place], color=colour)
         axis.plot(interval["value"], place, marker, color=colour, markersize=4)
-    axis.set(xlabel=name.upper() if name.startswith(("au", "ndcg")) else name, ylim=(len(methods) - 0.5, -0.5))
+    axis.set(ylim=(len(methods) - 0.5, -0.5))
     axis.set_yticks(range(len(methods)), methods)
-
-
-def draw_calibration(axis: Axes, curves: Mapping[str, Any]) -> None:
-    """Draws what was observed against what was predicted, with any legend beside the panel."""
-    for name, (predicted, observed) in curves.items():
-        axis.plot(predicted, observed, "o-", markersize=3, label=name)
-    (first, *_), _ = next(iter(curves.values()))
-    axis.axline((first, first), slope=1, color=PALE_GREY, linestyle=":")
-    axis.set(title="Calibration", xlabel="predicted", ylabel="observed")
-    if len(curves) > 1:
-        axis.legend(list(axis.lines[:-1]), map(shortened, curves), loc="center left", bbox_to_anchor=(1, 0.5))
 
 
 def _draw_few_shot(axis: Axes, metrics: Metrics) -> None:
@@ -95,37 +83,35 @@ def _draw_few_shot(axis: Axes, metrics: Metrics) -> None:
     axis.set_xticks(places, [*sizes, "all"])
 
 
-def _binary_task(metrics: Metrics, scores: dict[str, list[Score]]) -> Figure:
-    """Draws the ROC, precision-recall, calibration and few-shot curves of the run and the floors."""
-    figure, (roc, precision, calibration, few_shot) = panels(4, height=3.4)
+def _binary_task(metrics: Metrics, scores: dict[str, list[Score]], best_floor: str) -> Plot:
+    """Draws the run beside every floor, and its calibration and net benefit beside the best one's."""
+    figure, (roc, precision, few_shot, calibration, decision) = panels(5, height=3.6)
     for method, colour in COLOURS.items():
         curves = scores[method][0]["curves"]
         roc.plot(*curves["roc"], color=colour, label=method)
         precision.plot(*curves["precision_recall"], color=colour)
-        if method not in ("frequency", "history"):
-            (curve,) = curves["calibration"].values()
-            calibration.plot(*curve, "o-", color=colour, markersize=3)
-    calibration.axline((0, 0), slope=1, color=PALE_GREY, linestyle=":")
-    roc.set(title="ROC", xlabel="false positive rate", ylabel="true positive rate")
     figure.legend(loc="outside upper center", ncols=len(COLOURS))
+    roc.set(title="ROC", xlabel="false positive rate", ylabel="true positive rate")
     precision.set(title="Precision and recall", xlabel="recall", ylabel="precision", ylim=(0, 1.02))
-    calibration.set(title="Calibration", xlabel="predicted", ylabel="observed")
     _draw_few_shot(few_shot, metrics)
+    shown = {
+        COLOURS[method]: curves
+        for method in (best_floor, "mpvaa")
+        for curves in scores[method][0]["curves"]["predictions"].values()
+    }
+    draw_calibration(calibration, shown, "Calibration")
+    draw_decisions(decision, shown, "Decision curve")
     return figure
 
 
-def of_task(kind: Kind, metrics: Metrics, scores: dict[str, list[Score]]) -> Figure:
-    """Draws the run beside the floors on one task, with whatever curves its kind of label has."""
+def of_task(kind: Kind, metrics: Metrics, scores: dict[str, list[Score]], best_floor: str) -> Plot:
+    """Draws whatever curves a task's kind of label has, or else the run's metrics beside the floors'."""
     curves = scores["mpvaa"][0]["curves"]
     if "roc" in curves:
-        return _binary_task(metrics, scores)
-    run_and_floors = [method for method in metrics if method in ("mpvaa", *FLOORS)]
-    if "calibration" not in curves:
-        return intervals(metrics, run_and_floors, kind.figure_metrics)
-    figure, (primary, calibration) = panels(2, width=4.5)
-    _draw_intervals(primary, metrics, run_and_floors, kind.primary_metric)
-    draw_calibration(calibration, curves["calibration"])
-    return figure
+        return _binary_task(metrics, scores, best_floor)
+    if curves.get("predictions"):
+        return of_predictions(curves["predictions"], getattr(kind, "unit", ""))
+    return intervals(kind, metrics, [method for method in metrics if method in ("mpvaa", *FLOORS)], kind.figure_metrics)
 
 
 def _draw_losses(axis: Axes, records: list[dict[str, Any]], title: str) -> None:
@@ -138,7 +124,7 @@ def _draw_losses(axis: Axes, records: list[dict[str, Any]], title: str) -> None:
     axis.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2)
 
 
-def _draw_map(figure: Figure, axis: Axes, patients: pd.DataFrame, colour_by: str) -> None:
+def _draw_map(figure: Plot, axis: Axes, patients: pd.DataFrame, colour_by: str) -> None:
     values = patients[colour_by]
     if values.notna().any():
         # A few extreme patients would otherwise use up the colour scale.
@@ -153,7 +139,7 @@ def _draw_map(figure: Figure, axis: Axes, patients: pd.DataFrame, colour_by: str
     axis.yaxis.set_major_locator(NullLocator())
 
 
-def training(log: list[dict[str, Any]], patients: pd.DataFrame) -> Figure:
+def training(log: list[dict[str, Any]], patients: pd.DataFrame) -> Plot:
     """Draws the loss of each phase that logged a curve, and the map of patients by age and by number of visits."""
     by_title = {title: [record for record in log if record["phase"] == phase] for phase, title in _PHASES.items()}
     curves = {title: records for title, records in by_title.items() if len({row["step"] for row in records}) > 1}

@@ -1,23 +1,28 @@
 """Scores a predictor as it is, on records that it was not fitted on. Nothing is fitted here."""
 
+import functools
 import json
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from mpvaa_jax import pages
 from mpvaa_jax.config import Config
 from mpvaa_jax.errors import InputError, warn
-from mpvaa_jax.evaluation import figures
-from mpvaa_jax.evaluation.report import METRICS_FILE, REPORT_FILE
+from mpvaa_jax.evaluation.curve_figures import of_predictions
+from mpvaa_jax.evaluation.people import describe_people, people_at
+from mpvaa_jax.evaluation.report import METRICS_FILE, REPORT_FILE, Results
 from mpvaa_jax.files import OutputFolder, PathLike
 from mpvaa_jax.readers.tables.table import TableLike
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.tasks.cases import Cases, require_cases
 from mpvaa_jax.tasks.choosing import labels_from, name_label_tables
+from mpvaa_jax.tasks.metrics import bootstrap_weights
 from mpvaa_jax.tasks.predictors.fitting import measure
 from mpvaa_jax.tasks.predictors.predictor import UNKNOWN_PATIENTS, Predictor
+from mpvaa_jax.views.cuts import hindsight_cuts
 
 
 def _apart_from_fitted(predictor: Predictor, cases: Cases, config: Config) -> Cases:
@@ -43,16 +48,27 @@ def _apart_from_fitted(predictor: Predictor, cases: Cases, config: Config) -> Ca
     return cases.keep("of patients that it was not fitted on", ~is_fitted)
 
 
+def _people(cohort: Cohort, cases: Cases) -> pd.DataFrame:
+    return pd.concat(
+        people_at(shard, hindsight_cuts(shard, cases.queries[cases.patient_ids.isin(shard.patient_ids)]))
+        for _, shard in cohort.shards("Describing cases")
+    )
+
+
 def _score_labels(predictor: Predictor, cohort: Cohort, name: str, source: TableLike, config: Config) -> dict[str, Any]:
     """Gives one table's entry in each section of the results."""
     kind = predictor.head.kind
     table = labels_from(source, cohort, config.eval, kind.name).with_classes(kind.class_names)
+    unit = getattr(kind, "unit", "")
+    if unit and table.unit not in (unit, ""):
+        raise InputError(f"The durations of {name} are in {table.unit}, and the predictor's are in {unit}.")
     cases = _apart_from_fitted(predictor, require_cases(table, cohort, name), config)
     shortage = kind.shortage(cases.truth, 1, "usable")
     if shortage:
         raise InputError(f"The labels are too few to score the predictor: there are {shortage}.")
     expected, has_history, coverage = predictor.expected(cohort, cases.queries, allow_unknown=True)
     base_rate = np.tile(predictor.description.base_rate, (len(cases), 1))
+    draws = bootstrap_weights(pd.factorize(cases.patient_ids)[0], config.eval.bootstraps, config.split.seed)
     return {
         "tasks": {
             "mpvaa": measure(kind, cases, expected, config),
@@ -61,22 +77,14 @@ def _score_labels(predictor: Predictor, cohort: Cohort, name: str, source: Table
         "cases": {
             "flow": cases.flow,
             "test": len(cases),
+            "people": describe_people(_people(cohort, cases)),
+            "outcomes": {"test": kind.outcome_in_words(cases.truth)},
             "without_history": int((~has_history).sum()),
             "of_fitted_patients": int(predictor.was_fitted_on(cases.patient_ids).sum()),
         },
         "coverage": coverage.summary(),
-        "calibration": kind.calibration_curves(cases.truth, expected),
+        "curves": kind.curves(cases.truth, expected, draws)["predictions"],
     }
-
-
-def _write_report(output: OutputFolder, predictor: Predictor, results: dict[str, Any]) -> None:
-    images = {}
-    with pages.style():
-        for name, curves in results["calibration"].items():
-            figure, (axis,) = figures.panels(1, width=4.5 if len(curves) == 1 else 6)
-            figures.draw_calibration(axis, curves)
-            images[name] = pages.data_address(pages.picture(figure, "png"))
-    output.write(REPORT_FILE, pages.render("predictor.html", predictor=predictor, results=results, images=images))
 
 
 def evaluate_predictor(
@@ -94,7 +102,13 @@ def evaluate_predictor(
     for name, source in tables.items():
         for section, content in _score_labels(predictor, cohort, name, source, config).items():
             results.setdefault(section, {})[name] = content
+    with pages.style():
+        unit = getattr(predictor.head.kind, "unit", "")
+        plots = {name: of_predictions(curves, unit) for name, curves in results["curves"].items()}
+    render = functools.partial(
+        pages.render, "predictor.html", pages.pictures_of(plots), predictor=predictor, results=results
+    )
     if output:
         output.write(METRICS_FILE, json.dumps(results, indent=1, allow_nan=False) + "\n")
-        _write_report(output, predictor, results)
-    return results
+        output.write(REPORT_FILE, render())
+    return Results(results, plots, render)

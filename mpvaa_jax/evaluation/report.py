@@ -1,27 +1,31 @@
 """The files of an evaluation, and the writing of report.html, with its figures as PNG and PDF and its tables as CSV."""
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
-from matplotlib.figure import Figure
 
 from mpvaa_jax import pages
+from mpvaa_jax.embedding.risk_tables import amount_and_unit, duration_in_words
 from mpvaa_jax.embedding.vector_files import spreadsheet_csv
 from mpvaa_jax.evaluation import figures
 from mpvaa_jax.evaluation.baselines import BASELINES
+from mpvaa_jax.evaluation.curve_figures import of_predictions
 from mpvaa_jax.evaluation.methods import ABLATIONS
-from mpvaa_jax.evaluation.scoring import FEW_SHOT_NOTE
 from mpvaa_jax.evaluation.summary import ScoresByTask
 from mpvaa_jax.files import OutputFolder
 from mpvaa_jax.tasks.built_in import RESERVED_NAMES
+from mpvaa_jax.tasks.kinds.base import Kind
 from mpvaa_jax.tasks.kinds.ranking import NDCG_METRICS
 from mpvaa_jax.tasks.task import Task
+from mpvaa_jax.views.events import DEATH
 
 METRICS_FILE = "metrics.json"
 REPORT_FILE = "report.html"
 _FIGURE_FORMATS = ("png", "pdf")
+_RISKS_DRAWN = 3
 _TABLES = ("metrics", "against_best_floor", "against_mpvaa", "groups", "cohort")
 _HEART_METRICS = ("auroc", "accuracy", "auprc")
 
@@ -78,7 +82,7 @@ _PAPER_FIGURES = (
 
 def output_names(methods: Mapping[str, Iterable[str]]) -> list[str]:
     """Lists the files that an evaluation may write, given each task's methods."""
-    figures = ["training"]
+    figures = ["training", *(f"risk_{number + 1}" for number in range(_RISKS_DRAWN))]
     figures += [f"task_{task}" for task in methods]
     figures += [figure.name for figure in _PAPER_FIGURES if figure.can_be_drawn(methods)]
 
@@ -90,31 +94,31 @@ def output_names(methods: Mapping[str, Iterable[str]]) -> list[str]:
     return names
 
 
-class _FigureFiles:
-    """The `figures/` folder of one evaluation."""
+class Results(dict[str, Any]):
+    """What metrics.json holds. In a notebook it shows the report, and `figures` has the report's plots by name."""
 
-    def __init__(self, output: OutputFolder) -> None:
-        self._output = output
-        self._written: set[str] = set()
+    def __init__(self, results: dict[str, Any], plots: dict[str, pages.Plot], render: Callable[..., str]) -> None:
+        super().__init__(results)
+        self.figures = plots
+        self._render = render
 
-    def save(self, name: str, figure: Figure) -> str:
-        """Writes a figure in every format, and returns an address that holds its PNG."""
-        pictures = {suffix: pages.picture(figure, suffix) for suffix in _FIGURE_FORMATS}
-        for suffix, picture in pictures.items():
-            file = f"figures/{name}.{suffix}"
-            self._output.write(file, picture)
-            self._written.add(file)
-        return pages.data_address(pictures["png"])
+    def _repr_html_(self) -> str:
+        return self._render(inline=True)
 
-    def remove_earlier(self) -> None:
-        """Deletes the figures of an earlier evaluation, which would no longer match metrics.json."""
-        self._output.remove_others("figures", self._written)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
-def _draw_paper_figure(paper_figure: _PaperFigure, metrics: figures.Metrics) -> Figure:
+def _draw_paper_figure(paper_figure: _PaperFigure, kind: Kind, metrics: figures.Metrics) -> pages.Plot:
     wanted = ("mpvaa", *paper_figure.rivals, "history", "counts", "summaries", "forecast")
-    scored = [method for method in wanted if method in metrics]
-    return figures.intervals(metrics, scored, paper_figure.metrics)
+    return figures.intervals(kind, metrics, [method for method in wanted if method in metrics], paper_figure.metrics)
+
+
+def _drawn_risks(risks: dict[str, Any]) -> list[dict[str, Any]]:
+    """Picks death, and the events that most patients had."""
+    questions = risks.get("questions", {})
+    order = sorted(questions, key=lambda event: (event != DEATH, -questions[event]["events"]))
+    return [questions[event] for event in order[:_RISKS_DRAWN]]
 
 
 def _metrics_table(section: dict[str, Any], *extra_columns: str) -> pd.DataFrame:
@@ -161,31 +165,34 @@ def write_report(
     scores: ScoresByTask,
     log: list[dict[str, Any]],
     patient_map: pd.DataFrame,
-) -> None:
-    """Writes the figures, the tables and the page."""
+) -> Results:
+    """Writes the figures, the tables and the page, and deletes the figures of an earlier evaluation."""
     metrics = results["tasks"]
-    files = _FigureFiles(output)
-    task_images = {}
-    paper_images = []
+    kinds = {task.name: task.kind for task in tasks}
+    paper_figures = [figure for figure in _PAPER_FIGURES if figure.can_be_drawn(metrics)]
+    risks = _drawn_risks(results["risks"])
+    amount, unit = amount_and_unit(results["risks"]["within"]) if risks else (0, "")
+    within = f"within {duration_in_words(amount, unit)}"
     with pages.style():
-        for task in tasks:
-            figure = figures.of_task(task.kind, metrics[task.name], scores[task.name])
-            task_images[task.name] = files.save(f"task_{task.name}", figure)
-        for paper_figure in _PAPER_FIGURES:
-            if paper_figure.can_be_drawn(metrics):
-                figure = _draw_paper_figure(paper_figure, metrics[paper_figure.task])
-                paper_images.append((paper_figure, files.save(paper_figure.name, figure)))
-        training_image = files.save("training", figures.training(log, patient_map))
-    files.remove_earlier()
+        plots = {"training": figures.training(log, patient_map)}
+        for task, kind in kinds.items():
+            plots[f"task_{task}"] = figures.of_task(
+                kind, metrics[task], scores[task], results["verdicts"][task]["floor"]
+            )
+        for figure in paper_figures:
+            plots[figure.name] = _draw_paper_figure(figure, kinds[figure.task], metrics[figure.task])
+        for number, risk in enumerate(risks, 1):
+            plots[f"risk_{number}"] = of_predictions({within: risk["curves"]}, unit)
+    pictures = pages.pictures_of(plots)
+    files = {f"figures/{name}.png": picture for name, picture in pictures.items()}
+    files |= {f"figures/{name}.pdf": plot.picture("pdf") for name, plot in plots.items()}
+    for name, content in files.items():
+        output.write(name, content)
+    output.remove_others("figures", set(files))
     _write_tables(output, results)
-    page = pages.render(
-        "report.html",
-        results=results,
-        kinds={task.name: task.kind for task in tasks},
-        few_shot_note=FEW_SHOT_NOTE,
-        task_images=task_images,
-        paper_images=paper_images,
-        training_image=training_image,
-        paper_cohort=_PAPER_COHORT,
+    values = {"kinds": kinds, "paper_figures": paper_figures, "paper_cohort": _PAPER_COHORT}
+    render = functools.partial(
+        pages.render, "report.html", pictures, results=results, risks=risks, within=within, **values
     )
-    output.write(REPORT_FILE, page)
+    output.write(REPORT_FILE, render())
+    return Results(results, plots, render)

@@ -10,13 +10,14 @@ from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.arrays import time_keys
 from mpvaa_jax.embedding import Model
-from mpvaa_jax.embedding.risk_tables import hours_of
+from mpvaa_jax.embedding.risk_tables import HOURS_IN, amount_and_unit, hours_of
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.evaluation.floors.summaries import summaries, summaries_for_boosting
 from mpvaa_jax.progress import reporter
 from mpvaa_jax.readers.tables.dates import HOUR
 from mpvaa_jax.recipes.questions import Condition
 from mpvaa_jax.tasks.censoring import outcome_weights
+from mpvaa_jax.tasks.curves import Outcomes, curves_of
 from mpvaa_jax.tasks.metrics import bootstrap_weights, interval, mean, ranking_quality
 from mpvaa_jax.tasks.probes.boosting import boosted_probe
 from mpvaa_jax.tasks.probes.linear import logistic_probe
@@ -43,6 +44,7 @@ class _Answers(NamedTuple):
     is_asked: Bool[np.ndarray, " cases"]
     happened: Bool[np.ndarray, " cases"]
     weight: Float[np.ndarray, " cases"]
+    outcomes: Outcomes
 
 
 def _meets(stream: Stream, condition: Condition) -> Bool[np.ndarray, " events"]:
@@ -104,9 +106,14 @@ class RiskCheck:
         ended = np.minimum(wait, self._followed)
         happened = is_seen & (ended <= self._seconds)
         ended = np.where(happened | (ended < self._seconds), ended, np.inf)
+        _, unit = amount_and_unit(self._within)
+        seconds_in_unit = HOURS_IN[unit] * HOUR
+        outcomes = Outcomes(
+            happened * 1.0, ended / seconds_in_unit, is_seen | self._dies, self._seconds / seconds_in_unit
+        )
         weight = np.zeros(len(wait))
-        weight[is_asked] = outcome_weights(ended[is_asked], (is_seen | self._dies)[is_asked], self._seconds)
-        return _Answers(is_asked, happened, weight)
+        weight[is_asked] = outcome_weights(ended[is_asked], outcomes.is_settled[is_asked], self._seconds)
+        return _Answers(is_asked, happened, weight, outcomes)
 
     def _floor_scores(self, answers: _Answers, scored: Bool[np.ndarray, " cases"]) -> dict[str, np.ndarray]:
         train, validation = ((answers.weight > 0) & (self._part == part) for part in ("train", "validation"))
@@ -143,13 +150,16 @@ class RiskCheck:
             observed = mean(happened, weighted)
             expected = mean(risk[scored], draws)
             scores = {"mpvaa": risk[scored]} | (self._floor_scores(answers, scored) if floors else {})
+            outcomes = answers.outcomes.of(scored)
             results[event] = {
+                "name": self._study.cohort.names.get(event) or event,
                 "cases": len(happened),
                 "events": int(happened.sum()),
                 "observed": interval(observed),
                 "expected": interval(expected),
                 "observed_to_expected": interval(observed / expected),
                 "auroc": {name: interval(_auroc(happened, own, weighted)) for name, own in scores.items()},
+                "curves": curves_of(risk[scored], outcomes, draws),
             }
         return results
 

@@ -95,8 +95,7 @@ def evaluate_model(
     output.write(METRICS_FILE, json.dumps(results, indent=1, allow_nan=False) + "\n")
     _write_predictions(output, cohort, tasks, scores)
     patient_map = map_patients(study, of_run(model, study))
-    write_report(output, results, tasks, scores, log, patient_map)
-    return results
+    return write_report(output, results, tasks, scores, log, patient_map)
 
 
 def _is_stored_model(run: RunFolder, digest: str) -> bool:

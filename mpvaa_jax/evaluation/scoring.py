@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
+from mpvaa_jax.evaluation.people import people_at, sex_and_age_groups
 from mpvaa_jax.tasks.kinds.base import Examples, Predicted
 from mpvaa_jax.tasks.kinds.binary import Binary
 from mpvaa_jax.tasks.metrics import Bootstrap, Replicates, auroc_over_draws, bootstrap_weights
@@ -26,14 +27,6 @@ Score = dict[str, Any]
 - `curves`: what the report draws.
 - `expected`: the predictions, if the kind of label has a table of them.
 """
-FEW_SHOT_NOTE = (
-    "auroc@N is with N training cases of each class, and N more of each to choose the probe, averaged over draws. "
-    "standardised_auroc@N is the same, with every column standardised."
-)
-
-_SEX_GROUPS = ("female", "male", "sex unknown")
-_AGE_EDGES = (40, 65, 80)
-_AGE_GROUPS = ("age under 40", "age 40 to 64", "age 65 to 79", "age 80 and over", "age unknown")
 
 
 class Draw(NamedTuple):
@@ -41,17 +34,6 @@ class Draw(NamedTuple):
 
     train: Int[np.ndarray, " train"]
     validation: Int[np.ndarray, " validation"]
-
-
-def _sex_and_age_groups(visits: pd.DataFrame) -> dict[str, Bool[np.ndarray, " visits"]]:
-    """Says which of these visits are in each group."""
-    sex = visits.gender.map({"F": "female", "M": "male"}).fillna("sex unknown").to_numpy(str)
-    age_band = np.searchsorted(_AGE_EDGES, visits.age, side="right")
-    age_band = np.where(pd.isna(visits.age), _AGE_GROUPS.index("age unknown"), age_band)
-    groups = {name: sex == name for name in _SEX_GROUPS}
-    for band, name in enumerate(_AGE_GROUPS):
-        groups[name] = age_band == band
-    return groups
 
 
 def _few_shot_metrics(auroc: dict[int, np.ndarray], standardised: dict[int, np.ndarray]) -> dict[str, np.ndarray]:
@@ -101,7 +83,7 @@ class Scorer:
             "metrics": kind.metrics(truth, expected, self._weights),
             "groups": groups,
             "probe": predicted.probe,
-            "curves": kind.curves(truth, expected),
+            "curves": kind.curves(truth, expected, self._weights),
             "expected": expected if kind.prediction_table(truth, expected) else [],
         }
 
@@ -112,14 +94,17 @@ class Scorer:
         return bootstrap_weights(patient, config.eval.bootstraps, config.split.seed)
 
     @functools.cached_property
+    def people(self) -> pd.DataFrame:
+        """Who the test cases are."""
+        return people_at(self.study.cohort, self.task.cuts[self.task.rows("test")])
+
+    @functools.cached_property
     def groups(self) -> dict[str, Bool[np.ndarray, " test"]]:
         """Which test cases are in each sex and age band that has enough of them."""
         truth = self.task.truth_of("test")
-        # A history without a visit gets a row of missing values.
-        visits = self.study.cohort.visits.reindex(self.task.cuts.visit[self.task.rows("test")])
         return {
             name: members
-            for name, members in _sex_and_age_groups(visits).items()
+            for name, members in sex_and_age_groups(self.people).items()
             if not self.task.kind.shortage(truth[members], FEWEST_TEST_CASES, name)
         }
 

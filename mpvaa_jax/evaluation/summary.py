@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from mpvaa_jax.evaluation.floors import FLOORS
+from mpvaa_jax.evaluation.people import describe_people
 from mpvaa_jax.evaluation.scoring import Score, Scorer
 from mpvaa_jax.splits import PARTS
 from mpvaa_jax.tasks.metrics import DECIMALS, Interval, interval
-from mpvaa_jax.tasks.task import Task
 
 ScoresByTask = dict[str, dict[str, list[Score]]]
 """By task and method, one for each seed."""
@@ -95,8 +95,10 @@ def _by_seed(seeds: list[Score], metric: str) -> list[float]:
     return [round(replicates[0], DECIMALS) for replicates in replicates_by_seed]
 
 
-def _describe_cases(task: Task) -> dict[str, Any]:
-    cases: dict[str, Any] = {"question": task.question, "flow": task.flow}
+def _describe_cases(scorer: Scorer) -> dict[str, Any]:
+    task = scorer.task
+    cases: dict[str, Any] = {"question": task.question, "flow": task.flow, "people": describe_people(scorer.people)}
+    cases["outcomes"] = {part: task.kind.outcome_in_words(task.truth_of(part)) for part in PARTS}
     for part in PARTS:
         cases[part] = len(task.rows(part))
     return cases | task.kind.case_counts(task.truth_of("test"))
@@ -116,7 +118,7 @@ def _summarise_task(scorer: Scorer, scores: dict[str, list[Score]]) -> dict[str,
         "groups": _by_group(scorer, scores),
         "seeds": {method: _by_seed(seeds, primary) for method, seeds in scores.items()},
         "probes": {method: seeds[0]["probe"] for method, seeds in scores.items()},
-        "cases": _describe_cases(scorer.task),
+        "cases": _describe_cases(scorer),
     }
 
 

@@ -3,7 +3,6 @@
 import base64
 import io
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +30,8 @@ _SIGNATURE = b"Made by mpvaa-jax, for research."
 """The words that base.html puts at the foot of every page."""
 
 
-def style() -> AbstractContextManager[None]:
-    """Gives figures the look that all pages share."""
+def style() -> Any:
+    """Gives figures the look that all pages share. It is a context, or a decorator."""
     return matplotlib.rc_context(_STYLE)
 
 
@@ -70,13 +69,17 @@ def is_own_page(path: Path | epath.Path) -> bool:
     return path.exists() and _SIGNATURE in path.read_bytes()
 
 
-def render(template: str, figures: Mapping[str, Plot], *, inline: bool = False, **values: Any) -> str:
+def pictures_of(figures: Mapping[str, Plot]) -> dict[str, bytes]:
+    """Saves some figures as PNG."""
+    return {name: figure.picture() for name, figure in figures.items()}
+
+
+def render(template: str, pictures: Mapping[str, bytes], *, inline: bool = False, **values: Any) -> str:
     """Fills in a template, as a whole page or to go `inline` in a notebook.
 
-    All text is escaped, the filter `number` writes 1234 as 1,234, and `images` has an address that holds each figure.
+    All text is escaped, the filter `number` writes 1234 as 1,234, and `images` has an address that holds each PNG.
     """
-    pictures = {name: base64.b64encode(figure.picture()).decode() for name, figure in figures.items()}
-    images = {name: f"data:image/png;base64,{picture}" for name, picture in pictures.items()}
+    images = {name: f"data:image/png;base64,{base64.b64encode(png).decode()}" for name, png in pictures.items()}
     loader = jinja2.PackageLoader(__name__, ".")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["number"] = "{:,}".format

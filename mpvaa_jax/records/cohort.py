@@ -11,8 +11,8 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.progress import Reporter, reporter
 from mpvaa_jax.notebooks import facts_html
+from mpvaa_jax.progress import Reporter, reporter
 from mpvaa_jax.records import by_visit, categories
 from mpvaa_jax.records.fingerprints import digests, table_sums
 from mpvaa_jax.records.schema import CODE_PREFIXES, COLUMNS, LAB, Description, end_to_end, in_cohort_order, table_of

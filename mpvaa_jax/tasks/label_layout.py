@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from mpvaa_jax.embedding.risk_tables import HOURS_IN
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.readers.queries import QueryTable
 from mpvaa_jax.readers.tables import dates
@@ -14,6 +15,7 @@ from mpvaa_jax.readers.tables.numbers import parse_flags, parse_numbers
 from mpvaa_jax.records import categories
 
 SURVIVAL_COLUMNS = ("duration", "event")
+UNIT_COLUMN = "duration_unit"
 INDICATOR_PREFIX = "label_"
 MOST_CLASSES = 200
 _KINDS_OF_COLUMN = {
@@ -24,7 +26,7 @@ _KINDS_OF_COLUMN = {
     "categorical_value": ("multiclass", "multilabel"),
 }
 """The columns that hold a whole label, with the kinds that each may hold."""
-LABEL_COLUMNS = (*_KINDS_OF_COLUMN, *SURVIVAL_COLUMNS)
+LABEL_COLUMNS = (*_KINDS_OF_COLUMN, *SURVIVAL_COLUMNS, UNIT_COLUMN)
 _SUPPORTED = "The supported kinds are binary, multiclass, multilabel, regression and survival."
 _MOST_NUMBERED_CLASSES = 10
 """Whole numbers with more distinct values than this are amounts."""
@@ -48,10 +50,12 @@ class LabelLayout(NamedTuple):
     Attributes:
         kind: "binary", "multiclass", "multilabel", "regression" or "survival".
         columns: The columns that hold them.
+        unit: The unit of any durations, if the table gives it.
     """
 
     kind: str
     columns: tuple[str, ...]
+    unit: str = ""
 
 
 def _value_counts(queries: QueryTable, column: str) -> pd.Series:
@@ -145,6 +149,18 @@ def find_layout(queries: QueryTable, kind: str) -> LabelLayout:
     return layout
 
 
+def _unit(queries: QueryTable, where: str) -> str:
+    """Reads the one unit that all durations have, which may be shortened, as in "d" or "Year"."""
+    given = _value_counts(queries, UNIT_COLUMN).index.str.lower() if UNIT_COLUMN in queries.header else []
+    units = {next((unit for unit in HOURS_IN if unit.startswith(text) and text != "m"), "") for text in given}
+    if len(units) > 1 or "" in units:
+        raise InputError(
+            f"{where}: {UNIT_COLUMN} has {', '.join(repr(text[:40]) for text in given[:3])}. "
+            f"Give the same unit in every row, which is one of {', '.join(HOURS_IN)}."
+        )
+    return "".join(units)
+
+
 def _layout(queries: QueryTable, kind: str, where: str) -> LabelLayout:
     suitable = [name for name, kinds in _KINDS_OF_COLUMN.items() if kind in (*kinds, "auto")]
     counts = {name: _value_counts(queries, name) for name in suitable if name in queries.header}
@@ -158,7 +174,7 @@ def _layout(queries: QueryTable, kind: str, where: str) -> LabelLayout:
         return LabelLayout(found, (column,))
 
     if kind in ("auto", "survival") and set(SURVIVAL_COLUMNS) <= set(queries.header):
-        return LabelLayout("survival", SURVIVAL_COLUMNS)
+        return LabelLayout("survival", SURVIVAL_COLUMNS, _unit(queries, where))
     indicators = tuple(name for name in queries.header if name.startswith(INDICATOR_PREFIX))
     if kind in ("auto", "multilabel") and indicators:
         return LabelLayout("multilabel", indicators)

@@ -40,12 +40,14 @@ class LabelTable:
             column. Multiclass and multilabel ones have 1 or 0 for each class. Survival has the duration, and then 1
             if the event ended it or 0 if it was censored.
         classes: The names of the classes, if the kind has any.
+        unit: The unit of any durations, if the table gives it.
     """
 
     kind: str
     queries: pd.DataFrame
     truth: Float[np.ndarray, "rows columns"]
     classes: tuple[str, ...] = ()
+    unit: str = ""
 
     @property
     def has_label(self) -> Bool[np.ndarray, " rows"]:
@@ -177,7 +179,8 @@ def read_labels(source: TableLike, cohort: Cohort, kind: str = "auto", *, timele
     if layout.kind in ("multiclass", "multilabel") and first in LABEL_COLUMNS:
         return _each_history_once(LabelTable(layout.kind, queries, *_indicators(rows[first], layout)))
     classes = tuple(name.removeprefix(INDICATOR_PREFIX) for name in layout.columns if name not in LABEL_COLUMNS)
-    return _each_history_once(LabelTable(layout.kind, queries, rows[list(layout.columns)].to_numpy(float), classes))
+    truth = rows[list(layout.columns)].to_numpy(float)
+    return _each_history_once(LabelTable(layout.kind, queries, truth, classes, layout.unit))
 
 
 def _each_history_once(table: LabelTable) -> LabelTable:

@@ -1,9 +1,10 @@
 """Finds subtypes: clusters of patients, how stable they are, and what sets each apart."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,9 @@ import pandas as pd
 from sklearn.exceptions import ConvergenceWarning
 
 from mpvaa_jax.analysis.histories import at_for
-from mpvaa_jax.analysis.subtypes.page import check_outputs, write_outputs
-from mpvaa_jax.analysis.subtypes.partitions import STABLE_OVERLAP, Division, divide, nearest_centre
-from mpvaa_jax.analysis.subtypes.places import Points, amount_of_record, place
+from mpvaa_jax.analysis.subtypes.page import PatientMap, check_outputs, draw_map, render_page, write_outputs
+from mpvaa_jax.analysis.subtypes.partitions import LEAST_VALLEY, STABLE_OVERLAP, Division, divide, nearest_centre
+from mpvaa_jax.analysis.subtypes.places import Points, amount_of_record, directions, place
 from mpvaa_jax.analysis.subtypes.shuffling import shuffled_records
 from mpvaa_jax.analysis.subtypes.traits import OUTCOME_COLUMNS, find_traits, headline, outcomes_by_cluster
 from mpvaa_jax.embedding import Model
@@ -40,8 +41,8 @@ class Subtypes:
     """Clusters of patients. Get one from `cluster`. They are numbered from 1, about in order of size.
 
     Attributes:
-        stable: Whether they come back under resampling, and are better separated than chance. If not, the tables
-            describe a division that was tried, and not subtypes.
+        stable: Whether they come back under resampling, are better separated than chance, and have a valley between
+            them. If not, the tables describe a division that was tried, and not subtypes.
         verdict: The same in words.
         assignments: Each patient's `cluster`, and their place `x` and `y` on the map, indexed by `patient_id`.
         clusters: Each one's number of `patients`, its `stability` from 0 to 1, whether it is `stable`, and its
@@ -51,7 +52,7 @@ class Subtypes:
             their numbers, `in_cluster` and `in_others`. `effect` is the difference in standard deviations.
         outcomes: For each `label`, `outcome` and `cluster`: its `cases`, and their `value` from `low` to `high`.
         candidates: For each number `k` that was tried: the mean `stability`, the `silhouette`, the
-            `chance_silhouette`, and whether that is `stable`.
+            `chance_silhouette`, the deepest `valley` around a cluster in standard errors, and whether that is `stable`.
     """
 
     stable: bool
@@ -61,6 +62,15 @@ class Subtypes:
     traits: pd.DataFrame
     outcomes: pd.DataFrame
     candidates: pd.DataFrame
+    _map: PatientMap = field(repr=False)
+
+    @functools.cached_property
+    def figures(self) -> dict[str, Any]:
+        """The page's plot as a matplotlib figure, under the name `map`."""
+        return {"map": draw_map(self._map)}
+
+    def _repr_html_(self) -> str:
+        return render_page(self, self._map, inline=True)
 
     def __repr__(self) -> str:
         return f"Subtypes({len(self.clusters)} clusters of {len(self.assignments):,} patients, stable={self.stable})"
@@ -128,19 +138,21 @@ def _chosen(divisions: list[Division]) -> Division:
     if not stable:
         return max(divisions, key=lambda division: division.lead)
     # Cutting a true cluster in two hardly changes the lead, but its halves are not stable.
-    return max(stable, key=lambda division: division.lead * division.stability.min())
+    return max(stable, key=lambda division: (division.stand_apart.all(), division.lead * division.stability.min()))
 
 
 def _verdict(division: Division, *, is_only: bool) -> str:
     count = len(division.centres)
     figures = (
         f"stability {division.stability.mean():.2f}, where {STABLE_OVERLAP} is needed; "
-        f"silhouette {division.silhouette:.2f}, against {division.chance_silhouette:.2f} by chance"
+        f"silhouette {division.silhouette:.2f}, against {division.chance_silhouette:.2f} by chance; "
+        f"a valley of {max(0, division.valley.max()):.1f} standard errors, where {LEAST_VALLEY:g} are needed"
     )
     if not division.is_stable:
         tried = f"The division into {count}" if is_only else f"The best division, into {count},"
-        return f"There are no stable clusters. {tried} is no evidence of subtypes ({figures})."
-    stable = int((division.stability >= STABLE_OVERLAP).sum())
+        flaw = "only cuts through one cloud" if division.valley.max() < LEAST_VALLEY else "is no evidence of subtypes"
+        return f"There are no stable clusters. {tried} {flaw} ({figures})."
+    stable = int(division.stand_apart.sum())
     found = f"{count} stable clusters" if stable == count else f"{count} clusters, {stable} of them stable"
     return f"There are {found} ({figures})."
 
@@ -206,17 +218,20 @@ def cluster(
         divisions = divide(points[sample], by_chance, counts, seed)
     division = _chosen(divisions)
 
-    assigned = pd.Series(nearest_centre(points, division.centres) + 1, histories.patient_ids, name="cluster")
+    assigned = pd.Series(
+        nearest_centre(directions(points), division.centres) + 1, histories.patient_ids, name="cluster"
+    )
     traits = find_traits(histories.by_shard(), assigned.to_numpy(), cohort.names)
     numbers = pd.RangeIndex(1, len(division.centres) + 1, name="cluster")
     clusters = {
         "patients": assigned.value_counts().reindex(numbers, fill_value=0),
         "stability": division.stability,
-        "stable": division.is_stable & (division.stability >= STABLE_OVERLAP),
+        "stable": division.is_stable & division.stand_apart,
         "traits": [headline(traits[traits.cluster == number]) for number in numbers],
     }
     candidates = [
-        (tried.stability.mean(), tried.silhouette, tried.chance_silhouette, tried.is_stable) for tried in divisions
+        (tried.stability.mean(), tried.silhouette, tried.chance_silhouette, tried.valley.max(), tried.is_stable)
+        for tried in divisions
     ]
     places = np.pad(points, ((0, 0), (0, 3)))  # Zeros stand in where there are fewer than four components.
     subtypes = Subtypes(
@@ -227,11 +242,10 @@ def cluster(
         traits=traits,
         outcomes=_outcomes(tables, cohort, assigned, model),
         candidates=pd.DataFrame(
-            candidates, pd.Index(counts, name="k"), ["stability", "silhouette", "chance_silhouette", "stable"]
+            candidates, pd.Index(counts, name="k"), ["stability", "silhouette", "chance_silhouette", "valley", "stable"]
         ),
+        _map=PatientMap(places[sample, :4], assigned.to_numpy()[sample], cohort.synthetic),
     )
     if output:
-        write_outputs(
-            output, vars(subtypes), places[sample, :4], assigned.to_numpy()[sample], synthetic=cohort.synthetic
-        )
+        write_outputs(output, subtypes, subtypes._map)
     return subtypes

@@ -25,8 +25,11 @@ def amount_of_record(shuffled: Float[np.ndarray, "patients width"]) -> Float[np.
 
 
 def place(vectors: Float[np.ndarray, "patients width"], amount: Float[np.ndarray, "patients amounts"]) -> Points:
-    """Finds the direction in which each patient differs from others with as much record."""
+    """Finds how each patient differs from others with as much record."""
     weights, *_ = np.linalg.lstsq(amount, vectors)
-    points = _leading(vectors - amount @ weights, _COMPONENTS)
-    lengths = np.linalg.norm(points, axis=1, keepdims=True)
-    return points / np.maximum(lengths, np.finfo(float).tiny)
+    return _leading(vectors - amount @ weights, _COMPONENTS)
+
+
+def directions(points: Points) -> Points:
+    """Scales points to length 1, so that a long record and a short one of the same kind lie together."""
+    return points / np.maximum(np.linalg.norm(points, axis=-1, keepdims=True), np.finfo(float).tiny)

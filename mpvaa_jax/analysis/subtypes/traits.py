@@ -105,7 +105,7 @@ def outcomes_by_cluster(
         warn(f"{(~is_used).sum():,} of the {len(is_used):,} rows of {name} have no label, or no patient in a cluster.")
     kind = kind_of(table, table.truth[is_used], config)
     rng = np.random.default_rng(0)
-    rows = []
+    rows: dict[int, list[tuple[object, ...]]] = {column: [] for column in kind.observable}
     for number in np.unique(cluster[is_used]):
         members = np.flatnonzero(is_used & (cluster == number))
         truth = table.truth[members]
@@ -115,5 +115,7 @@ def outcomes_by_cluster(
         estimates = np.vstack([kind.average(truth), np.percentile(averages, [2.5, 97.5], axis=0)])
         for column in kind.observable:
             outcome = kind.prediction_names[column].replace("boolean_", "").replace("float_value", "mean")
-            rows.append((name, outcome, number, len(members), *estimates[:, column]))
-    return pd.DataFrame(rows, columns=OUTCOME_COLUMNS).sort_values("outcome", kind="stable")
+            if table.unit:
+                outcome = f"probability {kind.title_of(column)}"
+            rows[column].append((name, outcome, number, len(members), *estimates[:, column]))
+    return pd.DataFrame([row for of_column in rows.values() for row in of_column], columns=OUTCOME_COLUMNS)

@@ -59,7 +59,9 @@ class TimelineBatches(Batches):
         rows = QueryRows(self.tokenizer.events, self.encoded.patient_hash, self.shape, self.batch_size)
         if keep is not None:
             row = self.tokenizer.row
-            rows = replace(rows, keep=lambda cut, event: keep(cut, row[event]), typical=self.tokenizer.typical_positions)
+            rows = replace(
+                rows, keep=lambda cut, event: keep(cut, row[event]), typical=self.tokenizer.typical_positions
+            )
         return rows.pack(patient, self.tokenizer.stops(self.cuts), hours, self.order)
 
 

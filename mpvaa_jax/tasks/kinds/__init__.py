@@ -1,5 +1,7 @@
 """The kinds of label, one class for each. Evaluation and predictors both use them."""
 
+import dataclasses
+
 import numpy as np
 from jaxtyping import Float
 
@@ -21,4 +23,5 @@ FILE_KINDS: dict[str, type[FileKind]] = {
 
 def kind_of(table: LabelTable, training: Float[np.ndarray, "cases columns"], config: EvalConfig) -> FileKind:
     """Makes the kind of a table's labels, given those of its training cases."""
-    return FILE_KINDS[table.kind].of(table.classes, training, config)
+    kind = FILE_KINDS[table.kind].of(table.classes, training, config)
+    return dataclasses.replace(kind, unit=table.unit) if isinstance(kind, Survival) else kind

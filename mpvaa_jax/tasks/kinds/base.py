@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from typing_extensions import override
 
 from mpvaa_jax.config import EvalConfig
+from mpvaa_jax.tasks.curves import Outcomes, curves_of
 from mpvaa_jax.tasks.metrics import Bootstrap, Replicates
 from mpvaa_jax.tasks.probes.search import Probe, Vectors
 
@@ -22,9 +23,22 @@ Scores = Float[np.ndarray, "cases outputs"]
 Expected = Float[np.ndarray, "cases predictions"]
 """What users get: probabilities or amounts, in the order of `FileKind.prediction_names`."""
 
-_CURVE_POINTS = 10
-_FEWEST_FOR_A_POINT = 10
 _MOST_CURVES = 8
+_METRIC_WORDS = {
+    "auroc": "AUROC",
+    "standardised_auroc": "standardised AUROC",
+    "micro_auroc": "pooled AUROC",
+    "auprc": "AUPRC",
+    "brier": "Brier score",
+    "c_index": "C-index",
+    "f1": "F1",
+    "r2": "R²",
+    "mae": "mean absolute error",
+    "rmse": "root mean square error",
+    "spearman": "rank correlation",
+    "ndcg": "NDCG",
+    "observed_to_expected": "observed over expected",
+}
 
 
 class Examples(NamedTuple):
@@ -157,16 +171,20 @@ class Kind(abc.ABC):
         """The metrics that the report draws. By default that is the primary one."""
         return (self.primary_metric,)
 
-    def curves(self, truth: Any, expected: np.ndarray) -> dict[str, Any]:
-        """Computes the curves that the report draws.
+    def metric_in_words(self, metric: str) -> str:
+        """Names a metric for a report."""
+        name, _, count = metric.partition("@")
+        words = _METRIC_WORDS.get(name, name.replace("_", " "))
+        if not count:
+            return words
+        return f"{words} with {count} of each class" if name.endswith("auroc") else f"{words} of the top {count}"
 
-        Args:
-            truth: The cases' labels.
-            expected: Their predictions.
+    def outcome_in_words(self, truth: Any) -> str:
+        """Says what some cases' labels are like, as a phrase such as "12 (4.0%) had the outcome", or nothing."""
+        return ""
 
-        Returns:
-            Any of `calibration`, `roc` and `precision_recall`. By default there are none.
-        """
+    def curves(self, truth: Any, expected: np.ndarray, weights: Bootstrap) -> dict[str, Any]:
+        """Gives any of `roc`, `precision_recall`, and `predictions`, which has the `Curves` of each by its title."""
         return {}
 
     def case_counts(self, truth: Any) -> dict[str, int]:
@@ -227,6 +245,8 @@ class FileKind(Kind):
     """What `eval.label_kind` calls it."""
     score_name: ClassVar[str]
     """What a calibrated score is, in words."""
+    gives_chances: ClassVar[bool] = True
+    """Whether its predictions are probabilities."""
 
     @classmethod
     def of(cls, classes: tuple[str, ...], training: Truth, config: EvalConfig) -> Self:
@@ -356,8 +376,14 @@ class FileKind(Kind):
         return self.predict(Split(*logged), boosted=False)
 
     @override
-    def curves(self, truth: Truth, expected: Expected) -> dict[str, Any]:
-        return {"calibration": self.calibration_curves(truth, expected)}
+    def curves(self, truth: Truth, expected: Expected, weights: Bootstrap) -> dict[str, Any]:
+        """Only the highest few predictions are drawn, in their own order."""
+        columns = sorted(sorted(self.observable, key=lambda column: -expected[:, column].mean())[:_MOST_CURVES])
+        curves = (
+            curves_of(expected[:, column], self.outcomes(truth, column), weights, is_chance=self.gives_chances)
+            for column in columns
+        )
+        return {"predictions": dict(zip(map(self.title_of, columns), curves, strict=True))}
 
     @override
     def prediction_table(self, truth: Truth, expected: Expected) -> dict[str, np.ndarray]:
@@ -414,21 +440,10 @@ class FileKind(Kind):
         """The columns of `expected` that `average` estimates from labels. By default that is all of them."""
         return range(len(self.prediction_names))
 
-    def calibration_curves(self, truth: Truth, expected: Expected) -> dict[str, list[list[float]]]:
-        """Compares predictions with what happened, in each tenth of the cases.
+    def outcomes(self, truth: Truth, column: int) -> Outcomes:
+        """Gives what one of the `observable` columns predicts. By default it is the same column of the labels."""
+        return Outcomes.untimed(truth[:, column])
 
-        Args:
-            truth: The cases' labels, [cases, columns].
-            expected: Their predictions, [cases, predictions].
-
-        Returns:
-            The mean predictions and the observed values, by name, for up to 8 predictions.
-        """
-        points = int(np.clip(len(truth) // _FEWEST_FOR_A_POINT, 1, _CURVE_POINTS))
-        curves = {}
-        for column in sorted(self.observable, key=lambda column: -expected[:, column].mean())[:_MOST_CURVES]:
-            groups = np.array_split(np.argsort(expected[:, column], kind="stable"), points)
-            predicted = [float(expected[group, column].mean()) for group in groups]
-            observed = [float(self.average(truth[group])[column]) for group in groups]
-            curves[self.prediction_names[column].removeprefix("probability_")] = [predicted, observed]
-        return curves
+    def title_of(self, column: int) -> str:
+        """Names one of the `observable` columns for a reader."""
+        return self.class_names[column] if self.class_names else "the chance" if self.gives_chances else "the value"

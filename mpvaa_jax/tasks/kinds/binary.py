@@ -100,16 +100,20 @@ class Binary(FileKind):
         }
 
     @override
-    def curves(self, truth: Truth, expected: Expected) -> dict[str, Any]:
+    def curves(self, truth: Truth, expected: Expected, weights: Bootstrap) -> dict[str, Any]:
         """The precision at a recall is the one where that recall is first reached."""
         false_rate, true_rate, _ = roc_curve(truth[:, 0], expected[:, 0])
         precision, falling_recall, _ = precision_recall_curve(truth[:, 0], expected[:, 0])
         recalls = _CURVE_GRID[1:]
         first_reached = np.searchsorted(falling_recall[::-1], recalls - 1e-12)
-        return super().curves(truth, expected) | {
+        return super().curves(truth, expected, weights) | {
             "roc": [_CURVE_GRID, np.interp(_CURVE_GRID, false_rate, true_rate)],
             "precision_recall": [recalls, precision[::-1][first_reached]],
         }
+
+    @override
+    def outcome_in_words(self, truth: Truth) -> str:
+        return f"{truth.sum():,.0f} ({truth.mean():.1%}) had the outcome"
 
     @override
     def case_counts(self, truth: Truth) -> dict[str, int]:
@@ -125,4 +129,4 @@ class Binary(FileKind):
 
     @override
     def in_words(self, expected: Float[np.ndarray, " predictions"], output: int) -> str:
-        return f"a probability of {expected[0]:.1%}"
+        return f"a chance of {expected[0]:.1%}"

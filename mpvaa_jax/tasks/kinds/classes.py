@@ -93,7 +93,12 @@ class _WithClasses(FileKind):
 
     @override
     def in_words(self, expected: Float[np.ndarray, " predictions"], output: int) -> str:
-        return f"a probability of {expected[output]:.1%} for {self.classes[output]}"
+        return f"a chance of {expected[output]:.1%} for {self.classes[output]}"
+
+    @override
+    def outcome_in_words(self, truth: Truth) -> str:
+        commonest = Counter(dict(zip(self.classes, truth.sum(axis=0), strict=True))).most_common(3)
+        return "the commonest classes were " + ", ".join(f"{name} ({count:,.0f})" for name, count in commonest)
 
 
 @dataclass(frozen=True)
@@ -188,7 +193,7 @@ class Multilabel(_WithClasses):
 
     name = "multilabel"
     metrics_note = (
-        "AUROC and AUPRC are means over the classes, and micro_auroc pools them. A lower Brier score is better. "
+        "AUROC and AUPRC are means over the classes, but for the pooled AUROC. A lower Brier score is better. "
         "The calibration slope is best at 1."
     )
     score_name = "log odds"

@@ -39,8 +39,9 @@ class Regression(FileKind):
 
     name = "regression"
     primary_metric = "r2"
-    metrics_note = "mae and rmse are errors, in the label's own unit. The calibration slope is best at 1."
+    metrics_note = "The errors are in the label's own unit. The calibration slope is best at 1."
     score_name = "predicted value"
+    gives_chances = False
 
     @property
     @override
@@ -108,3 +109,9 @@ class Regression(FileKind):
     @override
     def in_words(self, expected: Float[np.ndarray, " predictions"], output: int) -> str:
         return f"a value of {expected[0]:.4g}"
+
+    @override
+    def outcome_in_words(self, truth: Truth) -> str:
+        return "the median was {1:.4g}, with quartiles of {0:.4g} and {2:.4g}".format(
+            *np.percentile(truth, [25, 50, 75])
+        )

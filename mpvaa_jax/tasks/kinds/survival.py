@@ -10,9 +10,11 @@ from jaxtyping import Array, Float, Int
 from typing_extensions import override
 
 from mpvaa_jax.config import EvalConfig
+from mpvaa_jax.embedding.risk_tables import duration_in_words
 from mpvaa_jax.errors import InputError, warn
 from mpvaa_jax.tasks.calibration import LEAST_SLOPE, spread
 from mpvaa_jax.tasks.censoring import concordance, cumulative_hazard, kaplan_meier, outcome_weights
+from mpvaa_jax.tasks.curves import Outcomes
 from mpvaa_jax.tasks.kinds.base import Calibration, Examples, Expected, FileKind, Scores, Truth
 from mpvaa_jax.tasks.metrics import Bootstrap, Replicates, mean, ranking_quality
 from mpvaa_jax.tasks.probes.boosting import boosted_probe
@@ -38,15 +40,17 @@ class Survival(FileKind):
     Attributes:
         horizons: The durations by which the event's probability is given, rising.
         hazards: The cumulative hazard by each, of a case whose risk is 0. Calibration estimates it.
+        unit: The unit of the durations, such as "days", if the labels gave one.
     """
 
     horizons: tuple[float, ...]
     hazards: tuple[float, ...] = ()
+    unit: str = ""
 
     name = "survival"
     primary_metric = "c_index"
     metrics_note = (
-        "c_index is Harrell's. The other metrics are of the event by a horizon, allowing for censoring. A lower Brier "
+        "The C-index is Harrell's. The other metrics are of the event by a horizon, allowing for censoring. A lower Brier "
         "score is better. The ratio of observed to expected events is best at 1."
     )
     score_name = "log hazard ratio"
@@ -159,5 +163,24 @@ class Survival(FileKind):
 
     @override
     def in_words(self, expected: Float[np.ndarray, " predictions"], output: int) -> str:
-        chances = [f"{chance:.1%} by {horizon:g}" for horizon, chance in zip(self.horizons, expected[1:], strict=True)]
-        return f"a probability of {', '.join(chances)}"
+        chances = [f"{expected[column]:.1%} {self.title_of(column)}" for column in self.observable]
+        return f"a chance of {', '.join(chances)}"
+
+    @override
+    def outcomes(self, truth: Truth, column: int) -> Outcomes:
+        return Outcomes(truth[:, 1], *_unpack(truth), self.horizons[column - 1])
+
+    @override
+    def title_of(self, column: int) -> str:
+        return f"within {duration_in_words(self.horizons[column - 1], self.unit)}"
+
+    @override
+    def metric_in_words(self, metric: str) -> str:
+        name, _, horizon = metric.partition("_by_")
+        return super().metric_in_words(name) + (horizon and f" within {duration_in_words(float(horizon), self.unit)}")
+
+    @override
+    def outcome_in_words(self, truth: Truth) -> str:
+        durations, events = _unpack(truth)
+        followed = duration_in_words(float(f"{np.median(durations):.3g}"), self.unit)
+        return f"{events.sum():,} ({events.mean():.1%}) had the event, and the median time followed was {followed}"

@@ -58,7 +58,7 @@ def _probed(model: Model, table: LabelTable, embedded: EmbeddedCases, config: Co
 def _identity(inputs: HeadInputs, records: object, table: LabelTable, config: Config, *, finetune: bool) -> str:
     """Hashes all that a fit depends on. `records` is their fingerprint."""
     rows = pd.util.hash_pandas_object(table.queries, index=False).to_numpy()
-    labels = (table.kind, table.classes, config.eval.horizons)
+    labels = (table.kind, table.classes, config.eval.horizons, *filter(None, [table.unit]))
     tuning = (config.fit, config.seed) if finetune else None
     risk = (inputs.risk, inputs.within) if inputs.risk else ()
     return digest(weights_digest(inputs.model.params), records, rows, table.truth, labels, tuning, *risk)

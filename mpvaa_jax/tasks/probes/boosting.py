@@ -82,7 +82,7 @@ def boosted_probe(
 
     def probe_of(model: Any, trees: int) -> Probe:
         return Probe(
-            functools.partial(_scores, model, columns, trees), f"{trees} trees of {model.max_leaf_nodes} leaves"
+            functools.partial(_scores, model, columns, trees), f"{trees} boosted trees of {model.max_leaf_nodes} leaves"
         )
 
     def grow(leaves: int) -> Iterator[Probe]:

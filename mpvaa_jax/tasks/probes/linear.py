@@ -40,7 +40,7 @@ def _logistic_path(vectors: Vectors, labels: Shaped[np.ndarray, " cases"], scali
         if len(bias) == 1:
             weights = weights[:, 0]
             bias = float(bias[0])
-        yield scaling.linear(weights, bias, f"logistic {penalty:g}")
+        yield scaling.linear(weights, bias, f"logistic regression with a penalty of {penalty:g}")
 
 
 def logistic_probe(vectors: Vectors, labels: Shaped[np.ndarray, " cases"], judge: Judge) -> Probe:
@@ -53,7 +53,7 @@ def _ridge_path(vectors: Vectors, amounts: Float[np.ndarray, " cases"], scaling:
     scaled = scaling(vectors).astype(float)
     for penalty in _RIDGE_PENALTIES:
         model = Ridge(penalty, solver="lsqr").fit(scaled, amounts)
-        yield scaling.linear(model.coef_, float(model.intercept_), f"ridge {penalty:g}")
+        yield scaling.linear(model.coef_, float(model.intercept_), f"ridge regression with a penalty of {penalty:g}")
 
 
 def ridge_probe(vectors: Vectors, amounts: Float[np.ndarray, " cases"], judge: Judge) -> Probe:
@@ -78,7 +78,7 @@ def _cox_path(vectors: Vectors, durations: Durations, events: Observed, scaling:
     weights = np.zeros(scaled.shape[1])
     for penalty in LOGISTIC_PENALTIES:
         weights = cox_weights(scaled, durations, events, penalty, weights)
-        yield scaling.linear(weights, 0.0, f"Cox {penalty:g}")
+        yield scaling.linear(weights, 0.0, f"Cox regression with a penalty of {penalty:g}")
 
 
 def cox_probe(vectors: Vectors, durations: Durations, events: Observed, judge: Judge) -> Probe:

@@ -63,7 +63,8 @@ def _ridge_path(problem: _Problem) -> Iterator[Probe]:
         return times_products(components / (problem.components.energy + penalty)) + code_rate
 
     for penalty in RIDGE_PENALTIES:
-        yield Probe(functools.partial(predict, penalty), f"ridge {penalty:g}, {problem.scaling.name}")
+        choice = f"ridge regression with a penalty of {penalty:g}, {problem.scaling.name}"
+        yield Probe(functools.partial(predict, penalty), choice)
 
 
 class _SoftmaxRegression:
@@ -150,7 +151,8 @@ def _softmax_path(problem: _Problem) -> Iterator[Probe]:
     weights = regression.first_weights()
     for penalty in SOFTMAX_PENALTIES:
         weights = regression.fit(weights, penalty)
-        yield Probe(functools.partial(regression.predict, weights), f"softmax {penalty:g}, {problem.scaling.name}")
+        choice = f"softmax regression with a penalty of {penalty:g}, {problem.scaling.name}"
+        yield Probe(functools.partial(regression.predict, weights), choice)
 
 
 def ranking_probe(vectors: Vectors, truth: sparse.csr_array, judge: Judge) -> Probe:

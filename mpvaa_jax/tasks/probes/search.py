@@ -125,6 +125,6 @@ def scalings(vectors: Vectors) -> list[Scaling]:
     column_deviation = np.sqrt(np.where(varies, variance, 1))
     mean = mean.astype(np.float32)
     return [
-        Scaling("raw", mean, np.where(varies, 1 / common_deviation, 0).astype(np.float32)),
-        Scaling("standardised", mean, np.where(varies, 1 / column_deviation, 0).astype(np.float32)),
+        Scaling("on columns at their own scales", mean, np.where(varies, 1 / common_deviation, 0).astype(np.float32)),
+        Scaling("on standardised columns", mean, np.where(varies, 1 / column_deviation, 0).astype(np.float32)),
     ]
