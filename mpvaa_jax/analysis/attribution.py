@@ -52,9 +52,9 @@ class Explanation:
         visits: The sum of each visit's rows, in order of time and then those outside visits, indexed by `visit_id`.
         views: What each view's own records add, indexed by `view`. It is 0 for a view of which the patient has no
             record. Under the timeline network it is how much the score would fall without their events and with
-            typical values, `encoded codes` is the same for the codes, and `the rest` is what remains. Under `paper` and `sketch` it is the change in
-            the view's term of the vector, `encoded codes` is what the views' encoders make of the codes alone, and
-            any other terms of the vector follow.
+            typical values, `encoded codes` is the same for the codes, and `the rest` is what remains. Under `paper`
+            and `sketch` it is the change in the view's term of the vector, `encoded codes` is what the views' encoders
+            make of the codes alone, and any other terms of the vector follow.
         events: The rows of `codes` divided into single events, such as one result of one lab. It has their columns,
             with the `time` at which each became known, its `value` and the `typical` one, or NaN. The largest
             contribution comes first.

@@ -253,7 +253,7 @@ class TimelineConfig:
     window: Positive[int] = 32
     """How many earlier moments a moment attends to, in each layer."""
     targets: Positive[int] = 384
-    """How many targets a row of a training step samples. Every event and threshold is a target."""
+    """How many targets a row of a training step samples, and more with notes. Every event and threshold is a target."""
     values: bool = True
     """Whether the network sees and predicts numbers, and not only that they were measured."""
     time: bool = True

@@ -30,6 +30,9 @@ _SAMPLED_STEPS = 16
 _SAMPLED_EVENTS = 5_000_000
 _HIDING = 0.25
 """A step hides a code of n training patients with a chance of 0.25 / (0.25 + n)."""
+_TERMS_A_TARGET = 8
+_MOST_FOR_NOTES = 1536
+"""A row of notes holds far more terms than `timeline.targets`, and the state learns little unless most are sampled."""
 _NEVER_DROPPED = ("dem", "lab")
 _STEP_STREAM = 1
 _VALIDATION_STREAM = 2
@@ -80,6 +83,8 @@ class TimelineFeed(Feed):
     ) -> None:
         self._table = table
         self._targets = Targets(table.tokens)
+        terms = sum(key.startswith("note/") for key in table.tokens.keys)
+        self._sampled = config.timeline.targets + min(terms // _TERMS_A_TARGET, _MOST_FOR_NOTES)
         self._config = config
         self._topology = topology
         self._fit_readout = fit_readout
@@ -227,7 +232,7 @@ class TimelineFeed(Feed):
         host, device = np.divmod(self._devices_of(patients), topology.devices)
         own = np.flatnonzero(host == topology.host)
         share = self._share(patients, rng, own, device[own], hidden)
-        syllabus = Syllabus.draw(self._targets, self._config.timeline.targets, hidden, rng)
+        syllabus = Syllabus.draw(self._targets, self._sampled, hidden, rng)
         packed = run(pack_share, share, syllabus, self.shape, topology.devices, self._config.runtime.rows_per_device)
         rounds = [Round(batch, self._row_numbers(number)) for _, number, batch in packed.rounds]
         sizes = tuple(doublings for doublings, _, _ in packed.rounds)

@@ -50,8 +50,8 @@ class Survival(FileKind):
     name = "survival"
     primary_metric = "c_index"
     metrics_note = (
-        "The C-index is Harrell's. The other metrics are of the event by a horizon, allowing for censoring. A lower Brier "
-        "score is better. The ratio of observed to expected events is best at 1."
+        "The C-index is Harrell's. The other metrics are of the event by a horizon, allowing for censoring. A lower "
+        "Brier score is better. The ratio of observed to expected events is best at 1."
     )
     score_name = "log hazard ratio"
 
