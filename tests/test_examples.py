@@ -87,8 +87,9 @@ def test_diabetes130(data, tmp_path):
 
 
 TUTORIAL = ROOT / "docs" / "tutorial.md"
+RISKS_TUTORIAL = ROOT / "docs" / "tutorial-risks.md"
 MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PAGES = [page for page in MANUAL if "```python" in page.read_text() and page != TUTORIAL]
+PAGES = [page for page in MANUAL if "```python" in page.read_text() and page not in (TUTORIAL, RISKS_TUTORIAL)]
 
 
 def run_snippets(page):
@@ -151,6 +152,36 @@ def test_the_snippets_of_a_page_give_what_it_says(page, model, folder, tmp_path,
     CHECKS[page.name](**run_snippets(page))
 
 
+def follow(tutorial, folder, monkeypatch):
+    (folder / "examples").symlink_to(EXAMPLES)
+    monkeypatch.chdir(folder)
+    (commands,) = re.findall(r"```sh\n(.*?)```", tutorial.read_text(), re.DOTALL)
+    for program, *arguments in map(str.split, commands.splitlines()):
+        python(*(["-m", "mpvaa_jax"] if program == "mpvaa" else []), *arguments)
+    return types.SimpleNamespace(**run_snippets(tutorial))
+
+
+@pytest.mark.report
+def test_the_second_tutorial_goes_from_a_populations_records_to_a_patients_page(data, tmp_path, monkeypatch):
+    (tmp_path / "nafld").mkdir()
+    for source in (data / "nafld").glob("nafld?.csv*"):
+        pd.read_csv(source).query("id % 7 == 0").to_csv(tmp_path / "nafld" / source.name, index=False)
+    page = follow(RISKS_TUTORIAL, tmp_path, monkeypatch)
+    people = pd.read_csv("data/nafld/patients.csv", dtype=str).merge(page.unseen)
+    died = people.death.notna()
+    concordance = {name: own["c_index"]["value"] for name, own in page.results["tasks"]["death"].items()}
+    assert min(concordance["mpvaa"], concordance["summaries"]) > 0.7
+
+    report = Path("runs/nafld/eval/report.html").read_text()
+    assert f"{died.sum()} ({died.mean():.1%}) had the event" in report
+    assert f"{(people.gender == 'F').mean():.0%} of them female" in report
+    assert "AUROC within 5 years" in report
+    assert "The paper" not in report
+    assert page.results["groups"]["death"]["female"]["cases"] == (people.gender == "F").sum()
+    risk = page.risks.death[page.riskiest.patient_id].item()
+    assert f"The chance of death within 5 years is {risk:.1%}." in Path("patient.html").read_text()
+
+
 def test_the_tutorial_goes_from_the_publishers_files_to_subtypes(data, tmp_path, monkeypatch):
     source = tmp_path / "physionet-2012"
     with tarfile.open(data / "physionet-2012" / "set-a.tar.gz") as archive:
@@ -158,13 +189,7 @@ def test_the_tutorial_goes_from_the_publishers_files_to_subtypes(data, tmp_path,
         archive.extractall(source, sorted(records, key=lambda member: member.name)[:600], filter="data")
     outcomes = (data / "physionet-2012" / "Outcomes-a.txt").read_text().splitlines(keepends=True)
     (source / "Outcomes-a.txt").write_text("".join(outcomes[:601]))
-    (tmp_path / "examples").symlink_to(EXAMPLES)
-    monkeypatch.chdir(tmp_path)
-    (commands,) = re.findall(r"```sh\n(.*?)```", TUTORIAL.read_text(), re.DOTALL)
-    for program, *arguments in map(str.split, commands.splitlines()):
-        python(*(["-m", "mpvaa_jax"] if program == "mpvaa" else []), *arguments)
-
-    page = types.SimpleNamespace(**run_snippets(TUTORIAL))
+    page = follow(TUTORIAL, tmp_path, monkeypatch)
     chance = page.predictions.predicted_boolean_probability
     assert len(page.vectors) == len(page.subtypes.assignments) == 600
     assert roc_auc_score(page.unseen.label, chance) == pytest.approx(page.predictor.description.test["auroc"]["value"])

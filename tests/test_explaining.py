@@ -36,15 +36,25 @@ def test_a_prediction_at_a_time_is_split_among_the_events_that_were_known(either
     pd.testing.assert_frame_equal(by_table.events, found.events)
 
 
-def test_two_results_of_one_lab_get_their_own_shapley_values(model, frames):
-    labs = pd.DataFrame({"patient_id": "a", "time": "2019-01-15 10:00", "item": "sodium", "value": [9.0, 1.0]})
+def test_each_result_of_a_lab_is_compared_with_a_typical_value(model, frames):
     weights = np.random.default_rng(0).normal(size=16)
-    cohorts = [mpvaa.Cohort.from_frames(frames["visits"], labs=rows) for rows in (labs, labs[:1], labs[1:])]
-    both, high, low = ((model.embed(cohort.select("a")) @ weights).item() for cohort in cohorts)
-    events = mpvaa.explain(model, cohorts[0], "a", probe=weights, orders=2).events.set_index("name")
-    assert events.contribution["sodium: 9"] == pytest.approx((high + both - low) / 2, abs=1e-4)
-    assert events.contribution["sodium: 1"] == pytest.approx((low + both - high) / 2, abs=1e-4)
-    assert events.value.sort_values().tolist() == [1, 9]
+
+    def with_results(*values):
+        labs = pd.DataFrame({"patient_id": "a", "time": "2019-01-15 10:00", "item": "sodium", "value": values})
+        return mpvaa.Cohort.from_frames(frames["visits"], labs=labs).select("a")
+
+    found = mpvaa.explain(model, with_results(9.0, 1.0), "a", probe=weights, orders=2)
+    events = found.events.set_index("name")
+    typical = events.typical.iloc[0]
+    low, high = frames["labs"].query("item == 'sodium'").value.quantile([0.4, 0.6])
+    assert low < typical < high
+    pairs = ((9, 1), (9, typical), (typical, 1), (typical, typical))
+    both, first, second, neither = ((model.embed(with_results(*pair)) @ weights).item() for pair in pairs)
+    assert found.baseline == pytest.approx(neither, abs=1e-3)
+    assert events.contribution["sodium: 9"] == pytest.approx((first - neither + both - second) / 2, abs=1e-3)
+    assert events.contribution["sodium: 1"] == pytest.approx((second - neither + both - first) / 2, abs=1e-3)
+    ordinary = mpvaa.explain(model, with_results(typical, 1.0), "a", probe=weights, orders=2).events
+    assert ordinary.contribution[ordinary.value == typical].item() == pytest.approx(0, abs=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["multiclass", "multilabel", "regression", "survival"])

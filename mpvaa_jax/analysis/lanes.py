@@ -43,7 +43,7 @@ def lanes_of(events: pd.DataFrame, cohort: Cohort) -> list[tuple[str, pd.DataFra
         typical = f" (typical {rows.typical.max():.4g})" if rows.typical.notna().any() else ""
         lanes.append((shortened(own_name or event_name(key, cohort.names), 44) + typical, rows))
     others = events[~events.code.isin(strongest)]
-    return [*lanes, (f"{len(others):,} other events", others)] if len(others) else lanes
+    return [*lanes, (f"{len(others):,} more", others)] if len(others) else lanes
 
 
 def on_axis(times: np.ndarray, *, dated: bool) -> np.ndarray:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 import matplotlib
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import PercentFormatter
 
 from mpvaa_jax.pages import GREY, Plot, shortened
 from mpvaa_jax.tasks.curves import Curves
@@ -15,7 +14,7 @@ _COLOURS = ("#0b62a4", "#d9730d", "#2e8b57", "#8a4fa3", "#c2185b", "#17a5b8", "#
 
 def _in_percent(*axes: matplotlib.axis.Axis) -> None:
     for axis in axes:
-        axis.set_major_formatter(PercentFormatter(1))
+        axis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
         axis.get_major_locator().set_params(nbins=5)  # type: ignore[call-arg]
 
 

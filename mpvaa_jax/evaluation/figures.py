@@ -85,12 +85,14 @@ def _draw_few_shot(axis: Axes, metrics: Metrics) -> None:
 
 def _binary_task(metrics: Metrics, scores: dict[str, list[Score]], best_floor: str) -> Plot:
     """Draws the run beside every floor, and its calibration and net benefit beside the best one's."""
-    figure, (roc, precision, few_shot, calibration, decision) = panels(5, height=3.6)
+    figure = Plot((10.5, 6.6))
+    roc, precision, few_shot, calibration, decision, key = figure.subplots(2, 3).flat
     for method, colour in COLOURS.items():
         curves = scores[method][0]["curves"]
         roc.plot(*curves["roc"], color=colour, label=method)
         precision.plot(*curves["precision_recall"], color=colour)
-    figure.legend(loc="outside upper center", ncols=len(COLOURS))
+    key.legend(*roc.get_legend_handles_labels(), loc="center")
+    key.set_axis_off()
     roc.set(title="ROC", xlabel="false positive rate", ylabel="true positive rate")
     precision.set(title="Precision and recall", xlabel="recall", ylabel="precision", ylim=(0, 1.02))
     _draw_few_shot(few_shot, metrics)
