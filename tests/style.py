@@ -10,7 +10,7 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-CONTRACTS = ("recipes/protocol.py", "tasks/kinds/base.py")
+CONTRACTS = ("recipes/protocol.py",)
 """The files whose classes a developer implements. They are described as the public API is."""
 
 

@@ -82,7 +82,7 @@ def of_risk(model: Model, history: Batches, event: str, within: str) -> Explaine
         hours = np.linspace(0, longest, _HORIZON_STEPS)
         asked = model.recipe.questions(model.params, [event], hours[1:].tolist())
         risks = {"patient": model.risks(history, asked), "typical": model.compiled_risk(model.params, blank, asked)}
-        chances = {whose: np.append(0, own[0, 0]) for whose, own in risks.items()}
+        chances = {whose: np.append(0, np.asarray(own)[0, 0]) for whose, own in risks.items()}
         return pd.DataFrame(chances, pd.Index(hours / HOURS_IN[unit], name=unit))
 
     return Explained(

@@ -118,7 +118,7 @@ def draw_figures(
 def render_page(explanation: Any, explained: Explained, history: Batches, *, inline: bool) -> str:
     """Fills in the page of an `Explanation`."""
     cohort = history.encoded.cohort
-    starts = dates.timestamps(cohort.visits.start.to_numpy()).astype("datetime64[D]") if cohort.dated else []
+    starts: Any = dates.timestamps(cohort.visits.start.to_numpy()).astype("datetime64[D]") if cohort.dated else []
     return pages.render(
         "explanation.html",
         pages.pictures_of(explanation.figures),

@@ -48,7 +48,8 @@ def duration_in_words(amount: float, unit: str) -> str:
     """
     years = amount * HOURS_IN.get(unit, 0) / HOURS_IN["years"]
     if round(years) and abs(years - round(years)) * HOURS_IN["years"] <= HOURS_IN["days"]:
-        amount, unit = round(years), "years"
+        amount = round(years)
+        unit = "years"
     return f"{amount:,g} {(unit.removesuffix('s') if amount == 1 else unit) or 'units of time'}"
 
 

@@ -190,7 +190,7 @@ def write_report(
         output.write(name, content)
     output.remove_others("figures", set(files))
     _write_tables(output, results)
-    values = {"kinds": kinds, "paper_figures": paper_figures, "paper_cohort": _PAPER_COHORT}
+    values: dict[str, Any] = {"kinds": kinds, "paper_figures": paper_figures, "paper_cohort": _PAPER_COHORT}
     render = functools.partial(
         pages.render, "report.html", pictures, results=results, risks=risks, within=within, **values
     )

@@ -99,7 +99,8 @@ class Block:
         is_paired = places_in(pd.Index(paired, dtype=object), self.term[starts]) >= 0
         clause = self.words.clause + np.cumsum(self.words.mark >= COMMA)
         is_pair = is_paired[:-1] & is_paired[1:] & (np.diff(clause[starts]) == 0)
-        first, second = starts[:-1][is_pair], starts[1:][is_pair]
+        first = starts[:-1][is_pair]
+        second = starts[1:][is_pair]
         name = categories.combine([self.term[first], self.term[second]], lambda one, other: one + PAIR + other)
         return Terms(first, name, np.full(len(first), np.nan))
 
@@ -119,7 +120,8 @@ class Block:
         own = np.searchsorted(anchors[:-1], place)
         clause = np.cumsum(words.mark >= COMMA)
         next_word = place + 1 + np.isin(np.append(words.mark, 0)[place + 1], (POINT, THOUSANDS))
-        before, after = anchors[own - 1], anchors[own + 1]
+        before = anchors[own - 1]
+        after = anchors[own + 1]
         for other, is_near, name in (
             (before, (before < place) & (place - before <= _WORDS_TO_A_NUMBER), lambda names: names + f" {_NUMBER}"),
             (after, after == next_word, lambda names: f"{_NUMBER} " + names),

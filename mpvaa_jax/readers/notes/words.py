@@ -26,7 +26,7 @@ _REDACTION = r"\[\*\*[^\]]*\*\*\]"
 _CLAUSE_END = _REDACTION + r"|[.,]\s|[;:!?]|\n\s*\n"
 _CLAUSE_MARKER = "qqbreakqq"
 """A made-up word that stands for the end of a clause while a text is split into words."""
-POINT, THOUSANDS, COMMA, STOP = 1, 2, 3, 4
+POINT, THOUSANDS, COMMA, STOP = range(1, 5)
 """What may stand before a word: a decimal mark or a separator between digits, a comma, or the end of a sentence."""
 _MARKS = {"qqpointqq": POINT, "qqthousandsqq": THOUSANDS, "qqcommaqq": COMMA, "qqstopqq": STOP}
 _MARKINGS = {

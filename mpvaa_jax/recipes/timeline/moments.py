@@ -124,7 +124,7 @@ def build_places(
         if typical is not None:
             position = np.where(is_kept | (position == NO_NUMBER), position, typical[events.key[event]])
             is_kept = is_kept | (position != NO_NUMBER)
-        event_stretch, event, position = event_stretch[is_kept], event[is_kept], position[is_kept]
+        event_stretch, event, position = (column[is_kept] for column in (event_stretch, event, position))
     event_hours = events.hours[event]
 
     def time_slots(stretch: np.ndarray, hours: np.ndarray) -> np.ndarray:

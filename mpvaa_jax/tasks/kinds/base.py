@@ -95,75 +95,26 @@ class Kind(abc.ABC):
 
     @abc.abstractmethod
     def shortage(self, truth: Any, fewest: int, part: str) -> str:
-        """Says whether some cases are too few to fit or to measure anything.
-
-        Args:
-            truth: Their labels.
-            fewest: How many are needed of whatever is scarcest.
-            part: What to call the cases, such as "test".
-
-        Returns:
-            What there is and what is needed, or "" if there are enough.
-        """
+        """Says what a `part` has and needs, if it has under `fewest` of whatever is scarcest, and otherwise nothing."""
 
     @abc.abstractmethod
     def predict(self, split: Split, *, boosted: bool) -> Predicted:
-        """Fits a probe on a method's vectors, and predicts the test cases.
-
-        Args:
-            split: The cases.
-            boosted: Whether the probe is gradient boosting. It is never set without `supports_boosting`.
-
-        Returns:
-            The predictions.
-        """
+        """Fits a probe and predicts the test cases. `boosted` is never set without `supports_boosting`."""
 
     @abc.abstractmethod
     def frequency_floor(self, split: Split) -> Predicted:
-        """Predicts the test cases from the training cases' labels alone.
-
-        Args:
-            split: The cases. Their vectors are not to be used.
-
-        Returns:
-            The predictions.
-        """
+        """Predicts the test cases from the training cases' labels alone."""
 
     @abc.abstractmethod
     def history_floor(self, split: Split) -> Predicted:
-        """Predicts the test cases from what each patient's own past says.
-
-        Args:
-            split: The cases, with `Task.history` as their vectors.
-
-        Returns:
-            The predictions.
-        """
+        """Predicts the test cases from what each patient's own past says, which is `Task.history`."""
 
     @abc.abstractmethod
     def primary(self, truth: Any, expected: np.ndarray, weights: Bootstrap) -> Replicates:
-        """Computes `primary_metric`.
-
-        Args:
-            truth: The cases' labels.
-            expected: Their predictions.
-            weights: The bootstrap, [cases, replicates].
-
-        Returns:
-            Its replicates.
-        """
+        """Computes `primary_metric`."""
 
     def metrics(self, truth: Any, expected: np.ndarray, weights: Bootstrap) -> dict[str, np.ndarray]:
-        """Computes every metric.
-
-        Args:
-            truth: The cases' labels.
-            expected: Their predictions.
-            weights: The bootstrap, [cases, replicates].
-
-        Returns:
-            Each one's replicates. Which there are depends on `truth` alone. By default there is only the primary one.
-        """
+        """Computes every metric's replicates. Which there are depends on `truth` alone."""
         return {self.primary_metric: self.primary(truth, expected, weights)}
 
     @property
@@ -190,23 +141,14 @@ class Kind(abc.ABC):
     def case_counts(self, truth: Any) -> dict[str, int]:
         """Counts what metrics.json should say about the test cases, besides how many there are.
 
-        Args:
-            truth: Their labels.
-
-        Returns:
-            The counts by name. By default there are none.
+        By default there are none.
         """
         return {}
 
     def prediction_table(self, truth: Any, expected: np.ndarray) -> dict[str, np.ndarray]:
         """Lists labels beside their predictions, for `predictions/<task>.parquet`.
 
-        Args:
-            truth: The cases' labels.
-            expected: Their predictions.
-
-        Returns:
-            The columns by name, each [cases]. By default there are none, and no file is written.
+        By default there are none, and no file is written.
         """
         return {}
 
@@ -225,14 +167,7 @@ class Calibration(NamedTuple):
     offset: Float[np.ndarray, " outputs"]
 
     def expected(self, scores: Scores) -> Expected:
-        """Turns a probe's scores into predictions.
-
-        Args:
-            scores: The scores, [cases, outputs].
-
-        Returns:
-            The predictions, [cases, predictions].
-        """
+        """Turns a probe's scores into predictions."""
         return self.kind.expected(scores * self.slope + self.offset)
 
 
@@ -250,16 +185,7 @@ class FileKind(Kind):
 
     @classmethod
     def of(cls, classes: tuple[str, ...], training: Truth, config: EvalConfig) -> Self:
-        """Makes the kind for some labels.
-
-        Args:
-            classes: The names of their classes, if they have any.
-            training: The labels of the training cases, [cases, columns].
-            config: The `eval.*` settings.
-
-        Returns:
-            The kind.
-        """
+        """Makes the kind, given the names of any classes, the training cases' labels and the settings."""
         return cls()
 
     @property
@@ -273,88 +199,37 @@ class FileKind(Kind):
         """A name for each column of `expected`. With `predicted_` before it, it names a column of predictions."""
 
     def strata(self, truth: Truth) -> Int[np.ndarray, " cases"]:
-        """Groups the cases that a split should share out evenly.
-
-        Args:
-            truth: Their labels, [cases, columns].
-
-        Returns:
-            A number for each case, [cases]. By default all have the same.
-        """
+        """Groups the cases that a split should share out evenly. By default all have the same."""
         return np.zeros(len(truth), int)
 
     @abc.abstractmethod
     def fit(self, train: Examples, validation: Examples, *, boosted: bool) -> Probe:
-        """Fits a probe.
-
-        Args:
-            train: The cases to fit on.
-            validation: The cases that choose its settings.
-            boosted: Whether it is gradient boosting. Otherwise it is linear.
-
-        Returns:
-            A probe that predicts `Scores`.
-        """
+        """Fits a probe that predicts `Scores`: gradient boosting, or else a linear one."""
 
     @abc.abstractmethod
     def calibrate(self, scores: Scores, truth: Truth) -> Calibration:
-        """Fits the map from a probe's scores to predictions.
-
-        Args:
-            scores: The scores of cases that the probe was not fitted on, [cases, outputs].
-            truth: Their labels, [cases, columns].
-
-        Returns:
-            The map.
-        """
+        """Fits the map from a probe's scores to predictions, on cases that the probe was not fitted on."""
 
     @abc.abstractmethod
     def expected(self, scores: Scores) -> Expected:
-        """Turns calibrated scores into predictions.
-
-        Args:
-            scores: The scores, [cases, outputs].
-
-        Returns:
-            The predictions, [cases, predictions].
-        """
+        """Turns calibrated scores into predictions."""
 
     def average(self, truth: Truth) -> Float[np.ndarray, " predictions"]:
         """Computes the base rate, which is the best prediction for a case of which nothing is known.
 
-        Args:
-            truth: Some cases' labels, [cases, columns].
-
-        Returns:
-            The prediction, [predictions]. By default it is the labels' mean.
+        By default it is the labels' mean.
         """
         return truth.mean(axis=0)
 
     def loss_targets(self, truth: Truth, scores: Scores) -> Float[np.ndarray, "cases targets"]:
-        """Prepares what `losses` compares scores with.
-
-        Args:
-            truth: The cases' labels, [cases, columns].
-            scores: Their calibrated scores so far, [cases, outputs].
-
-        Returns:
-            The targets, [cases, targets]. By default they are the labels.
-        """
+        """Prepares what `losses` compares scores with. By default they are the labels."""
         return truth
 
     @abc.abstractmethod
     def losses(
         self, scores: Float[Array, "cases outputs"], targets: Float[Array, "cases targets"]
     ) -> Float[Array, " cases"]:
-        """Computes each case's loss, for fine-tuning. It is pure.
-
-        Args:
-            scores: The calibrated scores, [cases, outputs].
-            targets: What `loss_targets` gave, [cases, targets].
-
-        Returns:
-            The losses, [cases].
-        """
+        """Computes each case's loss, for fine-tuning. It is pure."""
 
     @override
     def predict(self, split: Split, *, boosted: bool) -> Predicted:
@@ -391,47 +266,21 @@ class FileKind(Kind):
 
     @abc.abstractmethod
     def truth_columns(self, truth: Truth) -> dict[str, np.ndarray]:
-        """Writes labels as a label file would have them.
-
-        Args:
-            truth: The labels, [cases, columns].
-
-        Returns:
-            The columns by name, each [cases].
-        """
+        """Writes labels as a label file would have them."""
 
     def columns(self, expected: Expected) -> dict[str, np.ndarray]:
-        """Writes predictions as users get them.
-
-        Args:
-            expected: The predictions, [cases, predictions].
-
-        Returns:
-            The columns by name, each [cases].
-        """
+        """Writes predictions as users get them."""
         names = [f"predicted_{name}" for name in self.prediction_names]
         return dict(zip(names, expected.astype(np.float32).T, strict=True))
 
     @abc.abstractmethod
     def in_words(self, expected: Float[np.ndarray, " predictions"], output: int) -> str:
-        """Puts one prediction into words.
-
-        Args:
-            expected: The prediction, [predictions].
-            output: The probe's output that it should speak of.
-
-        Returns:
-            A phrase such as "a probability of 12.0%".
-        """
+        """Puts one prediction into a phrase such as "a chance of 12.0%", about one of the probe's outputs."""
 
     def contrast(self, output: int) -> Float[np.ndarray, " outputs"]:
         """Says which sum of the scores stands for one output, to be explained.
 
-        Args:
-            output: The output's number.
-
-        Returns:
-            Each output's weight, [outputs]. By default the output stands for itself.
+        By default the output stands for itself.
         """
         return np.eye(len(self.class_names) or 1)[output]
 
