@@ -70,7 +70,7 @@ def test_a_patients_plots_show_the_risks_that_the_model_gives(model, cohort):
     assert np.interp(90, *own.get_data()) == pytest.approx(found.score, abs=0.005)
     assert f"For a typical patient it is {np.interp(90, *typical.get_data()):.1%}"[:-2] in found.prediction
     times, course = found.figures["history"].axes[0].lines[0].get_data()
-    middle = pd.DataFrame({"patient_id": [PATIENT], "time": times[len(times) // 2]})
+    middle = pd.DataFrame({"patient_id": [PATIENT], "time": pd.to_datetime(times[len(times) // 2], unit="D")})
     asked = model.risk(cohort, "visit/inpatient", "90d", at=middle).iloc[0, 0]
     assert min(abs(course[len(times) // 2 - 1 :][:3] - asked)) < 1e-3
     assert course[-1] == pytest.approx(found.score, abs=1e-4)

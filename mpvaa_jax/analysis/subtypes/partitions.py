@@ -19,7 +19,7 @@ from mpvaa_jax.analysis.subtypes.places import Points, directions
 STABLE_OVERLAP = 0.75
 """A cluster is stable if resampling finds it again with this mean Jaccard overlap (Hennig 2007)."""
 LEAST_LEAD = 0.03
-"""By how much a division's silhouette must pass those of chance."""
+"""By how much a division's silhouette must pass those of chance, unless all of its clusters stand apart."""
 LEAST_VALLEY = 3.0
 """By how many standard errors the patients between two clusters must be fewer than those at either centre."""
 _RESAMPLES = 20
@@ -53,7 +53,8 @@ class Division(NamedTuple):
     @property
     def is_stable(self) -> bool:
         """Whether the clusters are stable on average and better separated than chance, and some stand apart."""
-        return bool(self.stability.mean() >= STABLE_OVERLAP and self.lead >= LEAST_LEAD and self.stand_apart.any())
+        beats_chance = self.lead > (0 if self.stand_apart.all() else LEAST_LEAD)
+        return bool(self.stability.mean() >= STABLE_OVERLAP and beats_chance and self.stand_apart.any())
 
     @property
     def stand_apart(self) -> Bool[np.ndarray, " clusters"]:
