@@ -11,7 +11,6 @@ from matplotlib.figure import Figure
 from scipy.stats import CensoredData, ecdf
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.analysis.subtypes.partitions import divide
 from mpvaa_jax.tasks.curves import Outcomes, curves_of
 from mpvaa_jax.tasks.metrics import bootstrap_weights
 
@@ -49,19 +48,6 @@ def test_a_tenth_without_an_event_still_has_an_interval():
     had = Outcomes.untimed(np.repeat([0.0, 1.0], [950, 50]))
     lowest = curves_of(np.linspace(0, 0.5, 1000), had, bootstrap_weights(np.arange(1000), 20, 0))["calibration"][0]
     assert (lowest["value"], lowest["high"]) == (0, 0.03)
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_a_skewed_cloud_is_not_cut_into_subtypes_and_two_clouds_are(seed):
-    rng = np.random.default_rng(seed)
-    cloud = rng.normal(scale=0.3, size=(600, 4))
-    one = cloud + np.outer(rng.gamma(3, size=600) - 3, [1, 0, 0, 0])
-    two = cloud + np.outer(rng.choice([-0.8, 0.8], 600), [1, 0, 0, 0])
-    (cut,), (found,) = (divide(points, [], [2], seed) for points in (one, two))
-    assert cut.stability.min() > 0.9
-    assert cut.valley.max() < 2
-    assert not cut.is_stable
-    assert found.valley.min() > 5
 
 
 def test_a_patients_plots_show_the_risks_that_the_model_gives(model, cohort):

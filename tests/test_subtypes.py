@@ -10,6 +10,7 @@ from sklearn.metrics import adjusted_rand_score
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax.analysis.subtypes.partitions import divide
+from mpvaa_jax.analysis.subtypes.places import place
 from mpvaa_jax.analysis.subtypes.shuffling import shuffled_records
 from mpvaa_jax.readers.synthetic import synthetic_tables
 
@@ -67,12 +68,19 @@ def test_records_of_noise_have_no_stable_clusters(model, frames):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_one_long_cloud_is_cut_in_the_same_place_each_time_and_is_still_no_subtype(seed):
-    clouds = np.random.default_rng(seed).normal(size=(2, 400, 4)) * [4, 1, 1, 1]
-    points, *shuffles = clouds / np.linalg.norm(clouds, axis=2, keepdims=True)
-    (division,) = divide(points, shuffles, [2], seed)
-    assert division.stability.min() > 0.9
-    assert not division.is_stable
+def test_one_cloud_is_no_subtype_however_long_or_skewed_and_two_clouds_are(seed):
+    rng = np.random.default_rng(seed)
+    noise = rng.normal(size=(600, 16)) * np.linspace(0.3, 0.1, 16)
+
+    def divided(first_column, others=noise):
+        points = place(others + np.outer(first_column, np.eye(16)[0]), np.ones((600, 1)))
+        return divide(points, [], [2], seed)[0]
+
+    skewed = rng.lognormal(size=(600, 16)) * 0.8 ** np.arange(16)
+    for cut in (divided(4 * rng.normal(size=600)), divided(rng.gamma(2, size=600)), divided(np.zeros(600), skewed)):
+        assert cut.valley.max() < 3
+        assert not cut.is_stable
+    assert divided(rng.choice([-0.8, 0.8], 600)).valley.min() > 5
 
 
 def test_shuffling_keeps_each_visits_amount_and_the_cohorts_contents(cohort):

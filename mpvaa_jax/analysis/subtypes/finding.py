@@ -14,7 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 from mpvaa_jax.analysis.histories import at_for
 from mpvaa_jax.analysis.subtypes.page import PatientMap, check_outputs, draw_map, render_page, write_outputs
 from mpvaa_jax.analysis.subtypes.partitions import LEAST_VALLEY, STABLE_OVERLAP, Division, divide, nearest_centre
-from mpvaa_jax.analysis.subtypes.places import Points, amount_of_record, directions, place
+from mpvaa_jax.analysis.subtypes.places import Points, amount_of_record, place
 from mpvaa_jax.analysis.subtypes.shuffling import shuffled_records
 from mpvaa_jax.analysis.subtypes.traits import OUTCOME_COLUMNS, find_traits, headline, outcomes_by_cluster
 from mpvaa_jax.embedding import Model
@@ -218,9 +218,7 @@ def cluster(
         divisions = divide(points[sample], by_chance, counts, seed)
     division = _chosen(divisions)
 
-    assigned = pd.Series(
-        nearest_centre(directions(points), division.centres) + 1, histories.patient_ids, name="cluster"
-    )
+    assigned = pd.Series(nearest_centre(points, division.centres) + 1, histories.patient_ids, name="cluster")
     traits = find_traits(histories.by_shard(), assigned.to_numpy(), cohort.names)
     numbers = pd.RangeIndex(1, len(division.centres) + 1, name="cluster")
     clusters = {

@@ -113,12 +113,11 @@ def valleys(points: Points, cluster: Int[np.ndarray, " patients"], clusters: int
     return depths.min(axis=1)
 
 
-def divide(places: Points, shuffles: Sequence[Points], counts: Sequence[int], seed: int) -> list[Division]:
-    """Divides patients by their directions into each of several numbers of clusters."""
+def divide(points: Points, shuffles: Sequence[Points], counts: Sequence[int], seed: int) -> list[Division]:
+    """Divides patients into each of several numbers of clusters."""
     rng = np.random.default_rng(seed)
-    points = directions(places)
     gaussians = rng.normal(scale=points.std(axis=0), size=(_GAUSSIAN_CLOUDS, *points.shape))
-    clouds = [directions(cloud) for cloud in (*shuffles, *gaussians)]
+    clouds = [*shuffles, *directions(gaussians)]
     resamples = rng.integers(len(points), size=(_RESAMPLES, len(points)))
     divisions = []
     for clusters in counts:
@@ -127,7 +126,7 @@ def divide(places: Points, shuffles: Sequence[Points], counts: Sequence[int], se
         again = [_centres(points[drawn], clusters, seed + 1 + number) for number, drawn in enumerate(resamples)]
         overlaps = [best_overlaps(cluster, nearest_centre(points, others), clusters) for others in again]
         by_chance = [_silhouette(cloud, _centres(cloud, clusters, seed)) for cloud in clouds]
-        valley = valleys(places, cluster, clusters)
+        valley = valleys(points, cluster, clusters)
         divisions.append(
             Division(centres, np.mean(overlaps, axis=0), valley, _silhouette(points, centres), max(by_chance))
         )

@@ -13,7 +13,8 @@ Points = Float[np.ndarray, "patients components"]
 _COMPONENTS = 16
 _AMOUNT_COMPONENTS = 3
 _EQUAL_COMPONENTS = 4
-"""So many get the same spread. The first is often how ill patients are, and k-means would slice along it."""
+"""So many get the same spread. The first is often how ill patients are, and k-means would slice along it.
+At length 1 its two ends would even look like two clusters."""
 
 
 def _leading(vectors: Float[np.ndarray, "patients width"], most: int) -> Points:
@@ -27,12 +28,12 @@ def amount_of_record(shuffled: Float[np.ndarray, "patients width"]) -> Float[np.
 
 
 def place(vectors: Float[np.ndarray, "patients width"], amount: Float[np.ndarray, "patients amounts"]) -> Points:
-    """Finds how each patient differs from others with as much record."""
+    """Finds the direction in which each patient differs from others with as much record."""
     weights, *_ = np.linalg.lstsq(amount, vectors)
     points = _leading(vectors - amount @ weights, _COMPONENTS)
     spreads = points.std(axis=0).clip(np.finfo(float).tiny)
     widest = spreads[spreads >= 1e-4 * spreads[0]][:_EQUAL_COMPONENTS][-1]
-    return points * np.minimum(1, widest / spreads)
+    return directions(points * np.minimum(1, widest / spreads))
 
 
 def directions(points: Points) -> Points:
