@@ -15,6 +15,7 @@ from typing import IO
 
 import pydantic
 from etils import epath
+from etils.epath.backend import fsspec_backend
 
 from mpvaa_jax.errors import InputError
 
@@ -26,6 +27,21 @@ _LEDGER = pydantic.TypeAdapter(dict[str, list[str]])
 def in_bucket(path: PathLike) -> bool:
     """Tells an address such as `gs://bucket/runs` from a local path."""
     return "://" in str(path)
+
+
+def place_of(path: PathLike) -> epath.Path:
+    """Makes a path absolute. A bucket's client is told to keep no listings, which would hide other hosts' files."""
+    if not in_bucket(path):
+        return epath.Path(os.path.abspath(os.path.expanduser(path)))
+    listings = fsspec_backend.fs(path).dircache
+    listings.use_listings_cache = False
+    listings.clear()
+    return epath.Path(path)
+
+
+def entries_of(folder: epath.Path) -> list[epath.Path]:
+    """Lists a folder. In a bucket, a folder's placeholder shows up under the folder's own name, and is left out."""
+    return [entry for entry in folder.iterdir() if entry.name != folder.name or (entry != folder and entry.exists())]
 
 
 def write_atomically(path: epath.Path, content: str | bytes) -> None:

@@ -66,11 +66,15 @@ class BagFeed(Feed):
         rows = Round(jax.tree.map(lambda leaf: leaf[None, None], bag), np.zeros((1, 1), np.int32))
         return Work([rows], dict.fromkeys(("error", "size"), bag.mask.sum()), int(bag.counts.sum()))
 
-    def training_work(self, step, phase_step):
+    def training_work(self, step, phase_step, run):
         return self.work(self.training, phase_step % self.epoch_steps * self.slots)
 
-    def validation_work(self):
-        return [self.work(self.validation, first) for first in range(0, len(self.validation), self.slots)]
+    @property
+    def validation_parts(self):
+        return -(-len(self.validation) // self.slots)
+
+    def validation_work(self, part, run):
+        return self.work(self.validation, part * self.slots)
 
     def warn_about_left_out(self):
         pass

@@ -19,6 +19,7 @@ POINTS = {
     "saving": (ocp.StandardCheckpointHandler, "finalize"),
     "pruning": (Series, "_remove"),
     "after the best": (Journal, "checkpoint"),
+    "validating": (Stepper, "score"),
     "embedding": (Model, "pieces"),
 }
 

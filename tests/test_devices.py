@@ -10,11 +10,13 @@ import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 
+import fsspec
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from etils import epath
+from etils.epath.backend import fsspec_backend
 from helpers import ROOT, TINY, TINY_SKETCH, cli, frames_of, python
 from steps import NETWORKS, gradients, untrained_recipe
 
@@ -22,14 +24,18 @@ import mpvaa_jax as mpvaa
 from mpvaa_jax import locks as lock
 from mpvaa_jax.cli import settings
 from mpvaa_jax.config import RuntimeConfig
+from mpvaa_jax.embedding.saving import check_new_folder
+from mpvaa_jax.files import entries_of
 from mpvaa_jax.model import fused
 from mpvaa_jax.model.attention import Compute, attend, bounds
 from mpvaa_jax.model.platforms import tracing_for
 from mpvaa_jax.planning import compiling, plan
 from mpvaa_jax.recipes.protocol import Topology
+from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.training import hardware, loop
-from mpvaa_jax.training.prefetch import fed_steps
+from mpvaa_jax.training.prefetch import packers
 from mpvaa_jax.training.shares import completed, counts_of
+from mpvaa_jax.training.start import check_run_folder
 
 
 @functools.cache
@@ -86,7 +92,13 @@ def test_even_steps_have_every_patient_once_and_about_as_many_moments_each():
 
 def test_worker_processes_pack_the_same_steps():
     feed = feed_of(Topology(2))
-    alone, together = (list(fed_steps(feed, range(2, 7), 0, RuntimeConfig(workers=workers))) for workers in (1, 2))
+
+    def packed(workers):
+        with packers(feed, RuntimeConfig(workers=workers)) as pack:
+            steps = pack(lambda step, run: feed.training_work(step, step, run), range(2, 7))
+            return [*pack(feed.validation_work, range(feed.validation_parts)), *steps]
+
+    alone, together = packed(1), packed(2)
     jax.tree.map(np.testing.assert_array_equal, together, alone)
 
 
@@ -228,16 +240,60 @@ def test_the_timeline_network_has_forward_and_second_derivatives(model, cohort):
     assert min(abs(difference / curvature - 1) for difference in differences) < 0.05
 
 
-def test_one_host_of_a_slice_keeps_to_its_own_chips(monkeypatch):
-    for hostnames, runtime, expected in [
-        ("a,b", RuntimeConfig(), "1,1,1"),
-        ("a,b", RuntimeConfig(distributed=True), None),
-        ("a", RuntimeConfig(), None),
-    ]:
-        with monkeypatch.context() as patch:
-            patch.setattr(os, "environ", {"TPU_WORKER_HOSTNAMES": hostnames})
-            settings.keep_to_this_host(runtime)
-            assert os.environ.get("TPU_PROCESS_BOUNDS") == expected
+@pytest.mark.parametrize(
+    ("files", "distributed", "expected"),
+    [
+        ("accel0 accel1 accel2 accel3", False, "1,1,1"),
+        ("vfio/0 vfio/1 vfio/2 vfio/3 vfio/vfio", False, "1,1,1"),
+        ("vfio/0 vfio/1 vfio/2 vfio/3", True, None),
+        (" ".join(f"vfio/{chip}" for chip in range(8)), False, None),
+        ("null", False, None),
+    ],
+)
+def test_one_host_of_a_slice_keeps_to_its_own_chips(tmp_path, monkeypatch, files, distributed, expected):
+    (tmp_path / "vfio").mkdir()
+    for name in files.split():
+        (tmp_path / name).touch()
+    with monkeypatch.context() as patch:
+        patch.setattr(settings, "_DEVICE_FOLDER", tmp_path)
+        patch.setattr(os, "environ", {})
+        settings.keep_to_this_host(RuntimeConfig(distributed=distributed))
+        assert os.environ.get("TPU_PROCESS_BOUNDS") == expected
+
+
+class FakeBucket(fsspec.AbstractFileSystem):
+    """Objects in a dictionary, listed as gcsfs does: a listing is kept, and a placeholder is named as its folder."""
+
+    protocol = "az"
+
+    def __init__(self, *objects):
+        super().__init__(skip_instance_cache=True)
+        self.objects = list(objects)
+
+    def ls(self, path, detail=True, **options):
+        path = self._strip_protocol(path)
+        listing = self.dircache.get(path)
+        if listing is None:
+            inside = [name.removeprefix(f"{path}/") for name in self.objects if name.startswith(f"{path}/")]
+            listing = self.dircache[path] = [
+                {"name": f"{path}/{name.split('/')[0]}".rstrip("/"), "size": 0}
+                | {"type": "directory" if "/" in name or not name else "file"}
+                for name in inside
+            ]
+        return listing if detail else [entry["name"] for entry in listing]
+
+
+def test_a_bucket_shows_other_hosts_files_and_its_placeholder_is_no_content(monkeypatch):
+    bucket = FakeBucket("bucket/runs/a/")
+    monkeypatch.setattr(type(fsspec_backend), "fs", lambda self, path: bucket)
+    run = RunFolder("az://bucket/runs/a")
+    assert [entry.name for entry in run.path.iterdir()] == ["a"]
+    assert not run.started
+    check_run_folder(run)
+    assert check_new_folder(run.path) == run.path
+    bucket.objects += ["bucket/runs/a/run.json", "bucket/runs/a/a/notes.txt"]
+    assert run.started
+    assert sorted(entry.name for entry in entries_of(run.path)) == ["a", "run.json"]
 
 
 def test_hosts_join_before_they_read(tmp_path, monkeypatch, capsys):

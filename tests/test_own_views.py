@@ -194,7 +194,7 @@ def test_training_drops_a_patients_whole_view_and_validation_does_not(own):
 
     epoch = [feed.training_work(step, step) for step in range(feed.epoch_steps)]
     assert share_with(epoch, "vector/ecg/") == share_with(epoch, "vector/ecg/47") == pytest.approx(0.85, abs=0.06)
-    assert share_with(epoch, "visit//start") == share_with(list(feed.validation_work()), "vector/ecg/") == 1
+    assert share_with(epoch, "visit//start") == share_with([feed.validation_work(0)], "vector/ecg/") == 1
 
 
 @pytest.mark.slow

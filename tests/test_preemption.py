@@ -64,6 +64,19 @@ def test_a_run_killed_at_many_points_ends_bit_identical(either, folder, tmp_path
     jax.tree.map(np.testing.assert_array_equal, outcome(tmp_path / "run"), outcome(either.path))
 
 
+def test_a_signal_at_the_end_of_an_epoch_saves_first_and_validates_on_resuming(model, folder, tmp_path):
+    ends = [step for step, _ in outcome(model.path)[3]]
+    arguments = command(folder, tmp_path / "run")
+    # The first stop comes with an epoch's last step, and the second while the run's last epoch is being validated.
+    for point, count, step in (("stepping", ends[0], ends[0]), ("validating", len(ends), ends[-1])):
+        assert python(KILLED, point, count, "SIGTERM", *arguments, check=False).returncode == 143
+        run = RunFolder(tmp_path / "run")
+        assert run.checkpoints.steps()[-1] == step
+        assert step not in [record["step"] for record in run.log() if "validation_loss" in record]
+    assert cli(*arguments) == 0
+    jax.tree.map(np.testing.assert_array_equal, outcome(tmp_path / "run"), outcome(model.path))
+
+
 def on_two_hosts(arguments, second=("stepping", 0, "SIGKILL")):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

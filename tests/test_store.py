@@ -218,7 +218,7 @@ def test_a_store_gives_the_vocabulary_and_the_steps_of_its_folder(store, cohort)
         start = prepare(records, config)
         recipe = recipe_class(config)(config, start.encoded.vocabulary, start.profile)
         feed = recipe.feed(start.encoded, start.parts.to_numpy(), Topology(2))
-        works = [feed.training_work(3, 3), *feed.validation_work()]
+        works = [feed.training_work(3, 3), feed.validation_work(0)]
         found.append(
             (json.dumps(dataclasses.asdict(start.encoded.vocabulary)), start.profile, [work[:3] for work in works])
         )

@@ -31,6 +31,8 @@ _KEYS_OF_FLAGS = {
 """The flags that are short for a setting."""
 _LAUNCH_KEYS = ("runtime.distributed", "runtime.coordinator", "runtime.hosts", "runtime.host_index")
 """How the hosts find each other belongs to one launch, and not to the run."""
+_DEVICE_FOLDER = Path("/dev")
+_CHIPS_A_HOST_OF_A_SLICE = 4
 _ONE_HOST_OF_A_SLICE = {
     "TPU_PROCESS_BOUNDS": "1,1,1",
     "TPU_CHIPS_PER_PROCESS_BOUNDS": "2,2,1",
@@ -58,13 +60,14 @@ def launch(args: argparse.Namespace) -> RuntimeConfig:
 def keep_to_this_host(runtime: RuntimeConfig) -> None:
     """Lets one host of a TPU slice work alone, on its own four chips. Its TPU would otherwise wait for all the others.
 
-    It must be called before JAX starts a backend. It yields to a request for several hosts, and to the user's own
-    values of these variables.
+    Only the cloud's metadata server says whether a host is in a slice. But every such host has four chips, and the same
+    variables suit a lone VM of four. It must be called before JAX starts a backend. It yields to a request for several
+    hosts, and to the user's own values of these variables.
     """
-    is_slice = "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
+    chips = [*_DEVICE_FOLDER.glob("accel[0-9]*")] or [*_DEVICE_FOLDER.glob("vfio/[0-9]*")]
     is_alone = not (runtime.distributed or runtime.coordinator)
-    if is_slice and is_alone and not _ONE_HOST_OF_A_SLICE.keys() & os.environ.keys():
-        reporter().say("This is one host of a TPU slice, and without --distributed it uses only its own chips.")
+    if len(chips) == _CHIPS_A_HOST_OF_A_SLICE and is_alone and not _ONE_HOST_OF_A_SLICE.keys() & os.environ.keys():
+        reporter().say("Without --distributed, this command keeps to this host's own chips.")
         os.environ.update(_ONE_HOST_OF_A_SLICE)
 
 

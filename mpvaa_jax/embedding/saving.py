@@ -9,14 +9,14 @@ from pathlib import Path
 from etils import epath
 
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.files import PathLike, check_writable, files_under, in_bucket, write_atomically
+from mpvaa_jax.files import PathLike, check_writable, entries_of, files_under, in_bucket, write_atomically
 from mpvaa_jax.runs.folder import RunFolder
 
 
 def check_new_folder(out: PathLike) -> epath.Path:
     """Checks that a folder can be written without harm."""
     target = RunFolder(out).path
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+    if target.exists() and (not target.is_dir() or entries_of(target)):
         raise InputError(f"{out} already exists and is not empty. Choose a new folder.")
     check_writable(target.parent)
     return target

@@ -16,7 +16,7 @@ from mpvaa_jax.progress import reporter
 from mpvaa_jax.recipes.choice import recipe_class
 from mpvaa_jax.recipes.protocol import Feed, Recipe, Round, Topology
 from mpvaa_jax.records import Cohort
-from mpvaa_jax.training.prefetch import fed_steps, worker_count
+from mpvaa_jax.training.prefetch import packers, worker_count
 from mpvaa_jax.training.shares import completed, counts_of
 from mpvaa_jax.training.start import prepare
 
@@ -58,9 +58,11 @@ def _seconds_to_feed(feed: Feed, config: Config) -> float:
     """Times how long one host takes to pack a step, once its workers have started."""
     warm_up = 2 * (config.runtime.prefetch + worker_count(feed, config.runtime))
     started = time.perf_counter()
-    for step, _ in enumerate(fed_steps(feed, range(warm_up + 2 * _SAMPLED_STEPS), 0, config.runtime), 1):
-        if step == warm_up:
-            started = time.perf_counter()
+    with packers(feed, config.runtime) as pack:
+        works = pack(lambda step, run: feed.training_work(step, step, run), range(warm_up + 2 * _SAMPLED_STEPS))
+        for step, _ in enumerate(works, 1):
+            if step == warm_up:
+                started = time.perf_counter()
         seconds = time.perf_counter() - started
     return seconds / (2 * _SAMPLED_STEPS)
 

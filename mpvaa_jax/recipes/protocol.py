@@ -1,6 +1,6 @@
 """What a recipe must provide. Training, embedding and analysis ask it, and never test which recipe it is."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -114,9 +114,10 @@ class Feed(Protocol):
     patients: int
     """How many patients are trained on."""
     validation_patients: int
+    validation_parts: int
     epoch_steps: int
     packs_on_workers: bool = False
-    """Whether `training_work` makes use of `run`, and may be called from several threads at once."""
+    """Whether its work makes use of `run`, and may be packed on several threads at once."""
 
     def training_work(self, step: int, phase_step: int, run: Run = run_here) -> Work:
         """Packs this host's rows of one step.
@@ -130,11 +131,15 @@ class Feed(Protocol):
             The step's work.
         """
 
-    def validation_work(self) -> Iterable[Work]:
-        """Packs every validation example once.
+    def validation_work(self, part: int, run: Run = run_here) -> Work:
+        """Packs some of the validation examples. The parts fit in memory, and hold every example once.
+
+        Args:
+            part: A number below `validation_parts`.
+            run: As for `training_work`.
 
         Returns:
-            The work, in pieces that fit in memory.
+            The part's work.
         """
 
     def refit(self, params: Params) -> Params:

@@ -9,11 +9,10 @@ import time
 from typing import Any, TypeVar
 
 import pandas as pd
-from etils import epath
 
 from mpvaa_jax.config import Config
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.files import PathLike, in_bucket, write_atomically
+from mpvaa_jax.files import PathLike, place_of, write_atomically
 from mpvaa_jax.recipes.choice import recipe_class
 from mpvaa_jax.recipes.protocol import AnyProfile
 from mpvaa_jax.runs import contents
@@ -74,10 +73,7 @@ class RunFolder:
     """
 
     def __init__(self, path: PathLike) -> None:
-        location = str(path)
-        if not in_bucket(location):
-            location = os.path.abspath(os.path.expanduser(location))
-        self.path = epath.Path(location)
+        self.path = place_of(path)
         self.checkpoints = Series(self.path / "checkpoints")
         self.best = Series(self.path / "best")
         self.embeddings = Series(self.path / "patients" / "embeddings")

@@ -15,7 +15,7 @@ import numpy as np
 from etils import epath
 
 from mpvaa_jax.errors import ReadError, TrainingError, warn
-from mpvaa_jax.files import in_bucket
+from mpvaa_jax.files import entries_of, in_bucket
 
 Item = dict[str, Any]
 """A tree of NumPy arrays, or of values that become arrays when they are saved."""
@@ -61,7 +61,7 @@ def _read_every_byte(path: epath.Path) -> None:
     if not path.is_dir():
         path.read_bytes()
         return
-    for entry in path.iterdir():
+    for entry in entries_of(path):
         _read_every_byte(entry)
 
 
@@ -135,7 +135,7 @@ class Series:
         self._passed_over: set[int] = set()
 
     def _entries(self) -> list[epath.Path]:
-        return list(self.folder.iterdir()) if self.folder.exists() else []
+        return entries_of(self.folder) if self.folder.exists() else []
 
     def steps(self) -> list[int]:
         """Lists the steps that have an item, whole or not."""

@@ -12,6 +12,8 @@ from mpvaa_jax.recipes.axes import Params
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.training.state import State, checkpoint_of, to_host
 
+OWES_VALIDATION = "stopped_before_validation"
+"""Marks the line of the log at which a signal stopped a run, before the end of an epoch was validated."""
 _CHECKPOINTS_KEPT = 2
 
 

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,10 +13,10 @@ import numpy as np
 from mpvaa_jax.config import Config
 from mpvaa_jax.errors import Interrupted
 from mpvaa_jax.progress import reporter
-from mpvaa_jax.recipes.protocol import Feed, Losses, Phase
+from mpvaa_jax.recipes.protocol import Feed, Losses, Phase, Work
 from mpvaa_jax.training import hardware
-from mpvaa_jax.training.journal import Journal, not_finite
-from mpvaa_jax.training.prefetch import fed_steps
+from mpvaa_jax.training.journal import OWES_VALIDATION, Journal, not_finite
+from mpvaa_jax.training.prefetch import Packers, packers
 from mpvaa_jax.training.shares import with_other_hosts
 from mpvaa_jax.training.state import State, replicate, to_host
 from mpvaa_jax.training.step import Stepper, StepReport
@@ -34,6 +34,10 @@ def _log_values(losses: Losses, prefix: str = "") -> dict[str, float]:
     if np.count_nonzero(list(losses.values())) > 1:
         values |= losses
     return {prefix + name: float(value) for name, value in values.items()}
+
+
+def _stopped(step: int, signal: int) -> Interrupted:
+    return Interrupted(f"Stopped at step {step}, which is saved. The same command resumes.", signal)
 
 
 class _Started(NamedTuple):
@@ -81,8 +85,8 @@ class Loop:
     stop_request: Callable[[], int]
     profile_dir: str
 
-    def run(self, phase: Phase, state: State, first_step: int, *, is_last: bool) -> State:
-        """Trains to the end of a phase."""
+    def run(self, phase: Phase, state: State, first_step: int, *, is_last: bool, owes_validation: bool) -> State:
+        """Trains to the end of a phase. `owes_validation` says that a signal cut short the end of the last epoch."""
         reporter().say(f"Compiling the step of the {phase.name} phase, which can take a minute or more.")
         stepper = Stepper(phase, self.config.seed)
         state = replicate(state)
@@ -95,8 +99,10 @@ class Loop:
         with contextlib.ExitStack() as stack:
             advance = stack.enter_context(reporter().task(phase.title, len(phase.steps)))
             trace = stack.enter_context(contextlib.ExitStack())
-            shares = fed_steps(self.feed, steps, phase.steps.start, self.config.runtime)
-            stack.enter_context(contextlib.closing(shares))
+            pack = stack.enter_context(packers(self.feed, self.config.runtime))
+            if owes_validation:
+                state, _ = self._end_epoch(phase, stepper, pack, state, first_step, {})
+            shares = pack(lambda step, run: self.feed.training_work(step, step - phase.steps.start, run), steps)
             for step, work in zip(steps, with_other_hosts(shares), strict=True):
                 if is_last:
                     self._switch_trace(trace, step - first_step)
@@ -105,24 +111,21 @@ class Loop:
                 under_way.append(_Started(done, report, work.tokens))
                 signal = self._catch_up(under_way, recent, _STEPS_AHEAD)
 
-                epochs, steps_into_epoch = divmod(done - phase.steps.start, self.feed.epoch_steps)
-                ends_epoch = is_last and steps_into_epoch == 0
+                ends_epoch = is_last and (done - phase.steps.start) % self.feed.epoch_steps == 0
                 is_due = done == steps.stop or done % self.config.train.checkpoint_every == 0
                 if ends_epoch or is_due or signal or done % _LOG_EVERY == 0:
                     signal = max(signal, self._catch_up(under_way, recent, 0))
                     values = recent.log_values(phase.loss_names)
                     if ends_epoch:
-                        state = self._refitted(state)
-                        values |= {"epoch": epochs} | self._validate(stepper, state, done)
-                    if "validation_loss" in values:
-                        validation_status = f", validation {values['validation_loss']:.3f}"
-                    self.journal.log(done, phase.name, **values)
-                    if ends_epoch or is_due or signal:
-                        self.journal.checkpoint(done, state)
+                        state, validation_status = self._end_epoch(phase, stepper, pack, state, done, values)
+                    else:
+                        self.journal.log(done, phase.name, **values)
+                        if is_due or signal:
+                            self.journal.checkpoint(done, state)
                     recent = _RecentSteps(status=recent.status)
                 advance(done - phase.steps.start, recent.status + validation_status)
                 if signal:
-                    raise Interrupted(f"Stopped at step {done}, which is saved. The same command resumes.", signal)
+                    raise _stopped(done, signal)
         return to_host(state)
 
     def _catch_up(self, under_way: collections.deque[_Started], recent: _RecentSteps, leave: int) -> int:
@@ -153,13 +156,33 @@ class Loop:
             return state
         return state._replace(frozen=state.frozen | replicate(hardware.from_first_host(fitted)))
 
-    def _validate(self, stepper: Stepper, state: State, step: int) -> dict[str, float]:
-        """Scores the validation patients, if there are any, and saves the parameters if they are the best yet."""
+    def _end_epoch(
+        self, phase: Phase, stepper: Stepper, pack: Packers, state: State, step: int, values: dict[str, float]
+    ) -> tuple[State, str]:
+        """Refits, validates and saves. A signal to any host saves at once, and leaves the rest to the next start."""
+
+        def stop_if_asked() -> None:
+            if signal := max(hardware.from_every_host(self.stop_request())):
+                self.journal.log(step, phase.name, **values, **{OWES_VALIDATION: 1})
+                self.journal.checkpoint(step, state)
+                raise _stopped(step, signal)
+
+        def validation_works() -> Iterator[Work]:
+            for work in with_other_hosts(pack(self.feed.validation_work, range(self.feed.validation_parts))):
+                stop_if_asked()
+                yield work
+
+        stop_if_asked()
+        state = self._refitted(state)
         params = (state.average or state.params) | state.frozen
-        values = {}
+        scores = {}
         if self.feed.validation_patients:
-            values = _log_values(stepper.score(params, with_other_hosts(self.feed.validation_work())), "validation_")
-            if not np.isfinite(values["validation_loss"]):
+            scores = _log_values(stepper.score(params, validation_works()), "validation_")
+            if not np.isfinite(scores["validation_loss"]):
                 raise not_finite(step)
-        self.journal.save_if_best(step, params, values.get("validation_loss"))
-        return values
+        self.journal.save_if_best(step, params, scores.get("validation_loss"))
+        self.journal.log(
+            step, phase.name, **values, epoch=(step - phase.steps.start) // self.feed.epoch_steps, **scores
+        )
+        self.journal.checkpoint(step, state)
+        return state, f", validation {scores['validation_loss']:.3f}" if scores else ""

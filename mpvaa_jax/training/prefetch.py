@@ -11,14 +11,15 @@ from joblib.externals import loky
 
 from mpvaa_jax.config import RuntimeConfig
 from mpvaa_jax.errors import TrainingError
-from mpvaa_jax.recipes.protocol import Feed, Run, Work
+from mpvaa_jax.recipes.protocol import Feed, Run, Work, run_here
 
 _IDLE_SECONDS = 120
 """A worker ends after this long without a job, so none outlives a trainer that was killed."""
 T = TypeVar("T")
+Packers = Callable[[Callable[[int, Run], Work], range], Iterator[Work]]
 
 
-def prefetch(make: Callable[[int], T], steps: Iterable[int], depth: int, threads: int = 1) -> Iterator[T]:
+def prefetch(make: Callable[[int], T], steps: Iterable[int], depth: int, threads: int = 1) -> Generator[T, None, None]:
     """Calls a function for each step, on other threads and ahead of need.
 
     `make` makes a step's work from its number.
@@ -65,13 +66,15 @@ def worker_count(feed: Feed, runtime: RuntimeConfig) -> int:
     return min(runtime.workers, loky.cpu_count()) if feed.packs_on_workers else 1
 
 
-def fed_steps(feed: Feed, steps: range, phase_start: int, runtime: RuntimeConfig) -> Generator[Work, None, None]:
-    """Packs this host's work ahead of need: on a thread, or in `runtime.workers` processes."""
+@contextlib.contextmanager
+def packers(feed: Feed, runtime: RuntimeConfig) -> Iterator[Packers]:
+    """Gives what packs numbered pieces of work ahead of need: on a thread, or in `runtime.workers` processes."""
     workers = worker_count(feed, runtime)
-    if workers == 1:
-        yield from prefetch(lambda step: feed.training_work(step, step - phase_start), steps, runtime.prefetch)
-        return
-    with _worker_processes(workers) as run:
-        yield from prefetch(
-            lambda step: feed.training_work(step, step - phase_start, run), steps, runtime.prefetch, workers
-        )
+    with contextlib.ExitStack() as stack:
+        run = stack.enter_context(_worker_processes(workers)) if workers > 1 else run_here
+
+        def pack(make: Callable[[int, Run], Work], numbers: range) -> Iterator[Work]:
+            works = prefetch(lambda number: make(number, run), numbers, runtime.prefetch, workers)
+            return stack.enter_context(contextlib.closing(works))
+
+        yield pack

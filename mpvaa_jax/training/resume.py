@@ -12,6 +12,7 @@ from mpvaa_jax.recipes.choice import recipe_class
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.runs.folder import RunFolder, model_params
 from mpvaa_jax.runs.items import Item
+from mpvaa_jax.training.journal import OWES_VALIDATION
 
 # Reading options may change, since the fingerprint says whether the cohort did.
 _MAY_CHANGE = ("data.", "runtime.", "eval.", "fit.", "train.epochs", "train.min_steps", "train.checkpoint_every")
@@ -35,6 +36,12 @@ def latest_checkpoint(run: RunFolder) -> tuple[int, Item | None]:
     step, checkpoint = latest
     run.check_params(checkpoint["params"])
     return step, checkpoint
+
+
+def owes_validation(run: RunFolder, step: int) -> bool:
+    """Says whether a signal stopped the run at the end of an epoch, before it had been validated."""
+    records = [record for record in run.log() if record["step"] == step]
+    return bool(records) and OWES_VALIDATION in records[-1]
 
 
 def repair_best(run: RunFolder) -> bool:

@@ -8,7 +8,7 @@ from etils import epath
 
 from mpvaa_jax.config import VIEWS, Config, check_limits
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.files import check_writable, in_bucket
+from mpvaa_jax.files import check_writable, entries_of, in_bucket
 from mpvaa_jax.locks import LOCK_FILE, is_claim
 from mpvaa_jax.readers.sources import READING_RULES
 from mpvaa_jax.recipes.choice import recipe_class
@@ -40,7 +40,7 @@ def _check_not_anothers(run: RunFolder) -> None:
     if not run.path.is_dir():
         raise InputError(f"--out {run.path} is a file, not a folder.")
     # A trainer that has only just taken the lock has written nothing else.
-    names = {entry.name for entry in run.path.iterdir() if not _is_lock(entry)}
+    names = {entry.name for entry in entries_of(run.path) if not _is_lock(entry)}
     if names and _STARTING_FILE not in names:
         raise InputError(f"{run.path} is not empty and is not a run folder. Choose a new folder for --out.")
 

@@ -28,6 +28,7 @@ from mpvaa_jax.training.resume import (
     check_not_shortened,
     check_resumable,
     latest_checkpoint,
+    owes_validation,
     repair_best,
 )
 from mpvaa_jax.training.start import check_run_folder, prepare
@@ -132,13 +133,14 @@ def _fit(run: RunFolder, encoded: EncodedCohort, config: Config, topology: Topol
     with hardware.failing_together("A host could not resume the run"):
         check_not_shortened(run, config, feed.epoch_steps)
         step, checkpoint = latest_checkpoint(run)
+        owes = owes_validation(run, step)
         if topology.host == 0:
             _record_changes(run, encoded.cohort, config)
-            has_ended_an_epoch = step >= last_phase.steps.start + feed.epoch_steps
+            has_ended_an_epoch = step - owes >= last_phase.steps.start + feed.epoch_steps
             repaired = has_ended_an_epoch and repair_best(run)
     if len(set(hardware.from_every_host(step))) > 1:
         raise TrainingError(f"The hosts see different checkpoints in {run.path}. It must be shared by all of them.")
-    if step >= last_phase.steps.stop:
+    if step - owes >= last_phase.steps.stop:
         reporter().say(f"{run.path} is finished at step {step:,}. Raise train.epochs to train it further.")
         return repaired
     _describe(recipe, encoded, feed, config, topology, step)
@@ -150,14 +152,14 @@ def _fit(run: RunFolder, encoded: EncodedCohort, config: Config, topology: Topol
         params = checkpoint["params"] if checkpoint else _initial_params(recipe, encoded, parts, config, journal)
         loop = Loop(config, feed, journal, stop_request, str(run.path / "profile"))
         for phase in phases:
-            if step >= phase.steps.stop:
+            if step - owes >= phase.steps.stop:
                 continue
             if checkpoint and step > phase.steps.start:
                 state = resumed_state(phase, checkpoint)
             else:
                 state = first_state(phase, params)
             checkpoint = None
-            state = loop.run(phase, state, step, is_last=phase is last_phase)
+            state = loop.run(phase, state, step, is_last=phase is last_phase, owes_validation=owes)
             params = state.params | state.frozen
             step = phase.steps.stop
     return True

@@ -11,6 +11,7 @@ from etils import epath
 from mpvaa_jax.embedding.model import Model
 from mpvaa_jax.embedding.pieces import WrittenPieces, write_pieces
 from mpvaa_jax.errors import InputError
+from mpvaa_jax.files import entries_of
 from mpvaa_jax.locks import is_claim, locked
 from mpvaa_jax.readers.tables.table import TableLike
 from mpvaa_jax.records import Cohort
@@ -24,7 +25,7 @@ def _clear_abandoned(own: epath.Path) -> None:
     """Deletes the scratch folders that killed commands left beside this one. A live command holds its folder's lock."""
     for folder in [path for path in own.parent.iterdir() if _SCRATCH.fullmatch(path.name) and path != own]:
         with contextlib.suppress(InputError, OSError):
-            files = [file for file in folder.iterdir() if not is_claim(file)]
+            files = [file for file in entries_of(folder) if not is_claim(file)]
             if files and all(_SCRATCH_FILE.fullmatch(file.name) for file in files):
                 with locked(folder):
                     for file in files:

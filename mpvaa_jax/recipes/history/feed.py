@@ -1,7 +1,5 @@
 """Lays each step's histories on the devices."""
 
-from collections.abc import Iterator
-
 import numpy as np
 from jaxtyping import Bool, Int, Shaped
 from typing_extensions import override
@@ -51,6 +49,8 @@ class HistoryFeed(Feed):
         self.sampler = Sampler(encoded, parts == "train", config)
         self._validation = Sampler(encoded, parts == "validation", config)
         self.patients = self.sampler.patients
+        self._validation_windows = list(windows(encoded, self._validation.cuts))
+        self.validation_parts = len(self._validation_windows)
         self.validation_patients = self._validation.patients
         self.epoch_steps = self.sampler.steps
 
@@ -69,9 +69,8 @@ class HistoryFeed(Feed):
         return self.work(self.sampler.step(phase_step), self._hidden_codes(step))
 
     @override
-    def validation_work(self) -> Iterator[Work]:
-        cuts = self._validation.cuts
-        return (self.work(cuts[window]) for window in windows(self._timeline, cuts))
+    def validation_work(self, part: int, run: Run = run_here) -> Work:
+        return self.work(self._validation.cuts[self._validation_windows[part]])
 
     @override
     def warn_about_left_out(self) -> None:

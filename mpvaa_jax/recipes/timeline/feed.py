@@ -3,7 +3,7 @@
 import functools
 import heapq
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 from jaxtyping import Bool, Int, Shaped
@@ -89,9 +89,11 @@ class TimelineFeed(Feed):
         self._topology = topology
         self._fit_readout = fit_readout
         self._training = table.trainable(parts == "train", config.train.min_visits)
-        self._validation = table.trainable(parts == "validation", config.train.min_visits)
+        validation = table.trainable(parts == "validation", config.train.min_visits)
+        self._validation = [validation[window] for window in event_windows(table.events[validation])]
         self.patients = len(self._training)
-        self.validation_patients = len(self._validation)
+        self.validation_patients = len(validation)
+        self.validation_parts = len(self._validation)
         self.epoch_steps = math.ceil(self.patients / config.train.batch_size)
         self._devices = topology.hosts * topology.devices
         self._moments = table.moments.clip(max=config.views.max_tokens)
@@ -180,10 +182,8 @@ class TimelineFeed(Feed):
         return self.work(self._steps_of(epoch)[place], rng, self._hidden_codes(rng), run)
 
     @override
-    def validation_work(self) -> Iterator[Work]:
-        rng = np.random.default_rng([0, 0, _VALIDATION_STREAM])
-        for window in event_windows(self._table.events[self._validation]):
-            yield self.work(self._validation[window], rng)
+    def validation_work(self, part: int, run: Run = run_here) -> Work:
+        return self.work(self._validation[part], np.random.default_rng([0, part, _VALIDATION_STREAM]), run=run)
 
     @override
     def refit(self, params: Params) -> Params:

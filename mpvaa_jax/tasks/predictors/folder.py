@@ -11,7 +11,7 @@ from jaxtyping import UInt64
 
 from mpvaa_jax.embedding import Model
 from mpvaa_jax.errors import InputError, unknown
-from mpvaa_jax.files import PathLike, check_writable, write_atomically
+from mpvaa_jax.files import PathLike, check_writable, entries_of, write_atomically
 from mpvaa_jax.locks import is_claim
 from mpvaa_jax.runs import contents
 from mpvaa_jax.runs.folder import RunFolder, library_versions
@@ -102,7 +102,7 @@ class PredictorFolder:
     def check_free_for(self, identity: str) -> None:
         """Checks that a fit would destroy nothing here."""
         if not self.is_started:
-            if self.path.exists() and (not self.path.is_dir() or not all(map(is_claim, self.path.iterdir()))):
+            if self.path.exists() and (not self.path.is_dir() or not all(map(is_claim, entries_of(self.path)))):
                 raise InputError(f"{self.path} is not empty, and holds no predictor. Choose a new --out.")
             check_writable(self.path)
             return
