@@ -59,7 +59,7 @@ class Reference:
 
     def summary_input(self, moments, view):
         total = 0
-        for token in {token for _, held in moments for token in held if self.tokens.events.view_of(token) == view}:
+        for token in {token for _, held in moments for token in held if self.events.view_of(token) == view}:
             count, statistics = self.summary(moments, token)
             scores = np.nan_to_num(statistics - 2.5)
             features = np.concatenate([[np.log1p(count), 1], scores, (scores - 0.5).clip(0), (-scores - 0.5).clip(0)])
@@ -76,7 +76,7 @@ class Reference:
     def event_input(self, held, view):
         vectors = []
         for token, positions in held.items():
-            if self.tokens.events.view_of(token) != view:
+            if self.events.view_of(token) != view:
                 continue
             vector = self.params["inputs"][self.input_row[token]].astype(float)
             if token in self.codes:

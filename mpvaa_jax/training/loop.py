@@ -181,8 +181,7 @@ class Loop:
             if not np.isfinite(scores["validation_loss"]):
                 raise not_finite(step)
         self.journal.save_if_best(step, params, scores.get("validation_loss"))
-        self.journal.log(
-            step, phase.name, **values, epoch=(step - phase.steps.start) // self.feed.epoch_steps, **scores
-        )
+        epoch = (step - phase.steps.start) // self.feed.epoch_steps
+        self.journal.log(step, phase.name, **values, epoch=epoch, **scores)
         self.journal.checkpoint(step, state)
         return state, f", validation {scores['validation_loss']:.3f}" if scores else ""

@@ -1,0 +1,21 @@
+"""`default`, read and trained once without labels, and then the linear probe of `eval` for each task."""
+
+import tempfile
+
+from protocol import SETTINGS, run
+from sklearn.metrics import roc_auc_score
+
+import mpvaa_jax as mpvaa
+from mpvaa_jax.tasks.probes.linear import logistic_probe
+
+
+def fit(vectors, labels, validation, validation_labels):
+    judge = lambda probe: roc_auc_score(validation_labels, probe.predict(validation))  # noqa: E731
+    return logistic_probe(vectors, labels == 1, judge).predict
+
+
+if __name__ == "__main__":
+    cohort = mpvaa.read(SETTINGS["records"], cache=False)
+    with tempfile.TemporaryDirectory() as folder:
+        model = mpvaa.train(cohort, "default", folder)
+    run(lambda group, cases: model.embed(cohort, cases[["patient_id", "time"]]).to_numpy(), fit)
