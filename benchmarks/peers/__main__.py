@@ -37,7 +37,7 @@ ICU_THRESHOLDS = (
     "pao2 < 70", "mg > 2.5",
 )  # fmt: skip
 DIVISIONS = {
-    "physionet": {"windows": ["2h", "6h", "12h", "24h", "full"], "step_hours": 1},
+    "physionet": {"windows": ["2h", "6h", "12h", "full"], "step_hours": 1},
     "meps": {"windows": ["31d", "92d", "183d", "full"], "step_hours": 730.5},
 }
 
@@ -65,20 +65,20 @@ def first_occurrence(events: pd.DataFrame, cases: pd.DataFrame, hours: float) ->
     return (wait <= hours * HOUR).astype(float).where(wait > 0)
 
 
-def groups_of_tasks(name: str, folder: Path, study: Study, events: pd.DataFrame) -> list[pd.DataFrame]:
-    """Gives a table for each time of asking. After the label files, the tasks are first occurrences of events."""
+def cases_of(name: str, folder: Path, study: Study, events: pd.DataFrame) -> pd.DataFrame:
+    """Gives a column for each task. After the label files, the tasks are first occurrences of events."""
     if name == "physionet":
-        at_the_end = cases_with_labels(study, folder, ["death", "long_stay"])
-        halfway = at_the_end[["patient_id", "part"]].assign(time=at_the_end.time - 24 * HOUR)
+        cases = cases_with_labels(study, folder, ["death", "long_stay"])
+        cases["time"] -= 24 * HOUR
         for threshold in ICU_THRESHOLDS:
             item, comparison = threshold.split(" ", 1)
             beyond = events[events.code == f"lab/{item}"].query(f"value {comparison}")
-            halfway[threshold] = first_occurrence(beyond, halfway, 24)
-        return [at_the_end, halfway]
+            cases[threshold] = first_occurrence(beyond, cases, 24)
+        return cases
     cases = cases_with_labels(study, folder, ["admitted", "costly", "poor_health"])
     diagnoses = events[events.code.str.startswith("diagnosis/")].groupby("code", observed=True)
     labels = pd.DataFrame({code: first_occurrence(own, cases, 366 * 24) for code, own in diagnoses})
-    return [cases.join(labels[labels[cases.part == "train"].sum().nlargest(TASKS - 3).index])]
+    return cases.join(labels[labels[cases.part == "train"].sum().nlargest(TASKS - 3).index])
 
 
 def write_tasks(name: str, folder: Path, out: Path) -> None:
@@ -87,12 +87,11 @@ def write_tasks(name: str, folder: Path, out: Path) -> None:
     config = mpvaa.load_config("default")
     study = Study(cohort, split_patients(cohort, config.split).to_numpy(), config, needs_codes=False)
     events = events_of(study)
-    for number, cases in enumerate(groups_of_tasks(name, folder, study, events)):
-        group = out / f"group-{number}"
-        group.mkdir(parents=True, exist_ok=True)
-        known = events[events.time <= events.subject_id.map(cases.time)]
-        for file, table in (("events", known), ("cases", cases.reset_index())):
-            table.assign(time=pd.to_datetime(table.time, unit="s")).to_parquet(group / f"{file}.parquet", index=False)
+    cases = cases_of(name, folder, study, events)
+    known = events[events.time <= events.subject_id.map(cases.time)]
+    out.mkdir(parents=True, exist_ok=True)
+    for file, table in (("events", known), ("cases", cases.reset_index())):
+        table.assign(time=pd.to_datetime(table.time, unit="s")).to_parquet(out / f"{file}.parquet", index=False)
     (out / "settings.json").write_text(json.dumps(DIVISIONS[name] | {"records": str(folder.resolve())}))
 
 
@@ -102,7 +101,7 @@ def interpreter(method: str, out: Path) -> Path:
     environment = out / "envs" / method.replace("_", "-")
     if not environment.exists():
         subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-    subprocess.run([environment / "bin/pip", "install", "-q", *PACKAGES[method]], check=True)
+    subprocess.run([environment / "bin/pip", "install", "-qq", *PACKAGES[method]], check=True)
     return environment / "bin/python"
 
 

@@ -6,7 +6,7 @@ A step has each item's mean value as a normal score, which is missing where it w
 import numpy as np
 import pandas as pd
 import torch
-from protocol import SETTINGS, run
+from protocol import FOLDER, SETTINGS, run
 from pypots.classification import GRUD
 from sklearn.preprocessing import QuantileTransformer
 
@@ -14,8 +14,8 @@ MOST_COLUMNS = 256
 HIDDEN = 64
 
 
-def features_of(group, cases):
-    events = pd.read_parquet(group / "events.parquet")
+def features_of(cases):
+    events = pd.read_parquet(FOLDER / "events.parquet")
     events["case"] = pd.Index(cases.subject_id).get_indexer(events.subject_id)
     hours_ago = (cases.time.to_numpy()[events.case] - events.time) / pd.Timedelta(hours=1)
     steps = max(1, round(hours_ago.quantile(0.999) / SETTINGS["step_hours"]))

@@ -14,7 +14,7 @@ import optuna
 import pandas as pd
 import xgboost
 from MEDS_tabular_automl.utils import load_matrix
-from protocol import SETTINGS, run
+from protocol import FOLDER, SETTINGS, run
 from scipy import sparse
 from sklearn.metrics import roc_auc_score
 
@@ -23,8 +23,8 @@ PATIENTS_A_SHARD = 4000
 TRIALS = 20
 
 
-def features_of(group, cases):
-    events = pd.read_parquet(group / "events.parquet").rename(columns={"value": "numeric_value"})
+def features_of(cases):
+    events = pd.read_parquet(FOLDER / "events.parquet").rename(columns={"value": "numeric_value"})
     events = events.astype({"code": str, "numeric_value": "float32", "subject_id": "int64", "time": "datetime64[us]"})
     labels = pd.DataFrame({"subject_id": cases.subject_id, "prediction_time": cases.time.astype("datetime64[us]")})
     shards = np.array_split(cases.subject_id.to_numpy(), -(-len(cases) // PATIENTS_A_SHARD))

@@ -18,4 +18,4 @@ if __name__ == "__main__":
     cohort = mpvaa.read(SETTINGS["records"], cache=False)
     with tempfile.TemporaryDirectory() as folder:
         model = mpvaa.train(cohort, "default", folder)
-    run(lambda group, cases: model.embed(cohort, cases[["patient_id", "time"]]).to_numpy(), fit)
+    run(lambda cases: model.embed(cohort, cases[["patient_id", "time"]]).to_numpy(), fit)

@@ -1,4 +1,4 @@
-"""What every method's process does: features once for each time of asking, and then a model for each task."""
+"""What every method's process does: features once, and then a model for each task."""
 
 import json
 import resource
@@ -35,27 +35,26 @@ def few(rows: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
     return np.concatenate([rng.permutation(rows[labels[rows] == label])[:SHOTS] for label in (0, 1)])
 
 
-def run(features_of: Callable[[Path, pd.DataFrame], Any], fit: Fit) -> None:
+def run(features_of: Callable[[pd.DataFrame], Any], fit: Fit) -> None:
     """Writes each task's AUROCs, and the cost of all tasks up to it. The fits on few labels are not counted."""
     results = []
     uncounted = 0.0
-    for group in sorted(FOLDER.glob("group-*")):
-        cases = pd.read_parquet(group / "cases.parquet")
-        features = features_of(group, cases)
-        for task in cases.columns.drop(["subject_id", "patient_id", "time", "part"]):
-            labels = cases[task].fillna(-1).to_numpy(int)
-            parts = ("train", "validation", "test")
-            train, validation, test = (np.flatnonzero((cases.part == part) & (labels >= 0)) for part in parts)
-            draws = [(few(train, labels, seed), few(validation, labels, seed)) for seed in range(DRAWS)]
-            aurocs = []
-            costs = []
-            for fitted, judged in [(train, validation), *draws]:
-                score = fit(features[fitted], labels[fitted], features[judged], labels[judged])
-                aurocs.append(roc_auc_score(labels[test], score(features[test])))
-                costs.append(used())
-            seconds, peak = costs[0]
-            row = {"task": task, "auroc": aurocs[0], "auroc@32": np.mean(aurocs[1:])}
-            results.append(row | {"cpu_seconds": seconds - uncounted, "peak_gb": peak})
-            uncounted += costs[-1][0] - seconds
-            print(results[-1], flush=True)
+    cases = pd.read_parquet(FOLDER / "cases.parquet")
+    features = features_of(cases)
+    for task in cases.columns.drop(["subject_id", "patient_id", "time", "part"]):
+        labels = cases[task].fillna(-1).to_numpy(int)
+        parts = ("train", "validation", "test")
+        train, validation, test = (np.flatnonzero((cases.part == part) & (labels >= 0)) for part in parts)
+        draws = [(few(train, labels, seed), few(validation, labels, seed)) for seed in range(DRAWS)]
+        aurocs = []
+        costs = []
+        for fitted, judged in [(train, validation), *draws]:
+            score = fit(features[fitted], labels[fitted], features[judged], labels[judged])
+            aurocs.append(roc_auc_score(labels[test], score(features[test])))
+            costs.append(used())
+        seconds, peak = costs[0]
+        row = {"task": task, "auroc": aurocs[0], "auroc@32": np.mean(aurocs[1:])}
+        results.append(row | {"cpu_seconds": seconds - uncounted, "peak_gb": peak})
+        uncounted += costs[-1][0] - seconds
+        print(results[-1], flush=True)
     pd.DataFrame(results).to_csv(FOLDER / f"{Path(sys.argv[0]).stem}.csv", index=False)

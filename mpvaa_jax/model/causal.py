@@ -19,10 +19,7 @@ from mpvaa_jax.model.inputs import AnyArray
 from mpvaa_jax.model.platforms import target_platform
 
 _Heads = Float[Array, "places heads depth"]
-_DENSE_WINDOWS = 20
-"""In a row of up to this many windows, scoring every place is quicker for a query than gathering its keys."""
-_DENSE_PLACES_ON_TPU = 16_384
-"""The gradient of a gather is a scatter, which a TPU does slowly."""
+_TILES_A_WINDOW = 4
 _SLOPE_SPEEDUP = 5.0
 """Adam moves a weight by about its learning rate a step. The slopes are multiplied by this to keep up."""
 
@@ -49,57 +46,78 @@ def _weights(
     return jax.nn.softmax(scores.astype(jnp.float32) + jnp.where(seen, bias, MASKED_SCORE))
 
 
+def _blocks(x: AnyArray, window: int) -> Array:
+    """Cuts the moments into blocks."""
+    padded = jnp.pad(x, [(0, -len(x) % window)] + [(0, 0)] * (x.ndim - 1))
+    return padded.reshape(-1, window, *x.shape[1:])
+
+
+def _with_block_before(x: AnyArray, window: int) -> Array:
+    own = _blocks(x, window)
+    return jnp.concatenate([jnp.roll(own, 1, axis=0), own], axis=1)
+
+
 def _attend_from_moments(
     query: _Heads, key: _Heads, value: _Heads, order: Order, slopes: Float[Array, " heads"], window: int
 ) -> _Heads:
-    """Cuts the moments into blocks of `window`, each of which needs the keys of only itself and the block before."""
+    """Each block of `window` moments needs the keys of only itself and the block before."""
     moments, heads, depth = query.shape
-    padding = -moments % window
-
-    def blocks(x: AnyArray) -> Array:
-        padded = jnp.pad(x, [(0, padding)] + [(0, 0)] * (x.ndim - 1))
-        return padded.reshape(-1, window, *x.shape[1:])
-
-    def with_block_before(x: AnyArray) -> Array:
-        own = blocks(x)
-        return jnp.concatenate([jnp.roll(own, 1, axis=0), own], axis=1)
-
-    query_number = np.arange(moments + padding).reshape(-1, window, 1)
+    query_number = np.arange(moments + -moments % window).reshape(-1, window, 1)
     key_number = query_number[:, :1] + np.arange(-window, window)
     in_window = (key_number <= query_number) & (key_number >= query_number - window)
-    seen = in_window & (key_number >= blocks(order.first)[:, :, None])
-    hours_ago = blocks(order.hours)[:, :, None] - with_block_before(order.hours)[:, None]
+    seen = in_window & (key_number >= _blocks(order.first, window)[:, :, None])
+    hours_ago = _blocks(order.hours, window)[:, :, None] - _with_block_before(order.hours, window)[:, None]
 
-    scores = jnp.einsum("bqhd,bkhd->hbqk", blocks(query), with_block_before(key))
+    scores = jnp.einsum("bqhd,bkhd->hbqk", _blocks(query, window), _with_block_before(key, window))
     weights = _weights(scores, slopes, hours_ago, seen).astype(value.dtype)
-    attended = jnp.einsum("hbqk,bkhd->bqhd", weights, with_block_before(value))
+    attended = jnp.einsum("hbqk,bkhd->bqhd", weights, _with_block_before(value, window))
     return attended.reshape(-1, heads, depth)[:moments]
+
+
+def _seats(
+    block: Int[Array, " slots"], blocks: int, size: int
+) -> tuple[Int[Array, " slots"], Int[Array, "tiles size"]]:
+    """Seats queries in tiles that each serve one block. Gives each one's seat, and who has each seat, or else 0."""
+    counts = jnp.bincount(block, length=blocks)
+    gaps = -counts % size
+    seat = jnp.argsort(jnp.argsort(block)) + (jnp.cumsum(gaps) - gaps)[block]
+    tiles = min(len(block), (len(block) + blocks * (size - 1)) // size)
+    return seat, jnp.zeros(tiles * size, int).at[seat].set(np.arange(len(block))).reshape(tiles, size)
 
 
 def _attend_from_queries(
     query: _Heads, key: _Heads, value: _Heads, order: Order, slopes: Float[Array, " heads"], window: int, moments: int
 ) -> Float[Array, "slots heads depth"]:
-    """Gathers each query's keys: the last `window` moments that it follows, and itself."""
-    earlier = order.stop[moments:, None] + np.arange(-window, 0)
-    itself = np.arange(moments, len(query))[:, None]
-    number = jnp.concatenate([earlier.clip(0), itself], axis=1)
-    seen = jnp.pad(earlier >= order.first[moments:, None], ((0, 0), (0, 1)), constant_values=True)
-    hours_ago = order.hours[moments:, None] - jnp.asarray(order.hours)[number]
+    """Queries whose last moments lie in one block share its keys and those of the block before. Each adds its own."""
+    block = (jnp.asarray(order.stop[moments:]) - 1).clip(0) // window
+    blocks = -(-moments // window)
+    seat, sitter = _seats(block, blocks, max(1, min(window // _TILES_A_WINDOW, len(block) // blocks)))
+    tile_block = block[sitter[:, 0]]
+    keys, values, key_hours = (_with_block_before(x[:moments], window)[tile_block] for x in (key, value, order.hours))
+    first, stop, hours = (jnp.asarray(column)[moments + sitter][:, :, None] for column in order)
+    key_number = window * tile_block[:, None, None] + np.arange(-window, window)[None, None]
+    seen = (key_number >= jnp.maximum(first, stop - window)) & (key_number < stop)
 
-    scores = jnp.einsum("qhd,qkhd->hqk", query[moments:], key[number])
-    weights = _weights(scores, slopes, hours_ago, seen).astype(value.dtype)
-    return jnp.einsum("hqk,qkhd->qhd", weights, value[number])
+    def then_own(of_moments: Array, own: Any) -> Array:
+        return jnp.concatenate([of_moments, jnp.broadcast_to(own, (*of_moments.shape[:-1], 1))], axis=-1)
+
+    own_scores = (query[moments:] * key[moments:]).sum(axis=-1).T[:, sitter, None]
+    scores = then_own(jnp.einsum("tqhd,tkhd->htqk", query[moments:][sitter], keys), own_scores)
+    weights = _weights(scores, slopes, then_own(hours - key_hours[:, None], 0), then_own(seen, True)).astype(
+        value.dtype
+    )
+    attended = jnp.einsum("htqk,tkhd->tqhd", weights[..., :-1], values).reshape(-1, *query.shape[1:])
+    return attended[seat] + weights[..., -1].reshape(len(weights), -1).T[seat, :, None] * value[moments:]
 
 
 def _dense_weights(
-    query: _Heads, key: _Heads, order: Order, slopes: Float[Array, " heads"], window: int, first_place: int
-) -> Float[Array, "heads later_places places"]:
-    """Computes eq. 4's softmax over all places, for each place from `first_place` on."""
+    query: _Heads, key: _Heads, order: Order, slopes: Float[Array, " heads"], window: int
+) -> Float[Array, "heads places places"]:
+    """Computes eq. 4's softmax over all places, to be looked at."""
     number = np.arange(len(query))
-    first, stop, hours = (column[first_place:, None] for column in order)
-    seen = ((number >= jnp.maximum(first, stop - window)) & (number < stop)) | (number == number[first_place:, None])
-    scores = jnp.einsum("qhd,khd->hqk", query[first_place:], key)
-    return _weights(scores, slopes, hours - order.hours[None], seen)
+    first, stop, hours = (column[:, None] for column in order)
+    seen = ((number >= jnp.maximum(first, stop - window)) & (number < stop)) | (number == number[:, None])
+    return _weights(jnp.einsum("qhd,khd->hqk", query, key), slopes, hours - order.hours[None], seen)
 
 
 def _initial_slopes(key: Any, shape: tuple[int]) -> Array:
@@ -131,13 +149,9 @@ class CausalAttention(nn.Module):
         from_moments = _attend_from_moments(
             query[:moments], key[:moments], value[:moments], moment_order, slopes, self.window
         )
-        if places > (_DENSE_PLACES_ON_TPU if target_platform() == "tpu" else _DENSE_WINDOWS * self.window):
-            from_queries = _attend_from_queries(query, key, value, order, slopes, self.window, moments)
-        else:
-            weights = _dense_weights(query, key, order, slopes, self.window, moments)
-            from_queries = jnp.einsum("hqk,khd->qhd", weights.astype(value.dtype), value)
+        from_queries = _attend_from_queries(query, key, value, order, slopes, self.window, moments)
         if self.is_mutable_collection("attention") and not self.is_initializing():
-            self.sow("attention", "weights", _dense_weights(query, key, order, slopes, self.window, 0).mean(axis=0))
+            self.sow("attention", "weights", _dense_weights(query, key, order, slopes, self.window).mean(axis=0))
         attended = jnp.concatenate([from_moments, from_queries]).reshape(places, width)
         return nn.Dense(width, use_bias=False, dtype=self.dtype, name="out")(attended)
 

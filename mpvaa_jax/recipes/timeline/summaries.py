@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mpvaa_jax.model.accumulating import cumulative_max
+from mpvaa_jax.model.accumulating import carried_down
 from mpvaa_jax.model.inputs import AnyArray
 from mpvaa_jax.model.platforms import target_platform
 from mpvaa_jax.recipes.timeline.entries import NO_ENTRY
@@ -40,25 +40,34 @@ def summary_features(batch: TimelineBatch) -> Float[Array, "entries features"]:
     return jnp.hstack([jnp.log1p(count), count > 0, scores, (scores - 0.5).clip(0), (-scores - 0.5).clip(0)])
 
 
-def latest_entries(batch: TimelineBatch, token: Int[AnyArray, " sampled"], tokens: int) -> Int[Array, "slots sampled"]:
-    """Finds the latest entry of some tokens that each slot knows, or `NO_ENTRY`."""
+def _latest_summaries(
+    batch: TimelineBatch, token: Int[AnyArray, " sampled"], tokens: int
+) -> Float[Array, "statistics+1 slots sampled"]:
+    """Gives the summary and the hours of the latest entry of some tokens that each slot knows, or zeros.
+
+    Only the entries are scattered, since an accelerator is slow to gather a cell for each slot and token.
+    """
     moments = len(batch.moment_patient)
     slots = len(batch.index)
-    column_of_token = jnp.full(tokens + 1, token.shape[0]).at[token].set(jnp.arange(token.shape[0]))
+    column_of_token = jnp.full(tokens + 1, len(token)).at[token].set(jnp.arange(len(token)))
     column = column_of_token[batch.token]
-    entry = np.arange(len(batch.token))
-    nothing = jnp.full((slots, token.shape[0]), NO_ENTRY)
-    is_of_moment = batch.place < moments
     search = "compare_all" if target_platform() == "tpu" else "scan"  # A TPU is slow at loops.
+    is_of_moment = batch.place < moments
 
     # A moment's entries go to the first slot that follows it, and from there on to the later ones.
     order = jnp.argsort(batch.stop[moments:])
+    rank = jnp.argsort(order)
     follower = jnp.searchsorted(batch.stop[moments:][order], jnp.arange(moments), side="right", method=search)
-    first_follower = jnp.where(is_of_moment, follower[batch.place], slots)
-    earlier = cumulative_max(nothing.at[first_follower, column].max(entry, mode="drop"))[jnp.argsort(order)]
-    is_own_patient = earlier >= jnp.searchsorted(batch.place, batch.first[moments:], method=search)[:, None]
-    own = nothing.at[jnp.where(is_of_moment, slots, batch.place - moments), column].max(entry, mode="drop")
-    return jnp.maximum(own, jnp.where(is_own_patient, earlier, NO_ENTRY))[:, column_of_token[token]]
+    row = jnp.where(is_of_moment, follower[batch.place], slots)
+    is_replaced = (row[batch.previous] == row) & (batch.previous != NO_ENTRY)
+    row = row.at[jnp.where(is_replaced, batch.previous, len(row))].set(slots, mode="drop")
+    fields = jnp.column_stack([batch.so_far, (batch.hours - batch.idle)[batch.place], batch.first[batch.place]])
+    table = jnp.zeros((slots, fields.shape[1], len(token))).at[row, :, column].set(fields, mode="drop")
+    table = carried_down(table)[rank]
+    table = jnp.where(table[:, -1:] == batch.first[moments:, None, None], table[:, :-1], 0)
+    own_row = jnp.where(is_of_moment, slots, batch.place - moments)
+    table = table.at[own_row, :, column].set(fields[:, :-1], mode="drop")
+    return table.swapaxes(0, 1)[:, :, column_of_token[token]]
 
 
 def facts_about(
@@ -70,11 +79,9 @@ def facts_about(
     mean and the most extreme number lie. The last of them is 1 where the target has already occurred.
     """
     moments = len(batch.moment_patient)
-    entry = latest_entries(batch, jnp.asarray(targets.token)[target], targets.death)
-    entry_hours = (batch.hours - batch.idle)[batch.place]
-    known = jnp.column_stack([batch.so_far, entry_hours])[entry]
-    count, last, mean, lowest, highest, hours = jnp.moveaxis(known, -1, 0)
-    is_seen = (entry != NO_ENTRY).astype(jnp.float32)
+    latest = _latest_summaries(batch, jnp.asarray(targets.token)[target], targets.death)
+    count, last, mean, lowest, highest, hours = latest
+    is_seen = (count > 0).astype(jnp.float32)
     age = jnp.zeros_like(hours)
     if resolution:
         age = (batch.hours[moments:, None] - hours).clip(0) / resolution
