@@ -23,6 +23,7 @@ def parser() -> argparse.ArgumentParser:
     _inspect_flags(add("inspect", "show what would be read from a folder"))
     _prepare_flags(add("prepare", "write records that may not fit in memory as a store, for --data"))
     _plan_flags(add("plan", "say what a run would cost on some devices, without having them"))
+    _selftest_flags(add("selftest", "try this machine's devices on generated records, and compare with the CPU"))
     _synth_flags(add("synth", "write a synthetic cohort as MIMIC-III tables"))
     _similar_flags(add("similar", "list a patient's nearest patients, or a code's nearest codes"))
     _explain_flags(add("explain", "show which events, visits and views drive a prediction or a vector"))
@@ -188,6 +189,13 @@ def _plan_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("--topology", default="", metavar="v5e:2x4", help="compile for this slice, with libtpu")
     command.add_argument("--json", action="store_true", help="print JSON")
     _add_settings(command, "the config to train with (`default` with --data, else `demo`)")
+
+
+def _selftest_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--out", metavar="DIR", help="a new run folder, which is kept (default: a temporary one)")
+    command.add_argument("--json", action="store_true", help="print JSON")
+    _add_hosts(command)
+    _add_settings(command, "the config to try (`tpu`, or on a CPU `default`)")
 
 
 def _synth_flags(command: argparse.ArgumentParser) -> None:

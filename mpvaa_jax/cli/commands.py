@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import json
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -187,6 +188,33 @@ def plan(args: argparse.Namespace) -> None:
         print(json.dumps(figures, indent=1))
     else:
         results.print_plan(figures)
+
+
+def selftest(args: argparse.Namespace) -> None:
+    """Tries this machine's devices on generated records."""
+    import jax
+
+    from mpvaa_jax.cli.demo import synthetic_cohort
+    from mpvaa_jax.embedding.saving import check_new_folder
+    from mpvaa_jax.planning.selftest import PATIENTS_A_BATCH, self_test, stage
+    from mpvaa_jax.runs.folder import RunFolder
+    from mpvaa_jax.training import hardware
+
+    launch = settings.launch(args)
+    settings.check_shared_out(args, launch)
+    settings.keep_to_this_host(launch)
+    with stage("starting the devices"):
+        topology = hardware.connect(launch)
+    args.config = args.config or ("default" if jax.default_backend() == "cpu" else "tpu")
+    config = settings.for_new_run(args)
+    with tempfile.TemporaryDirectory() as scratch:
+        with hardware.failing_together("Another host could not use --out"):
+            run = RunFolder(check_new_folder(args.out or f"{scratch}/run"))
+        found = self_test(synthetic_cohort(config, PATIENTS_A_BATCH * config.train.batch_size), config, run, topology)
+    if args.json:
+        print(json.dumps(found, indent=1))
+    else:
+        results.print_self_test(found)
 
 
 def synth(args: argparse.Namespace) -> None:

@@ -10,6 +10,7 @@ from etils import epath
 from mpvaa_jax.cli.settings import SYNTHETIC_COPY, read_records
 from mpvaa_jax.config import Config
 from mpvaa_jax.embedding.model import Model
+from mpvaa_jax.files import entries_of
 from mpvaa_jax.readers.synthetic import write_synthetic
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.runs.folder import RunFolder
@@ -21,14 +22,14 @@ _DEMO_PATIENTS = 300
 def _copy_files(source: epath.Path, target: epath.Path) -> None:
     """Copies the files of one folder to another. Either may be in a bucket."""
     target.mkdir(parents=True, exist_ok=True)
-    for file in source.iterdir():
+    for file in entries_of(source):
         (target / file.name).write_bytes(file.read_bytes())
 
 
-def synthetic_cohort(config: Config) -> Cohort:
-    """Makes the cohort that a run without records would train on."""
+def synthetic_cohort(config: Config, patients: int = _DEMO_PATIENTS) -> Cohort:
+    """Makes a cohort, by default the one that a run without records would train on."""
     with tempfile.TemporaryDirectory() as scratch:
-        write_synthetic(Path(scratch), _DEMO_PATIENTS, seed=0)
+        write_synthetic(Path(scratch), patients, seed=0)
         return read_records(scratch, config.replace({"data.cache": False}))
 
 

@@ -216,14 +216,37 @@ def print_plan(plan: dict[str, Any]) -> None:
         "A step": f"{plan['events_a_step']:,} events in {plan['rounds_a_step']:.2f} rounds, on average",
         "A row": f"{shape}; {plan['fill']:.0%} full",
         "A host's feed": f"{plan['feed_events_per_second']:,} events a second here, on {plan['feed_workers']} core(s)",
+        "Operations": f"{plan['flops_a_step'] / 1e9:,.1f} GFLOP a chip a step, {plan['useful_share']:.0%} useful",
+        "Scalar moves": f"{plan['scalar_moves_a_step']:,} gathered or scattered one by one, a chip a step",
+        "Memory a chip": f"{plan['device_memory_bytes'] / 1e9:.2f} GB, as compiled for {plan.get('topology', 'a CPU')}",
         "At the chips' peak": f"{plan['fastest_step_seconds'] * 1000:.2f} ms a step, which no run reaches",
     }
     if "topology" in plan:
         lines |= {
-            "Memory a chip": f"{plan['device_memory_bytes'] / 1e9:.2f} GB on {plan['topology']}",
             "Compiler's estimate": f"at least {plan['estimated_step_seconds'] * 1000:.2f} ms a step, and "
             f"{plan['estimated_run_seconds'] / 60:,.1f} minutes for all steps",
         }
+    _print_lines(lines)
+    print("", *(plan["advice"] or ["Nothing here would keep the devices waiting."]), sep="\n")
+
+
+def print_self_test(found: dict[str, Any]) -> None:
+    """Prints what a machine did, in lines that can go into a bug report."""
+    on_device = f", and {found['device_memory_bytes'] / 1e9:.2f} GB on a device" if found["device_memory_bytes"] else ""
+    lines = {
+        "Devices": f"{found['devices']} of {found['device']} on {found['hosts']} host(s), in {found['dtype']}",
+        "Versions": ", ".join(f"{name} {version}" for name, version in found["versions"].items()),
+        "Validation loss": ", then ".join(f"{loss:.3f}" for loss in found["validation_losses"]),
+        "Off the CPU's by": ", ".join(f"{error:.1e} for {name}" for name, error in found["errors"].items()),
+        "Training": f"{found['events_per_second']:,} events a second, in rows that are {found['fill']:.0%} full",
+        "Useful operations": f"{found['useful_share_of_matmul_rate']:.1%} of a device's measured matmul rate, which is "
+        f"{found['matmul_flops_per_second'] / 1e9:,.0f} GFLOP a second",
+        "Peak memory": f"{found['host_memory_bytes'] / 1e9:.2f} GB on this host{on_device}",
+    }
+    _print_lines(lines)
+    print("\nThe self-test passed.")
+
+
+def _print_lines(lines: dict[str, str]) -> None:
     for name, text in lines.items():
         print(f"{name + ':':<21}{text}")
-    print("", *(plan["advice"] or ["Nothing here would keep the devices waiting."]), sep="\n")

@@ -88,9 +88,14 @@ def for_training(args: argparse.Namespace, run: "RunFolder") -> Config:
         config = stored.replace({key: defaults[key] for key in _LAUNCH_KEYS}).replace(changes)
     else:
         config = for_new_run(args)
-    if not args.out and (config.runtime.distributed or config.runtime.coordinator):
-        raise InputError("With several hosts, give the same --out on each.")
+    check_shared_out(args, config.runtime)
     return config
+
+
+def check_shared_out(args: argparse.Namespace, runtime: RuntimeConfig) -> None:
+    """Refuses several hosts that have no folder in common."""
+    if not args.out and (runtime.distributed or runtime.coordinator):
+        raise InputError("With several hosts, give the same --out on each.")
 
 
 def for_reading(args: argparse.Namespace, base: Config, *sections: str) -> Config:

@@ -1,4 +1,5 @@
-"""Says what a run would cost before it is launched. It needs no accelerator, and contacts no host.
+"""What comes before a launch: what a run would cost, and whether a machine works.
 
-`plan` fits what comes before training and times the feed, `chips` describes TPUs, and `compiling` asks their compiler.
+`plan` needs no accelerator and contacts no host. `counting` reads a step's trace, `chips` describes TPUs, and
+`compiling` asks their compiler. `selftest` tries the devices that are there.
 """

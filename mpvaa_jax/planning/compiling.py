@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-from jax.stages import Lowered
+from jax.stages import Traced
 
 from mpvaa_jax.config import Config
 from mpvaa_jax.errors import InputError, TrainingError
@@ -31,7 +31,7 @@ from mpvaa_jax.views.vocabulary import Vocabulary
 
 _WITHOUT_NETWORK = ["unshare", "--map-root-user", "--net"]
 _CYCLES = re.compile(r'"estimated_cycles":"?(\d+)')
-_IN_ATTENTION = re.compile(r'op_name="[^"]*/attention/(?!query|key|value|out)')
+IN_ATTENTION = r"/attention/(?!query|key|value|out)"
 """An operation of attention itself, and not of the projections around it."""
 
 
@@ -46,13 +46,13 @@ class Step:
     rows: Round
     """The shapes of one device's rows in one round."""
 
-    def lowered(self, devices: Sequence[Any], platform: str) -> tuple[Lowered, Lowered]:
+    def traced(self, devices: Sequence[Any], platform: str) -> tuple[Traced, Traced]:
         """Traces the programs of one round, and of the update that ends a step."""
         with tracing_for(platform):
             recipe = recipe_class(self.config)(self.config, self.vocabulary, self.profile)
             phase = recipe.phases(self.epoch_steps)[-1]
             state = jax.eval_shape(lambda params: first_state(phase, params), recipe.param_shapes())
-            return Stepper(phase, self.config.seed).lowered(devices, state, self.rows)
+            return Stepper(phase, self.config.seed).traced(devices, state, self.rows)
 
 
 class Estimate(NamedTuple):
@@ -74,13 +74,13 @@ def count_cycles(program: str) -> tuple[int, int]:
     for line in entry.partition("\n}\n")[0].splitlines():
         if found := _CYCLES.search(line):
             cycles += int(found[1])
-            attention_cycles += int(found[1]) if _IN_ATTENTION.search(line) else 0
+            attention_cycles += int(found[1]) if re.search(IN_ATTENTION, line) else 0
     return cycles, attention_cycles
 
 
-def estimate(lowered: Lowered) -> Estimate:
+def estimate(traced: Traced) -> Estimate:
     """Compiles a program, and reads its costs."""
-    compiled = lowered.compile()
+    compiled = traced.lower().compile()
     memory: Any = compiled.memory_analysis()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     costs: Any = compiled.cost_analysis()
@@ -130,7 +130,7 @@ def _compile_from_input(topology: str) -> None:
 
     step = pickle.load(sys.stdin.buffer)
     devices = topologies.get_topology_desc(platform="tpu", topology_name=topology).devices
-    print(json.dumps([estimate(program) for program in step.lowered(devices, "tpu")]))
+    print(json.dumps([estimate(program) for program in step.traced(devices, "tpu")]))
 
 
 if __name__ == "__main__":

@@ -3,21 +3,20 @@
 import dataclasses
 import math
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import numpy as np
 
 from mpvaa_jax.config import Config
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.planning.chips import CHIPS, Chip, parse_topology
-from mpvaa_jax.planning.compiling import Step, check_compiler, compile_for
+from mpvaa_jax.planning.compiling import Estimate, Step, check_compiler, compile_for, estimate
+from mpvaa_jax.planning.counting import Sample, count_operations, sample_steps
 from mpvaa_jax.progress import reporter
 from mpvaa_jax.recipes.choice import recipe_class
-from mpvaa_jax.recipes.protocol import Feed, Recipe, Round, Topology
+from mpvaa_jax.recipes.protocol import Feed, Recipe, Topology
 from mpvaa_jax.records import Cohort
 from mpvaa_jax.training.prefetch import packers, worker_count
-from mpvaa_jax.training.shares import completed, counts_of
 from mpvaa_jax.training.start import prepare
 
 _SAMPLED_STEPS = 32
@@ -25,33 +24,6 @@ _USUAL_CHIP = "v5e"
 _GOOD_FILL = 0.85
 _FEED_MARGIN = 2.0
 """A host should pack this many times what its devices take, as it has other work too."""
-
-
-class _Sample(NamedTuple):
-    """What the first steps of a run hold, on average."""
-
-    rounds: float
-    events: float
-    fill: float
-    rows: Round
-    """The shapes of one device's rows in the first round."""
-
-
-def _sample(feeds: list[Feed]) -> _Sample:
-    """Packs the first steps as each host would."""
-    rounds = events = 0
-    fills = []
-    for step in range(_SAMPLED_STEPS):
-        shares = [feed.training_work(step, step) for feed in feeds]
-        counts = np.stack([counts_of(share) for share in shares])
-        works = [completed(share, counts) for share in shares]
-        rounds += len(works[0].rounds)
-        events += works[0].tokens
-        fills += [feeds[0].filled_share(rows.batch) for work in works for rows in work.rounds]
-        if step == 0:
-            shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), works[0].rounds[0])
-    filled, places = np.sum(fills, axis=0).tolist()
-    return _Sample(rounds / _SAMPLED_STEPS, events / _SAMPLED_STEPS, filled / places, shapes)
 
 
 def _seconds_to_feed(feed: Feed, config: Config) -> float:
@@ -71,7 +43,7 @@ def _count(params: Any) -> int:
     return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(params))
 
 
-def _sizes(recipe: Recipe, feed: Feed, sample: _Sample) -> dict[str, Any]:
+def _sizes(recipe: Recipe, feed: Feed, sample: Sample) -> dict[str, Any]:
     shapes = recipe.param_shapes()
     phases = recipe.phases(feed.epoch_steps)
     return {
@@ -87,6 +59,11 @@ def _sizes(recipe: Recipe, feed: Feed, sample: _Sample) -> dict[str, Any]:
     }
 
 
+def _memory(of_round: Estimate, of_update: Estimate, plan: dict[str, Any]) -> int:
+    """The optimizer's two moments and the average of the weights stay on the chip while a round runs."""
+    return max(of_round.memory_bytes + 3 * 4 * plan["trained_parameters"], of_update.memory_bytes)
+
+
 def _compiled_costs(step: Step, topology: str, chip: Chip, plan: dict[str, Any]) -> dict[str, Any]:
     rounds = plan["rounds_a_step"]
     reporter().say(f"Compiling the step for {topology}, which can take several minutes.")
@@ -94,11 +71,9 @@ def _compiled_costs(step: Step, topology: str, chip: Chip, plan: dict[str, Any])
     flops = rounds * of_round.flops + of_update.flops
     cycles = rounds * of_round.cycles + of_update.cycles
     seconds = max(cycles / chip.hertz, flops / chip.flops)
-    # The optimizer's two moments stay on the chip while a round runs.
-    moments = 2 * 4 * plan["trained_parameters"]
     return {
         "topology": topology,
-        "device_memory_bytes": max(of_round.memory_bytes + moments, of_update.memory_bytes),
+        "device_memory_bytes": _memory(of_round, of_update, plan),
         "estimated_step_seconds": seconds,
         "estimated_run_seconds": seconds * plan["steps"],
         "estimated_attention_share": rounds * of_round.attention_cycles / max(cycles, 1),
@@ -126,7 +101,7 @@ def _advice(plan: dict[str, Any], config: Config, chip: Chip, feed_seconds: floa
             f"Here a host packs a step in {feed_seconds * 1000:.1f} ms, and the chips may need as little as "
             f"{step_seconds * 1000:.1f} ms for it. {remedy}"
         )
-    if plan.get("device_memory_bytes", 0) > chip.memory_bytes:
+    if plan["device_memory_bytes"] > chip.memory_bytes:
         advice.append("The step does not fit a chip's memory. Lower runtime.row_tokens, or set runtime.remat=true.")
     if config.runtime.dtype != "bfloat16":
         advice.append("Set runtime.dtype=bfloat16, which is what the chips' matrix units are built for.")
@@ -158,20 +133,22 @@ def plan_run(
     parts = start.parts.to_numpy()[: len(cohort)]
     reporter().say("Packing the first steps.")
     feeds = [recipe.feed(start.encoded, parts, Topology(devices // hosts, hosts, host)) for host in range(hosts)]
-    sample = _sample(feeds)
+    sample = sample_steps(feeds, _SAMPLED_STEPS)
     feed_seconds = _seconds_to_feed(feeds[0], config)
 
     step = Step(config, start.encoded.vocabulary, start.profile, feeds[0].epoch_steps, sample.rows)
-    # Dense attention stands in for the kernels, whose operations a CPU cannot count.
-    countable = dataclasses.replace(step, config=config.replace({"runtime.attention": "dense"}))
-    costs: Any = countable.lowered(jax.devices("cpu")[:1], "tpu")[0].cost_analysis()
+    counts = count_operations(step, sample, "tpu")
     plan = {"devices": devices, "hosts": hosts, **_sizes(recipe, feeds[0], sample)}
     plan |= {
         "feed_workers": worker_count(feeds[0], config.runtime),
         "feed_events_per_second": round(sample.events / hosts / feed_seconds),
-        "flops_a_step": sample.rounds * costs["flops"],
-        "fastest_step_seconds": sample.rounds * costs["flops"] / chip.flops,
+        **counts,
+        "fastest_step_seconds": counts["flops_a_step"] / chip.flops,
     }
     if topology:
         plan |= _compiled_costs(step, topology, chip, plan)
+    else:
+        reporter().say("Compiling the step for this CPU, to count its memory.")
+        dense = dataclasses.replace(step, config=config.replace({"runtime.attention": "dense"}))
+        plan["device_memory_bytes"] = _memory(*map(estimate, dense.traced(jax.devices("cpu")[:1], "tpu")), plan)
     return plan | {"advice": _advice(plan, config, chip, feed_seconds)}

@@ -191,6 +191,17 @@ class Feed(Protocol):
         """
         return int(batch.mask.sum()), batch.mask.size
 
+    def attention_operations(self, batch: AnyBatch) -> int:
+        """Counts what attention would cost, with its gradient, if it scored only the pairs that attend.
+
+        Args:
+            batch: Rows with any leading axes.
+
+        Returns:
+            The operations of its matrix products. By default it is 0, and no attention counts as useful.
+        """
+        return 0
+
 
 @dataclass(frozen=True)
 class Phase:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jax.stages import Lowered
+from jax.stages import Traced
 from jaxtyping import Array, Float, Int
 
 from mpvaa_jax.recipes.axes import Params
@@ -129,8 +129,8 @@ class Stepper:
                 totals[name] += work.totals[name]
         return {name: sums[name] / max(totals[name], 1) for name in sums}
 
-    def lowered(self, devices: Sequence[Any], state: State, rows: Round) -> tuple[Lowered, Lowered]:
-        """Lowers a step's two programs for devices that need not exist, as pmap does for those that do.
+    def traced(self, devices: Sequence[Any], state: State, rows: Round) -> tuple[Traced, Traced]:
+        """Traces a step's two programs for devices that need not exist, as pmap does for those that do.
 
         Returns the program that adds a round's gradients, and the one that ends the step.
         """
@@ -140,19 +140,19 @@ class Stepper:
         def on_each(leaf: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((len(devices), *leaf.shape), leaf.dtype, sharding=NamedSharding(mesh, spec))
 
-        def lower(function: Callable[..., Any], donated: tuple[int, ...], *args: Any) -> Lowered:
+        def trace(function: Callable[..., Any], donated: tuple[int, ...], *args: Any) -> Traced:
             def on_one(*args: Any) -> Any:
                 result = function(*jax.tree.map(lambda leaf: leaf[0], args))
                 return jax.tree.map(lambda leaf: leaf[None], result)
 
             mapped = jax.shard_map(on_one, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
-            return jax.jit(mapped, donate_argnums=donated).lower(*jax.tree.map(on_each, args))
+            return jax.jit(mapped, donate_argnums=donated).trace(*jax.tree.map(on_each, args))
 
         sums = jax.eval_shape(self._zeros, state.params)
         number = np.float32(0)
         totals = dict.fromkeys(self._phase.loss_names, number)
-        add_round = lower(self._add_round, (0,), sums, state.params, state.frozen, rows, totals, np.int32(0))
-        return add_round, lower(self._update, (0, 1), state, sums, number, number)
+        add_round = trace(self._add_round, (0,), sums, state.params, state.frozen, rows, totals, np.int32(0))
+        return add_round, trace(self._update, (0, 1), state, sums, number, number)
 
     # The methods below run under pmap, and so see one device's share.
 

@@ -216,6 +216,13 @@ class TimelineFeed(Feed):
     def filled_share(self, batch: TrainingRow) -> tuple[int, int]:
         return int(batch.inputs.is_real.sum()), batch.inputs.is_real.size
 
+    @override
+    def attention_operations(self, batch: TrainingRow) -> int:
+        """A pair takes two products of a head's width, each of two operations, and twice that for the gradient."""
+        rows = batch.inputs
+        pairs = int(((rows.stop - rows.first).clip(max=self._config.timeline.window) + 1)[rows.is_real].sum())
+        return 12 * pairs * self._config.model.hidden * self._config.model.layers * len(self._table.tokens.views)
+
     def work(
         self,
         patients: Int[np.ndarray, " patients"],

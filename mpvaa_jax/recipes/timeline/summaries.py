@@ -7,7 +7,6 @@ summary and takes away that of the entry before, so a running sum over the place
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 
 from mpvaa_jax.model.accumulating import carried_down
