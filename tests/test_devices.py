@@ -124,7 +124,7 @@ def lowered_for_tpu(step):
     lower = jax.stages.Traced.lower
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jax.stages.Traced, "lower", lambda traced, **_: lower(traced, lowering_platforms=("tpu",)))
-        texts = [program.as_text() for program in step.lowered(jax.devices()[:1], "tpu")]
+        texts = [program.lower().as_text() for program in step.traced(jax.devices()[:1], "tpu")]
     return texts[0]
 
 
@@ -385,7 +385,7 @@ def test_a_plan_for_a_topology_reads_the_compilers_estimates_and_says_what_to_ch
     monkeypatch.setattr(jax.stages.Compiled, "as_text", lambda compiled: text)
     monkeypatch.setattr(plan, "check_compiler", lambda: None)
     monkeypatch.setattr(
-        plan, "compile_for", lambda step, _: [compiling.estimate(step.lowered(jax.devices()[:1], "cpu")[1])] * 2
+        plan, "compile_for", lambda step, _: [compiling.estimate(step.traced(jax.devices()[:1], "cpu")[1])] * 2
     )
     assert cli("plan", "--data", folder, "--config", TINY, "--topology", "v5e:4x4") == 0
     said = capsys.readouterr().out

@@ -188,10 +188,19 @@ def test_batches_cover_everyone_once_and_apply_is_pure(either, cohort):
 
 def test_embedding_a_new_cohort_compiles_nothing_new(model, cohort):
     fresh = mpvaa.restore(model.path)
-    fresh.embed(cohort.select(cohort.patient_ids[:1]))
+    fresh.embed(cohort.select(cohort.patient_ids[:2]))
     for seed, at in ((1, "patients"), (2, "visits")):
         embed(fresh, frames_of(150, seed), at)
     assert fresh.compiled_apply._cache_size() == 1
+
+
+def test_a_vector_is_the_same_alone_among_a_few_and_in_bulk(model, cohort, monkeypatch):
+    usual = model.embed(cohort)
+    for patient in cohort.patient_ids[:3]:
+        np.testing.assert_allclose(model.embed(cohort.select(patient)), usual.loc[[patient]], atol=1e-4)
+    monkeypatch.setattr("mpvaa_jax.recipes.timeline.batches._FEWEST_IN_BULK", 100)
+    assert len(model.batches(cohort).snug()) < len(model.batches(cohort))
+    np.testing.assert_allclose(model.embed(cohort), usual, atol=1e-4)
 
 
 def test_keys_views_spread_and_code_vectors(either, cohort):

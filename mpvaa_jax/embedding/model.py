@@ -426,7 +426,7 @@ class Model:
         questions = self.questions(events, durations)  # What cannot be known is refused before any record is read.
 
         def risks_of(request: Request) -> Float[np.ndarray, "histories events durations"]:
-            return self.risks(self.batches_at(request.encoded, request.cuts, request.ids), questions)
+            return self.risks(self.batches_at(request.encoded, request.cuts, request.ids).snug(), questions)
 
         requests = self.requests_at(cohort, at)
         return risk_table(risks_of, self.vocabulary, requests, events, durations, allow_unknown=allow_unknown)
@@ -518,7 +518,7 @@ class Model:
                 encoded, cuts, ids, places = request.take(slice(first, first + rows))
                 devices = devices_for(len(cuts))
                 compute = functools.partial(self._embedder(view, spread=devices is not None), key=key)
-                vectors = self.collect(self.recipe.batches(encoded, cuts, ids, devices=devices), compute)
+                vectors = self.collect(self.recipe.batches(encoded, cuts, ids, devices=devices).snug(), compute)
                 yield Piece(places, ids, vectors)
 
     @functools.cached_property

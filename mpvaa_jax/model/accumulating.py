@@ -15,8 +15,8 @@ _Table = Int[Array, "rows columns"]
 
 
 def _row_by_row(
-    combine: Callable[[Array, Array], Array], table: Shaped[Array, "rows *row"], start: Shaped[Array, "*row"]
-) -> Shaped[Array, "rows *row"]:
+    combine: Callable[[Array, Array], Array], table: Shaped[Array, " rows *row"], start: Shaped[Array, " *row"]
+) -> Shaped[Array, " rows *row"]:
     def add_row(so_far: Array, row: Array) -> tuple[Array, Array]:
         combined = combine(so_far, row)
         return combined, combined

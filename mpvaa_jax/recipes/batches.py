@@ -34,6 +34,10 @@ class Batches(abc.ABC):
     def __iter__(self) -> Iterator[Any]:
         """Builds and yields the batches, which are of the recipe's own type."""
 
+    def snug(self) -> "Batches":
+        """Gives the same histories in the shape that embeds them the quickest, which may have to be compiled."""
+        return self
+
     def __len__(self) -> int:
         """Counts the batches. The first call builds them all, so it costs as much as a pass."""
         return self._length

@@ -10,10 +10,13 @@ from typing_extensions import override
 from mpvaa_jax.recipes.batches import Batches, stack
 from mpvaa_jax.recipes.timeline.events import EventTokens, Tokenizer
 from mpvaa_jax.recipes.timeline.moments import Queries, Stretches, build_places
-from mpvaa_jax.recipes.timeline.profile import event_windows
+from mpvaa_jax.recipes.timeline.profile import TimelineProfile, event_windows
 from mpvaa_jax.recipes.timeline.rows import Packer, RowShape, TimelineBatch, blank_row
 from mpvaa_jax.views.cuts import patients_of
 from mpvaa_jax.views.visit_tokens import TokenFilter
+
+_FEWEST_IN_BULK = 2000
+"""Fewer histories would not repay the compiling of another shape."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +25,7 @@ class TimelineBatches(Batches):
 
     Attributes:
         tokenizer: The cohort's events.
+        profile: The sizes of the training patients' records.
         shape: The usual shape of a row. A patient who does not fit it gets a larger one.
         order: The order in which the cuts are taken, [cuts]. None takes them patient by patient.
         batch_size: The most queries in a row, or None for as many as fit.
@@ -30,6 +34,7 @@ class TimelineBatches(Batches):
     """
 
     tokenizer: Tokenizer
+    profile: TimelineProfile
     shape: RowShape
     order: Int[np.ndarray, " cuts"] | None = None
     batch_size: int | None = None
@@ -41,6 +46,14 @@ class TimelineBatches(Batches):
         if self.devices is None:
             return (batch for _, batch in self._packed_rows())
         return self._stacked_rows(self.devices)
+
+    @override
+    def snug(self) -> "TimelineBatches":
+        if len(self.cuts) == 1:
+            return replace(self, shape=self.profile.lone_shape())
+        patients = len(np.unique(patients_of(self.encoded.cohort, self.cuts)))
+        is_bulk = patients == len(self.cuts) >= _FEWEST_IN_BULK
+        return replace(self, shape=self.profile.bulk_shape()) if is_bulk else self
 
     def _stacked_rows(self, devices: int) -> Iterator[TimelineBatch]:
         """Stacks a row for each device. Only rows of one shape can share a stack."""
@@ -149,7 +162,7 @@ class QueryRows:
         places = build_places(self.events, stretches, queries, keep=self._filter_for(index), typical=self.typical)
         packer = Packer(places, self.patient_hash[stretches.patient], index)
         for together in np.split(np.arange(len(batch_number)), np.flatnonzero(np.diff(batch_number)) + 1):
-            for shape, chosen in packer.plan(together, self.shape):
+            for shape, chosen in packer.plan(together, self.shape, longest_first=False):
                 yield shape, packer.pack(chosen, shape)
 
     def _filter_for(self, index: Int[np.ndarray, " window"]) -> TokenFilter | None:

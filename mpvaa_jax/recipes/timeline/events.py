@@ -28,15 +28,13 @@ def key_tokens(keys: list[str], tokens: Tokens) -> Int[np.ndarray, "keys tokens_
     Returns each key's own token and those of its ancestors, or `NO_TOKEN`, [keys, 1 + ancestors]. A code that the
     vocabulary lacks is the unknown code, and keeps the ancestors that are known.
     """
-    number = tokens.number
-    table = np.full((len(keys), 1 + ANCESTORS), NO_TOKEN, np.int32)
-    for row, key in enumerate(keys):
-        if tokens.events.view_of(key) not in tokens.views:
-            continue
-        fallback = number.get(UNKNOWN, NO_TOKEN) if is_code(key) else NO_TOKEN
-        found = [number.get(key, fallback), *(number.get(ancestor, NO_TOKEN) for ancestor in ancestors_of(key))]
-        table[row, : len(found)] = found
-    return table
+    for key in set(keys) - tokens.read_as.keys():
+        found = []
+        if tokens.events.view_of(key) in tokens.views:
+            own = tokens.number.get(key, tokens.number.get(UNKNOWN, NO_TOKEN) if is_code(key) else NO_TOKEN)
+            found = [own, *(tokens.number.get(ancestor, NO_TOKEN) for ancestor in ancestors_of(key))]
+        tokens.read_as[key] = found + [NO_TOKEN] * (1 + ANCESTORS - len(found))
+    return np.array([tokens.read_as[key] for key in keys], np.int32).reshape(-1, 1 + ANCESTORS)
 
 
 @dataclass(frozen=True, eq=False)

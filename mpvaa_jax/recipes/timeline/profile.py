@@ -22,6 +22,8 @@ _ENTRY_ROOM = 1.2
 _FEWEST_MOMENTS = 128
 _SLOT_SHARES = (1 / 8, 1 / 2)
 """A row for embedding has between these many slots for each moment."""
+_MOMENTS_ALONE = 32
+_MOMENTS_IN_BULK = 512
 _EVENTS_AT_ONCE = 500_000
 
 
@@ -65,6 +67,15 @@ class TimelineProfile:
         moments = max(_FEWEST_MOMENTS, self.most_moments)
         slots = moments * float(np.clip(self.mean_visits / self.mean_moments, *_SLOT_SHARES))
         return self.shape(moments, slots, moments + slots)
+
+    def lone_shape(self) -> RowShape:
+        """Makes the smallest shape, which is for one history."""
+        return RowShape(_MOMENTS_ALONE, 1, round_up(_ENTRY_ROOM * _MOMENTS_ALONE * self.mean_entries, SHAPE_STEP))
+
+    def bulk_shape(self) -> RowShape:
+        """Makes a shape for many patients with one history each. A slot costs as much as a dozen moments."""
+        moments = max(min(_MOMENTS_IN_BULK, _FEWEST_MOMENTS * self.mean_moments), self.most_moments)
+        return self.shape(moments, moments / self.mean_moments, moments / _ENTRY_ROOM)
 
 
 def event_windows(event_counts: Int[np.ndarray, " stretches"]) -> list[Int[np.ndarray, " _window"]]:

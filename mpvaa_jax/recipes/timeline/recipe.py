@@ -215,7 +215,8 @@ class TimelineRecipe(Recipe):
             moments = min(1.25 * batch_size * self._profile.mean_moments, _LONGEST_ROW)
             shape = self._profile.shape(moments, batch_size, moments + batch_size)._replace(slots=batch_size)
             order = np.arange(len(cuts)) if order is None else order
-        return TimelineBatches(encoded, cuts, ids, self._tokenizer(encoded), shape, order, batch_size, devices, keep)
+        tokenizer = self._tokenizer(encoded)
+        return TimelineBatches(encoded, cuts, ids, tokenizer, self._profile, shape, order, batch_size, devices, keep)
 
     @override
     def blank_batch(self) -> TimelineBatch:

@@ -138,19 +138,20 @@ class Packer:
         self.sizes = np.stack([self._moment_stop - first_moment, np.diff(places.first_query), entries], axis=1)
 
     def plan(
-        self, stretches: Int[np.ndarray, " stretches"], usual: RowShape
+        self, stretches: Int[np.ndarray, " stretches"], usual: RowShape, *, longest_first: bool = True
     ) -> Iterator[tuple[RowShape, Int[np.ndarray, " _chosen"]]]:
         """Shares stretches out among rows.
 
         `usual` is the usual shape of a row. A stretch that does not fit it goes in a larger one. Yields each row's
-        shape and stretches, the smallest shapes first.
+        shape and stretches, the smallest shapes first. `longest_first` leaves the least room in a few rows. Over
+        many rows, it would use up the moments of the first and the slots of the last.
         """
         doublings = usual.doublings_for(self.sizes[stretches])
         for times in np.unique(doublings).tolist():
             shape = usual.doubled(times)
             alike = stretches[doublings == times]
             sizes = self.sizes[alike]
-            for members in fill_rows(sizes, shape, length=sizes[:, 0]):
+            for members in fill_rows(sizes, shape, length=sizes[:, 0] * longest_first):
                 yield shape, alike[members]
 
     def pack(self, chosen: Int[np.ndarray, " chosen"], shape: RowShape) -> TimelineBatch:

@@ -173,6 +173,11 @@ class Tokens:
         return [*self.vocabulary.codes, *self.events.patients]
 
     @functools.cached_property
+    def read_as(self) -> dict[str, list[int]]:
+        """What `key_tokens` has found so far, since every shard of a store asks about much the same keys."""
+        return {}
+
+    @functools.cached_property
     def number(self) -> dict[str, int]:
         """The number of each token that one of `views` reads, by key."""
         return {key: number for number, key in enumerate(self.keys) if self.events.view_of(key) in self.views}
