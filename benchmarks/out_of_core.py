@@ -4,6 +4,7 @@
 `codes` evaluates 400 patients who have 50,000 distinct codes, and `visits` 200 patients of 1,000 visits.
 `vectors` takes a million vectors of width 768 through a store, to training and to embedding.
 `feed` plans the `tpu` config for 8 chips on a synthetic cohort that is shaped like MIMIC-III.
+`wide` plans it for 4 chips on records with 50,000 codes, 1,000 labs and notes.
 Each command runs in a process of its own, whose peak is its largest resident memory, mapped files included.
 """
 
@@ -25,7 +26,9 @@ import pyarrow.parquet
 from common import report
 from timeline_cost import outpatient_tables, zipf
 
-PARTS = ("store", "codes", "visits", "vectors", "feed")
+from mpvaa_jax.readers.synthetic import write_synthetic
+
+PARTS = ("store", "codes", "visits", "vectors", "feed", "wide")
 CODES = 10_000
 LAB_ITEMS = 100
 MEAN_VISITS = 5
@@ -162,16 +165,37 @@ def evaluation_costs(folder: Path, name: str, tables: dict[str, pd.DataFrame]) -
     return measured(f"eval_{name}", "eval", run, "--outcome", shares[shares < 0.1].index[0])
 
 
+def planned(records: Path, devices: int) -> dict[str, float]:
+    command = [sys.executable, "-m", "mpvaa_jax", "plan", "--data", records, "--config", "tpu", "--json"]
+    command += ["--devices", str(devices), "--set", "runtime.workers=1"]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def wide(folder: Path) -> dict[str, float]:
+    tables = {name: table.to_pandas() for name, table in hospital_tables(0, 8000).items()}
+    rng = np.random.default_rng(0)
+    rows = len(tables["codes"])
+    is_rare = rng.random(rows) < 0.5
+    tables["codes"]["code"] = code_names(72_000)[
+        np.where(is_rare, rng.integers(72_000, size=rows), zipf(rng, 72_000, rows))
+    ]
+    tables["labs"]["item"] = zipf(rng, 1000, len(tables["labs"]))
+    words = ["".join(letters) for letters in rng.choice(list("abcdefghiklmnop"), (300, 7))]
+    texts = [" ".join(own) for own in rng.choice(words, (len(tables["visits"]), 6))]
+    tables["notes"] = tables["visits"][["visit_id"]].assign(text=texts)
+    (folder / "wide").mkdir()
+    for name, table in tables.items():
+        table.to_csv(folder / "wide" / f"{name}.csv", index=False)
+    return {f"wide_{name}": value for name, value in planned(folder / "wide", devices=4).items()}
+
+
 def feed(folder: Path) -> dict[str, float]:
-    command = [sys.executable, "-m", "mpvaa_jax"]
-    subprocess.run([*command, "synth", folder / "mimic", "--patients", "7499"], check=True, stdout=sys.stderr)
-    command += ["plan", "--data", folder / "mimic", "--config", "tpu", "--devices", "8", "--json"]
-    plan = json.loads(
-        subprocess.run([*command, "--set", "runtime.workers=1"], check=True, stdout=subprocess.PIPE).stdout
-    )
+    write_synthetic(folder / "mimic", 7499, seed=0)
+    plan = planned(folder / "mimic", devices=8)
     most_taken = plan["events_a_step"] / plan["fastest_step_seconds"]
     return {
         "fill": plan["fill"],
+        "useful_share": plan["useful_share"],
         "rounds_a_step": plan["rounds_a_step"],
         "feed_events_a_core_second": plan["feed_events_per_second"],
         "events_a_second_at_peak": most_taken,
@@ -201,6 +225,8 @@ def main() -> None:
             results |= vector_costs(folder, args.vectors)
         if "feed" in args.parts:
             results |= feed(folder)
+        if "wide" in args.parts:
+            results |= wide(folder)
     report(results, as_json=args.json)
 
 

@@ -15,6 +15,8 @@ from common import report, seconds, synthetic
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax.config import parse_settings
+from mpvaa_jax.planning.compiling import Step
+from mpvaa_jax.planning.counting import count_operations, matmul_rate, sample_steps
 from mpvaa_jax.recipes.choice import recipe_class
 from mpvaa_jax.recipes.protocol import Phase, Topology, Work
 from mpvaa_jax.training.state import first_state, replicate
@@ -68,6 +70,7 @@ def torch_steps(model: mpvaa.Model, works: list[Work], expected_loss: float) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="a folder of records; without one, 2,000 synthetic patients")
+    parser.add_argument("--config", default="default")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--no-torch", action="store_true", help="leave out the PyTorch baseline, which runs on the CPU")
@@ -75,9 +78,10 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     cohort = mpvaa.read(args.data) if args.data else synthetic(2000)
-    config = mpvaa.load_config("default", train={"epochs": 1}).replace(parse_settings(args.set))
+    config = mpvaa.load_config(args.config, train={"epochs": 1}).replace(parse_settings(args.set))
     with tempfile.TemporaryDirectory() as folder:
         model = mpvaa.train(cohort, config, folder)
+    config = model.config
 
     recipe = recipe_class(config)(config, model.vocabulary, model.profile)
     feed = recipe.feed(model.encode_cohort(cohort), np.full(len(cohort), "train"), Topology(1))
@@ -93,6 +97,11 @@ def main() -> None:
     results = {f"{name}_step_ms": 1000 * float(np.median([turn[name] for turn in turns])) / args.steps for name in jobs}
     if not args.no_torch:
         results["vs_torch"] = results["torch_step_ms"] / results["jax_step_ms"]
+    sample = sample_steps([feed], args.steps)
+    step = Step(config, model.vocabulary, model.profile, feed.epoch_steps, sample.rows)
+    counts = count_operations(step, sample, jax.default_backend())
+    useful_rate = counts["flops_a_step"] * counts["useful_share"] / (results["jax_step_ms"] / 1000)
+    results["matmul_share"] = useful_rate / matmul_rate(config.runtime.dtype)
     results |= {"targets": len(model.network.targets), "device": jax.devices()[0].device_kind}
     report(results, as_json=args.json)
 

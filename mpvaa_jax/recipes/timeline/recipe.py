@@ -49,6 +49,7 @@ from mpvaa_jax.views.visit_tokens import TokenFilter
 from mpvaa_jax.views.vocabulary import Vocabulary
 
 _NOT_TRAINED = ("graph", *FITTED)
+_WIDE = 256
 _LONGEST_ROW = 16_384
 """A row grows to hold `batch_size` typical histories, up to this many moments."""
 ENCODER_AXES: dict[Names, dict[str, int]] = {
@@ -168,6 +169,7 @@ class TimelineRecipe(Recipe):
             optimizer=optimizer,
             trains=lambda name: name not in _NOT_TRAINED,
             average=train.average,
+            matmul_bound=self._config.model.hidden >= _WIDE,
         )
         return [phase]
 
