@@ -13,12 +13,12 @@ import sys
 import time
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from common import report, seconds, synthetic
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax.config import parse_settings
+from mpvaa_jax.planning.counting import matmul_rate
 from mpvaa_jax.recipes.history.feed import HistoryFeed
 from mpvaa_jax.recipes.history.histories import TABLES, build_histories
 from mpvaa_jax.recipes.history.initial import random_params
@@ -52,16 +52,6 @@ def useful_flops(tokens: np.ndarray, encoded: np.ndarray, config: mpvaa.Config, 
     encoders = 3 * (dense(4 + inner) * encoded + 12 * d * layers * encoded**2)
     decoder = (dense(8 + inner) + 6 * d * codes) * tokens + 12 * d * layers * tokens * (tokens + 1)
     return float((encoders + decoder).sum())
-
-
-def matmul_rate(dtype: str) -> float:
-    """The best of a few large products, in FLOPs a second on all devices."""
-    rates, multiply = [], jax.jit(jnp.matmul)
-    for m, k, n in ((2048, 2048, 2048), (4096, 512, 4096), (4096, 4096, 4096)):
-        a, b = jnp.ones((m, k), dtype), jnp.ones((k, n), dtype)
-        times = [seconds(lambda a=a, b=b: multiply(a, b).block_until_ready()) for _ in range(9)]
-        rates.append(2 * m * k * n / min(times))
-    return max(rates) * jax.local_device_count()
 
 
 def jax_seconds(phase: Phase, params, feed: HistoryFeed, batches: list[Cuts], config) -> tuple[float, float]:
@@ -156,7 +146,7 @@ def main() -> None:
     few, steps = sampler.step(0)[:4], [sampler.step(step) for step in range(args.batches)]
     loss = sum(Stepper(phase, config.seed).score(replicate(params), [feed.work(few)]).values())
     ours, waited = jax_seconds(phase, params, feed, steps, config)
-    rate, times = matmul_rate(config.runtime.dtype), {"": ours}
+    rate, times = matmul_rate(config.runtime.dtype) * jax.local_device_count(), {"": ours}
     if args.unmerged:
         unmerged = plan_phases(network.clone(merge=False), sampler.steps)[1]
         times["unmerged_"], _ = jax_seconds(unmerged, params, feed, steps, config)

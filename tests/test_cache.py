@@ -14,7 +14,7 @@ import pytest
 from helpers import ROOT, contents, frames_of, plant, python, write_frames
 
 import mpvaa_jax as mpvaa
-from mpvaa_jax.readers.formats import plain
+from mpvaa_jax.readers.formats.plain import reader as plain
 from mpvaa_jax.stores import cache as cache_module
 
 

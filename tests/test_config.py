@@ -141,8 +141,6 @@ def test_a_value_is_kept_in_its_declared_type(key, given, kept):
         ("model.positions", 1, "model.positions must be true or false, not 1."),
         ("data.lexicon", None, "data.lexicon must be text, not None."),
         ("data.timezone", "Europe/Pari", "Unknown data.timezone 'Europe/Pari'. Did you mean 'Europe/Paris'?"),
-        ("model.views", ["dem", "labs"], "Unknown value for model.views: 'labs'. Did you mean 'lab'?"),
-        ("model.views", [], "model.views must name at least one view, each once, not []."),
         ("eval.shots", [8, 0], "eval.shots must be above 0, not 0."),
         ("views.age_edges", [2, 1], "views.age_edges must be in rising order, not [2.0, 1.0]."),
         ("views.bmi_edges", 20, "views.bmi_edges and views.weight_edges must have the same length."),

@@ -22,14 +22,14 @@ from steps import NETWORKS, gradients, untrained_recipe
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax import locks as lock
-from mpvaa_jax.cli import settings
+from mpvaa_jax.cli import results, settings
 from mpvaa_jax.config import RuntimeConfig
 from mpvaa_jax.embedding.saving import check_new_folder
 from mpvaa_jax.files import entries_of
 from mpvaa_jax.model import fused
 from mpvaa_jax.model.attention import Compute, attend, bounds
 from mpvaa_jax.model.platforms import tracing_for
-from mpvaa_jax.planning import compiling, plan
+from mpvaa_jax.planning import compiling, counting, plan
 from mpvaa_jax.recipes.protocol import Topology
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.training import hardware, loop
@@ -293,7 +293,7 @@ def test_a_bucket_shows_other_hosts_files_and_its_placeholder_is_no_content(monk
     assert check_new_folder(run.path) == run.path
     bucket.objects += ["bucket/runs/a/run.json", "bucket/runs/a/a/notes.txt"]
     assert run.started
-    assert sorted(entry.name for entry in entries_of(run.path)) == ["a", "run.json"]
+    assert {entry.name for entry in entries_of(run.path)} == {"a", "run.json"}
 
 
 def test_hosts_join_before_they_read(tmp_path, monkeypatch, capsys):
@@ -321,7 +321,7 @@ def test_an_export_to_a_bucket_arrives_there(model, tmp_path, monkeypatch):
     is_bucket = lambda path: str(path).startswith(str(bucket)) or "://" in str(path)  # noqa: E731
     path_of = epath.Path
     monkeypatch.setattr(
-        "mpvaa_jax.runs.folder.epath",
+        "mpvaa_jax.files.epath",
         types.SimpleNamespace(Path=lambda path: path_of(str(path).replace("made-up:/", str(bucket)))),
     )
     monkeypatch.setattr("mpvaa_jax.embedding.saving.in_bucket", is_bucket)
@@ -372,6 +372,53 @@ def test_a_plan_counts_what_training_makes(either, folder, capsys):
     assert figures["steps"] == max(int(step.name) for step in epath.Path(either.path, "checkpoints").iterdir())
     assert 0.3 < figures["fill"] < 1
     assert figures["feed_events_per_second"] > 0
+    assert 0.1 < figures["useful_share"] < figures["fill"]
+    assert figures["device_memory_bytes"] > 4 * 4 * figures["trained_parameters"]
+
+
+def test_a_trace_is_counted_as_by_hand():
+    def program(table, weights):
+        with jax.named_scope("layer/attention/scores"):
+            scores = table @ table.T
+        looped, _ = jax.lax.scan(lambda x, _: (x @ weights, None), table, length=3)
+        return scores, looped[np.arange(4)], looped[np.arange(5), np.arange(5)]
+
+    counts = counting._count(jax.make_jaxpr(program)(np.ones((10, 16)), np.ones((16, 16))))
+    assert counts == {"attention": 2 * 10 * 10 * 16, "other": 3 * 2 * 10 * 16 * 16, "scalar": 5}
+
+
+def test_no_scalar_gather_grows_with_the_targets():
+    def scalar_moves(targets):
+        recipe, encoded = untrained(timeline__targets=targets)
+        sample = counting.sample_steps([feed_of(Topology(), timeline__targets=targets)], 1)
+        step = compiling.Step(recipe._config, encoded.vocabulary, recipe._profile, 5, sample.rows)
+        counts = counting.count_operations(step, sample, "tpu")
+        return counts["scalar_moves_a_step"] / sample.rounds, sample.rows.batch.outcomes.wait.size
+
+    (few, small_table), (many, large_table) = scalar_moves(80), scalar_moves(160)
+    assert many - few < (large_table - small_table) / 2
+
+
+def test_the_self_test_passes_on_the_code_for_a_tpu_and_names_a_wrong_result(tmp_path, monkeypatch, capsys):
+    command = ("selftest", "--config", TINY, "--set", "train.batch_size=8", "graph.scope=none", "model.views=dem")
+    with tracing_for("tpu"):
+        assert cli(*command, "--json", "--out", tmp_path / "run") == 0
+    found = json.loads(capsys.readouterr().out)
+    assert set(found["errors"]) == {"vectors", "risks", "gradients"}
+    assert 0 < max(found["errors"].values()) < 1e-4
+    assert 0 < found["useful_share_of_matmul_rate"] < 1
+    results.print_self_test(found)
+    assert f"{found['events_per_second']:,} events a second" in capsys.readouterr().out
+    assert cli(*command, "--out", tmp_path / "run") == 2
+
+    embed = mpvaa.Model.embed
+    monkeypatch.setattr(mpvaa.Model, "embed", lambda *arguments: 1.01 * embed(*arguments))
+    with tracing_for("tpu"):
+        assert cli(*command) == 1
+    assert (
+        "while embedding and giving risks: ArithmeticError: the vectors differ from the CPU's by 0.01"
+        in capsys.readouterr().err
+    )
 
 
 def test_a_plan_for_a_topology_reads_the_compilers_estimates_and_says_what_to_change(folder, monkeypatch, capsys):

@@ -133,3 +133,8 @@ def test_two_hosts_stop_together_survive_a_kill_and_hand_over_to_other_devices(f
     np.testing.assert_allclose(
         mpvaa.load_embeddings(tmp_path / "moved"), mpvaa.load_embeddings(tmp_path / "whole"), atol=5e-3
     )
+
+
+def test_the_self_test_runs_on_two_hosts(tmp_path):
+    settings = ("train.batch_size=8", "graph.scope=none", "model.views=dem")
+    assert on_two_hosts(["selftest", "--config", TINY, "--out", tmp_path / "run", "--set", *settings]) == [0, 0]

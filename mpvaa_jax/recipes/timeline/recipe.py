@@ -14,6 +14,7 @@ from typing_extensions import override
 
 from mpvaa_jax.config import Config, View
 from mpvaa_jax.errors import InputError
+from mpvaa_jax.model.mpvaa import WIDE
 from mpvaa_jax.model.platforms import target_platform
 from mpvaa_jax.model.pooling import EVEN_MIX
 from mpvaa_jax.recipes.axes import Names, Params, VocabularyAxes, code_names
@@ -49,7 +50,6 @@ from mpvaa_jax.views.visit_tokens import TokenFilter
 from mpvaa_jax.views.vocabulary import Vocabulary
 
 _NOT_TRAINED = ("graph", *FITTED)
-_WIDE = 256
 _LONGEST_ROW = 16_384
 """A row grows to hold `batch_size` typical histories, up to this many moments."""
 ENCODER_AXES: dict[Names, dict[str, int]] = {
@@ -169,7 +169,7 @@ class TimelineRecipe(Recipe):
             optimizer=optimizer,
             trains=lambda name: name not in _NOT_TRAINED,
             average=train.average,
-            matmul_bound=self._config.model.hidden >= _WIDE,
+            matmul_bound=self._config.model.hidden >= WIDE,
         )
         return [phase]
 

@@ -41,7 +41,7 @@ def summary_features(batch: TimelineBatch) -> Float[Array, "entries features"]:
 
 def _latest_summaries(
     batch: TimelineBatch, token: Int[AnyArray, " sampled"], tokens: int
-) -> Float[Array, "statistics+1 slots sampled"]:
+) -> Float[Array, "fields slots sampled"]:
     """Gives the summary and the hours of the latest entry of some tokens that each slot knows, or zeros.
 
     Only the entries are scattered, since an accelerator is slow to gather a cell for each slot and token.
