@@ -1,6 +1,7 @@
 """What differs on accelerators and on several hosts, as far as a CPU can show it."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import os
@@ -389,9 +390,8 @@ def test_a_trace_is_counted_as_by_hand():
 
 def test_no_scalar_gather_grows_with_the_targets():
     def scalar_moves(targets):
-        recipe, encoded = untrained(timeline__targets=targets)
         sample = counting.sample_steps([feed_of(Topology(), timeline__targets=targets)], 1)
-        step = compiling.Step(recipe._config, encoded.vocabulary, recipe._profile, 5, sample.rows)
+        step = dataclasses.replace(step_of(TINY, timeline__targets=targets), rows=sample.rows)
         counts = counting.count_operations(step, sample, "tpu")
         return counts["scalar_moves_a_step"] / sample.rounds, sample.rows.batch.outcomes.wait.size
 
