@@ -51,7 +51,10 @@ def moves_of(course: pd.Series, history: Batches, events: pd.DataFrame) -> pd.Da
     moves = []
     for time in jumps.abs().nlargest(_MOST_MOVES).sort_index().index:
         together = events[times == round(time, 3)]
-        name = together["name"][(together.contribution * jumps[time]).idxmax()]
+        # Demographics only come with some other event, and one word of a note says little.
+        is_minor = together.code.str.startswith(("patient/", "note/"))
+        named = together if is_minor.all() else together[~is_minor]
+        name = named["name"][(named.contribution * jumps[time]).idxmax()]
         moves.append((time, name + (f", and {len(together) - 1:,} more" if len(together) > 1 else ""), jumps[time]))
     return pd.DataFrame(moves, columns=["time", "name", "jump"])
 
