@@ -10,8 +10,6 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-CONTRACTS = ("recipes/protocol.py",)
-"""The files whose classes a developer implements. They are described as the public API is."""
 
 
 @functools.cache
@@ -30,9 +28,7 @@ def public_names():
 
 
 def is_public(path, name):
-    own_name = name.rpartition(".")[2]
-    is_contract = path.as_posix().endswith(CONTRACTS) and not name.startswith("_") and not own_name.startswith("_")
-    return is_contract or (path.resolve(), name) in public_names()
+    return (path.resolve(), name) in public_names()
 
 
 def _own_nodes(function):

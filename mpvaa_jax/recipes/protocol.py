@@ -122,34 +122,17 @@ class Feed(Protocol):
     def training_work(self, step: int, phase_step: int, run: Run = run_here) -> Work:
         """Packs this host's rows of one step.
 
-        Args:
-            step: The step's number, from the start of the run.
-            phase_step: Its number from the start of its phase.
-            run: Calls the function that does the packing, perhaps in a worker process.
-
-        Returns:
-            The step's work.
+        `step` counts from the start of the run, and `phase_step` from that of its phase. `run` calls the function that
+        does the packing, perhaps in a worker process.
         """
 
     def validation_work(self, part: int, run: Run = run_here) -> Work:
-        """Packs some of the validation examples. The parts fit in memory, and hold every example once.
-
-        Args:
-            part: A number below `validation_parts`.
-            run: As for `training_work`.
-
-        Returns:
-            The part's work.
-        """
+        """Packs some of the validation examples. The parts fit in memory, and hold every example once."""
 
     def refit(self, params: Params) -> Params:
         """Fits, at the end of each epoch, the frozen parameters that must follow the trained ones.
 
-        Args:
-            params: All of the network's parameters, on the host.
-
-        Returns:
-            New values for some top-level entries, of the same shapes. By default there are none.
+        It gives new values for some top-level entries, of the same shapes.
         """
         return {}
 
@@ -157,49 +140,23 @@ class Feed(Protocol):
         """Warns of any training records that the batches leave out."""
 
     def meaning_of_risks(self) -> str:
-        """Says what stands in for follow-up that the records do not give.
-
-        Returns:
-            A sentence or two. By default it is "".
-        """
+        """Says in a sentence or two what stands in for follow-up that the records do not give."""
         return ""
 
     def unknown_codes(self) -> int:
-        """Counts the cohort's codes that the vocabulary lacks.
-
-        Returns:
-            How many times such a code is recorded. By default it is 0.
-        """
+        """Counts how many times the cohort records a code that the vocabulary lacks."""
         return 0
 
     def row_shape(self) -> dict[str, int]:
-        """Describes the usual shape of a training row.
-
-        Returns:
-            How much of each kind it holds. By default nothing is said.
-        """
+        """Describes the usual shape of a training row."""
         return {}
 
     def filled_share(self, batch: AnyBatch) -> tuple[int, int]:
-        """Says how full some rows are.
-
-        Args:
-            batch: Rows with any leading axes.
-
-        Returns:
-            How many of their places hold real data, and how many there are. By default the places are the slots.
-        """
+        """Counts the places of some rows that hold real data, and all of them. The rows may have leading axes."""
         return int(batch.mask.sum()), batch.mask.size
 
     def attention_operations(self, batch: AnyBatch) -> int:
-        """Counts what attention would cost, with its gradient, if it scored only the pairs that attend.
-
-        Args:
-            batch: Rows with any leading axes.
-
-        Returns:
-            The operations of its matrix products. By default it is 0, and no attention counts as useful.
-        """
+        """Counts what attention would cost, with its gradient, if it scored only the pairs that attend."""
         return 0
 
 
@@ -238,10 +195,8 @@ class Donor(NamedTuple):
 class Recipe(Protocol):
     """A network, with its batches, its losses, its training phases and its initial weights.
 
-    Args:
-        config: The settings of the run.
-        vocabulary: The codes and features that the network knows.
-        profile: What `measure` gave when the run started.
+    It is made from the settings, the vocabulary and what `measure` gave when the run started. In its methods,
+    `training` marks the patients who may be learned from, and `mix` is each slot's λ.
     """
 
     profile_type: ClassVar[type]
@@ -271,125 +226,47 @@ class Recipe(Protocol):
     ) -> Vocabulary:
         """Adds to a vocabulary whatever else the network needs to have fitted.
 
-        Args:
-            config: The settings of the run.
-            encoded: The cohort, encoded in the vocabulary that every recipe starts from.
-            training: Which patients are for training, [patients].
-
-        Returns:
-            The run's vocabulary. By default it is the timeline's own.
-
-        Raises:
-            InputError: The cohort has nothing that the recipe can train on.
+        It raises InputError if the cohort has nothing to train on, and so may `measure`.
         """
         return encoded.vocabulary
 
     @staticmethod
     def measure(config: Config, encoded: EncodedCohort, training: Bool[np.ndarray, " patients"]) -> AnyProfile:
-        """Measures the sizes that fix the shape of a run's batches.
-
-        Args:
-            config: The settings of the run.
-            encoded: The encoded cohort.
-            training: Which patients are for training, [patients].
-
-        Returns:
-            A `profile_type`.
-
-        Raises:
-            InputError: The cohort has nothing that the recipe can train on.
-        """
+        """Measures the sizes that fix the shape of a run's batches, as a `profile_type`."""
 
     def empty_views(self, encoded: EncodedCohort) -> list[View]:
-        """Finds the views that the config asks for and the training cohort has nothing for.
-
-        Args:
-            encoded: The encoded cohort.
-
-        Returns:
-            Those views. By default there are none.
-        """
+        """Finds the views that the config asks for and the training cohort has nothing for."""
         return []
 
     @staticmethod
     def for_adapting(profile: AnyProfile, vocabulary: Vocabulary, donor: Vocabulary) -> AnyProfile:
-        """Marks a run that starts from a trained network of today's kind. By default that changes nothing.
-
-        Args:
-            profile: What `measure` gave.
-            vocabulary: The new run's vocabulary.
-            donor: That of the run which it starts from.
-
-        Returns:
-            The profile to store.
-        """
+        """Marks a run that starts from a trained network of today's kind. By default that changes nothing."""
         return profile
 
     def warn_about_gaps(self, encoded: EncodedCohort) -> None:
-        """Warns about what the trained network cannot use of a cohort. By default there is nothing.
-
-        Args:
-            encoded: The encoded cohort.
-        """
+        """Warns about what the trained network cannot use of a cohort. By default there is nothing."""
         return
 
     def warn_about_keys(self, counts: Mapping[str, int], encoded: EncodedCohort) -> None:
-        """Does what `warn_about_gaps` does, for a recipe that reads the stream and so can go a shard at a time.
-
-        Args:
-            counts: How many of the cohort's events have each key.
-            encoded: The encoded cohort, whose records need not be loaded.
-        """
+        """Does what `warn_about_gaps` does, for a recipe that reads the stream and so can go a shard at a time."""
         return
 
     def warn_about_long(self, encoded: EncodedCohort, cuts: Cuts) -> None:
-        """Warns of histories that `batches` would cut short. By default it cuts none.
-
-        Args:
-            encoded: The encoded cohort.
-            cuts: Where the histories end.
-        """
+        """Warns of histories that `batches` would cut short. By default it cuts none."""
         return
 
     def feed(self, encoded: EncodedCohort, parts: Shaped[np.ndarray, " patients"], topology: Topology) -> Feed:
-        """Plans the steps of training.
-
-        Args:
-            encoded: The encoded cohort.
-            parts: Each patient's part of the split, [patients].
-            topology: The devices to lay the rows on.
-
-        Returns:
-            The source of each step's work.
-        """
+        """Plans the steps of training."""
 
     def phases(self, epoch_steps: int) -> list[Phase]:
-        """Plans what is trained when.
-
-        Args:
-            epoch_steps: How many steps an epoch has.
-
-        Returns:
-            The phases, each of which starts at the step where the one before it stops.
-        """
+        """Plans what is trained when. Each phase starts at the step where the one before it stops."""
 
     def param_shapes(self) -> Params:
-        """Works out the shapes of the parameters, and computes nothing.
-
-        Returns:
-            What `initial_params` gives, with a `jax.ShapeDtypeStruct` for each array.
-
-        Raises:
-            NotImplementedError: The recipe does not say, which only `mpvaa plan` needs it to.
-        """
+        """Works out the shapes of what `initial_params` gives, and computes nothing. Only `mpvaa plan` needs it."""
         raise NotImplementedError
 
     def attention_notice(self) -> str:
-        """Says why attention does not use the accelerator's own kernel, if the settings leave that to the program.
-
-        Returns:
-            A sentence, or "" on a CPU and where the kernel is used. By default it is "".
-        """
+        """Says why attention does not use the accelerator's own kernel, if the settings leave that to the program."""
         return ""
 
     def initial_params(
@@ -401,14 +278,8 @@ class Recipe(Protocol):
     ) -> Params:
         """Makes the weights that a new run starts from.
 
-        Args:
-            encoded: The encoded cohort.
-            training: Which patients may be learned from, [patients].
-            donor: The model named by `train.init_from`, if there is one.
-            log: Called as `log(phase_name, **values)` to add a line to metrics.jsonl.
-
-        Returns:
-            The parameters, as NumPy arrays.
+        They are NumPy arrays. `donor` is the model of `train.init_from`, and `log(phase_name, **values)` adds a line to
+        metrics.jsonl.
         """
 
     def batches(
@@ -424,169 +295,56 @@ class Recipe(Protocol):
     ) -> Batches:
         """Packs histories for `encode`.
 
-        Args:
-            encoded: The encoded cohort.
-            cuts: Where the histories end.
-            ids: A name for each cut.
-            order: The order in which to take the cuts, [cuts]. By default it is their own.
-            batch_size: The most histories in a batch.
-            devices: If given, batches are stacked along a leading axis of this length.
-            keep: Says which tokens each history keeps. By default it keeps all. A number that is not kept may
-                stay, as a typical one.
-
-        Returns:
-            The batches, which are built as they are needed.
+        It takes the cuts in `order`, with at most `batch_size` in a batch, and stacks as many batches as `devices`.
+        `keep` says which tokens each history keeps. A number that is not kept may stay, as a typical one.
         """
 
     def blank_batch(self) -> AnyBatch:
-        """Makes a batch that is all padding.
-
-        Returns:
-            A batch of the usual shape.
-        """
+        """Makes a batch that is all padding."""
 
     def encode(self, params: Params, batch: AnyBatch, mix: Float[Array, " slots"]) -> Encoding:
-        """Runs the network up to the patient vectors. It is pure.
-
-        Args:
-            params: The network's parameters.
-            batch: One batch.
-            mix: Each history's λ, [slots].
-
-        Returns:
-            The vectors, and what they are made of.
-        """
+        """Runs the network up to the patient vectors. It is pure."""
 
     def questions(self, params: Params, events: Sequence[str], hours: Sequence[float]) -> Questions:
         """Turns events and durations into what `risks` takes.
 
-        Args:
-            params: The network's parameters.
-            events: The events, as `Model.risk` takes them.
-            hours: The durations.
-
-        Returns:
-            The questions.
-
-        Raises:
-            InputError: The network cannot know one of the answers. By default it knows none.
+        It raises InputError for an answer that the network cannot know, and by default it knows none.
         """
         raise InputError(_NO_RISKS)
 
     def conditions(self, params: Params, event: str) -> list[Condition]:
-        """Says what an event is, in the keys of the stream.
-
-        Args:
-            params: The network's parameters.
-            event: The event, as `Model.risk` takes it.
-
-        Returns:
-            The conditions, of which any one is enough.
-
-        Raises:
-            InputError: The network does not know the event. By default it knows none.
-        """
+        """Says what an event is in the keys of the stream, as conditions of which any one is enough."""
         raise InputError(_NO_RISKS)
 
     def common_events(self, params: Params) -> list[str]:
-        """Picks a few events on which the risks can be checked.
-
-        Args:
-            params: The network's parameters.
-
-        Returns:
-            The events, as `Model.risk` takes them.
-
-        Raises:
-            InputError: The network gives no risks, which is the default.
-        """
+        """Picks a few events on which the risks can be checked."""
         raise InputError(_NO_RISKS)
 
     def risks(
         self, params: Params, batch: AnyBatch, mix: Float[Array, " slots"], questions: Questions
     ) -> Float[Array, "slots events durations"]:
-        """Answers what `questions` gave. It is pure.
-
-        Args:
-            params: The network's parameters.
-            batch: One batch.
-            mix: Each history's λ, [slots].
-            questions: The questions.
-
-        Returns:
-            The risks, [slots, events, durations].
-
-        Raises:
-            NotImplementedError: The network gives no risks.
-        """
+        """Answers what `questions` gave. It is pure."""
         raise NotImplementedError
 
     def states(self, params: Params, batch: AnyBatch) -> Float[Array, "views places hidden"]:
-        """Runs the encoders alone. It is pure.
-
-        Args:
-            params: The network's parameters.
-            batch: One batch.
-
-        Returns:
-            Each view's hidden state at each of the batch's moments or tokens, [views, places, hidden].
-        """
+        """Runs the encoders alone. It is pure."""
 
     def reconstruction_losses(self, params: Params, batch: AnyBatch) -> Float[Array, " slots"]:
-        """Scores how badly the decoder rebuilds each history. It is pure.
-
-        Args:
-            params: The network's parameters.
-            batch: One batch.
-
-        Returns:
-            Each history's mean loss, [slots].
-        """
+        """Scores how badly the decoder rebuilds each history. It is pure."""
 
     def code_vectors(self, params: Params) -> Float[np.ndarray, "codes code_width"]:
-        """Gives each code a vector that says which codes it goes with.
-
-        Args:
-            params: The network's parameters.
-
-        Returns:
-            The vectors, [codes, code_width], in the vocabulary's order.
-        """
+        """Gives each code a vector that says which codes it goes with."""
 
     def attention(self, params: Params, encoded: EncodedCohort, cut: Cuts) -> Float[np.ndarray, "views tokens tokens"]:
-        """Shows where each view's encoder looks in one history.
-
-        Args:
-            params: The network's parameters.
-            encoded: The encoded cohort.
-            cut: One cut.
-
-        Returns:
-            The last layer's weights, averaged over its heads, [views, tokens, tokens].
-        """
+        """Gives each view's attention in one history: the last layer's weights, averaged over its heads."""
 
     def explainer(self, history: Batches) -> Explainer:
-        """Opens one history to `explain`.
-
-        Args:
-            history: Batches of that history alone.
-
-        Returns:
-            What the network reads of it, and makes of it.
-        """
+        """Opens one history to `explain`."""
 
     def unforecast_codes(self) -> Int[np.ndarray, " _codes"]:
-        """Finds the codes whose entry in `Encoding.forecast` is only a stand-in.
-
-        Returns:
-            Their numbers. By default there are none.
-        """
+        """Finds the codes whose entry in `Encoding.forecast` is only a stand-in."""
         return np.zeros(0, int)
 
     def describe(self) -> dict[str, str]:
-        """Says what the network is and what it knows, for a model card.
-
-        Returns:
-            Sentences by heading. By default there are none.
-        """
+        """Says what the network is and what it knows, as sentences by heading, for a model card."""
         return {}
