@@ -33,7 +33,7 @@ FLOORS = ("frequency", "history", "counts", "counts-gbm", "summaries", "summarie
 def _without_the_report(request, monkeypatch):
     """Drawing takes seconds, so only the tests that read the report ask for it."""
     if "report" not in request.keywords:
-        monkeypatch.setattr("mpvaa_jax.evaluation.run.write_report", lambda *arguments: None)
+        monkeypatch.setattr("mpvaa_jax.evaluation.run.write_report", lambda output, results, *others: results)
 
 
 @pytest.fixture
@@ -375,7 +375,7 @@ def test_a_new_kind_of_label_needs_only_its_own_class(restored, cohort, tmp_path
     assert results["cases"]["age"]["test_distinct"] == predictions.float_value.nunique()
 
     page = (folder / "report.html").read_text()
-    assert f"How old next time? {len(predictions)} test cases." in page
+    assert f"How old next time? The {len(predictions)} test cases are of" in page
     assert Numbers.metrics_note in page
     assert "r2 by sex and age" in page
     assert "auroc" not in page
@@ -384,7 +384,7 @@ def test_a_new_kind_of_label_needs_only_its_own_class(restored, cohort, tmp_path
 
     # A second evaluation has only the kept scores to go on.
     monkeypatch.setattr(Numbers, "primary", None)
-    monkeypatch.setattr("mpvaa_jax.evaluation.run.write_report", lambda *arguments: None)
+    monkeypatch.setattr("mpvaa_jax.evaluation.run.write_report", lambda output, results, *others: results)
     assert mpvaa.evaluate(restored, cohort, tasks=[], labels={"age": None}) == results
 
 

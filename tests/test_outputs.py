@@ -56,7 +56,7 @@ def test_a_file_that_the_user_edits_becomes_theirs(tmp_path):
 
 
 def test_eval_keeps_a_changed_models_results_apart(run, cohort, monkeypatch):
-    monkeypatch.setattr("mpvaa_jax.evaluation.run.write_report", lambda *arguments: None)
+    monkeypatch.setattr("mpvaa_jax.evaluation.run.write_report", lambda output, results, *others: results)
     model = mpvaa.restore(run)
     labels = {"old": cohort.visits.assign(label=cohort.visits.age > 50)[["visit_id", "label"]]}
     original = mpvaa.evaluate(model, cohort, tasks=[], labels=labels)

@@ -112,7 +112,7 @@ def test_every_row_is_predicted_in_order_and_those_without_a_history_get_the_bas
 
 
 def test_eval_fit_and_a_predictors_scoring_take_the_same_cases(run, frames, monkeypatch):
-    monkeypatch.setattr("mpvaa_jax.evaluation.run.write_report", lambda *arguments: None)
+    monkeypatch.setattr("mpvaa_jax.evaluation.run.write_report", lambda output, results, *others: results)
     visits = frames["visits"]
     visits["died"] = visits.index % 40 == 7
     labels = labels_of(frames, "binary").astype({"label": float})

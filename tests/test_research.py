@@ -104,7 +104,7 @@ def test_a_view_is_credited_with_its_own_records_alone(either, cohort, frames, v
     del frames[table]
     explanation = mpvaa.explain(either, mpvaa.Cohort.from_frames(**frames), patient, orders=1)
     assert explanation.views[view] == 0
-    assert explanation.views.sum() == pytest.approx(explanation.score, abs=1e-4)
+    assert explanation.baseline + explanation.views.sum() == pytest.approx(explanation.score, abs=1e-4)
 
 
 def test_rounding_is_not_credited_to_a_view_without_records(sketch, frames):
@@ -122,9 +122,12 @@ def test_a_view_of_the_timeline_gets_what_the_score_would_lose_without_its_table
     weights = np.random.default_rng(0).normal(size=16)
     found = mpvaa.explain(model, cohort, "pt0003x", probe=weights, orders=1)
     assert list(found.views.index) == ["dem", "lab", "notes", "encoded codes", "the rest"]
+    typical = found.events.groupby(found.events.code.str.rpartition("/")[2]).typical.first()
+    visits, labs = frames["visits"], frames["labs"]
+    weight = visits.weight_kg.mask(visits.weight_kg.notna(), typical.filter(like="weight").item())
     for view, changed in {
-        "dem": {"visits": frames["visits"].drop(columns=["age", "gender", "weight_kg"])},
-        "lab": {"labs": None},
+        "dem": {"visits": visits.drop(columns="gender").assign(age=typical["age"], weight_kg=weight)},
+        "lab": {"labs": labs.assign(value=labs.item.map(typical))},
         "notes": {"notes": None},
         "encoded codes": {"codes": None},
     }.items():
@@ -167,13 +170,14 @@ def test_the_tools_read_patients_without_codes_or_visits(model, mixed_frames, tm
 
 def test_two_events_get_their_exact_shapley_values(model, mixed_frames):
     # Both come at one time, so leaving either out of the records does not move the clock.
-    labs = pd.DataFrame({"patient_id": "a", "time": "2019-01-15", "item": ["sodium", "urea"], "value": [9.0, 1.0]})
+    codes = {"patient_id": "a", "time": "2019-01-15", "kind": "diagnosis", "system": "ICD9"}
+    codes = pd.DataFrame(codes | {"code": ["4280", model.vocabulary.codes[5].rpartition("/")[2]]})
     weights = np.random.default_rng(0).normal(size=16)
-    cohorts = [mpvaa.Cohort.from_frames(mixed_frames["visits"], labs=rows) for rows in (labs, labs[:1], labs[1:])]
-    both, sodium, urea = ((model.embed(cohort.select("a")) @ weights).item() for cohort in cohorts)
+    cohorts = [mpvaa.Cohort.from_frames(mixed_frames["visits"], codes=rows) for rows in (codes, codes[:1], codes[1:])]
+    both, first, second = ((model.embed(cohort.select("a")) @ weights).item() for cohort in cohorts)
     found = mpvaa.explain(model, cohorts[0], "a", probe=weights, orders=2).codes.set_index("code").contribution
-    assert found["lab//sodium"] == pytest.approx((sodium + both - urea) / 2, abs=1e-4)
-    assert found["lab//urea"] == pytest.approx((urea + both - sodium) / 2, abs=1e-4)
+    assert found["diagnosis/ICD9/4280"] == pytest.approx((first + both - second) / 2, abs=1e-4)
+    assert found.drop("diagnosis/ICD9/4280").item() == pytest.approx((second + both - first) / 2, abs=1e-4)
 
 
 def test_the_tools_work_with_a_model_that_trained_on_labs_alone(model, frames, tmp_path):
@@ -230,7 +234,7 @@ def test_the_explanation_page_is_offline_and_escapes_the_data(either, sketch, fr
     assert cli("explain", either.path, "--data", data, "--patient", "<script>$x", "--out", out) == 0
     page = out.read_text()
     has_graphs = either is sketch
-    assert page.count("data:image/png") == (3 if has_graphs else 2)
+    assert page.count("data:image/png") == (4 if has_graphs else 3)
     assert ("graphs" in page) == has_graphs
     assert ("between moments" in page) != has_graphs
     assert "&lt;script&gt;$v" in page

@@ -55,7 +55,7 @@ def test_a_labelled_case_needs_only_a_known_patient(stays):
 
 @pytest.mark.parametrize("coded", [True, False], ids=["some codes", "labs only"])
 def test_a_whole_evaluation_without_codes(coded, model, tmp_path, monkeypatch):
-    monkeypatch.setattr("mpvaa_jax.evaluation.run.write_report", lambda *arguments: None)
+    monkeypatch.setattr("mpvaa_jax.evaluation.run.write_report", lambda output, results, *others: results)
     frames = frames_of(200, 0)
     if not coded:
         del frames["codes"]

@@ -33,15 +33,7 @@ Run = Callable[..., Any]
 
 
 def run_here(function: Callable[..., Any], *args: Any) -> Any:
-    """Calls a function in this process.
-
-    Args:
-        function: The function.
-        *args: Its arguments.
-
-    Returns:
-        Its result.
-    """
+    """Calls a function in this process."""
     return function(*args)
 
 

@@ -117,7 +117,7 @@ def divide(points: Points, shuffles: Sequence[Points], counts: Sequence[int], se
     """Divides patients into each of several numbers of clusters."""
     rng = np.random.default_rng(seed)
     gaussians = rng.normal(scale=points.std(axis=0), size=(_GAUSSIAN_CLOUDS, *points.shape))
-    clouds = [*shuffles, *directions(gaussians)]
+    clouds = [*shuffles, *map(directions, gaussians)]
     resamples = rng.integers(len(points), size=(_RESAMPLES, len(points)))
     divisions = []
     for clusters in counts:

@@ -35,9 +35,7 @@ _USUAL_RARITY = 4.0
 _PHRASE_WEIGHT = 0.5
 """A pair, or a number's term, repeats what its single terms say."""
 _PACE_SPREAD = 0.5
-_NOTES_SPREAD = 4.0
-"""The spreads of the columns of `batch.pace` and of notes, against that of all the others. That of notes is shared
-among thousands of terms, and is the same however long the notes are."""
+"""The spread of the columns of `batch.pace`, against that of all the others."""
 
 
 def _latest_places(batch: TimelineBatch, xp: Any) -> Any:
@@ -122,10 +120,8 @@ class Sketcher:
         )
         scales[self._columns] *= self._token_scales()[:, None]
         mean = table.mean(axis=0, dtype=float)
-        variances = (table.power(2).mean(axis=0, dtype=float) - mean**2) * scales**2
-        of_notes = np.array([" of note/" in name for name in self.names])
-        for group, share in ((~of_notes, 1.0), (of_notes, _NOTES_SPREAD)):
-            scales[group] *= share * spread / np.sqrt(max(variances[group].sum(), LEAST_VARIANCE))
+        variance = (table.power(2).mean(axis=0, dtype=float) - mean**2) @ scales**2
+        scales *= spread / np.sqrt(max(variance, LEAST_VARIANCE))
         pace_scales = spread * _PACE_SPREAD / np.sqrt((pace.var(axis=0) + 0.01) * pace.shape[1])
 
         scaled = sparse.hstack([table @ sparse.diags_array(scales), (pace - pace.mean(axis=0)) * pace_scales], "csr")

@@ -56,6 +56,10 @@ def read_folder(folder: Folder) -> Cohort:
     """Reads a folder of plain tables."""
     found = {name: folder.find(name) for name in ("patients", "visits", *EVENT_TABLES)}
     tables = {name: table for name, table in found.items() if table}
+    if "vectors" in tables and all(
+        "e0" in names and "view" not in names for names in tables["vectors"].headers(["e0"])
+    ):
+        del tables["vectors"]  # It is what `mpvaa embed` wrote beside the records.
     if tables.keys().isdisjoint(EVENT_TABLES):
         raise InputError(_NO_EVENTS + folder.passed_over())
     if any(re.fullmatch(_MEANT_AS_VISITS, name.lower()) for name in folder.unread()):
