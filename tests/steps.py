@@ -22,6 +22,7 @@ def untrained_recipe(config, cohort):
     kind = recipe_class(config)
     encoded = encode(cohort, fit_vocabulary(cohort, everyone, config.views), config.views)
     encoded = encode(cohort, kind.complete_vocabulary(config, encoded, everyone), config.views)
+    config = config.replace({"model.views": config.model.views or encoded.vocabulary.events.views})
     return kind(config, encoded.vocabulary, kind.measure(config, encoded, everyone)), encoded
 
 

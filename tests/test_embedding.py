@@ -253,7 +253,11 @@ def test_runs_stored_by_earlier_releases_open_whole(run, tmp_path):
     new = mpvaa.train(
         cohort, old.config, tmp_path / "new", train={"init_from": run, "epochs": 1, "learning_rate": 1e-9}
     )
-    np.testing.assert_allclose(new.params["inputs"], old.params["inputs"], atol=1e-6)
+    before, after = (
+        pd.DataFrame(own.params["inputs"], own.vocabulary.events.input_names(own.vocabulary.codes))
+        for own in (old, new)
+    )
+    np.testing.assert_allclose(after.loc[before.index], before, atol=1e-6)
     assert new.risk(cohort, "visit/start", "30d").gt(0).all(axis=None)
 
 
