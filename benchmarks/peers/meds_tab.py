@@ -1,4 +1,4 @@
-"""MEDS-Tab: its own commands make every aggregate over windows that suit the data, and Optuna tunes XGBoost on them.
+"""MEDS-Tab: its own commands aggregate over windows that suit the data, and Optuna tunes XGBoost on the result.
 
 The search runs in this process, which is cheaper than `meds-tab-model`, since that loads the features for each trial.
 It has MEDS-Tab's 20 trials. Its ranges leave out the slowest rates, add a share of columns, and allow smaller leaves.
@@ -13,17 +13,35 @@ import numpy as np
 import optuna
 import pandas as pd
 import xgboost
+from MEDS_tabular_automl import generate_summarized_reps, generate_ts_features
 from MEDS_tabular_automl.utils import load_matrix
 from protocol import FOLDER, SETTINGS, run
 from scipy import sparse
 from sklearn.metrics import roc_auc_score
 
-AGGREGATES = ["code/count", "value/count", "value/sum", "value/sum_sqd", "value/min", "value/max"]
+AGGREGATES = ["code/count", "value/sum", "value/min", "value/max"]
 PATIENTS_A_SHARD = 4000
 TRIALS = 20
 
 
+def mend():
+    """Mends three lines of version 0.2.0 in its own environment, without which it would be a straw man.
+
+    It looks for codes among the names of features, which have a suffix, and so drops every value. Its extremes all go
+    to the first row, and count a missing value as 0.
+    """
+    mended = [(generate_ts_features, ".is_in(ts_columns))", ".is_in(list(column_to_int)))")]
+    mended += [
+        (generate_summarized_reps, f".{extreme}(axis=0)", f".{extreme}(axis=0, explicit=True).toarray().ravel()")
+        for extreme in ("min", "max")
+    ]
+    for module, before, after in mended:
+        source = Path(module.__file__)
+        source.write_text(source.read_text().replace(before, after))
+
+
 def features_of(cases):
+    mend()
     events = pd.read_parquet(FOLDER / "events.parquet").rename(columns={"value": "numeric_value"})
     events = events.astype({"code": str, "numeric_value": "float32", "subject_id": "int64", "time": "datetime64[us]"})
     labels = pd.DataFrame({"subject_id": cases.subject_id, "prediction_time": cases.time.astype("datetime64[us]")})
