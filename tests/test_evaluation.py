@@ -377,7 +377,7 @@ def test_a_new_kind_of_label_needs_only_its_own_class(restored, cohort, tmp_path
     page = (folder / "report.html").read_text()
     assert f"How old next time? The {len(predictions)} test cases are of" in page
     assert Numbers.metrics_note in page
-    assert "r2 by sex and age" in page
+    assert "R² by sex and age" in page
     assert "auroc" not in page
     assert base64.b64encode((folder / "figures" / "task_age.png").read_bytes()).decode() in page
     assert set(pd.read_csv(folder / "tables" / "metrics.csv").metric) == {"r2"}

@@ -73,8 +73,8 @@ def keep_to_this_host(runtime: RuntimeConfig) -> None:
 
 def for_new_run(args: argparse.Namespace) -> Config:
     """Applies the flags to `--config`, which by default is `default` with `--data`, and `demo` without."""
-    default_name = "default" if args.data else "demo"
-    return load_config(args.config or default_name).replace(_requested_changes(args))
+    name = args.config or ("default" if args.data else "demo")
+    return load_config(name).replace(_requested_changes(args))
 
 
 def for_training(args: argparse.Namespace, run: "RunFolder") -> Config:

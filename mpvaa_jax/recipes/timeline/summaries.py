@@ -48,7 +48,8 @@ def _latest_summaries(
     """
     moments = len(batch.moment_patient)
     slots = len(batch.index)
-    column_of_token = jnp.full(tokens + 1, len(token)).at[token].set(jnp.arange(len(token)))
+    (sampled,) = token.shape  # An export leaves it open, so it has no `len`.
+    column_of_token = jnp.full(tokens + 1, sampled).at[token].set(jnp.arange(sampled))
     column = column_of_token[batch.token]
     search = "compare_all" if target_platform() == "tpu" else "scan"  # A TPU is slow at loops.
     is_of_moment = batch.place < moments
@@ -61,7 +62,7 @@ def _latest_summaries(
     is_replaced = (row[batch.previous] == row) & (batch.previous != NO_ENTRY)
     row = row.at[jnp.where(is_replaced, batch.previous, len(row))].set(slots, mode="drop")
     fields = jnp.column_stack([batch.so_far, (batch.hours - batch.idle)[batch.place], batch.first[batch.place]])
-    table = jnp.zeros((slots, fields.shape[1], len(token))).at[row, :, column].set(fields, mode="drop")
+    table = jnp.zeros((slots, fields.shape[1], sampled)).at[row, :, column].set(fields, mode="drop")
     table = carried_down(table)[rank]
     table = jnp.where(table[:, -1:] == batch.first[moments:, None, None], table[:, :-1], 0)
     own_row = jnp.where(is_of_moment, slots, batch.place - moments)
