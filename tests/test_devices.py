@@ -30,7 +30,7 @@ from mpvaa_jax.files import entries_of
 from mpvaa_jax.model import fused
 from mpvaa_jax.model.attention import Compute, attend, bounds
 from mpvaa_jax.model.platforms import tracing_for
-from mpvaa_jax.planning import compiling, counting, plan
+from mpvaa_jax.planning import compiling, counting, plan, selftest
 from mpvaa_jax.recipes.protocol import Topology
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.training import hardware, loop
@@ -399,7 +399,7 @@ def test_no_scalar_gather_grows_with_the_targets():
     assert many - few < (large_table - small_table) / 2
 
 
-def test_the_self_test_passes_on_the_code_for_a_tpu_and_names_a_wrong_result(tmp_path, monkeypatch, capsys):
+def test_the_self_test_passes_on_the_code_for_a_tpu(tmp_path, capsys):
     command = ("selftest", "--config", TINY, "--set", "train.batch_size=8", "graph.scope=none", "model.views=dem")
     with tracing_for("tpu"):
         assert cli(*command, "--json", "--out", tmp_path / "run") == 0
@@ -411,14 +411,13 @@ def test_the_self_test_passes_on_the_code_for_a_tpu_and_names_a_wrong_result(tmp
     assert f"{found['events_per_second']:,} events a second" in capsys.readouterr().out
     assert cli(*command, "--out", tmp_path / "run") == 2
 
+
+def test_the_self_test_names_a_result_that_differs_from_the_cpus(model, cohort, monkeypatch):
     embed = mpvaa.Model.embed
     monkeypatch.setattr(mpvaa.Model, "embed", lambda *arguments: 1.01 * embed(*arguments))
-    with tracing_for("tpu"):
-        assert cli(*command) == 1
-    assert (
-        "while embedding and giving risks: ArithmeticError: the vectors differ from the CPU's by 0.01"
-        in capsys.readouterr().err
-    )
+    cause = "while embedding: ArithmeticError: the vectors differ from the CPU's by 0.01"
+    with pytest.raises(mpvaa.TrainingError, match=cause), selftest.stage("embedding"):
+        selftest._output_errors(model, cohort)
 
 
 def test_a_plan_for_a_topology_reads_the_compilers_estimates_and_says_what_to_change(folder, monkeypatch, capsys):

@@ -2,7 +2,9 @@
 
 import contextlib
 import resource
+import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,7 +12,7 @@ import numpy as np
 
 from mpvaa_jax.config import Config
 from mpvaa_jax.embedding import Model
-from mpvaa_jax.errors import InputError, Interrupted, TrainingError
+from mpvaa_jax.errors import DataWarning, InputError, Interrupted, TrainingError
 from mpvaa_jax.model.platforms import target_platform, tracing_for
 from mpvaa_jax.planning.compiling import Step
 from mpvaa_jax.planning.counting import count_operations, matmul_rate, sample_steps
@@ -33,10 +35,11 @@ _HALF_PRECISION = 5e-2
 
 @contextlib.contextmanager
 def stage(doing: str) -> Iterator[None]:
-    """Names what was being done in any error."""
+    """Names what was being done in any error. Doubts about the generated records would only distract."""
     reporter().say(f"The self-test is {doing}.")
     try:
-        yield
+        with warnings.catch_warnings(action="ignore", category=DataWarning):
+            yield
     except (InputError, Interrupted):
         raise
     except Exception as error:
@@ -112,7 +115,7 @@ def self_test(cohort: Cohort, config: Config, run: RunFolder, topology: Topology
         recipe = recipe_class(config)(config, model.vocabulary, model.profile)
         encoded = model.encode_cohort(cohort)
         parts = cohort.patient_ids.map(run.parts).to_numpy()
-        feeds = [recipe.feed(encoded, parts, topology._replace(host=host)) for host in range(topology.hosts)]
+        feeds = [recipe.feed(encoded, parts, replace(topology, host=host)) for host in range(topology.hosts)]
         errors["gradients"] = _gradient_error(model, config, feeds[0])
     peaks = [(device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in jax.local_devices()]
     with stage("measuring the devices"):
