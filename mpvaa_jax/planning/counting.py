@@ -34,7 +34,7 @@ class Sample(NamedTuple):
 def sample_steps(feeds: list[Feed], steps: int) -> Sample:
     """Packs the first steps as each host would."""
     rounds = events = attention = 0
-    fills = []
+    fills: list[tuple[int, int]] = []
     for step in range(steps):
         shares = [feed.training_work(step, step) for feed in feeds]
         counts = np.stack([counts_of(share) for share in shares])

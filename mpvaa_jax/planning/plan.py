@@ -150,5 +150,6 @@ def plan_run(
     else:
         reporter().say("Compiling the step for this CPU, to count its memory.")
         dense = dataclasses.replace(step, config=config.replace({"runtime.attention": "dense"}))
-        plan["device_memory_bytes"] = _memory(*map(estimate, dense.traced(jax.devices("cpu")[:1], "tpu")), plan)
+        of_round, of_update = map(estimate, dense.traced(jax.devices("cpu")[:1], "tpu"))
+        plan["device_memory_bytes"] = _memory(of_round, of_update, plan)
     return plan | {"advice": _advice(plan, config, chip, feed_seconds)}
