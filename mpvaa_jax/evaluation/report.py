@@ -46,15 +46,7 @@ _INTERVAL_COLUMNS = ("value", "low", "high")
 
 @dataclass(frozen=True)
 class _PaperFigure:
-    """One of the paper's figures of results, which the report draws again.
-
-    Attributes:
-        number: Its number in the paper.
-        title: Its title in the report.
-        task: The task that it shows.
-        metrics: The metric of each panel.
-        rivals: The methods that the run is compared with.
-    """
+    """One of the paper's figures of results, with a panel for each metric, which the report draws again."""
 
     number: int
     title: str

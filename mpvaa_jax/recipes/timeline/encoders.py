@@ -56,11 +56,7 @@ def _time_features(batch: TimelineBatch) -> Float[Array, "places features"]:
 
 
 class ViewEncoder(nn.Module):
-    """One view's encoder, its running mixed pooling, and its term of eq. 18.
-
-    Attributes:
-        config: The settings of the run.
-    """
+    """One view's encoder, its running mixed pooling, and its term of eq. 18."""
 
     config: Config
 
@@ -103,12 +99,7 @@ class ViewEncoder(nn.Module):
 
 
 class Encoders(nn.Module):
-    """The part of a timeline network that comes before its decoder.
-
-    Attributes:
-        config: The settings of the run.
-        tokens: The tokens and measures.
-    """
+    """The part of a timeline network that comes before its decoder."""
 
     config: Config
     tokens: Tokens

@@ -49,11 +49,7 @@ def _macro(replicates: Float[np.ndarray, "classes replicates"]) -> Replicates:
 
 @dataclass(frozen=True)
 class _WithClasses(FileKind):
-    """A kind whose probe has an output for each class.
-
-    Attributes:
-        classes: The names of the classes.
-    """
+    """A kind whose probe has an output for each of some named classes."""
 
     classes: tuple[str, ...]
 

@@ -44,13 +44,7 @@ _CLIP_NORM = 1.0
 
 
 class _LabelledRow(NamedTuple):
-    """One of the model's batches, with what its slots should predict.
-
-    Attributes:
-        batch: The batch.
-        targets: What `FileKind.loss_targets` gave for each slot's case, [slots, targets].
-        counts: Which slots count, [slots].
-    """
+    """One of the model's batches, with each slot's `FileKind.loss_targets`, and whether it counts."""
 
     batch: AnyBatch
     targets: Shaped[np.ndarray, "*slots targets"]
