@@ -248,3 +248,9 @@ def test_the_example_encodes_notes_at_the_times_that_they_are_known(tmp_path):
     assert spelled(vectors.time) == ["2020-01-15 09:00"] * 3
     likeness = np.corrcoef(vectors.vector.tolist())
     assert likeness[0, 1] > likeness[0, 2] + 0.2
+
+
+def test_a_views_name_is_the_same_however_its_letters_are_typed():
+    views = ["génome", "ge\u0301nome", "\uff27énome"]
+    events = pd.DataFrame({"patient_id": ["a", "b", "c"], "time": "2020-03-14", "view": views, "code": "apoe4"})
+    assert set(mpvaa.Cohort.from_frames(events=events).events.code) == {"view/génome/apoe4"}

@@ -20,8 +20,10 @@ _WIDTH_OF = "the width of the vectors of "
 
 
 def read_views(chunk: Chunk) -> pd.Categorical:
-    """Reads the names of views, in lower case and with _ for a space."""
-    view = categories.relabel(chunk.codes("view"), lambda names: names.str.lower().str.replace(r"\s+", "_", regex=True))
+    """Reads the names of views, in lower case, with composed accents and with _ for a space."""
+    view = categories.relabel(
+        chunk.codes("view"), lambda names: names.str.normalize("NFKC").str.lower().str.replace(r"\s+", "_", regex=True)
+    )
     is_name = categories.per_row(view, np.array([bool(VIEW_NAME.fullmatch(name)) for name in view.categories]), False)
     if not is_name.all():
         chunk.fail("view", is_name == 0, f"is no name of a view. {VIEW_NAME_RULE}")
