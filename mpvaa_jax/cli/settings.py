@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from mpvaa_jax.config import Config, RuntimeConfig, load_config, parse_settings
 from mpvaa_jax.errors import InputError
+from mpvaa_jax.planning.chips import CHIPS_A_HOST_OF_A_SLICE
 from mpvaa_jax.progress import reporter
 from mpvaa_jax.readers.tables.folder import some_of
 from mpvaa_jax.records import Cohort
@@ -32,7 +33,6 @@ _KEYS_OF_FLAGS = {
 _LAUNCH_KEYS = ("runtime.distributed", "runtime.coordinator", "runtime.hosts", "runtime.host_index")
 """How the hosts find each other belongs to one launch, and not to the run."""
 _DEVICE_FOLDER = Path("/dev")
-_CHIPS_A_HOST_OF_A_SLICE = 4
 _ONE_HOST_OF_A_SLICE = {
     "TPU_PROCESS_BOUNDS": "1,1,1",
     "TPU_CHIPS_PER_PROCESS_BOUNDS": "2,2,1",
@@ -66,7 +66,7 @@ def keep_to_this_host(runtime: RuntimeConfig) -> None:
     """
     chips = [*_DEVICE_FOLDER.glob("accel[0-9]*")] or [*_DEVICE_FOLDER.glob("vfio/[0-9]*")]
     is_alone = not (runtime.distributed or runtime.coordinator)
-    if len(chips) == _CHIPS_A_HOST_OF_A_SLICE and is_alone and not _ONE_HOST_OF_A_SLICE.keys() & os.environ.keys():
+    if len(chips) == CHIPS_A_HOST_OF_A_SLICE and is_alone and not _ONE_HOST_OF_A_SLICE.keys() & os.environ.keys():
         reporter().say("Without --distributed, this command keeps to this host's own chips.")
         os.environ.update(_ONE_HOST_OF_A_SLICE)
 

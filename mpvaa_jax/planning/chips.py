@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mpvaa_jax.errors import InputError, unknown
 
 _GIB = 2**30
-_CHIPS_A_HOST_OF_A_SLICE = 4
+CHIPS_A_HOST_OF_A_SLICE = 4
 
 
 class Chip(NamedTuple):
@@ -23,8 +23,8 @@ class Chip(NamedTuple):
 
     def hosts_for(self, chips: int) -> int:
         """Counts the hosts of a slice."""
-        is_slice = chips > self.most_on_one_host and chips % _CHIPS_A_HOST_OF_A_SLICE == 0
-        return chips // _CHIPS_A_HOST_OF_A_SLICE if is_slice else 1
+        is_slice = chips > self.most_on_one_host and chips % CHIPS_A_HOST_OF_A_SLICE == 0
+        return chips // CHIPS_A_HOST_OF_A_SLICE if is_slice else 1
 
 
 CHIPS = {

@@ -58,7 +58,7 @@ def _compared(what: str, here: Any, reference: Callable[[], Any], tolerance: flo
 
 
 def _gradient_error(model: Model, config: Config, feed: Feed) -> float:
-    """Compares the losses and the gradients of one row with those in float32."""
+    """Compares the gradients of one row with those in float32."""
     row = jax.tree.map(lambda leaf: leaf[0, 0], feed.training_work(0, 0).rounds[0].batch)
     params = jax.device_get(model.params)
 

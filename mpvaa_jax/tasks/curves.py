@@ -82,15 +82,13 @@ def _calibration(
 
 def _decision(predicted: Float[np.ndarray, " cases"], outcomes: Outcomes, once: Bootstrap) -> list[dict[str, float]]:
     """Net benefit is true positives less false ones, which count by the threshold's odds (Vickers and Elkin 2006)."""
-
-    def benefit(group: Int[np.ndarray, " members"], threshold: float) -> float:
-        (observed,) = outcomes.observed(group, once) if len(group) else (0,)
-        return float(len(group) / len(predicted) * (observed - threshold) / (1 - threshold))
-
+    (overall,) = outcomes.observed(np.arange(len(predicted)), once).tolist()
     points = []
     for threshold in np.linspace(0, min(np.quantile(predicted, 0.98), _HIGHEST_THRESHOLD), _STEPS).tolist():
-        groups = {"model": np.flatnonzero(predicted >= threshold), "all": np.arange(len(predicted))}
-        points.append({"threshold": threshold} | {name: benefit(group, threshold) for name, group in groups.items()})
+        called = np.flatnonzero(predicted >= threshold)
+        (observed,) = outcomes.observed(called, once).tolist()
+        benefit = len(called) / len(predicted) * (observed - threshold) / (1 - threshold)
+        points.append({"threshold": threshold, "model": benefit, "all": (overall - threshold) / (1 - threshold)})
     return [point for point in points if not np.isnan(point["model"] + point["all"])]
 
 
