@@ -15,6 +15,7 @@ import fsspec
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from etils import epath
 from etils.epath.backend import fsspec_backend
@@ -28,6 +29,7 @@ from mpvaa_jax.config import RuntimeConfig
 from mpvaa_jax.embedding.saving import check_new_folder
 from mpvaa_jax.files import entries_of
 from mpvaa_jax.model import fused
+from mpvaa_jax.model.accumulating import carried_down, running
 from mpvaa_jax.model.attention import Compute, attend, bounds
 from mpvaa_jax.model.platforms import tracing_for
 from mpvaa_jax.planning import compiling, counting, plan, selftest
@@ -397,6 +399,20 @@ def test_no_scalar_gather_grows_with_the_targets():
 
     (few, small_table), (many, large_table) = scalar_moves(80), scalar_moves(160)
     assert many - few < (large_table - small_table) / 2
+
+
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+@pytest.mark.parametrize("runs", [[1, 1, 1, 1], [5, 1, 9, 2]])
+def test_running_sums_and_latest_values_stay_within_each_run_of_rows(platform, runs):
+    rng = np.random.default_rng(0)
+    run = np.repeat(np.arange(len(runs)), runs)
+    table = (rng.normal(size=(len(run), 2, 6)) * (rng.random((len(run), 1, 6)) < 0.4)).astype(np.float32)
+    earlier = jnp.concatenate([jnp.arange(length) for length in runs])[:, None]
+    with tracing_for(platform):
+        sums, latest = jax.jit(lambda x: (running(jnp.add, x[:, 0], earlier), carried_down(x, jnp.array(run))))(table)
+    np.testing.assert_allclose(sums, pd.DataFrame(table[:, 0]).groupby(run).cumsum(), atol=1e-6)
+    filled = pd.DataFrame(table.reshape(len(run), -1)).replace(0, np.nan).groupby(run).ffill().fillna(0)
+    np.testing.assert_array_equal(latest.reshape(len(run), -1), filled)
 
 
 def test_the_self_test_passes_on_the_code_for_a_tpu(tmp_path, capsys):

@@ -104,7 +104,7 @@ def test_packed_rows_give_what_the_plain_reference_gives_for_each_history_alone(
                 about = (targets.tokens.keys[targets.token[number]], targets.side[number], targets.value[number])
                 expected = reference.log_rates(history, hours[-1], fused[slot], targets.row_names, *about)
                 np.testing.assert_allclose(
-                    log_rates[:, slot, column], expected + params["base"]["log_rates"][number], atol=2e-3
+                    log_rates[slot, :, column], expected + params["base"]["log_rates"][number], atol=2e-3
                 )
             np.testing.assert_allclose(
                 sketched[slot], plain_sketch(reference, network.tokens, history, hours[-1], batch, slot), atol=1e-3

@@ -4,20 +4,19 @@ On a CPU, XLA's own take about ten times as long as a loop over the rows, and lo
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Float, Int
 
 from mpvaa_jax.model.platforms import target_platform
 
 _Table = Int[Array, "rows columns"]
 
 
-def _row_by_row(
-    combine: Callable[[Array, Array], Array], table: Shaped[Array, " rows *row"], start: Shaped[Array, " *row"]
-) -> Shaped[Array, " rows *row"]:
-    def add_row(so_far: Array, row: Array) -> tuple[Array, Array]:
+def _row_by_row(combine: Callable[[Any, Any], Any], table: Any, start: Any) -> Any:
+    def add_row(so_far: Any, row: Any) -> tuple[Any, Any]:
         combined = combine(so_far, row)
         return combined, combined
 
@@ -49,17 +48,40 @@ def cumulative_max(table: _Table) -> _Table:
     return _row_by_row(jnp.maximum, table, start=table[0])
 
 
-def carried_down(table: Float[Array, "rows fields columns"]) -> Float[Array, "rows fields columns"]:
-    """Fills each cell whose first field is 0 from the nearest one above it that is not so. Nothing is gathered.
+def running(
+    combine: Callable[[Array, Array], Array], table: Float[Array, "rows columns"], earlier: Int[Array, "rows 1"]
+) -> Float[Array, "rows columns"]:
+    """Combines each row with the `earlier` rows of its run. The result does not depend on where the run starts."""
+
+    def add_row(above: tuple[Array, Array], below: tuple[Array, Array]) -> tuple[Array, Array]:
+        row, count = below
+        return jnp.where(count > 0, combine(row, above[0]), row), count
+
+    if target_platform() == "cpu":
+        return _row_by_row(add_row, (table, earlier), start=(table[0], earlier[0]))[0]
+    for doublings in range((len(table) - 1).bit_length()):
+        reach = 1 << doublings
+        table = jnp.where(earlier >= reach, combine(table, jnp.roll(table, reach, axis=0)), table)
+    return table
+
+
+def carried_down(
+    table: Float[Array, "rows fields columns"], run: Int[Array, " rows"]
+) -> Float[Array, "rows fields columns"]:
+    """Fills each cell of zeros from the nearest one above it, within its `run` of rows, whose first field is not 0.
 
     Examples:
-        >>> carried_down(jnp.array([[[1.0], [7.0]], [[0.0], [0.0]], [[2.0], [8.0]]]))[:, 1, 0].tolist()
-        [7.0, 7.0, 8.0]
+        >>> carried_down(jnp.array([7.0, 0, 8, 0]).reshape(4, 1, 1), run=jnp.array([0, 0, 0, 1])).ravel().tolist()
+        [7.0, 7.0, 8.0, 0.0]
     """
 
-    def later(above: Array, below: Array) -> Array:
-        return jnp.where(below[..., :1, :] != 0, below, above)
+    def later(above: tuple[Array, Array], below: tuple[Array, Array]) -> tuple[Array, Array]:
+        cells_above, run_above = above
+        cells, own_run = below
+        return jnp.where((cells[..., :1, :] == 0) & (own_run == run_above), cells_above, cells), own_run
 
+    rows = (table, run[:, None, None])
     if target_platform() != "cpu":
-        return jax.lax.associative_scan(later, table)
-    return _row_by_row(later, table, start=table[0])
+        return jax.lax.associative_scan(later, rows)[0]
+    start = (table[0], run[:1, None])
+    return jax.lax.cond((run[1:] == run[:-1]).any(), lambda: _row_by_row(later, rows, start)[0], lambda: table)

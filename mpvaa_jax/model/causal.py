@@ -4,7 +4,6 @@ A row's places are its moments, patient after patient, and then its queries. A p
 it follows. Nothing sees a query.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -13,10 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from mpvaa_jax.model.accumulating import cumulative_max
+from mpvaa_jax.model.accumulating import running
 from mpvaa_jax.model.blocked import MASKED_SCORE
 from mpvaa_jax.model.inputs import AnyArray
-from mpvaa_jax.model.platforms import target_platform
 
 _Heads = Float[Array, "places heads depth"]
 _TILES_A_WINDOW = 4
@@ -35,15 +33,15 @@ class Order(NamedTuple):
 
 
 def _weights(
-    scores: Float[Array, " heads *pairs"],
+    scores: Float[Array, "tiles heads queries keys"],
     slopes: Float[Array, " heads"],
-    hours_ago: Float[AnyArray, "*pairs"],
-    seen: Bool[AnyArray, "*pairs"],
-) -> Float[Array, " heads *pairs"]:
+    hours_ago: Float[AnyArray, "tiles queries keys"],
+    seen: Bool[AnyArray, "tiles queries keys"],
+) -> Float[Array, "tiles heads queries keys"]:
     """Computes eq. 4's softmax over the keys that are seen, with a lower score the longer ago a key was."""
     distance = jnp.log1p(jnp.where(seen, hours_ago, 0).clip(0))
-    bias = -jnp.expand_dims(slopes, range(1, scores.ndim)) * distance[None]
-    return jax.nn.softmax(scores.astype(jnp.float32) + jnp.where(seen, bias, MASKED_SCORE))
+    bias = -slopes[None, :, None, None] * distance[:, None]
+    return jax.nn.softmax(scores.astype(jnp.float32) + jnp.where(seen[:, None], bias, MASKED_SCORE))
 
 
 def _blocks(x: AnyArray, window: int) -> Array:
@@ -68,9 +66,9 @@ def _attend_from_moments(
     seen = in_window & (key_number >= _blocks(order.first, window)[:, :, None])
     hours_ago = _blocks(order.hours, window)[:, :, None] - _with_block_before(order.hours, window)[:, None]
 
-    scores = jnp.einsum("bqhd,bkhd->hbqk", _blocks(query, window), _with_block_before(key, window))
+    scores = jnp.einsum("bqhd,bkhd->bhqk", _blocks(query, window), _with_block_before(key, window))
     weights = _weights(scores, slopes, hours_ago, seen).astype(value.dtype)
-    attended = jnp.einsum("hbqk,bkhd->bqhd", weights, _with_block_before(value, window))
+    attended = jnp.einsum("bhqk,bkhd->bqhd", weights, _with_block_before(value, window))
     return attended.reshape(-1, heads, depth)[:moments]
 
 
@@ -101,13 +99,13 @@ def _attend_from_queries(
     def then_own(of_moments: Array, own: Any) -> Array:
         return jnp.concatenate([of_moments, jnp.broadcast_to(own, (*of_moments.shape[:-1], 1))], axis=-1)
 
-    own_scores = (query[moments:] * key[moments:]).sum(axis=-1).T[:, sitter, None]
-    scores = then_own(jnp.einsum("tqhd,tkhd->htqk", query[moments:][sitter], keys), own_scores)
+    own_scores = (query[moments:] * key[moments:]).sum(axis=-1)[sitter].swapaxes(1, 2)[..., None]
+    scores = then_own(jnp.einsum("tqhd,tkhd->thqk", query[moments:][sitter], keys), own_scores)
     weights = _weights(scores, slopes, then_own(hours - key_hours[:, None], 0), then_own(seen, True)).astype(
         value.dtype
     )
-    attended = jnp.einsum("htqk,tkhd->tqhd", weights[..., :-1], values).reshape(-1, *query.shape[1:])
-    return attended[seat] + weights[..., -1].reshape(len(weights), -1).T[seat, :, None] * value[moments:]
+    attended = jnp.einsum("thqk,tkhd->tqhd", weights[..., :-1], values).reshape(-1, *query.shape[1:])
+    return attended[seat] + weights[..., -1].swapaxes(1, 2).reshape(len(attended), -1, 1)[seat] * value[moments:]
 
 
 def _dense_weights(
@@ -117,7 +115,9 @@ def _dense_weights(
     number = np.arange(len(query))
     first, stop, hours = (column[:, None] for column in order)
     seen = ((number >= jnp.maximum(first, stop - window)) & (number < stop)) | (number == number[:, None])
-    return _weights(jnp.einsum("qhd,khd->hqk", query, key), slopes, hours - order.hours[None], seen)
+    return _weights(
+        jnp.einsum("qhd,khd->hqk", query, key)[None], slopes, (hours - order.hours[None])[None], seen[None]
+    )[0]
 
 
 def _initial_slopes(key: Any, shape: tuple[int]) -> Array:
@@ -175,37 +175,10 @@ class CausalLayer(nn.Module):
         return attended + nn.Dense(width, dtype=self.dtype, name="down")(hidden)
 
 
-def _running(
-    combine: Callable[[Array, Array], Array], x: Float[Array, "moments width"], earlier: Int[Array, "moments 1"]
-) -> Float[Array, "moments width"]:
-    """Combines each moment with its patient's `earlier` ones. The result does not depend on its place in the row."""
-
-    def double_reach(so_far: Array, reach: Array | int) -> tuple[Array, None]:
-        return jnp.where(earlier >= reach, combine(so_far, jnp.roll(so_far, reach, axis=0)), so_far), None
-
-    reaches = 1 << np.arange((len(x) - 1).bit_length())
-    if target_platform() != "tpu":
-        combined, _ = jax.lax.scan(double_reach, x, jnp.asarray(reaches))
-        return combined
-    for reach in reaches.tolist():  # Each roll is then by a constant.
-        x, _ = double_reach(x, reach)
-    return x
-
-
-def _running_max(x: Float[Array, "moments width"], earlier: Int[Array, "moments 1"]) -> Float[Array, "moments width"]:
-    """Finds which moment holds each running max, and reads it from there, so that the search needs no gradient."""
-    if target_platform() == "tpu":  # There the gradient of that reading would be a scatter of every entry.
-        return _running(lambda own, before: jnp.where(own >= before, own, before), x, earlier)
-    fixed = jax.lax.stop_gradient(x)
-    is_record = fixed >= _running(jnp.maximum, fixed, earlier)
-    holder = cumulative_max(jnp.where(is_record, np.arange(len(x))[:, None], 0))
-    return jnp.take_along_axis(x, holder, axis=0, mode="promise_in_bounds")
-
-
 def running_sum(x: Float[Array, "places width"], order: Order, moments: int) -> Float[Array, "places width"]:
     """Adds up each place and all of the moments that it follows."""
     earlier = jnp.asarray(order.stop - order.first)[:, None]
-    total = _running(jnp.add, x[:moments], earlier[:moments])
+    total = running(jnp.add, x[:moments], earlier[:moments])
     latest = (order.stop[moments:] - 1).clip(0)
     return jnp.concatenate([total, x[moments:] + jnp.where(earlier[moments:] > 0, total[latest], 0)])
 
@@ -224,7 +197,7 @@ def running_max_and_mean(
         ([4.0, 8.0, 4.0], [4.0, 6.0, 3.0])
     """
     earlier = jnp.asarray(order.stop - order.first)[:, None]
-    peak = _running_max(x[:moments], earlier[:moments])
+    peak = running(lambda own, before: jnp.where(own >= before, own, before), x[:moments], earlier[:moments])
     latest = (order.stop[moments:] - 1).clip(0)
     query_peak = jnp.where(earlier[moments:] > 0, jnp.maximum(x[moments:], peak[latest]), x[moments:])
     return jnp.concatenate([peak, query_peak]), running_sum(x, order, moments) / (earlier + 1)

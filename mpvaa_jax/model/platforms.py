@@ -5,6 +5,8 @@ import contextvars
 from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 _target = contextvars.ContextVar("platform", default="")
 
@@ -12,6 +14,11 @@ _target = contextvars.ContextVar("platform", default="")
 def target_platform() -> str:
     """Gives `cpu`, `gpu` or `tpu`."""
     return _target.get() or jax.default_backend()
+
+
+def laid_out(table: Float[Array, " rows *row"]) -> Float[Array, " rows *row"]:
+    """Copies a transposed table in a loop. On a CPU, XLA would otherwise transpose it again at every use of a cell."""
+    return jax.lax.map(jnp.copy, table) if target_platform() == "cpu" else table
 
 
 @contextlib.contextmanager

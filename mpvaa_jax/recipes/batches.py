@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from mpvaa_jax.views.cuts import Cuts
 from mpvaa_jax.views.encoded import EncodedCohort
@@ -55,31 +55,24 @@ def fill_rows(
     `sizes` says how much of each limit each history takes, [histories, limits]. Every history must fit a row.
     """
     waiting = np.argsort(-length, kind="stable")
+    by_limit = np.ascontiguousarray(sizes.T)
     rows = []
     while len(waiting):
-        row = _fill_row(sizes, waiting, limits)
-        rows.append(row)
-        waiting = waiting[~np.isin(waiting, row)]
+        is_taken = _fill_row(by_limit.take(waiting, axis=1), limits)
+        rows.append(np.sort(waiting[is_taken]))
+        waiting = waiting[~is_taken]
     return rows
 
 
-def _fill_row(
-    sizes: Int[np.ndarray, "histories limits"], candidates: Int[np.ndarray, " candidates"], limits: tuple[int, ...]
-) -> Int[np.ndarray, " chosen"]:
-    """Takes each candidate in turn if there is still room for it. It takes a whole run of them at a time."""
-    room = np.array(limits)
-    runs: list[np.ndarray] = []
-    while True:
-        fits_alone = (sizes[candidates] <= room).all(axis=1)
-        candidates = candidates[fits_alone]
-        if not len(candidates):
-            return np.sort(np.concatenate(runs))
-        fits_with_earlier = (np.cumsum(sizes[candidates], axis=0) <= room).all(axis=1)
-        run_length = np.count_nonzero(fits_with_earlier)
-        run = candidates[:run_length]
-        runs.append(run)
-        room = room - sizes[run].sum(axis=0)
-        candidates = candidates[run_length:]
+def _fill_row(sizes: Int[np.ndarray, "limits waiting"], limits: tuple[int, ...]) -> Bool[np.ndarray, " waiting"]:
+    """Takes each history in turn if there is still room for it. It takes a whole run of them at a time."""
+    room = np.array(limits)[:, None]
+    is_taken = np.zeros(sizes.shape[1], bool)
+    while len(fitting := np.flatnonzero((sizes <= room).all(axis=0) & ~is_taken)):
+        run = fitting[(np.cumsum(sizes.take(fitting, axis=1), axis=1) <= room).all(axis=0)]
+        is_taken[run] = True
+        room = room - sizes[:, run].sum(axis=1, keepdims=True)
+    return is_taken
 
 
 def stack(batches: Sequence[Any]) -> Any:

@@ -155,6 +155,6 @@ def knot_positions(values: Float[np.ndarray, " values"], quantiles: list[float])
         >>> knot_positions(np.array([-1.0, 12.5, 99.0]), list(range(26))).tolist()
         [0.0, 2.5, 5.0]
     """
-    distinct, first, counts = np.unique(quantiles, return_index=True, return_counts=True)
-    midway = (_POSITIONS[first] + _POSITIONS[first + counts - 1]) / 2
-    return np.interp(values, distinct, midway, left=0, right=KNOTS - 1)
+    rising = np.array(quantiles)
+    midway = (_POSITIONS[rising.searchsorted(rising)] + _POSITIONS[rising.searchsorted(rising, "right") - 1]) / 2
+    return np.interp(values, rising, midway, left=0, right=KNOTS - 1)

@@ -66,7 +66,8 @@ class Stream:
 
     @functools.cached_property
     def _tie_keys(self) -> Int[np.ndarray, " events"]:
-        first_at_time = np.searchsorted(self.time_keys, self.time_keys)
+        is_new = np.append(True, self.time_keys[1:] != self.time_keys[:-1])
+        first_at_time = np.maximum.accumulate(np.arange(len(self)) * is_new)
         return pair_keys(first_at_time, self.tie + 1)
 
     def key_counts(self) -> dict[str, int]:

@@ -9,6 +9,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mpvaa_jax.model.inputs import AnyArray
+from mpvaa_jax.model.platforms import laid_out
+from mpvaa_jax.recipes.axes import Params
+from mpvaa_jax.recipes.timeline.hazards import mixed
 from mpvaa_jax.recipes.timeline.summaries import FACTS
 from mpvaa_jax.recipes.timeline.targets import Targets
 
@@ -25,11 +28,11 @@ class Decoded(NamedTuple):
 
     Attributes:
         past: The logit of each one's having occurred, [slots, sampled].
-        log_rates: The log of its hazard an hour, less its base rate's, [bins, slots, sampled].
+        log_rates: The log of its hazard an hour, [slots, bins, sampled].
     """
 
     past: Float[Array, "slots sampled"]
-    log_rates: Float[Array, "bins slots sampled"]
+    log_rates: Float[Array, "slots bins sampled"]
 
 
 def _term_shares(bins: int) -> Float[np.ndarray, "bins terms"]:
@@ -78,32 +81,39 @@ class Decoder(nn.Module):
         return weights if shared is None else weights + shared[jnp.abs(jnp.asarray(self.targets.side)[target])]
 
     def __call__(
-        self, fused: Float[Array, "slots hidden"], target: Int[AnyArray, " sampled"], facts: list[Array]
+        self,
+        fused: Float[Array, "slots hidden"],
+        target: Int[AnyArray, " sampled"],
+        facts: list[Array],
+        base: Params | None = None,
     ) -> Decoded:
-        """Decodes some slots. A gate adds each of the `facts` to the log rates, so the state need not hold them."""
+        """Decodes some slots. A gate adds each of the `facts` to the log rates, so the state need not hold them.
+
+        `base` holds each target's fitted base rates, which are added.
+        """
         state = jnp.tanh(fused)
         state += self.down(nn.relu(self.up(state)))
-        projected = self.terms(state).reshape(len(state), 2 + _TERMS, -1).swapaxes(0, 1)
+        projected = self.terms(state).reshape(len(state), 2 + _TERMS, -1)
         vectors = self._of(target, self.vectors, self.shared_vectors).astype(self.dtype)
         scores = (projected @ vectors.T).astype(jnp.float32)
-        gates = _SPEEDUP * self._of(target, self.gates, self.shared_gates).T
-        past = scores[0] + gates[-1:]
+        gates = laid_out(_SPEEDUP * self._of(target, self.gates, self.shared_gates).T)
+        past = scores[:, 0] + gates[-1:] + (jnp.asarray(base["past"])[target][None] if base else 0)
         if not self.bins:
-            return Decoded(past, scores[:0])
+            return Decoded(past, scores[:, :0])
 
-        *fact_gates, bias = gates[:-1].reshape(FACTS + 1, _TERMS, 1, -1)
+        *fact_gates, bias = gates[:-1].reshape(FACTS + 1, 1, _TERMS, -1)
         # The state bears on a repeat otherwise than on a first occurrence.
-        terms = scores[2:] + scores[1:2] * facts[-1][None] + bias
-        terms += sum(gate * fact[None] for gate, fact in zip(fact_gates, facts, strict=True))
-        log_rates = jnp.tensordot(_term_shares(self.bins), terms, axes=1)
-        return Decoded(past, log_rates + _SPEEDUP * self._of(target, self.bin_biases).T[:, None])
+        terms = scores[:, 2:] + scores[:, 1:2] * facts[-1][:, None] + bias
+        terms += sum(gate * fact[:, None] for gate, fact in zip(fact_gates, facts, strict=True))
+        biases = _SPEEDUP * self._of(target, self.bin_biases) + (jnp.asarray(base["log_rates"])[target] if base else 0)
+        return Decoded(past, mixed(_term_shares(self.bins), terms) + laid_out(biases.T)[None])
 
     def joined(
         self,
-        log_rates: Float[Array, "bins slots unions members"],
+        log_rates: Float[Array, "unions members bins slots"],
         target: Int[AnyArray, "unions members"],
         is_member: Bool[AnyArray, "unions members"],
-    ) -> Float[Array, "bins slots unions"]:
+    ) -> Float[Array, "slots bins unions"]:
         """Gives the log hazard of the first of some events, which lies between the highest of theirs and their sum.
 
         Each member adds only the share of its hazard that comes without any likelier member. How often two targets come
@@ -116,10 +126,10 @@ class Decoder(nn.Module):
         alike = jnp.einsum("umh,unh->umn", vectors, vectors)
         logits = own[:, :, None, 0] + own[:, None, :, 0] + jnp.einsum("umh,unh->umn", own[..., 1:], own[..., 1:])
         by_bin = _FIRST_OVERLAP + _term_shares(self.bins) @ shared[1:]
-        log_apart = jax.nn.log_sigmoid(-(logits + shared[0] * alike)[None] - by_bin[:, None, None, None])
+        log_apart = jax.nn.log_sigmoid(-(logits + shared[0] * alike)[..., None] - by_bin[None, None, None])
 
-        log_rates = jnp.where(is_member[None, None], log_rates, -jnp.inf)
-        members = jnp.arange(target.shape[1])
-        lead = log_rates[..., None, :], log_rates[..., :, None]
-        is_likelier = (lead[0] > lead[1]) | ((lead[0] == lead[1]) & (members < members[:, None])[None, None, None])
-        return jax.nn.logsumexp(log_rates + jnp.where(is_likelier, log_apart[:, None], 0).sum(axis=-1), axis=-1)
+        log_rates = jnp.where(is_member[..., None, None], log_rates, -jnp.inf)
+        own_rate = log_rates[:, :, None]
+        is_earlier = jnp.tri(target.shape[1], k=-1, dtype=bool)[None, :, :, None, None]
+        is_likelier = (log_rates[:, None] > own_rate) | ((log_rates[:, None] == own_rate) & is_earlier)
+        return jax.nn.logsumexp(log_rates + jnp.where(is_likelier, log_apart[..., None], 0).sum(axis=2), axis=1).T

@@ -138,10 +138,10 @@ class Encoders(nn.Module):
         """Sums the vectors of each place's entries in each view, and divides by the root of their number."""
         tokens = self.tokens
         table = self.inputs
+        vectors = table[batch.token]
         if self.config.graph.scope != "none":
-            others = len(table) - len(self.graph)
-            table = table + self.config.graph.scale * jnp.pad(self.graph, [(0, others), (0, 0)])
-        vectors = table[batch.token] * (1 + jnp.log(batch.count.clip(1)))[:, None]
+            vectors += self.config.graph.scale * self.graph.at[batch.token].get(mode="fill", fill_value=0)
+        vectors *= (1 + jnp.log(batch.count.clip(1)))[:, None]
 
         measures = len(tokens.events.quantiles)
         if measures:

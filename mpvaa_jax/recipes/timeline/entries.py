@@ -58,7 +58,7 @@ class _Tally(NamedTuple):
         return cls(events, numbers, np.bincount(entry, position, len(events)), last, lowest, highest)
 
     def mean(self) -> Float[np.ndarray, " entries"]:
-        return np.where(self.numbers > 0, self.total / self.numbers.clip(1), NO_NUMBER)
+        return np.divide(self.total, self.numbers, out=np.full(len(self.total), NO_NUMBER), where=self.numbers > 0)
 
     def accumulated(self, previous: Int[np.ndarray, " entries"]) -> "_Tally":
         """Adds to each entry all of those before it. Each pass doubles how far back the sums reach."""
@@ -81,7 +81,7 @@ def _previous(
     series: Int[np.ndarray, " entries"], stop: Int[np.ndarray, " entries"], is_of_moment: Bool[np.ndarray, " entries"]
 ) -> Int[np.ndarray, " entries"]:
     """Finds the latest entry of the same series among the moments before each entry's `stop`."""
-    order = np.lexsort((is_of_moment, stop, series))
+    order = np.lexsort((2 * stop + is_of_moment, series))
     latest_of_moment = np.maximum.accumulate(np.where(is_of_moment[order], np.arange(len(order)), -1))
     previous = np.full(len(order), NO_ENTRY)
     previous[order[1:]] = np.append(order, NO_ENTRY)[latest_of_moment[:-1]]

@@ -28,7 +28,7 @@ def key_tokens(keys: list[str], tokens: Tokens) -> Int[np.ndarray, "keys tokens_
     Returns each key's own token and those of its ancestors, or `NO_TOKEN`, [keys, 1 + ancestors]. A code that the
     vocabulary lacks is the unknown code, and keeps the ancestors that are known.
     """
-    for key in set(keys) - tokens.read_as.keys():
+    for key in [key for key in keys if key not in tokens.read_as]:
         found = []
         if tokens.events.view_of(key) in tokens.views:
             own = tokens.number.get(key, tokens.number.get(UNKNOWN, NO_TOKEN) if is_code(key) else NO_TOKEN)

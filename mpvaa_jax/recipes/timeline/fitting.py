@@ -49,7 +49,7 @@ def fitted_shapes(network: TimelineNetwork) -> Params:
 
 def _state_and_roots(network: TimelineNetwork, batch: TimelineBatch) -> tuple[jax.Array, jax.Array]:
     state = network.encode(batch, jnp.full(len(batch.index), EVEN_MIX)).fused.sum(axis=0)
-    return state, root_risks(network, state, batch).swapaxes(0, 1)
+    return state, root_risks(network, state, batch)
 
 
 class ReadoutFitter:

@@ -11,9 +11,18 @@ _MOST_EXPECTED = 20.0
 """The loss of an event that fails to come grows only as a log beyond this, so that one quiet record spoils no step."""
 
 
-def _hours_in_bins(hours: Float[AnyArray, "*shape"], bin_hours: tuple[float, ...]) -> Float[Array, " bins *shape"]:
-    edges = np.array([0, *bin_hours], np.float32).reshape(-1, *[1] * hours.ndim)
-    return (jnp.asarray(hours)[None] - edges[:-1]).clip(0, np.diff(edges, axis=0))
+def _hours_in_bins(
+    hours: Float[AnyArray, "*rows columns"], bin_hours: tuple[float, ...]
+) -> Float[Array, "*rows bins columns"]:
+    edges = np.array([0, *bin_hours], np.float32).reshape(*[1] * (hours.ndim - 1), -1, 1)
+    return (jnp.expand_dims(hours, -2) - edges[..., :-1, :]).clip(0, np.diff(edges, axis=-2))
+
+
+def mixed(
+    shares: Float[AnyArray, "mixes parts"], parts: Float[Array, "slots parts targets"]
+) -> Float[Array, "slots mixes targets"]:
+    """Takes weighted sums slot by slot, so that no table has to be transposed."""
+    return jnp.broadcast_to(shares, (len(parts), *shares.shape)) @ parts
 
 
 def _rates(log_rates: Array) -> Array:
@@ -21,7 +30,7 @@ def _rates(log_rates: Array) -> Array:
 
 
 def hazard_losses(
-    log_rates: Float[Array, "bins slots targets"],
+    log_rates: Float[Array, "slots bins targets"],
     wait: Float[Array, "slots targets"],
     followed: Float[Array, " slots"],
     bin_hours: tuple[float, ...],
@@ -35,24 +44,25 @@ def hazard_losses(
         >>> hazard_losses(log_rates, jnp.array([[2, np.inf]]), jnp.array([4.0]), (10.0,)).round(3).tolist()
         [[1.0, 2.0]]
     """
-    expected = (_rates(log_rates) * _hours_in_bins(jnp.minimum(wait, followed[:, None]), bin_hours)).sum(axis=0)
+    expected = (_rates(log_rates) * _hours_in_bins(jnp.minimum(wait, followed[:, None]), bin_hours)).sum(axis=1)
     expected = expected.clip(max=_MOST_EXPECTED) + _MOST_EXPECTED * jnp.log((expected / _MOST_EXPECTED).clip(1))
-    edges = np.array([0, *bin_hours], np.float32)[:, None, None]
-    is_in_bin = (wait[None] > edges[:-1]) & (wait[None] <= edges[1:])
+    edges = np.array([0, *bin_hours], np.float32)[None, :, None]
+    is_in_bin = (wait[:, None] > edges[:, :-1]) & (wait[:, None] <= edges[:, 1:])
     log_wait = jnp.log(jnp.where((wait > 0) & (wait <= bin_hours[-1]), wait, 1))
-    return expected - jnp.where(is_in_bin, log_rates.clip(max=_HIGHEST_LOG_RATE), 0).sum(axis=0) - log_wait
+    return expected - jnp.where(is_in_bin, log_rates.clip(max=_HIGHEST_LOG_RATE), 0).sum(axis=1) - log_wait
 
 
 def cumulative_hazards(
-    log_rates: Float[Array, "bins slots targets"], hours: Float[AnyArray, " durations"], bin_hours: tuple[float, ...]
-) -> Float[Array, "durations slots targets"]:
+    log_rates: Float[Array, "slots bins targets"], hours: tuple[float, ...], bin_hours: tuple[float, ...]
+) -> Float[Array, "slots durations targets"]:
     """Adds up each hazard over some durations."""
-    return jnp.tensordot(_hours_in_bins(hours, bin_hours).T, _rates(log_rates), axes=1)
+    reached = 1 + int(np.searchsorted(bin_hours[:-1], max(hours)))
+    return mixed(_hours_in_bins(np.array(hours), bin_hours[:reached]).T, _rates(log_rates[:, :reached]))
 
 
 def cumulative_risks(
-    log_rates: Float[Array, "bins slots events"],
-    competing: Float[Array, "bins slots events"],
+    log_rates: Float[Array, "slots bins events"],
+    competing: Float[Array, "slots bins events"],
     hours: Float[AnyArray, " durations"],
     bin_hours: tuple[float, ...],
 ) -> Float[Array, "slots events durations"]:
@@ -67,7 +77,7 @@ def cumulative_risks(
     """
     rates = _rates(log_rates)
     total = (rates + _rates(competing)).clip(1e-30)
-    whole_bins = total * np.diff([0, *bin_hours]).astype(np.float32)[:, None, None]
-    before = jnp.cumsum(jnp.concatenate([jnp.zeros_like(whole_bins[:1]), whole_bins[:-1]]), axis=0)
-    ends_in_bin = -jnp.expm1(-total[..., None] * _hours_in_bins(hours, bin_hours)[:, None, None])
-    return ((rates / total * jnp.exp(-before))[..., None] * ends_in_bin).sum(axis=0).clip(max=1)
+    whole_bins = total * np.diff([0, *bin_hours]).astype(np.float32)[None, :, None]
+    before = jnp.cumsum(jnp.pad(whole_bins[:, :-1], [(0, 0), (1, 0), (0, 0)]), axis=1)
+    ends_in_bin = -jnp.expm1(-total[..., None] * _hours_in_bins(hours, bin_hours)[None, :, None])
+    return ((rates / total * jnp.exp(-before))[..., None] * ends_in_bin).sum(axis=1).clip(max=1)

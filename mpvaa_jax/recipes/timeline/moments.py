@@ -147,7 +147,7 @@ def build_places(
 
     held_place = np.concatenate([event_moment, moments + query])
     held = np.concatenate([np.arange(len(event)), query_event])
-    held_tokens = events.key_tokens[events.key[event[held]]]
+    held_tokens = events.key_tokens.take(events.key[event[held]], axis=0)
     stretch = np.concatenate([moment_stretch, queries.stretch])
     stop = np.concatenate([np.arange(moments), query_stop])
     hours = np.concatenate([event_hours[moment_bounds[1:] - 1], queries.hours])

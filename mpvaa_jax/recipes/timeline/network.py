@@ -1,7 +1,5 @@
 """The timeline network: the causal encoders, and a decoder of hazards."""
 
-from typing import Any
-
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -79,8 +77,5 @@ class TimelineNetwork(Encoders):
     ) -> tuple[Decoded, Float[Array, "slots sampled"]]:
         """Gives some targets' logits and log rates, base rates included, and 1 where they have already occurred."""
         facts = self._facts(batch, target)
-        past, log_rates = self.hazards(self.drop(fused, deterministic=not self.has_rng("dropout")), target, facts)
-        base: Any = self.variables["params"]["base"]
-        if self.bin_hours:
-            log_rates += jnp.asarray(base["log_rates"])[target].T[:, None]
-        return Decoded(past + jnp.asarray(base["past"])[target][None], log_rates), facts[-1]
+        dropped = self.drop(fused, deterministic=not self.has_rng("dropout"))
+        return self.hazards(dropped, target, facts, self.variables["params"]["base"]), facts[-1]

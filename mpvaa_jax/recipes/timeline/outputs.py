@@ -31,7 +31,7 @@ def _union_losses(network: TimelineNetwork, log_rates: Array, outcomes: Outcomes
     """Only the overlaps learn from these, so that no member's own hazard is bent to fit."""
     member = outcomes.unions
     is_repeat = jnp.tril(member[:, :, None] == member[:, None], k=-1).any(axis=-1)
-    of_members = jax.lax.stop_gradient(log_rates)[:, :, member]
+    of_members = jax.lax.stop_gradient(log_rates).T[member]
     joined = network.hazards.joined(of_members, outcomes.target[member], ~is_repeat)
     return hazard_losses(joined, outcomes.wait[:, member].min(axis=-1), outcomes.followed, network.bin_hours).sum()
 

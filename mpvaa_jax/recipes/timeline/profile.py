@@ -24,7 +24,7 @@ _SLOT_SHARES = (1 / 8, 1 / 2)
 """A row for embedding has between these many slots for each moment."""
 _MOMENTS_ALONE = 32
 _MOMENTS_IN_BULK = 512
-_EVENTS_AT_ONCE = 500_000
+_EVENTS_AT_ONCE = 150_000
 
 
 @dataclass(frozen=True)

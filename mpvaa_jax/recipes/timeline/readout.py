@@ -40,13 +40,13 @@ def learned_width(config: Config) -> int:
 
 def root_risks(
     network: TimelineNetwork, fused: Float[Array, "slots hidden"], batch: TimelineBatch
-) -> Float[Array, "horizons slots common"]:
+) -> Float[Array, "slots horizons common"]:
     """Gives the square roots of the risks that go into the vector, which evens out how much they vary."""
     target = network.targets.in_vector
     if not network.bin_hours:
-        return jnp.zeros((0, len(fused), len(target)))
+        return jnp.zeros((len(fused), 0, len(target)))
     (_, log_rates), _ = network.decode(fused, batch, target)
-    hazards = cumulative_hazards(log_rates, np.array(network.horizon_hours, np.float32), network.bin_hours)
+    hazards = cumulative_hazards(log_rates, network.horizon_hours, network.bin_hours)
     return jnp.sqrt(1e-12 - jnp.expm1(-hazards))
 
 
@@ -105,14 +105,14 @@ def fit_learned(
 def vector_parts(
     readout: Params,
     fused: Float[Array, "views slots hidden"],
-    roots: Float[Array, "horizons slots common"],
+    roots: Float[Array, "slots horizons common"],
     sketched: Float[Array, "slots sketched"],
 ) -> tuple[Float[Array, "slots width"], Float[Array, "views+2 slots width"]]:
     """Gives the patient vectors, and terms that add up to them: each view's, the sketch's and the risks'."""
     by_view = (fused - readout["state_means"][None, None] / len(fused)) @ readout["state_weights"]
     risks = jnp.zeros_like(by_view[0])
-    if len(roots):
-        risks = jnp.einsum("hsc,hcl->sl", roots - readout["risk_means"][:, None], readout["risk_weights"])
+    if roots.shape[1]:
+        risks = jnp.tensordot(roots - readout["risk_means"][None], readout["risk_weights"])
     rotation, sketch_rotation = jnp.split(readout["rotation"], [by_view.shape[2]])
     summary = sketched @ sketch_rotation
     vector = (by_view.sum(axis=0) + risks) @ rotation + summary

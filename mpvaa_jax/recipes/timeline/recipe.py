@@ -251,7 +251,7 @@ class TimelineRecipe(Recipe):
         forecast = None
         if self.forecasts:
             (_, log_rates), _ = network.decode(state, batch, np.arange(len(self._tokens.vocabulary.codes)))
-            (hazards,) = cumulative_hazards(log_rates, np.array(network.horizon_hours[-1:]), network.bin_hours)
+            hazards = cumulative_hazards(log_rates, network.horizon_hours[-1:], network.bin_hours)[:, 0]
             forecast = jnp.log(1e-30 - jnp.expm1(-hazards))
         return self._encoding(batch, trunk, vector, parts, forecast)
 

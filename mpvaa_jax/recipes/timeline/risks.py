@@ -18,13 +18,13 @@ def slot_risks(
     fused = network.encode(batch, mix).fused.sum(axis=0)
     (_, log_rates), _ = network.decode(fused, batch, questions.target)
     base = network.variables["params"]["base"]["log_rates"][questions.target]
-    log_rates = jnp.where(knows_any(batch)[None, :, None], log_rates, base.T[:, None])
+    log_rates = jnp.where(knows_any(batch)[:, None, None], log_rates, base.T[None])
 
     members = questions.lead.shape[0]
-    groups = jax.ops.segment_max(log_rates.T, questions.group, 2 * members).T
-    first, second = jnp.moveaxis(groups.reshape(*groups.shape[:2], members, 2), -1, 0)
-    of_members = first + questions.second_share[None, None] * (second - first)
+    groups = jax.ops.segment_max(log_rates.T, questions.group, 2 * members)
+    first, second = groups.reshape(members, 2, *groups.shape[1:]).swapaxes(0, 1)
+    of_members = first + questions.second_share[:, None, None] * (second - first)
     member = questions.member
-    of_events = network.hazards.joined(of_members[:, :, member], questions.lead[member], member >= 0)
+    of_events = network.hazards.joined(of_members[member], questions.lead[member], member >= 0)
     competing = jnp.where(questions.includes_death[None, None], -jnp.inf, log_rates[:, :, -1:])
     return cumulative_risks(of_events, competing, questions.hours, network.bin_hours)

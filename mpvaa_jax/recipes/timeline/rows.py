@@ -183,7 +183,12 @@ class Packer:
         row.token[: len(entry)] = entries.token[entry]
         row.count[: len(entry)] = entries.events[entry]
         row.mean[: len(entry)] = entries.mean[entry]
-        row.so_far[: len(entry)] = entries.so_far[entry]
+        row.so_far[: len(entry)] = entries.so_far.take(entry, axis=0)
+        # An entry's previous one is of a moment, and each stretch's moments have their entries end to end.
         previous = entries.previous[entry]
-        row.previous[: len(entry)] = np.where(previous == NO_ENTRY, NO_ENTRY, np.searchsorted(entry, previous))
+        moved_by = (
+            offsets(entries.first[self._moment_stop[chosen]] - entries.first[first_moment])[:-1]
+            - entries.first[first_moment]
+        )
+        row.previous[: len(entry)] = np.where(previous == NO_ENTRY, NO_ENTRY, previous + moved_by[owner][entry_owner])
         return row

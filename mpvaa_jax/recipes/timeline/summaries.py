@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from mpvaa_jax.model.accumulating import carried_down
 from mpvaa_jax.model.inputs import AnyArray
-from mpvaa_jax.model.platforms import target_platform
+from mpvaa_jax.model.platforms import laid_out, target_platform
 from mpvaa_jax.recipes.timeline.entries import NO_ENTRY
 from mpvaa_jax.recipes.timeline.rows import TimelineBatch
 from mpvaa_jax.recipes.timeline.targets import Targets
@@ -55,19 +55,19 @@ def _latest_summaries(
     is_of_moment = batch.place < moments
 
     # A moment's entries go to the first slot that follows it, and from there on to the later ones.
-    order = jnp.argsort(batch.stop[moments:])
+    order = jnp.argsort((batch.first + batch.stop)[moments:])
     rank = jnp.argsort(order)
     follower = jnp.searchsorted(batch.stop[moments:][order], jnp.arange(moments), side="right", method=search)
     row = jnp.where(is_of_moment, follower[batch.place], slots)
     is_replaced = (row[batch.previous] == row) & (batch.previous != NO_ENTRY)
     row = row.at[jnp.where(is_replaced, batch.previous, len(row))].set(slots, mode="drop")
-    fields = jnp.column_stack([batch.so_far, (batch.hours - batch.idle)[batch.place], batch.first[batch.place]])
+    fields = jnp.column_stack([batch.so_far, (batch.hours - batch.idle)[batch.place]])
     table = jnp.zeros((slots, fields.shape[1], sampled)).at[row, :, column].set(fields, mode="drop")
-    table = carried_down(table)[rank]
-    table = jnp.where(table[:, -1:] == batch.first[moments:, None, None], table[:, :-1], 0)
+    patient = jnp.where(batch.is_real[moments:], batch.first[moments:], -1 - jnp.arange(slots))
+    table = carried_down(table, run=patient[order])[rank]
     own_row = jnp.where(is_of_moment, slots, batch.place - moments)
-    table = table.at[own_row, :, column].set(fields[:, :-1], mode="drop")
-    return table.swapaxes(0, 1)[:, :, column_of_token[token]]
+    table = table.at[own_row, :, column].set(fields, mode="drop")
+    return laid_out(table.swapaxes(0, 1)[:, :, column_of_token[token]])
 
 
 def facts_about(
