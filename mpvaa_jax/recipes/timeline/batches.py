@@ -15,6 +15,8 @@ from mpvaa_jax.recipes.timeline.rows import Packer, RowShape, TimelineBatch, bla
 from mpvaa_jax.views.cuts import patients_of
 from mpvaa_jax.views.visit_tokens import TokenFilter
 
+_EVENTS_AT_ONCE = 150_000
+"""Few enough for the arrays to stay in the processor's cache."""
 _FEWEST_IN_BULK = 2000
 """Fewer histories would not repay the compiling of another shape."""
 
@@ -148,7 +150,7 @@ class QueryRows:
     ) -> Iterator[slice]:
         """Divides the stretches into runs that are built at once. No run parts the stretches of one `batch_size`."""
         group = batch_number if self.batch_size else np.arange(len(event_counts))
-        for groups in event_windows(np.bincount(group, event_counts).astype(int)):
+        for groups in event_windows(np.bincount(group, event_counts).astype(int), _EVENTS_AT_ONCE):
             yield slice(*np.searchsorted(group, [groups[0], groups[-1] + 1]))
 
     def _rows_of_window(

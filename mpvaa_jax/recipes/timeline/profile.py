@@ -24,7 +24,6 @@ _SLOT_SHARES = (1 / 8, 1 / 2)
 """A row for embedding has between these many slots for each moment."""
 _MOMENTS_ALONE = 32
 _MOMENTS_IN_BULK = 512
-_EVENTS_AT_ONCE = 150_000
 
 
 @dataclass(frozen=True)
@@ -78,9 +77,9 @@ class TimelineProfile:
         return self.shape(moments, moments / self.mean_moments, moments / _ENTRY_ROOM)
 
 
-def event_windows(event_counts: Int[np.ndarray, " stretches"]) -> list[Int[np.ndarray, " _window"]]:
-    """Divides stretches into runs that are small enough to build at once."""
-    window = np.cumsum(event_counts + 1) // _EVENTS_AT_ONCE
+def event_windows(event_counts: Int[np.ndarray, " stretches"], events: int = 500_000) -> list[Int[np.ndarray, " _window"]]:
+    """Divides stretches into runs of about so many `events`, which are built at once."""
+    window = np.cumsum(event_counts + 1) // events
     return np.split(np.arange(len(window)), np.flatnonzero(np.diff(window)) + 1)
 
 
