@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -513,13 +514,17 @@ class Model:
     ) -> Iterator[Piece]:
         """Does the work of `pieces`, for histories that are already cut."""
         rows = block_rows(self.width)
-        for request in requests:
+
+        def of_request(request: Request) -> Iterator[Piece]:
             for first in range(0, len(request.places), rows):
                 encoded, cuts, ids, places = request.take(slice(first, first + rows))
                 devices = devices_for(len(cuts))
                 compute = functools.partial(self._embedder(view, spread=devices is not None), key=key)
                 vectors = self.collect(self.recipe.batches(encoded, cuts, ids, devices=devices).snug(), compute)
                 yield Piece(places, ids, vectors)
+
+        # A loop over the requests would hold each one's shard in memory while the next is read.
+        return itertools.chain.from_iterable(map(of_request, requests))
 
     @functools.cached_property
     def _embedders(self) -> dict[str | None, Callable[..., Array]]:

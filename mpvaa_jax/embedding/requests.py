@@ -113,6 +113,7 @@ class Requests:
                 instants += check_times(self._queries.iloc[request.places], request.encoded.cohort)
             self._recipe.warn_about_long(request.encoded, request.cuts)
             yield request
+            del request  # Or its shard would stay in memory while the next is read.
         if keys:
             self._recipe.warn_about_keys(keys, self._timeline)
         warn_of_instants(instants, self._asked, "times")

@@ -77,7 +77,9 @@ class TimelineProfile:
         return self.shape(moments, moments / self.mean_moments, moments / _ENTRY_ROOM)
 
 
-def event_windows(event_counts: Int[np.ndarray, " stretches"], events: int = 500_000) -> list[Int[np.ndarray, " _window"]]:
+def event_windows(
+    event_counts: Int[np.ndarray, " stretches"], events: int = 500_000
+) -> list[Int[np.ndarray, " _window"]]:
     """Divides stretches into runs of about so many `events`, which are built at once."""
     window = np.cumsum(event_counts + 1) // events
     return np.split(np.arange(len(window)), np.flatnonzero(np.diff(window)) + 1)
