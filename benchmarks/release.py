@@ -42,11 +42,11 @@ def costs(checkout: Path, folder: Path, out: Path) -> dict[str, float]:
         )
     command = [sys.executable, "-W", "ignore", "-c", ONE_PATIENT, out / "default", folder / "outpatients"]
     one = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    measured("prepare", "prepare", folder / "many", "--out", out / "store")
+    preparing = measured("prepare", "prepare", folder / "many", "--out", out / "store")
     before = os.times()
     embedding = measured("embed", "embed", out / "demo", "--data", out / "store", "--out", out / "vectors.parquet")
     seconds = sum(os.times()[2:4]) - sum(before[2:4])
-    return {"one_ms": one, "embed_cpu_seconds": seconds, "embed_peak_gb": embedding["embed_peak_gb"]}
+    return preparing | {"one_ms": one, "embed_cpu_seconds": seconds, "embed_peak_gb": embedding["embed_peak_gb"]}
 
 
 def main() -> None:

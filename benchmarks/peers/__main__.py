@@ -26,6 +26,7 @@ from mpvaa_jax.tasks.study import Study
 HERE = Path(__file__).parent
 PACKAGES = {
     "mpvaa_default": [],
+    "mpvaa_risks": [],
     "meds_tab": ["meds-tab==0.2.*", "pandas"],
     "gru_d": ["torch==2.13.0", "pypots", "pyarrow"],
 }
@@ -37,8 +38,8 @@ ICU_THRESHOLDS = (
     "pao2 < 70", "mg > 2.5",
 )  # fmt: skip
 DIVISIONS = {
-    "physionet": {"windows": ["2h", "6h", "12h", "full"], "step_hours": 1},
-    "meps": {"windows": ["31d", "92d", "183d", "full"], "step_hours": 730.5},
+    "physionet": {"windows": ["2h", "6h", "12h", "full"], "step_hours": 1, "within": "24h"},
+    "meps": {"windows": ["31d", "92d", "183d", "full"], "step_hours": 730.5, "within": "1y"},
 }
 
 

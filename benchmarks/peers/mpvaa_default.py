@@ -14,8 +14,12 @@ def fit(vectors, labels, validation, validation_labels):
     return logistic_probe(vectors, labels == 1, judge).predict
 
 
-if __name__ == "__main__":
+def trained():
     cohort = mpvaa.read(SETTINGS["records"], cache=False)
     with tempfile.TemporaryDirectory() as folder:
-        model = mpvaa.train(cohort, "default", folder)
+        return mpvaa.train(cohort, "default", folder), cohort
+
+
+if __name__ == "__main__":
+    model, cohort = trained()
     run(lambda cases: model.embed(cohort, cases[["patient_id", "time"]]).to_numpy(), fit)

@@ -35,8 +35,11 @@ def few(rows: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
     return np.concatenate([rng.permutation(rows[labels[rows] == label])[:SHOTS] for label in (0, 1)])
 
 
-def run(features_of: Callable[[pd.DataFrame], Any], fit: Fit) -> None:
-    """Writes each task's AUROCs, and the cost of all tasks up to it. The fits on few labels are not counted."""
+def run(features_of: Callable[[pd.DataFrame], Any], fit: Fit, risks: pd.DataFrame | None = None) -> None:
+    """Writes each task's AUROCs, and the cost of all tasks up to it. The fits on few labels are not counted.
+
+    A task that has a column in `risks` is scored by that, and no label is used.
+    """
     results = []
     uncounted = 0.0
     cases = pd.read_parquet(FOLDER / "cases.parquet")
@@ -49,8 +52,11 @@ def run(features_of: Callable[[pd.DataFrame], Any], fit: Fit) -> None:
         aurocs = []
         costs = []
         for fitted, judged in [(train, validation), *draws]:
-            score = fit(features[fitted], labels[fitted], features[judged], labels[judged])
-            aurocs.append(roc_auc_score(labels[test], score(features[test])))
+            if risks is not None and task in risks:
+                scores = risks[task].to_numpy()[test]
+            else:
+                scores = fit(features[fitted], labels[fitted], features[judged], labels[judged])(features[test])
+            aurocs.append(roc_auc_score(labels[test], scores))
             costs.append(used())
         seconds, peak = costs[0]
         row = {"task": task, "auroc": aurocs[0], "auroc@32": np.mean(aurocs[1:])}
