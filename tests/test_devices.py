@@ -407,7 +407,7 @@ def test_running_sums_and_latest_values_stay_within_each_run_of_rows(platform, r
     rng = np.random.default_rng(0)
     run = np.repeat(np.arange(len(runs)), runs)
     table = (rng.normal(size=(len(run), 2, 6)) * (rng.random((len(run), 1, 6)) < 0.4)).astype(np.float32)
-    earlier = jnp.concatenate([jnp.arange(length) for length in runs])[:, None]
+    earlier = jnp.concatenate([jnp.arange(length) for length in runs])
     with tracing_for(platform):
         sums, latest = jax.jit(lambda x: (running(jnp.add, x[:, 0], earlier), carried_down(x, jnp.array(run))))(table)
     np.testing.assert_allclose(sums, pd.DataFrame(table[:, 0]).groupby(run).cumsum(), atol=1e-6)

@@ -68,9 +68,9 @@ def test_gradients_agree_on_one_and_four_devices_and_however_rows_are_laid(tmp_p
 
 def test_the_cpu_path_for_wide_models_gives_the_same_gradients(monkeypatch):
     expected = gradients("history")
-    for module in ("recipes.history.network", "recipes.history.phases"):
+    for module in ("model.mpvaa", "recipes.history.phases"):
         monkeypatch.setattr(f"mpvaa_jax.{module}.WIDE", 8)
-    monkeypatch.setattr("mpvaa_jax.training.step._WIDE_CPU_ROUNDS", 3)
+    monkeypatch.setattr("mpvaa_jax.training.step._CPU_ROUNDS", 3)
     np.testing.assert_allclose(gradients("history"), expected, atol=2e-5)
 
 

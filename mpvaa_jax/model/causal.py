@@ -177,10 +177,10 @@ class CausalLayer(nn.Module):
 
 def running_sum(x: Float[Array, "places width"], order: Order, moments: int) -> Float[Array, "places width"]:
     """Adds up each place and all of the moments that it follows."""
-    earlier = jnp.asarray(order.stop - order.first)[:, None]
+    earlier = jnp.asarray(order.stop - order.first)
     total = running(jnp.add, x[:moments], earlier[:moments])
     latest = (order.stop[moments:] - 1).clip(0)
-    return jnp.concatenate([total, x[moments:] + jnp.where(earlier[moments:] > 0, total[latest], 0)])
+    return jnp.concatenate([total, x[moments:] + jnp.where(earlier[moments:, None] > 0, total[latest], 0)])
 
 
 def running_max_and_mean(
@@ -196,8 +196,8 @@ def running_max_and_mean(
         >>> peak.ravel().tolist(), mean.ravel().tolist()
         ([4.0, 8.0, 4.0], [4.0, 6.0, 3.0])
     """
-    earlier = jnp.asarray(order.stop - order.first)[:, None]
+    earlier = jnp.asarray(order.stop - order.first)
     peak = running(lambda own, before: jnp.where(own >= before, own, before), x[:moments], earlier[:moments])
     latest = (order.stop[moments:] - 1).clip(0)
-    query_peak = jnp.where(earlier[moments:] > 0, jnp.maximum(x[moments:], peak[latest]), x[moments:])
-    return jnp.concatenate([peak, query_peak]), running_sum(x, order, moments) / (earlier + 1)
+    query_peak = jnp.where(earlier[moments:, None] > 0, jnp.maximum(x[moments:], peak[latest]), x[moments:])
+    return jnp.concatenate([peak, query_peak]), running_sum(x, order, moments) / (earlier[:, None] + 1)

@@ -12,14 +12,15 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Traced
 from jaxtyping import Array, Float, Int
 
+from mpvaa_jax.model.platforms import target_platform
 from mpvaa_jax.recipes.axes import Params
 from mpvaa_jax.recipes.protocol import AnyBatch, Keys, Losses, Phase, Round, Work
 from mpvaa_jax.training.state import DEVICE_AXIS, State, for_each_device, to_host
 
 _WIDE_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
 """XLA's CPU library is its fastest at matmuls, but slower than its own code at reductions."""
-_WIDE_CPU_ROUNDS = 8
-"""On a CPU each call gets fresh scratch memory, and touching it is a tenth of a round. So rounds share a call."""
+_CPU_ROUNDS = 8
+"""On a CPU each call gets fresh scratch memory, and touching it can take half of a round. So rounds share a call."""
 
 
 class GradientAccumulator(NamedTuple):
@@ -74,9 +75,9 @@ class Stepper:
         self._seed = seed
         self._mapped_add_round = jax.pmap(self._add_round, DEVICE_AXIS, donate_argnums=0)
         self._mapped_add_bundle = None
-        if phase.matmul_bound and jax.default_backend() == "cpu" and jax.process_count() == 1:
+        if target_platform() == "cpu" and jax.process_count() == 1:
             mapped = jax.pmap(self._add_bundle, DEVICE_AXIS, donate_argnums=0)
-            self._mapped_add_bundle = _compiled_with(mapped, _WIDE_CPU_OPTIONS)
+            self._mapped_add_bundle = _compiled_with(mapped, _WIDE_CPU_OPTIONS) if phase.matmul_bound else mapped
         self._mapped_update = jax.pmap(self._update, DEVICE_AXIS, donate_argnums=(0, 1))
         self._mapped_score = jax.pmap(self._score, DEVICE_AXIS)
         self._mapped_zeros = jax.pmap(self._zeros, DEVICE_AXIS)
@@ -96,7 +97,7 @@ class Stepper:
             for rows in work.rounds:
                 accumulator = self._mapped_add_round(accumulator, state.params, state.frozen, rows, totals, steps)
             return accumulator
-        for bundle, count in _bundles(work.rounds, _WIDE_CPU_ROUNDS):
+        for bundle, count in _bundles(work.rounds, _CPU_ROUNDS):
             counts = for_each_device(np.int32(count))
             accumulator = self._mapped_add_bundle(
                 accumulator, state.params, state.frozen, bundle, counts, totals, steps

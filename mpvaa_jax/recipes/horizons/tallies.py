@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mpvaa_jax.model.accumulating import cumulative_max, cumulative_sum
+from mpvaa_jax.model.accumulating import running
 from mpvaa_jax.model.inputs import AnyArray
 from mpvaa_jax.recipes.horizons.layout import HorizonBatch, HorizonTokens
 from mpvaa_jax.recipes.timeline.encoders import between_knots
@@ -78,8 +78,8 @@ class Tallies(NamedTuple):
 
         own = jnp.zeros((len(batch.first), tokens.columns), jnp.int32)
         own = own.at[batch.place[:, None], column].add(count, mode="drop")
-        running = cumulative_sum(own[: len(batch.moment_patient)])
-        return cls(own, jnp.pad(running, ((1, 0), (0, 0))))
+        moments = len(batch.moment_patient)
+        return cls(own, jnp.pad(running(jnp.add, own[:moments], jnp.arange(moments)), ((1, 0), (0, 0))))
 
     def between(self, first: Int[AnyArray, " places"], stop: Int[AnyArray, " places"]) -> Columns:
         """Counts some ranges of moments."""
@@ -99,8 +99,8 @@ def _last_knots(batch: HorizonBatch, tokens: HorizonTokens) -> Float[Array, "pla
     measure = jnp.where((measure >= 0) & (batch.last >= 0), measure, measures)
     # Entries are in the order of their places, so the latest entry is the one with the highest number.
     own = jnp.full((places, measures), -1).at[batch.place, measure].set(np.arange(len(measure)), mode="drop")
-    running = cumulative_max(own[:moments])
-    earlier = jnp.pad(running, ((1, 0), (0, 0)), constant_values=-1)[batch.stop]
+    latest = running(jnp.maximum, own[:moments], jnp.arange(moments))
+    earlier = jnp.pad(latest, ((1, 0), (0, 0)), constant_values=-1)[batch.stop]
     is_same_patient = (earlier >= 0) & (batch.place[earlier] >= batch.first[:, None])
     entry = jnp.maximum(own, jnp.where(is_same_patient, earlier, -1))
     distance = jnp.abs(batch.last[entry][:, None] - np.arange(KNOTS)[:, None])

@@ -25,8 +25,13 @@ def mixed(
     return jnp.broadcast_to(shares, (len(parts), *shares.shape)) @ parts
 
 
+def _capped(log_rates: Array) -> Array:
+    """The gradient of `clip` would cost a division for each cell."""
+    return jnp.where(log_rates > _HIGHEST_LOG_RATE, _HIGHEST_LOG_RATE, log_rates)
+
+
 def _rates(log_rates: Array) -> Array:
-    return jnp.exp(log_rates.clip(max=_HIGHEST_LOG_RATE))
+    return jnp.exp(_capped(log_rates))
 
 
 def hazard_losses(
@@ -49,7 +54,7 @@ def hazard_losses(
     edges = np.array([0, *bin_hours], np.float32)[None, :, None]
     is_in_bin = (wait[:, None] > edges[:, :-1]) & (wait[:, None] <= edges[:, 1:])
     log_wait = jnp.log(jnp.where((wait > 0) & (wait <= bin_hours[-1]), wait, 1))
-    return expected - jnp.where(is_in_bin, log_rates.clip(max=_HIGHEST_LOG_RATE), 0).sum(axis=1) - log_wait
+    return expected - jnp.where(is_in_bin, _capped(log_rates), 0).sum(axis=1) - log_wait
 
 
 def cumulative_hazards(
