@@ -238,7 +238,7 @@ def test_removing_the_view_that_holds_the_signal_loses_it(tmp_path, view):
         )
     cohort = mpvaa.Cohort.from_frames(**frames)
     small = {"graph": {"scope": "none"}, "views": {"max_tokens": 128}, "runtime": {"row_tokens": 128}}
-    quick = {"train": {"epochs": 3}, "model": {"dropout": 0, "width": 32}, "eval": {"draws": 1}}
+    quick = {"train": {"epochs": 3}, "model": {"dropout": 0, "width": 128}, "eval": {"draws": 1}}
     trained = mpvaa.train(cohort, TINY, tmp_path, **small, **quick)
     found = mpvaa.evaluate(trained, cohort, tasks=HEART, compare=[f"no-{view}"])["tasks"]["heart_failure"]
     assert found["mpvaa"]["auroc"]["value"] > 0.9
@@ -450,5 +450,6 @@ def test_a_run_on_the_mimic_demo_embeds_and_evaluates_every_open_data_set(data, 
     admissions = data / "mimic-iv-demo" / "hosp" / "admissions.csv.gz"
     parts = split_patients(mpvaa.read(data / "mimic-iv-demo"), model.config.split)
     for task, count in (("readmission", count_readmission_cases), ("next_diagnoses", count_next_visit_cases)):
-        counted = {key: value for key, value in results["cases"][task].items() if key not in ("question", "flow")}
+        described = ("question", "flow", "people", "outcomes")
+        counted = {key: value for key, value in results["cases"][task].items() if key not in described}
         assert counted == count(admissions, parts), task

@@ -13,6 +13,7 @@ from steps import NETWORKS, gradients, setting_up
 
 import mpvaa_jax as mpvaa
 from mpvaa_jax import locks as lock
+from mpvaa_jax.model.platforms import tracing_for
 from mpvaa_jax.recipes.history.histories import build_histories
 from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.training.journal import Journal
@@ -88,9 +89,11 @@ def test_bfloat16_keeps_float32_gradients_close_to_the_exact_ones(network):
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 @pytest.mark.parametrize(("network", "kernel"), [("history", "dense"), ("history", "blocked"), ("timeline", "auto")])
 def test_the_step_lowers_for_accelerators(platform, network, kernel):
-    stepper, state, work = setting_up(network, dtype="bfloat16", attention=kernel, rows_per_device=2)
-    step = jax.jit(lambda state, sums, rounds: stepper.step(state, sums, work._replace(rounds=rounds), 0))
-    lowered = jax.export.export(step, platforms=[platform])(state, stepper.empty_accumulator(state), work.rounds[:1])
+    with tracing_for("tpu" if platform == "tpu" else "gpu"):
+        stepper, state, work = setting_up(network, dtype="bfloat16", attention=kernel, rows_per_device=2)
+        step = jax.jit(lambda state, sums, rounds: stepper.step(state, sums, work._replace(rounds=rounds), 0))
+        arguments = (state, stepper.empty_accumulator(state), work.rounds[:1])
+        lowered = jax.export.export(step, platforms=[platform])(*arguments)
     assert "bf16" in lowered.mlir_module()
 
 

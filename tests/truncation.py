@@ -91,7 +91,7 @@ def some_times(seed):
 def meds_demo(data, hours=24):
     """Gives the MEDS demo's events, and for each patient the time that is `hours` into their last stay."""
     files = sorted((data / "mimic-iv-demo-meds" / "data").rglob("*.parquet"))
-    columns = ["subject_id", "time", "code", "numeric_value", "text_value", "hadm_id"]
+    columns = ["subject_id", "time", "code", "numeric_value", "text_value", "unit", "hadm_id"]
     events = pd.concat([pd.read_parquet(file, columns=columns) for file in files], ignore_index=True)
     admissions = events[events.code.str.startswith("HOSPITAL_ADMISSION")]
     return {"data/0": events}, admissions.groupby("subject_id").time.max() + pd.Timedelta(hours=hours)
