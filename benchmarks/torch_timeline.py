@@ -137,13 +137,13 @@ class TorchTimeline(torch.nn.Module):
             return torch.where(seen, -slopes * hours_ago.clamp(min=0).log1p(), MASKED)
 
         def blocks(heads_first: torch.Tensor) -> torch.Tensor:
-            return heads_first[:, :moments].unflatten(1, (-1, window))
+            return functional.pad(heads_first[:, :moments], (0, 0, 0, -moments % window)).unflatten(1, (-1, window))
 
         def with_block_before(heads_first: torch.Tensor) -> torch.Tensor:
             own = blocks(heads_first)
             return torch.cat([own.roll(1, 1), own], 2)
 
-        number = torch.arange(moments).view(-1, window, 1)
+        number = torch.arange(moments + -moments % window).view(-1, window, 1)
         key_number = number[:, :1] + torch.arange(-window, window)
         seen = (key_number <= number) & (key_number >= (number - window).maximum(row.first[number]))
         from_moments = functional.scaled_dot_product_attention(
@@ -158,7 +158,9 @@ class TorchTimeline(torch.nn.Module):
         from_queries = functional.scaled_dot_product_attention(
             query[:, None, moments:], key[:, None], value[:, None], bias(hours - row.hours, seen)
         )
-        attended = torch.cat([from_moments.flatten(1, 2), from_queries[:, 0]], 1).view(views, heads, places, -1)
+        attended = torch.cat([from_moments.flatten(1, 2)[:, :moments], from_queries[:, 0]], 1).view(
+            views, heads, places, -1
+        )
         return self.dense(attended.transpose(1, 2).reshape(views, places, width), f"{path}/out")
 
     def pool(self, x: torch.Tensor, row: TimelineBatch, mix: torch.Tensor) -> torch.Tensor:
