@@ -242,6 +242,9 @@ def test_packing_places_everyone_once_within_every_limit(seed):
     rows = first_fit(sizes, layout)
     assert sorted(np.concatenate(rows)) == list(range(200))
     assert all((sizes[row].sum(axis=0) <= layout).all() for row in rows)
+    sizes[7, 2] = layout[2] + 1
+    with pytest.raises(ValueError, match="fits no row"):
+        first_fit(sizes, layout)
 
 
 def test_the_split_depends_on_the_id_and_its_seed_alone(cohort, tmp_path):

@@ -47,19 +47,19 @@ class Batches(abc.ABC):
         return sum(1 for _ in self)
 
 
-def fill_rows(
-    sizes: Int[np.ndarray, "histories limits"], limits: tuple[int, ...], length: Int[np.ndarray, " histories"]
-) -> list[Int[np.ndarray, " _chosen"]]:
-    """Does what `first_fit` does, for rows with any limits.
+def fill_rows(sizes: Int[np.ndarray, "histories limits"], limits: tuple[int, ...]) -> list[Int[np.ndarray, " _chosen"]]:
+    """Fills one row after another, with each history in turn that still has room.
 
-    `sizes` says how much of each limit each history takes, [histories, limits]. Every history must fit a row.
+    `sizes` says how much of each limit each history takes, [histories, limits].
     """
-    waiting = np.argsort(-length, kind="stable")
+    waiting = np.arange(len(sizes))
     by_limit = np.ascontiguousarray(sizes.T)
     rows = []
     while len(waiting):
         is_taken = _fill_row(by_limit.take(waiting, axis=1), limits)
-        rows.append(np.sort(waiting[is_taken]))
+        if not is_taken.any():
+            raise ValueError(f"A history of the sizes {sizes[waiting[0]].tolist()} fits no row of {tuple(limits)}.")
+        rows.append(waiting[is_taken])
         waiting = waiting[~is_taken]
     return rows
 

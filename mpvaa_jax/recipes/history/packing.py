@@ -56,7 +56,8 @@ def first_fit(sizes: Int[np.ndarray, "histories limits"], layout: Layout) -> lis
         >>> first_fit(sizes, Layout(10, 10, 10, 10, 10, 10, 10, 10, 10))
         [array([0, 1]), array([2, 3])]
     """
-    return fill_rows(sizes, layout, length=sizes[:, Layout._fields.index("tokens")])
+    order = np.argsort(-sizes[:, Layout._fields.index("tokens")], kind="stable")
+    return [np.sort(order[row]) for row in fill_rows(sizes[order], layout)]
 
 
 def pack(

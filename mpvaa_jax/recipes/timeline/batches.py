@@ -164,7 +164,7 @@ class QueryRows:
         places = build_places(self.events, stretches, queries, keep=self._filter_for(index), typical=self.typical)
         packer = Packer(places, self.patient_hash[stretches.patient], index)
         for together in np.split(np.arange(len(batch_number)), np.flatnonzero(np.diff(batch_number)) + 1):
-            for shape, chosen in packer.plan(together, self.shape, longest_first=False):
+            for shape, chosen in packer.plan(together, self.shape):
                 yield shape, packer.pack(chosen, shape)
 
     def _filter_for(self, index: Int[np.ndarray, " window"]) -> TokenFilter | None:

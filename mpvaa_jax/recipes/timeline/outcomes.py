@@ -127,6 +127,29 @@ def _threshold_weights(syllabus: Syllabus) -> Float[np.ndarray, " thresholds"]:
     return np.minimum(2, _MEASURE_WEIGHT / sampled)[measure]
 
 
+def _fill_waits(
+    wait: Float[np.ndarray, "queries sampled"],
+    events: EventTokens,
+    queries: Queries,
+    event: Int[np.ndarray, " occurrences"],
+    column: Int[np.ndarray, " occurrences"],
+) -> None:
+    """Walks back through each patient's queries, and keeps the hour at which each target next occurs."""
+    order = np.argsort(event, kind="stable")
+    event, column = event[order], column[order]
+    hours = events.hours[event]
+    is_last = np.diff(queries.stretch, append=-1) != 0
+    next_stop = np.where(is_last, events.first[queries.stretch + 1], np.roll(queries.stop, -1))
+    firsts, stops = np.searchsorted(event, [queries.stop, next_stop]).tolist()
+    upcoming = np.empty(wait.shape[1])
+    for query in reversed(range(len(wait))):
+        if is_last[query]:
+            upcoming[:] = np.inf
+        between = slice(firsts[query], stops[query])
+        np.minimum.at(upcoming, column[between], hours[between])
+        wait[query] = upcoming - queries.hours[query]
+
+
 def find_outcomes(
     events: EventTokens,
     queries: Queries,
@@ -153,22 +176,15 @@ def find_outcomes(
     column = np.concatenate([column[is_sampled], len(tokens) + threshold[is_beyond]])
     event = np.concatenate([event[is_sampled], event[result[is_beyond]]])
 
-    # Each occurrence goes to the last query before it, and from there back to the earlier ones.
-    next_event = np.full((1 + len(followed), len(target)), len(events.key))
-    np.minimum.at(next_event.ravel(), np.searchsorted(queries.stop, event, "right") * len(target) + column, event)
-    next_event = np.minimum.accumulate(next_event[:0:-1])[::-1]
-    wait = np.append(events.hours, np.inf)[next_event] - queries.hours[:, None]
-    is_seen = (next_event < events.first[queries.stretch + 1, None]) & (
-        wait <= (followed + AT_DEATH_HOURS * dies)[:, None]
-    )
-    wait = np.where(is_seen, np.minimum(wait, followed[:, None]), np.inf)
-    wait[:, len(tokens) - 1] = np.where(dies, followed, np.inf)
-
     outcomes = syllabus.blank(slots)
+    wait = outcomes.wait[: len(followed)]
+    _fill_waits(wait, events, queries, event, column)
+    outcomes.followed[: len(wait)] = followed
+    np.putmask(wait, wait > (followed + AT_DEATH_HOURS * dies).astype(np.float32)[:, None], np.inf)
+    wait[dies] = np.where(wait[dies] < np.inf, np.minimum(wait[dies], followed[dies, None]), np.inf)
+    wait[dies, len(tokens) - 1] = followed[dies]
     outcomes.target[:] = target
     outcomes.weight[:] = np.append(weights * syllabus.token_weight[tokens], _threshold_weights(syllabus))
-    outcomes.wait[: len(wait)] = wait
-    outcomes.followed[: len(wait)] = followed
     order = np.argsort(target)
     outcomes.unions[:] = order[np.searchsorted(target, syllabus.unions, sorter=order)]
     return outcomes

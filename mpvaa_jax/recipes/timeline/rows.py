@@ -138,20 +138,18 @@ class Packer:
         self.sizes = np.stack([self._moment_stop - first_moment, np.diff(places.first_query), entries], axis=1)
 
     def plan(
-        self, stretches: Int[np.ndarray, " stretches"], usual: RowShape, *, longest_first: bool = True
+        self, stretches: Int[np.ndarray, " stretches"], usual: RowShape
     ) -> Iterator[tuple[RowShape, Int[np.ndarray, " _chosen"]]]:
-        """Shares stretches out among rows.
+        """Shares stretches out among rows. Taking the longest first would use up one row's moments and another's slots.
 
         `usual` is the usual shape of a row. A stretch that does not fit it goes in a larger one. Yields each row's
-        shape and stretches, the smallest shapes first. `longest_first` leaves the least room in a few rows. Over
-        many rows, it would use up the moments of the first and the slots of the last.
+        shape and stretches, the smallest shapes first.
         """
         doublings = usual.doublings_for(self.sizes[stretches])
         for times in np.unique(doublings).tolist():
             shape = usual.doubled(times)
             alike = stretches[doublings == times]
-            sizes = self.sizes[alike]
-            for members in fill_rows(sizes, shape, length=sizes[:, 0] * longest_first):
+            for members in fill_rows(self.sizes[alike], shape):
                 yield shape, alike[members]
 
     def pack(self, chosen: Int[np.ndarray, " chosen"], shape: RowShape) -> TimelineBatch:
@@ -186,9 +184,7 @@ class Packer:
         row.so_far[: len(entry)] = entries.so_far.take(entry, axis=0)
         # An entry's previous one is of a moment, and each stretch's moments have their entries end to end.
         previous = entries.previous[entry]
-        moved_by = (
-            offsets(entries.first[self._moment_stop[chosen]] - entries.first[first_moment])[:-1]
-            - entries.first[first_moment]
-        )
+        first_entry = entries.first[first_moment]
+        moved_by = offsets(entries.first[self._moment_stop[chosen]] - first_entry)[:-1] - first_entry
         row.previous[: len(entry)] = np.where(previous == NO_ENTRY, NO_ENTRY, previous + moved_by[owner][entry_owner])
         return row
