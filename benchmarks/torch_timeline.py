@@ -48,6 +48,15 @@ def running_sum(x: torch.Tensor, row: TimelineBatch) -> torch.Tensor:
     return x + before.index_select(1, row.stop) - before.index_select(1, row.first)
 
 
+def seats(block: torch.Tensor, size: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Seats queries in tiles that each serve one block. Gives each one's seat, and who has each seat."""
+    gaps = -block.bincount() % size
+    seat = block.argsort(stable=True).argsort() + (gaps.cumsum(0) - gaps)[block]
+    sitter = torch.zeros(len(block) + gaps.sum(), dtype=torch.long)
+    sitter[seat] = torch.arange(len(block))
+    return seat, sitter.view(-1, size)
+
+
 class TorchTimeline(torch.nn.Module):
     def __init__(self, network: TimelineNetwork, params: dict) -> None:
         super().__init__()
@@ -146,21 +155,29 @@ class TorchTimeline(torch.nn.Module):
         number = torch.arange(moments + -moments % window).view(-1, window, 1)
         key_number = number[:, :1] + torch.arange(-window, window)
         seen = (key_number <= number) & (key_number >= (number - window).maximum(row.first[number]))
+        keys, values = with_block_before(key), with_block_before(value)
         from_moments = functional.scaled_dot_product_attention(
-            blocks(query),
-            with_block_before(key),
-            with_block_before(value),
-            bias(row.hours[number] - row.hours[key_number], seen),
+            blocks(query), keys, values, bias(row.hours[number] - row.hours[key_number], seen)
         )
-        number = torch.arange(places)
-        first, stop, hours = (column[moments:, None] for column in (row.first, row.stop, row.hours))
-        seen = ((number >= first.maximum(stop - window)) & (number < stop)) | (number == number[moments:, None])
+
+        block = (row.stop[moments:] - 1).clamp(min=0) // window
+        seat, sitter = seats(block, window // 4)
+        tile_block, place = block[sitter[:, 0]], moments + sitter
+        first, stop, hours = (column[place, None] for column in (row.first, row.stop, row.hours))
+        key_number = key_number[tile_block]
+        seen = (key_number >= first.maximum(stop - window)) & (key_number < stop)
+        own_bias = torch.where(torch.eye(sitter.shape[1], dtype=bool), 0, MASKED)
+        tile_query, own_key, own_value = (
+            part.index_select(1, place.flatten()).unflatten(1, place.shape) for part in (query, key, value)
+        )
         from_queries = functional.scaled_dot_product_attention(
-            query[:, None, moments:], key[:, None], value[:, None], bias(hours - row.hours, seen)
+            tile_query,
+            torch.cat([keys.index_select(1, tile_block), own_key], 2),
+            torch.cat([values.index_select(1, tile_block), own_value], 2),
+            torch.cat([bias(hours - row.hours[key_number], seen), own_bias.expand(*tile_query.shape[:2], -1, -1)], 3),
         )
-        attended = torch.cat([from_moments.flatten(1, 2)[:, :moments], from_queries[:, 0]], 1).view(
-            views, heads, places, -1
-        )
+        attended = [from_moments.flatten(1, 2)[:, :moments], from_queries.flatten(1, 2).index_select(1, seat)]
+        attended = torch.cat(attended, 1).view(views, heads, places, -1)
         return self.dense(attended.transpose(1, 2).reshape(views, places, width), f"{path}/out")
 
     def pool(self, x: torch.Tensor, row: TimelineBatch, mix: torch.Tensor) -> torch.Tensor:
