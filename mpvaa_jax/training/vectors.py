@@ -26,7 +26,8 @@ def _clear_abandoned(own: epath.Path) -> None:
     for folder in [path for path in own.parent.iterdir() if _SCRATCH.fullmatch(path.name) and path != own]:
         with contextlib.suppress(InputError, OSError):
             files = [file for file in entries_of(folder) if not is_claim(file)]
-            if files and all(_SCRATCH_FILE.fullmatch(file.name) for file in files):
+            was_locked = any(map(is_claim, entries_of(folder)))  # Or nothing shows that its writer is dead.
+            if was_locked and files and all(_SCRATCH_FILE.fullmatch(file.name) for file in files):
                 with locked(folder):
                     for file in files:
                         file.unlink()
