@@ -1,10 +1,12 @@
 """A store against one reading of its folder: its records, what is fitted on it, and its vectors."""
 
 import dataclasses
+import gc
 import json
 import pickle
 import shutil
 import warnings
+import weakref
 
 import jax
 import numpy as np
@@ -244,6 +246,22 @@ def test_a_store_gives_the_vectors_of_its_folder_in_their_order(store, cohort, m
     else:
         vectors = model.embed(store, at)
     pd.testing.assert_frame_equal(vectors, model.embed(cohort, at), atol=1e-5)
+
+
+def test_embedding_lets_go_of_each_shard_before_it_reads_the_next(store, model, monkeypatch):
+    read = StoredCohort.shard
+    alive = weakref.WeakValueDictionary()
+    held = []
+
+    def watched(store, number):
+        gc.collect()
+        held.append(len(alive))
+        alive[number] = shard = read(store, number)
+        return shard
+
+    monkeypatch.setattr(StoredCohort, "shard", watched)
+    model.embed(store)
+    assert held == [0] * 4
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "csv", "npz"])

@@ -94,10 +94,11 @@ class Requests:
             if len(places):
                 if cohort.shard_count > 1:
                     reporter().say(f"Reading shard {number + 1:,} of {cohort.shard_count:,}.")
-                shard = self._timeline.shard(number)
-                queries = self._queries if len(places) == len(self) else self._queries.iloc[places]
-                cuts = cuts_at(shard, queries, needs_codes=self._recipe.needs_codes)
-                yield Request(shard, cuts, self.ids[places], places)
+                yield self._request(self._timeline.shard(number), places)
+
+    def _request(self, shard: EncodedCohort, places: Int[np.ndarray, " histories"]) -> Request:
+        queries = self._queries if len(places) == len(self) else self._queries.iloc[places]
+        return Request(shard, cuts_at(shard, queries, needs_codes=self._recipe.needs_codes), self.ids[places], places)
 
     def of_host(self, host: int = 0, hosts: int = 1) -> Iterator[Request]:
         """Cuts one host's share of the histories, and warns about what the model cannot use of them."""
