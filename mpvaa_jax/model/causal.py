@@ -32,16 +32,17 @@ class Order(NamedTuple):
     hours: Float[AnyArray, " places"]
 
 
-def _weights(
-    scores: Float[Array, "tiles heads queries keys"],
+def _odds(
+    scores: Float[Array, "*tiles heads queries keys"],
     slopes: Float[Array, " heads"],
-    hours_ago: Float[AnyArray, "tiles queries keys"],
-    seen: Bool[AnyArray, "tiles queries keys"],
-) -> Float[Array, "tiles heads queries keys"]:
-    """Computes eq. 4's softmax over the keys that are seen, with a lower score the longer ago a key was."""
-    distance = jnp.log1p(jnp.where(seen, hours_ago, 0).clip(0))
-    bias = -slopes[None, :, None, None] * distance[:, None]
-    return jax.nn.softmax(scores.astype(jnp.float32) + jnp.where(seen[:, None], bias, MASKED_SCORE))
+    hours_ago: Float[AnyArray, "*tiles queries keys"],
+    seen: Bool[AnyArray, "*tiles queries keys"],
+) -> Float[Array, "*tiles heads queries keys"]:
+    """Computes eq. 4's softmax, with a lower score the longer ago a key was, but does not divide by the sum."""
+    distance = jnp.log1p(jnp.where(seen, hours_ago, 0).clip(0))[..., None, :, :]
+    bias = -slopes.reshape(*[1] * (scores.ndim - 3), -1, 1, 1) * distance
+    scores = scores.astype(jnp.float32) + jnp.where(seen[..., None, :, :], bias, MASKED_SCORE)
+    return jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
 
 
 def _blocks(x: AnyArray, window: int) -> Array:
@@ -67,9 +68,10 @@ def _attend_from_moments(
     hours_ago = _blocks(order.hours, window)[:, :, None] - _with_block_before(order.hours, window)[:, None]
 
     scores = jnp.einsum("bqhd,bkhd->bhqk", _blocks(query, window), _with_block_before(key, window))
-    weights = _weights(scores, slopes, hours_ago, seen).astype(value.dtype)
-    attended = jnp.einsum("bhqk,bkhd->bqhd", weights, _with_block_before(value, window))
-    return attended.reshape(-1, heads, depth)[:moments]
+    odds = _odds(scores, slopes, hours_ago, seen)
+    attended = jnp.einsum("bhqk,bkhd->bhqd", odds.astype(value.dtype), _with_block_before(value, window))
+    attended = (attended / odds.sum(axis=-1, keepdims=True)).astype(value.dtype)
+    return attended.swapaxes(1, 2).reshape(-1, heads, depth)[:moments]
 
 
 def _seats(
@@ -101,9 +103,8 @@ def _attend_from_queries(
 
     own_scores = (query[moments:] * key[moments:]).sum(axis=-1)[sitter].swapaxes(1, 2)[..., None]
     scores = then_own(jnp.einsum("tqhd,tkhd->thqk", query[moments:][sitter], keys), own_scores)
-    weights = _weights(scores, slopes, then_own(hours - key_hours[:, None], 0), then_own(seen, True)).astype(
-        value.dtype
-    )
+    odds = _odds(scores, slopes, then_own(hours - key_hours[:, None], 0), then_own(seen, True))
+    weights = (odds / odds.sum(axis=-1, keepdims=True)).astype(value.dtype)
     attended = jnp.einsum("thqk,tkhd->tqhd", weights[..., :-1], values).reshape(-1, *query.shape[1:])
     return attended[seat] + weights[..., -1].swapaxes(1, 2).reshape(len(attended), -1, 1)[seat] * value[moments:]
 
@@ -115,9 +116,8 @@ def _dense_weights(
     number = np.arange(len(query))
     first, stop, hours = (column[:, None] for column in order)
     seen = ((number >= jnp.maximum(first, stop - window)) & (number < stop)) | (number == number[:, None])
-    return _weights(
-        jnp.einsum("qhd,khd->hqk", query, key)[None], slopes, (hours - order.hours[None])[None], seen[None]
-    )[0]
+    odds = _odds(jnp.einsum("qhd,khd->hqk", query, key), slopes, hours - order.hours[None], seen)
+    return odds / odds.sum(axis=-1, keepdims=True)
 
 
 def _initial_slopes(key: Any, shape: tuple[int]) -> Array:

@@ -67,7 +67,7 @@ def rows_by_key(key: Int[np.ndarray, " rows"]) -> Iterator[tuple[int, Int[np.nda
 
     Yields each number that occurs, and the places of its rows, rising.
     """
-    by_key = np.argsort(key, kind="stable")
     first = offsets(np.bincount(key))
+    by_key = np.argsort(key.astype(np.min_scalar_type(len(first))), kind="stable")  # Small types sort far faster.
     for number in np.flatnonzero(np.diff(first)).tolist():
         yield number, by_key[first[number] : first[number + 1]]

@@ -10,7 +10,6 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mpvaa_jax.model.inputs import AnyArray
 from mpvaa_jax.model.platforms import laid_out
-from mpvaa_jax.recipes.axes import Params
 from mpvaa_jax.recipes.timeline.hazards import mixed
 from mpvaa_jax.recipes.timeline.summaries import FACTS
 from mpvaa_jax.recipes.timeline.targets import Targets
@@ -85,28 +84,35 @@ class Decoder(nn.Module):
         fused: Float[Array, "slots hidden"],
         target: Int[AnyArray, " sampled"],
         facts: list[Array],
-        base: Params | None = None,
+        base_logits: Float[Array, " sampled"],
+        base_log_rates: Float[Array, "sampled bins"],
     ) -> Decoded:
         """Decodes some slots. A gate adds each of the `facts` to the log rates, so the state need not hold them.
 
-        `base` holds each target's fitted base rates, which are added.
+        The base rates are added. They may be for only the first few bins, and then no others are worked out.
         """
         state = jnp.tanh(fused)
         state += self.down(nn.relu(self.up(state)))
         projected = self.terms(state).reshape(len(state), 2 + _TERMS, -1)
         vectors = self._of(target, self.vectors, self.shared_vectors).astype(self.dtype)
-        scores = (projected @ vectors.T).astype(jnp.float32)
-        gates = laid_out(_SPEEDUP * self._of(target, self.gates, self.shared_gates).T)
-        past = scores[:, 0] + gates[-1:] + (jnp.asarray(base["past"])[target][None] if base else 0)
-        if not self.bins:
-            return Decoded(past, scores[:, :0])
 
-        *fact_gates, bias = gates[:-1].reshape(FACTS + 1, 1, _TERMS, -1)
+        def scores(projection: Array) -> Array:
+            return (projection @ vectors.T).astype(jnp.float32)
+
+        gates = laid_out(_SPEEDUP * self._of(target, self.gates, self.shared_gates).T)
+        past = scores(projected[:, 0]) + (gates[-1] + base_logits)[None]
+        bins = base_log_rates.shape[1]
+        if not bins:
+            return Decoded(past, past[:, None][:, :0])
+
+        shares = _term_shares(self.bins)[:bins]
+        used = np.count_nonzero(shares.any(axis=0))
+        *fact_gates, bias = gates[:-1].reshape(FACTS + 1, 1, _TERMS, -1)[:, :, :used]
         # The state bears on a repeat otherwise than on a first occurrence.
-        terms = scores[:, 2:] + scores[:, 1:2] * facts[-1][:, None] + bias
+        terms = scores(projected[:, 2 : 2 + used]) + (scores(projected[:, 1]) * facts[-1])[:, None] + bias
         terms += sum(gate * fact[:, None] for gate, fact in zip(fact_gates, facts, strict=True))
-        biases = _SPEEDUP * self._of(target, self.bin_biases) + (jnp.asarray(base["log_rates"])[target] if base else 0)
-        return Decoded(past, mixed(_term_shares(self.bins), terms) + laid_out(biases.T)[None])
+        biases = _SPEEDUP * self._of(target, self.bin_biases)[:, :bins] + base_log_rates
+        return Decoded(past, mixed(shares[:, :used], terms) + laid_out(biases.T)[None])
 
     def joined(
         self,

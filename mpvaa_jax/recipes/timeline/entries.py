@@ -78,13 +78,17 @@ class _Tally(NamedTuple):
 
 
 def _previous(
-    series: Int[np.ndarray, " entries"], stop: Int[np.ndarray, " entries"], is_of_moment: Bool[np.ndarray, " entries"]
+    token: Int[np.ndarray, " entries"],
+    stretch: Int[np.ndarray, " entries"],
+    stop: Int[np.ndarray, " entries"],
+    is_of_moment: Bool[np.ndarray, " entries"],
 ) -> Int[np.ndarray, " entries"]:
-    """Finds the latest entry of the same series among the moments before each entry's `stop`."""
-    order = np.lexsort((2 * stop + is_of_moment, series))
+    """Finds the latest entry of the same token and stretch among the moments before each entry's `stop`."""
+    order = np.argsort(pair_keys(token, 2 * stop + is_of_moment))
     latest_of_moment = np.maximum.accumulate(np.where(is_of_moment[order], np.arange(len(order)), -1))
     previous = np.full(len(order), NO_ENTRY)
     previous[order[1:]] = np.append(order, NO_ENTRY)[latest_of_moment[:-1]]
+    series = pair_keys(stretch, token)
     return np.where(series[previous] == series, previous, NO_ENTRY)
 
 
@@ -109,7 +113,7 @@ def merge_entries(
     entry_place, entry_token = split_pair_keys(keys[is_new])
 
     own = _Tally.of(np.cumsum(is_new) - 1, position[held[order]])
-    previous = _previous(pair_keys(stretch[entry_place], entry_token), stop[entry_place], entry_place < moments)
+    previous = _previous(entry_token, stretch[entry_place], stop[entry_place], entry_place < moments)
     known = own.accumulated(previous)
     lowest = np.where(known.numbers > 0, known.lowest, NO_NUMBER)
     so_far = np.stack([known.events, known.last, known.mean(), lowest, known.highest], axis=1, dtype=np.float32)

@@ -74,7 +74,7 @@ class EventTokens:
     @functools.cached_property
     def moment(self) -> Int[np.ndarray, " events"]:
         """Each event's moment, counted from 1 over all the patients, [events]."""
-        is_new = np.diff(self.hours // self.resolution, prepend=-1) != 0
+        is_new = np.diff(np.floor(self.hours / self.resolution), prepend=-1) != 0
         is_new[self.first[:-1][np.diff(self.first) > 0]] = True
         return np.cumsum(is_new)
 

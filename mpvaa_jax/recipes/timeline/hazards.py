@@ -61,8 +61,7 @@ def cumulative_hazards(
     log_rates: Float[Array, "slots bins targets"], hours: tuple[float, ...], bin_hours: tuple[float, ...]
 ) -> Float[Array, "slots durations targets"]:
     """Adds up each hazard over some durations."""
-    reached = 1 + int(np.searchsorted(bin_hours[:-1], max(hours)))
-    return mixed(_hours_in_bins(np.array(hours), bin_hours[:reached]).T, _rates(log_rates[:, :reached]))
+    return mixed(_hours_in_bins(np.array(hours), bin_hours).T, _rates(log_rates))
 
 
 def cumulative_risks(

@@ -1,5 +1,7 @@
 """The timeline network: the causal encoders, and a decoder of hazards."""
 
+import bisect
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -8,6 +10,7 @@ from mpvaa_jax.model.causal import Order, running_sum
 from mpvaa_jax.model.inputs import AnyArray
 from mpvaa_jax.recipes.timeline.decoder import Decoded, Decoder
 from mpvaa_jax.recipes.timeline.encoders import Encoders, Trunk, spread_over_logs
+from mpvaa_jax.recipes.timeline.hazards import cumulative_hazards
 from mpvaa_jax.recipes.timeline.rows import TimelineBatch
 from mpvaa_jax.recipes.timeline.summaries import changes, facts_about, summary_features
 from mpvaa_jax.recipes.timeline.targets import Targets
@@ -53,8 +56,9 @@ class TimelineNetwork(Encoders):
     def __call__(self, batch: TimelineBatch, mix: Float[AnyArray, " slots"]) -> tuple[Trunk, Decoded]:
         """Encodes a row, and decodes the targets whose risks go into the vector, less their base rates."""
         trunk = self.encode(batch, mix)
-        facts = self._facts(batch, self.targets.in_vector)
-        return trunk, self.hazards(trunk.fused.sum(axis=0), self.targets.in_vector, facts)
+        target = self.targets.in_vector
+        no_base = (jnp.zeros(len(target)), jnp.zeros((len(target), len(self.bin_hours))))
+        return trunk, self.hazards(trunk.fused.sum(axis=0), target, self._facts(batch, target), *no_base)
 
     def summary_inputs(self, batch: TimelineBatch) -> Float[Array, "places views hidden"]:
         """Maps all that each place knows, which attention alone would have to gather.
@@ -73,9 +77,28 @@ class TimelineNetwork(Encoders):
         return facts_about(batch, self.targets, target, resolution)
 
     def decode(
-        self, fused: Float[Array, "slots hidden"], batch: TimelineBatch, target: Int[AnyArray, " sampled"]
+        self,
+        fused: Float[Array, "slots hidden"],
+        batch: TimelineBatch,
+        target: Int[AnyArray, " sampled"],
+        bins: int | None = None,
     ) -> tuple[Decoded, Float[Array, "slots sampled"]]:
-        """Gives some targets' logits and log rates, base rates included, and 1 where they have already occurred."""
+        """Gives some targets' logits, their log rates in the first `bins` or all, and 1 where they have occurred."""
         facts = self._facts(batch, target)
         dropped = self.drop(fused, deterministic=not self.has_rng("dropout"))
-        return self.hazards(dropped, target, facts, self.variables["params"]["base"]), facts[-1]
+        base = self.variables["params"]["base"]
+        logits = jnp.asarray(base["past"])[target]
+        log_rates = jnp.asarray(base["log_rates"])[target] if self.bin_hours else logits[:, None][:, :0]
+        return self.hazards(dropped, target, facts, logits, log_rates[:, :bins]), facts[-1]
+
+    def hazards_within(
+        self,
+        fused: Float[Array, "slots hidden"],
+        batch: TimelineBatch,
+        target: Int[AnyArray, " sampled"],
+        hours: tuple[float, ...],
+    ) -> Float[Array, "slots durations sampled"]:
+        """Adds up some targets' hazards over some durations."""
+        reached = 1 + bisect.bisect_left(self.bin_hours[:-1], max(hours))
+        (_, log_rates), _ = self.decode(fused, batch, target, reached)
+        return cumulative_hazards(log_rates, hours, self.bin_hours[:reached])

@@ -23,7 +23,7 @@ _FEWEST_MOMENTS = 128
 _SLOT_SHARES = (1 / 8, 1 / 2)
 """A row for embedding has between these many slots for each moment."""
 _MOMENTS_ALONE = 32
-_MOMENTS_IN_BULK = 512
+_MOMENTS_IN_BULK = 1024
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,9 @@ class TimelineProfile:
     def bulk_shape(self) -> RowShape:
         """Makes a shape for many patients with one history each. A slot costs as much as a dozen moments."""
         moments = max(min(_MOMENTS_IN_BULK, _FEWEST_MOMENTS * self.mean_moments), self.most_moments)
-        return self.shape(moments, moments / self.mean_moments, moments / _ENTRY_ROOM)
+        slots = 8 * max(1, moments / self.mean_moments // 8)
+        moments = min(moments, slots * self.mean_moments)
+        return self.shape(moments, slots, moments / _ENTRY_ROOM)
 
 
 def event_windows(

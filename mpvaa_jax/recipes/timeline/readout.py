@@ -13,7 +13,6 @@ from jaxtyping import Array, Float
 
 from mpvaa_jax.config import Config
 from mpvaa_jax.recipes.axes import Params
-from mpvaa_jax.recipes.timeline.hazards import cumulative_hazards
 from mpvaa_jax.recipes.timeline.network import TimelineNetwork
 from mpvaa_jax.recipes.timeline.rows import TimelineBatch
 
@@ -45,9 +44,7 @@ def root_risks(
     target = network.targets.in_vector
     if not network.bin_hours:
         return jnp.zeros((len(fused), 0, len(target)))
-    (_, log_rates), _ = network.decode(fused, batch, target)
-    hazards = cumulative_hazards(log_rates, network.horizon_hours, network.bin_hours)
-    return jnp.sqrt(1e-12 - jnp.expm1(-hazards))
+    return jnp.sqrt(1e-12 - jnp.expm1(-network.hazards_within(fused, batch, target, network.horizon_hours)))
 
 
 def principal_directions(rows: Any, width: int, seed: int) -> Float[np.ndarray, "columns width"]:

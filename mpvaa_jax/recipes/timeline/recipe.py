@@ -14,7 +14,6 @@ from typing_extensions import override
 
 from mpvaa_jax.config import Config, View
 from mpvaa_jax.errors import InputError
-from mpvaa_jax.model.mpvaa import WIDE
 from mpvaa_jax.model.platforms import target_platform
 from mpvaa_jax.model.pooling import EVEN_MIX
 from mpvaa_jax.recipes.axes import Names, Params, VocabularyAxes, code_names
@@ -30,7 +29,6 @@ from mpvaa_jax.recipes.timeline.explaining import TimelineExplainer
 from mpvaa_jax.recipes.timeline.feed import TimelineFeed
 from mpvaa_jax.recipes.timeline.fitting import FITTED, ReadoutFitter, fitted_shapes
 from mpvaa_jax.recipes.timeline.gaps import warn_about_gaps
-from mpvaa_jax.recipes.timeline.hazards import cumulative_hazards
 from mpvaa_jax.recipes.timeline.initial import initial_params, network_shapes
 from mpvaa_jax.recipes.timeline.naming import describe_network
 from mpvaa_jax.recipes.timeline.network import TimelineNetwork
@@ -169,7 +167,6 @@ class TimelineRecipe(Recipe):
             optimizer=optimizer,
             trains=lambda name: name not in _NOT_TRAINED,
             average=train.average,
-            matmul_bound=self._config.model.hidden >= WIDE,
         )
         return [phase]
 
@@ -250,8 +247,8 @@ class TimelineRecipe(Recipe):
         vector, parts = vector_parts(params["readout"], trunk.fused, root_risks(network, state, batch), sketched)
         forecast = None
         if self.forecasts:
-            (_, log_rates), _ = network.decode(state, batch, np.arange(len(self._tokens.vocabulary.codes)))
-            hazards = cumulative_hazards(log_rates, network.horizon_hours[-1:], network.bin_hours)[:, 0]
+            codes = np.arange(len(self._tokens.vocabulary.codes))
+            hazards = network.hazards_within(state, batch, codes, network.horizon_hours[-1:])[:, 0]
             forecast = jnp.log(1e-30 - jnp.expm1(-hazards))
         return self._encoding(batch, trunk, vector, parts, forecast)
 
