@@ -20,7 +20,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Complex, Float, Int
 
-from mpvaa_jax.arrays import offsets, pair_keys, time_keys
+from mpvaa_jax.arrays import offsets, time_keys
 
 VISIT_START = "visit//start"
 
@@ -64,12 +64,6 @@ class Stream:
         """Each event's patient and time as one rising key, to search in, [events]."""
         return time_keys(self.patient, self.time)
 
-    @functools.cached_property
-    def _tie_keys(self) -> Int[np.ndarray, " events"]:
-        is_new = np.append(True, self.time_keys[1:] != self.time_keys[:-1])
-        first_at_time = np.maximum.accumulate(np.arange(len(self)) * is_new)
-        return pair_keys(first_at_time, self.tie + 1)
-
     def key_counts(self) -> dict[str, int]:
         """Counts the events.
 
@@ -85,8 +79,11 @@ class Stream:
         `visit` is its latest visit, or -1, [cuts]. A later visit that starts exactly at `time` is left out. Returns one
         past each history's last event, [cuts]. The history is the events from `first[patient]` up to there.
         """
-        wanted = time_keys(patient, time)
-        before = np.searchsorted(self.time_keys, wanted)
-        through = np.searchsorted(self.time_keys, wanted, side="right")
-        within_ties = np.searchsorted(self._tie_keys, pair_keys(before, visit + 1), side="right")
-        return np.minimum(within_ties, through)
+        low, high = self.first[patient], self.first[patient + 1]
+        while len(cuts := np.flatnonzero(low < high)):  # A binary search within each one's patient.
+            middle = (low[cuts] + high[cuts]) // 2
+            is_tied_in = (self.time[middle] == time[cuts]) & (self.tie[middle] <= visit[cuts])
+            is_known = (self.time[middle] < time[cuts]) | is_tied_in
+            low[cuts[is_known]] = middle[is_known] + 1
+            high[cuts[~is_known]] = middle[~is_known]
+        return low

@@ -15,7 +15,7 @@ from mpvaa_jax.recipes.timeline.rows import Packer, RowShape, TimelineBatch, bla
 from mpvaa_jax.views.cuts import patients_of
 from mpvaa_jax.views.visit_tokens import TokenFilter
 
-_EVENTS_AT_ONCE = 150_000
+_EVENTS_AT_ONCE = 80_000
 """Few enough for the arrays to stay in the processor's cache."""
 _FEWEST_IN_BULK = 2000
 """Fewer histories would not repay the compiling of another shape."""
@@ -105,9 +105,9 @@ class QueryRows:
     ) -> Int[np.ndarray, " cuts"]:
         """Divides cuts into runs that share a stretch: of one patient, and no more than its row has slots for."""
         place = np.arange(len(patient))
-        if self.keep is not None:
-            return place
         starts_run = np.diff(patient, prepend=-1) != 0
+        if self.keep is not None or starts_run.all():
+            return place
         if self.batch_size:
             return np.cumsum(starts_run | (place % self.batch_size == 0)) - 1
         run_first = np.flatnonzero(starts_run)

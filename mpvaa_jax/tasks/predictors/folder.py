@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from etils import epath
@@ -16,8 +16,9 @@ from mpvaa_jax.locks import is_claim
 from mpvaa_jax.runs import contents
 from mpvaa_jax.runs.folder import RunFolder, library_versions
 from mpvaa_jax.runs.items import Series
-from mpvaa_jax.tasks.kinds import FILE_KINDS
-from mpvaa_jax.tasks.predictors.head import LabelHead
+
+if TYPE_CHECKING:  # Every command asks whether its folder is a predictor, and most need no scikit-learn.
+    from mpvaa_jax.tasks.predictors.head import LabelHead
 
 FORMAT_VERSION = 2
 PREDICTOR_FILE = "predictor.json"
@@ -117,13 +118,13 @@ class PredictorFolder:
         self._files.write(_STARTED_FILE, {"identity": identity})
 
     def write(
-        self, model: Model, head: LabelHead, fitted: UInt64[np.ndarray, " patients"], description: FitSummary
+        self, model: Model, head: "LabelHead", fitted: UInt64[np.ndarray, " patients"], description: FitSummary
     ) -> None:
         """Writes a predictor, with predictor.json last, and then deletes what its fit had left."""
         model.write_into(RunFolder(self.model_path))
         self.write_head(head, fitted, description)
 
-    def write_head(self, head: LabelHead, fitted: UInt64[np.ndarray, " patients"], description: FitSummary) -> None:
+    def write_head(self, head: "LabelHead", fitted: UInt64[np.ndarray, " patients"], description: FitSummary) -> None:
         """Does the rest of `write`, in a folder that has its model."""
         self._head.replace(0, {"weights": head.weights, "bias": head.bias, "fitted": fitted})
         stored = _Stored(head.kind.name, dataclasses.asdict(head.kind), description)
@@ -152,8 +153,11 @@ class PredictorFolder:
         """Reads predictor.json alone."""
         return self._read_description().description
 
-    def read(self) -> tuple[Model, LabelHead, UInt64[np.ndarray, " patients"], FitSummary]:
+    def read(self) -> tuple[Model, "LabelHead", UInt64[np.ndarray, " patients"], FitSummary]:
         """Gives back what `write` was given."""
+        from mpvaa_jax.tasks.kinds import FILE_KINDS
+        from mpvaa_jax.tasks.predictors.head import LabelHead
+
         stored = self._read_description()
         if stored.kind not in FILE_KINDS:
             raise unknown(f"kind of label in {self.path / PREDICTOR_FILE}:", stored.kind, FILE_KINDS)
