@@ -2,7 +2,8 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,11 @@ _target = contextvars.ContextVar("platform", default="")
 def target_platform() -> str:
     """Gives `cpu`, `gpu` or `tpu`."""
     return _target.get() or jax.default_backend()
+
+
+def row_by_row(function: Callable[[Any], Any], tables: Any) -> Any:
+    """Maps a function over rows. A CPU loops, so that what all rows share stays in its cache, with its gradient."""
+    return jax.lax.map(function, tables) if target_platform() == "cpu" else jax.vmap(function)(tables)
 
 
 def laid_out(table: Float[Array, " rows *row"]) -> Float[Array, " rows *row"]:

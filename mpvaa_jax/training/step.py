@@ -19,7 +19,7 @@ from mpvaa_jax.training.state import DEVICE_AXIS, State, for_each_device, to_hos
 
 _WIDE_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
 """XLA's CPU library is its fastest at matmuls, but slower than its own code at reductions."""
-_CPU_ROUNDS = 8
+_CPU_ROUNDS = 16
 """On a CPU each call gets fresh scratch memory, and touching it can take half of a round. So rounds share a call."""
 
 

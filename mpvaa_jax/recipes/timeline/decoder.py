@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mpvaa_jax.model.inputs import AnyArray
-from mpvaa_jax.model.platforms import laid_out
+from mpvaa_jax.model.platforms import laid_out, row_by_row
 from mpvaa_jax.recipes.timeline.hazards import mixed
 from mpvaa_jax.recipes.timeline.summaries import FACTS
 from mpvaa_jax.recipes.timeline.targets import Targets
@@ -107,12 +107,17 @@ class Decoder(nn.Module):
 
         shares = _term_shares(self.bins)[:bins]
         used = np.count_nonzero(shares.any(axis=0))
-        *fact_gates, bias = gates[:-1].reshape(FACTS + 1, 1, _TERMS, -1)[:, :, :used]
-        # The state bears on a repeat otherwise than on a first occurrence.
-        terms = scores(projected[:, 2 : 2 + used]) + (scores(projected[:, 1]) * facts[-1])[:, None] + bias
-        terms += sum(gate * fact[:, None] for gate, fact in zip(fact_gates, facts, strict=True))
-        biases = _SPEEDUP * self._of(target, self.bin_biases)[:, :bins] + base_log_rates
-        return Decoded(past, mixed(shares[:, :used], terms) + laid_out(biases.T)[None])
+        *fact_gates, bias = gates[:-1].reshape(FACTS + 1, _TERMS, -1)[:, :used]
+        biases = laid_out((_SPEEDUP * self._of(target, self.bin_biases)[:, :bins] + base_log_rates).T)
+
+        def terms_of(slot: tuple[Array, Array, list[Array]]) -> Float[Array, "terms sampled"]:
+            of_state, of_repeat, own_facts = slot
+            gated = sum(gate * fact[None] for gate, fact in zip(fact_gates, own_facts, strict=True))
+            # The state bears on a repeat otherwise than on a first occurrence.
+            return of_state + (of_repeat * own_facts[-1])[None] + bias + gated
+
+        terms = row_by_row(terms_of, (scores(projected[:, 2 : 2 + used]), scores(projected[:, 1]), facts))
+        return Decoded(past, mixed(shares[:, :used], terms) + biases[None])
 
     def joined(
         self,
