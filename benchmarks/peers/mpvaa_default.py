@@ -4,8 +4,10 @@ import tempfile
 
 from protocol import SETTINGS, run
 from sklearn.metrics import roc_auc_score
+from stages import Stages
 
 import mpvaa_jax as mpvaa
+from mpvaa_jax.progress import reporting
 from mpvaa_jax.tasks.probes.linear import logistic_probe
 
 
@@ -21,5 +23,13 @@ def trained():
 
 
 if __name__ == "__main__":
-    model, cohort = trained()
-    run(lambda cases: model.embed(cohort, cases[["patient_id", "time"]]).to_numpy(), fit)
+    stages = Stages()
+
+    def vectors_of(cases):
+        with reporting(stages):
+            model, cohort = trained()
+            vectors = model.embed(cohort, cases[["patient_id", "time"]]).to_numpy()
+        print(stages.seconds().to_string())
+        return vectors
+
+    run(vectors_of, fit)
