@@ -142,6 +142,14 @@ def test_the_timeline_networks_tpu_program_has_no_loop_and_scatters_only_entries
     assert all(sizes & set(shape.split("x")) for shape in updates), updates
 
 
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+def test_an_export_made_on_a_cpu_loops_over_rows_only_there(model, tmp_path, monkeypatch, platform):
+    monkeypatch.setattr("mpvaa_jax.embedding.export.PLATFORMS", (platform,))
+    mpvaa.export(model, tmp_path / "shared", min_patients=1)
+    function = jax.export.deserialize(bytearray((tmp_path / "shared" / "embed.jaxexport").read_bytes()))
+    assert ("stablehlo.while" in function.mlir_module()) == (platform == "cpu")
+
+
 def test_the_history_networks_tpu_program_has_splash_attention_and_no_loop():
     program = lowered_for_tpu(step_of(TINY_SKETCH, model__window=8))
     assert "tpu_custom_call" in program

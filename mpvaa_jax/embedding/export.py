@@ -1,6 +1,7 @@
 """A folder for sharing: the model without what is rare, its card and its serialised function."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from mpvaa_jax.embedding.saving import check_new_folder, new_folder
 from mpvaa_jax.errors import InputError
 from mpvaa_jax.files import PathLike
 from mpvaa_jax.migrations.vocabularies import measured_patients
+from mpvaa_jax.model.platforms import tracing_for
 from mpvaa_jax.recipes.questions import Questions
 from mpvaa_jax.runs.folder import RunFolder, library_versions
 from mpvaa_jax.views.events import EventVocabulary, blur_quantiles
@@ -185,13 +187,15 @@ def _any_questions() -> Questions:
 
 
 def _serialised(function: Callable[..., Any], *arguments: Any) -> bytes:
-    """Lowers a function, with the weights that it uses, for every platform."""
+    """Lowers a function, with the weights that it uses, for every platform. Each gets its own way to compute."""
+    branches = {"cpu": tracing_for("cpu")(function), "default": tracing_for("tpu")(function)}
+    on_any = functools.partial(jax.lax.platform_dependent, **branches)
     # By default a program records the files that it was traced from, which are paths of this machine.
     setting = "jax_traceback_in_locations_limit"
     before = getattr(jax.config, setting)
     jax.config.update(setting, 0)
     try:
-        exported = jax.export.export(jax.jit(function), platforms=PLATFORMS)(*arguments)
+        exported = jax.export.export(jax.jit(on_any), platforms=PLATFORMS)(*arguments)
         return bytes(exported.serialize())
     finally:
         jax.config.update(setting, before)

@@ -24,7 +24,7 @@ def row_by_row(function: Callable[[Any], Any], tables: Any) -> Any:
 
 def laid_out(table: Float[Array, " rows *row"]) -> Float[Array, " rows *row"]:
     """Copies a transposed table in a loop. On a CPU, XLA would otherwise transpose it again at every use of a cell."""
-    return jax.lax.map(jnp.copy, table) if target_platform() == "cpu" else table
+    return row_by_row(jnp.copy, table)
 
 
 @contextlib.contextmanager

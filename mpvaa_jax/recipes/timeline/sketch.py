@@ -38,11 +38,10 @@ _PACE_SPREAD = 0.5
 """The spread of the columns of `batch.pace`, against that of all the others."""
 
 
-def _latest_places(batch: TimelineBatch, xp: Any) -> Any:
+def _latest_places(batch: TimelineBatch, entry_counts: Any, xp: Any) -> Any:
     """Gives the place that holds each slot's latest events: its own, or else the moment before."""
     slot = np.arange(len(batch.moment_patient), len(batch.first))
-    holds_events = xp.searchsorted(batch.place, slot, side="right") > xp.searchsorted(batch.place, slot)
-    return xp.where(holds_events | (batch.stop[slot] == batch.first[slot]), slot, batch.stop[slot] - 1)
+    return xp.where((entry_counts[slot] > 0) | (batch.stop[slot] == batch.first[slot]), slot, batch.stop[slot] - 1)
 
 
 def _added(batch: TimelineBatch, xp: Any) -> Any:
@@ -98,7 +97,7 @@ class Sketcher:
             return sparse.csr_array(((values * (column > 0)).ravel(), cells), (len(entries), len(self.names)))
 
         known = held_in(batch.first[slot], batch.stop[slot]) + held_in(slot, slot + 1)
-        latest = _latest_places(batch, np)[batch.mask]
+        latest = _latest_places(batch, np.diff(first_entry), np)[batch.mask]
         table = known @ by_column(_added(batch, np), columns[:, :-1])
         return table + held_in(latest, latest + 1) @ by_column(np.ones((1, 1), np.float32), columns[:, -1:])
 
@@ -141,6 +140,7 @@ class Sketcher:
         )
         order = Order(batch.first, batch.stop, batch.hours)
         so_far = running_sum(jraph.segment_sum(added, batch.place, places), order, moments)[moments:]
-        latest = jraph.segment_sum(weights[latest_column], batch.place, places)[_latest_places(batch, jnp)]
+        latest_place = _latest_places(batch, jnp.bincount(batch.place, length=places), jnp)
+        latest = jraph.segment_sum(weights[latest_column], batch.place, places)[latest_place]
         pace = (jnp.log1p(batch.pace[moments:]) - fitted["pace_means"][None]) @ fitted["pace_weights"]
         return so_far + latest + pace - fitted["means"][None] @ weights
