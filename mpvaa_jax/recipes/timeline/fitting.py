@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -47,29 +48,32 @@ def fitted_shapes(network: TimelineNetwork) -> Params:
     return shapes
 
 
-def _state_and_roots(network: TimelineNetwork, batch: TimelineBatch) -> tuple[jax.Array, jax.Array]:
+def state_and_roots(network: TimelineNetwork, batch: TimelineBatch) -> tuple[jax.Array, jax.Array]:
+    """Gives what the readout is fitted to."""
     state = network.encode(batch, jnp.full(len(batch.index), EVEN_MIX)).fused.sum(axis=0)
     return state, root_risks(network, state, batch)
 
 
+@dataclass(frozen=True, eq=False)
 class ReadoutFitter:
-    """Fits the parameters `sketch` and `readout`. It uses no labels, and its sample depends only on the seed."""
+    """Fits the parameters `sketch` and `readout`. It uses no labels, and its sample depends only on the seed.
 
-    def __init__(
-        self, network: TimelineNetwork, table: EventTable, patients: Int[np.ndarray, " patients"], shape: RowShape
-    ) -> None:
-        self._network = network
-        self._table = table
-        self._patients = patients
-        self._shape = shape
+    `compiled` is the network's `state_and_roots`, under jit.
+    """
+
+    network: TimelineNetwork
+    table: EventTable
+    patients: Int[np.ndarray, " patients"]
+    shape: RowShape
+    compiled: Callable[..., Any]
 
     def sketch(self) -> Params:
         """Fits the sketch of the summaries, which does not depend on the network's weights."""
-        config = self._network.config
+        config = self.network.config
         width = config.model.width - learned_width(config)
         if not width:
             return {}
-        sketcher = Sketcher(self._network.tokens)
+        sketcher = Sketcher(self.network.tokens)
         return {
             "sketch": sketcher.fit(self._sample(_SKETCH_PATIENTS), width, config.timeline.summaries_scale, config.seed)
         }
@@ -78,15 +82,11 @@ class ReadoutFitter:
         """Fits the map of the state and the risks."""
         on_device = jax.tree.map(jnp.asarray, {name: params[name] for name in params.keys() - {"readout", "sketch"}})
         pieces = [
-            [np.asarray(values)[batch.mask] for values in self._compiled({"params": on_device}, batch)]
+            [np.asarray(values)[batch.mask] for values in self.compiled({"params": on_device}, batch)]
             for batch in self._learned_sample
         ]
         state, roots = map(np.concatenate, zip(*pieces, strict=True))
-        return {"readout": fit_learned(state, roots.swapaxes(0, 1), self._network)}
-
-    @functools.cached_property
-    def _compiled(self) -> Callable[..., Any]:
-        return jax.jit(functools.partial(self._network.apply, method=_state_and_roots))
+        return {"readout": fit_learned(state, roots.swapaxes(0, 1), self.network)}
 
     @functools.cached_property
     def _learned_sample(self) -> list[TimelineBatch]:
@@ -94,12 +94,12 @@ class ReadoutFitter:
 
     def _sample(self, most_patients: int) -> Iterator[TimelineBatch]:
         """Cuts some patients' records twice each: at the end, and at a random event."""
-        rng = np.random.default_rng(self._network.config.seed)
-        drawn = self._table.first_few(rng.permutation(self._patients)[:most_patients], _MOST_EVENTS)
+        rng = np.random.default_rng(self.network.config.seed)
+        drawn = self.table.first_few(rng.permutation(self.patients)[:most_patients], _MOST_EVENTS)
         in_order, patient = np.unique(drawn, return_inverse=True)
-        events = self._table.excerpt(in_order)
+        events = self.table.excerpt(in_order)
         last = events.first[patient + 1] - 1
         event = np.concatenate([last, rng.integers(events.first[patient], last + 1)])
         asked = (events.patient[event], events.stops(events.patient[event], events.hours[event]), events.hours[event])
-        rows = QueryRows(events, self._table.patient_hash[in_order], self._shape)
+        rows = QueryRows(events, self.table.patient_hash[in_order], self.shape)
         return (batch for _, batch in rows.pack(*asked))

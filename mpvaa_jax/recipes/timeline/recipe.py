@@ -27,7 +27,7 @@ from mpvaa_jax.recipes.timeline.encoders import Trunk
 from mpvaa_jax.recipes.timeline.events import Tokenizer
 from mpvaa_jax.recipes.timeline.explaining import TimelineExplainer
 from mpvaa_jax.recipes.timeline.feed import TimelineFeed
-from mpvaa_jax.recipes.timeline.fitting import FITTED, ReadoutFitter, fitted_shapes
+from mpvaa_jax.recipes.timeline.fitting import FITTED, ReadoutFitter, fitted_shapes, state_and_roots
 from mpvaa_jax.recipes.timeline.gaps import warn_about_gaps
 from mpvaa_jax.recipes.timeline.initial import initial_params, network_shapes
 from mpvaa_jax.recipes.timeline.naming import describe_network
@@ -104,6 +104,7 @@ class TimelineRecipe(Recipe):
         self._tokens = Tokens(vocabulary, config.model.views)
         self.network = TimelineNetwork(config, self._tokens, Targets(self._tokens), profile.clock)
         self._sketcher = Sketcher(self._tokens)
+        self._state_and_roots = jax.jit(functools.partial(self.network.apply, method=state_and_roots))
         self.layout = profile.embedding_shape()
         self.part_names = (*config.model.views, "code counts", "forecast")
         self.forecasts = bool(profile.clock.bin_hours)
@@ -147,7 +148,7 @@ class TimelineRecipe(Recipe):
     def feed(self, encoded: EncodedCohort, parts: Shaped[np.ndarray, " patients"], topology: Topology) -> TimelineFeed:
         table = event_table(encoded, self._tokens, self._profile.clock)
         patients = table.trainable(parts == "train", self._config.train.min_visits)
-        fitter = ReadoutFitter(self.network, table, patients, self.layout)
+        fitter = ReadoutFitter(self.network, table, patients, self.layout, self._state_and_roots)
         return TimelineFeed(table, parts, self._profile, self._config, topology, fitter.readout)
 
     @override
@@ -194,7 +195,7 @@ class TimelineRecipe(Recipe):
         table = event_table(encoded, self._tokens, self._profile.clock)
         patients = table.trainable(training, self._config.train.min_visits)
         params = initial_params(self.network, self.vocabulary_axes, encoded, patients, donor, log)
-        fitter = ReadoutFitter(self.network, table, patients, self.layout)
+        fitter = ReadoutFitter(self.network, table, patients, self.layout, self._state_and_roots)
         return params | fitter.sketch() | fitter.readout(params)
 
     @override
