@@ -67,12 +67,13 @@ def test_gradients_agree_on_one_and_four_devices_and_however_rows_are_laid(tmp_p
     )
 
 
-def test_the_cpu_path_for_wide_models_gives_the_same_gradients(monkeypatch):
-    expected = gradients("history")
-    for module in ("model.mpvaa", "recipes.history.phases"):
+@pytest.mark.parametrize("network", NETWORKS)
+def test_the_cpu_path_for_wide_models_gives_the_same_gradients(monkeypatch, network):
+    expected = gradients(network)
+    for module in ("model.encoder", "recipes.history.phases"):
         monkeypatch.setattr(f"mpvaa_jax.{module}.WIDE", 8)
     monkeypatch.setattr("mpvaa_jax.training.step._CPU_ROUNDS", 3)
-    np.testing.assert_allclose(gradients("history"), expected, atol=2e-5)
+    np.testing.assert_allclose(gradients(network), expected, atol=2e-5)
 
 
 def test_a_compiler_option_that_xla_lacks_is_done_without():

@@ -1,15 +1,20 @@
 """The Transformer encoder (eqs. 7-10), and the sublayers that the decoder shares."""
 
+import operator
 from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float, Int
 
 from mpvaa_jax.model.attention import Compute, MultiHeadAttention
 from mpvaa_jax.model.inputs import AnyArray
+from mpvaa_jax.model.platforms import target_platform
 
+WIDE = 256
+"""From this width on, matmuls are most of a layer's time."""
 Tokens = Float[Array, "tokens width"]
 _WAVELENGTH_BASE = 10_000
 """The wavelengths of the sinusoids rise from 2π towards this many times 2π, as in the Transformer."""
@@ -121,3 +126,19 @@ def sinusoids(position: Int[AnyArray, " tokens"], width: int) -> Tokens:
     feature = jnp.arange(width)[None]
     angle = position[:, None] / _WAVELENGTH_BASE ** (2 * (feature // 2) / width)
     return jnp.where(feature % 2 == 0, jnp.sin(angle), jnp.cos(angle))
+
+
+def encode_views(network: Any, one: nn.Module, inputs: Float[Array, "places views hidden"], *shared: Any) -> Any:
+    """Calls `network.encoders`, which maps a module like `one` over the views.
+
+    On a CPU, wide encoders run faster in turn than batched, which pays for compiling each.
+    """
+    is_faster_in_turn = target_platform() == "cpu" and inputs.shape[-1] >= WIDE
+    if not is_faster_in_turn or network.is_initializing() or network.is_mutable_collection("attention"):
+        return network.encoders(inputs, *shared)
+    results = []
+    for view in range(inputs.shape[1]):
+        variables = jax.tree.map(operator.itemgetter(view), network.encoders.variables)
+        rngs = {"dropout": network.make_rng("dropout")} if network.has_rng("dropout") else {}
+        results.append(one.apply(variables, inputs[:, view], *shared, rngs=rngs))
+    return jax.tree.map(lambda *parts: jnp.stack(parts), *results)

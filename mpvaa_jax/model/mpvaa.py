@@ -4,7 +4,6 @@ To follow the paper, read `MPVAA.encode` and `MPVAA.decode`, whose lines name th
 config adds is in the last section of the class, and under `paper` none of it has any effect.
 """
 
-import operator
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -17,14 +16,12 @@ from mpvaa_jax.model.attention import Compute, bounds
 from mpvaa_jax.model.code_graphs import CohortTable, PatientGCN
 from mpvaa_jax.model.counts import CountPath, Forecast, VarianceScaler, root_shares, within_unit_length
 from mpvaa_jax.model.decoder import MultiViewDecoder
-from mpvaa_jax.model.encoder import Encoder, sinusoids
+from mpvaa_jax.model.encoder import Encoder, encode_views, sinusoids
 from mpvaa_jax.model.inputs import AnyArray
 from mpvaa_jax.model.pooling import SIDE_BY_SIDE, MixedPooling
 from mpvaa_jax.model.tokens import groups_as_tokens, segments, visit_feature_sums
 from mpvaa_jax.views.batch import Batch
 
-WIDE = 256
-"""From this width on, matmuls are most of a layer's time."""
 _Nodes = Float[Array, "nodes views hidden"]
 _Inputs = Float[Array, "tokens views hidden"]
 _States = Float[Array, "views tokens hidden"]
@@ -234,22 +231,8 @@ class MPVAA(nn.Module):
             group_segment, token_counts = groups_as_tokens(batch)
             group_states = self.encoders(nodes, group_segment, token_counts)
             return group_states[:, batch.group]
-        inputs = self._dropout(inputs)
-        # On a CPU, wide encoders of a whole row run faster in turn than batched, which pays for compiling each.
-        faster_in_turn = jax.default_backend() == "cpu" and inputs.shape[-1] >= WIDE
-        if faster_in_turn and not self.is_initializing() and not self.is_mutable_collection("attention"):
-            return self._encoders_in_turn(inputs, segment)
-        return self.encoders(inputs, segment, None)
-
-    def _encoders_in_turn(self, inputs: _Inputs, segment: Int[Array, " tokens"]) -> _States:
-        """Applies each view's slice of the weights of `encoders` on its own."""
-        encoder = Encoder(**self._layer_settings(), parent=None)
-        states: list[Any] = []
-        for view in range(len(self.views)):
-            view_variables = jax.tree.map(operator.itemgetter(view), self.encoders.variables)
-            rngs = {"dropout": self.make_rng("dropout")} if self.has_rng("dropout") else {}
-            states.append(encoder.apply(view_variables, inputs[:, view], segment, rngs=rngs))
-        return jnp.stack(states)
+        one = Encoder(**self._layer_settings(), parent=None)
+        return encode_views(self, one, self._dropout(inputs), segment, None)
 
     def _fused_for_decoder(self, encoded: HistoryEncoding) -> Float[Array, "slots *memories hidden"]:
         """Gives the learned vector at the decoder's width. For MMAA it gives each view's max and mean instead."""

@@ -6,7 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 import optax
 
-from mpvaa_jax.model.mpvaa import MPVAA, WIDE
+from mpvaa_jax.model.encoder import WIDE
+from mpvaa_jax.model.mpvaa import MPVAA
 from mpvaa_jax.model.pooling import EVEN_MIX, draw_mix
 from mpvaa_jax.recipes.axes import Params
 from mpvaa_jax.recipes.history.losses import graph_loss, next_visit_loss, reconstruction_loss

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from mpvaa_jax.config import Config
 from mpvaa_jax.model.causal import CausalLayer, Order, running_max_and_mean
-from mpvaa_jax.model.encoder import sinusoids
+from mpvaa_jax.model.encoder import encode_views, sinusoids
 from mpvaa_jax.model.inputs import AnyArray
 from mpvaa_jax.model.pooling import SIDE_BY_SIDE
 from mpvaa_jax.recipes.timeline.rows import TimelineBatch
@@ -119,7 +119,8 @@ class Encoders(nn.Module):
 
     def encode(self, batch: TimelineBatch, mix: Float[AnyArray, " slots"]) -> Trunk:
         """Runs each view's encoder. `mix` is each slot's λ."""
-        return Trunk(*self.encoders(self._event_inputs(batch) + self.summary_inputs(batch), batch, mix))
+        inputs = self._event_inputs(batch) + self.summary_inputs(batch)
+        return Trunk(*encode_views(self, ViewEncoder(self.config, parent=None), inputs, batch, mix))
 
     def summary_inputs(self, batch: TimelineBatch) -> Float[Array, "places views hidden"]:
         """Maps all that each place knows."""
