@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from mpvaa_jax.model.accumulating import carried_down
 from mpvaa_jax.model.inputs import AnyArray
-from mpvaa_jax.model.platforms import laid_out, target_platform
+from mpvaa_jax.model.platforms import row_by_row, target_platform
 from mpvaa_jax.recipes.timeline.entries import NO_ENTRY
 from mpvaa_jax.recipes.timeline.rows import TimelineBatch
 from mpvaa_jax.recipes.timeline.targets import Targets
@@ -67,7 +67,8 @@ def _latest_summaries(
     table = carried_down(table, run=patient[order])[rank]
     own_row = jnp.where(is_of_moment, slots, batch.place - moments)
     table = table.at[own_row, :, column].set(fields, mode="drop")
-    return laid_out(table.swapaxes(0, 1)[:, :, column_of_token[token]])
+    asked = column_of_token[token]
+    return row_by_row(lambda cells: cells[:, asked], table).swapaxes(0, 1)
 
 
 def facts_about(
