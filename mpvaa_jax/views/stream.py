@@ -79,7 +79,8 @@ class Stream:
         `visit` is its latest visit, or -1, [cuts]. A later visit that starts exactly at `time` is left out. Returns one
         past each history's last event, [cuts]. The history is the events from `first[patient]` up to there.
         """
-        low, high = self.first[patient], self.first[patient + 1]
+        low = self.first[patient]
+        high = self.first[patient + 1]
         while len(cuts := np.flatnonzero(low < high)):  # A binary search within each one's patient.
             middle = (low[cuts] + high[cuts]) // 2
             is_tied_in = (self.time[middle] == time[cuts]) & (self.tie[middle] <= visit[cuts])

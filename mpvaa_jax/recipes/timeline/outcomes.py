@@ -136,7 +136,8 @@ def _fill_waits(
 ) -> None:
     """Walks back through each patient's queries, and keeps the hour at which each target next occurs."""
     order = np.argsort(event, kind="stable")
-    event, column = event[order], column[order]
+    event = event[order]
+    column = column[order]
     hours = events.hours[event]
     is_last = np.diff(queries.stretch, append=-1) != 0
     next_stop = np.where(is_last, events.first[queries.stretch + 1], np.roll(queries.stop, -1))
