@@ -152,8 +152,8 @@ def main() -> None:
         times["unmerged_"], _ = jax_seconds(unmerged, params, feed, steps, config)
     sizes = np.concatenate([build_histories(encoded, cuts).sizes for cuts in steps])
     lengths, groups = (sizes[:, TABLES.index(table)] for table in ("tokens", "groups"))
-    encoded = {"": groups if network.merges() else lengths, "unmerged_": lengths}
-    flops = {way: useful_flops(lengths, own, config, network.codes) for way, own in encoded.items()}
+    tokens_encoded = {"": groups if network.merges() else lengths, "unmerged_": lengths}
+    flops = {way: useful_flops(lengths, own, config, network.codes) for way, own in tokens_encoded.items()}
 
     model = mpvaa.Model(config, encoded.vocabulary, profile, jax.device_put(params), 0)
     one, many = cohort.select(cohort.patient_ids[:1]), cohort.select(cohort.patient_ids[:128])
