@@ -82,7 +82,7 @@ def packed(seed, kernel, **model):
 
 @pytest.mark.parametrize(("seed", "kernel", "merge"), [(0, "blocked", True), (1, "blocked", False), (2, "dense", True)])
 def test_equations_2_to_21(seed, kernel, merge, monkeypatch):
-    monkeypatch.setattr("mpvaa_jax.model.encoder.WIDE", 8)
+    monkeypatch.setattr("mpvaa_jax.model.encoder._WIDE", 8)
     frames, cohort, vocabulary, network, params, batch, mix = packed(seed, kernel)
 
     @jax.jit

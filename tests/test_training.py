@@ -19,7 +19,7 @@ from mpvaa_jax.runs.folder import RunFolder
 from mpvaa_jax.training.journal import Journal
 from mpvaa_jax.training.start import prepare
 from mpvaa_jax.training.state import State, replicate
-from mpvaa_jax.training.step import Stepper, _compiled_with
+from mpvaa_jax.training.step import Stepper
 from mpvaa_jax.views.cuts import at_visits
 
 
@@ -70,14 +70,9 @@ def test_gradients_agree_on_one_and_four_devices_and_however_rows_are_laid(tmp_p
 @pytest.mark.parametrize("network", NETWORKS)
 def test_the_cpu_path_for_wide_models_gives_the_same_gradients(monkeypatch, network):
     expected = gradients(network)
-    for module in ("model.encoder", "recipes.history.phases"):
-        monkeypatch.setattr(f"mpvaa_jax.{module}.WIDE", 8)
+    monkeypatch.setattr("mpvaa_jax.model.encoder._WIDE", 8)
     monkeypatch.setattr("mpvaa_jax.training.step._CPU_ROUNDS", 3)
     np.testing.assert_allclose(gradients(network), expected, atol=2e-5)
-
-
-def test_a_compiler_option_that_xla_lacks_is_done_without():
-    assert _compiled_with(jax.pmap(lambda x: x + 1), {"no_such_option": "1"})(np.ones(1)).tolist() == [2]
 
 
 @pytest.mark.parametrize("network", NETWORKS)

@@ -13,7 +13,7 @@ from mpvaa_jax.model.attention import Compute, MultiHeadAttention
 from mpvaa_jax.model.inputs import AnyArray
 from mpvaa_jax.model.platforms import target_platform
 
-WIDE = 256
+_WIDE = 256
 """From this width on, matmuls are most of a layer's time."""
 Tokens = Float[Array, "tokens width"]
 _WAVELENGTH_BASE = 10_000
@@ -133,7 +133,7 @@ def encode_views(network: Any, one: nn.Module, inputs: Float[Array, "places view
 
     On a CPU, wide encoders run faster in turn than batched, which pays for compiling each.
     """
-    is_faster_in_turn = target_platform() == "cpu" and inputs.shape[-1] >= WIDE
+    is_faster_in_turn = target_platform() == "cpu" and inputs.shape[-1] >= _WIDE
     if not is_faster_in_turn or network.is_initializing() or network.is_mutable_collection("attention"):
         return network.encoders(inputs, *shared)
     results = []

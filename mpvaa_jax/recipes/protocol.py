@@ -173,8 +173,6 @@ class Phase:
     """Says whether a top-level entry of the parameters is trained. The others are frozen."""
     average: float = 0.0
     """The decay of a moving average of the weights, or 0 for none."""
-    matmul_bound: bool = False
-    """Whether matmuls take most of a step, which decides how it is compiled for a CPU."""
 
 
 class Donor(NamedTuple):

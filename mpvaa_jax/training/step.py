@@ -17,8 +17,6 @@ from mpvaa_jax.recipes.axes import Params
 from mpvaa_jax.recipes.protocol import AnyBatch, Keys, Losses, Phase, Round, Work
 from mpvaa_jax.training.state import DEVICE_AXIS, State, for_each_device, to_host
 
-_WIDE_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
-"""XLA's CPU library is its fastest at matmuls, but slower than its own code at reductions."""
 _CPU_ROUNDS = 16
 """On a CPU each call gets fresh scratch memory, and touching it can take half of a round. So rounds share a call."""
 
@@ -36,22 +34,6 @@ class StepReport(NamedTuple):
     losses: Losses
     signal: Any
     """The largest signal number that any host passed to the step, or 0."""
-
-
-def _compiled_with(mapped: Any, options: dict[str, str]) -> Callable[..., Any]:
-    """Compiles a pmapped function with XLA options, or as usual on a JAX that does not know them."""
-    programs: dict[Any, Any] = {}
-
-    def call(*args: Any) -> Any:
-        shapes = tuple(np.shape(leaf) for leaf in jax.tree.leaves(args))
-        if shapes not in programs:
-            try:
-                programs[shapes] = mapped.lower(*args).compile(compiler_options=options)
-            except jax.errors.JaxRuntimeError:
-                programs[shapes] = mapped
-        return programs[shapes](*args)
-
-    return call
 
 
 def _bundles(rounds: list[Round], size: int) -> Iterator[tuple[Round, int]]:
@@ -76,8 +58,7 @@ class Stepper:
         self._mapped_add_round = jax.pmap(self._add_round, DEVICE_AXIS, donate_argnums=0)
         self._mapped_add_bundle = None
         if target_platform() == "cpu" and jax.process_count() == 1:
-            mapped = jax.pmap(self._add_bundle, DEVICE_AXIS, donate_argnums=0)
-            self._mapped_add_bundle = _compiled_with(mapped, _WIDE_CPU_OPTIONS) if phase.matmul_bound else mapped
+            self._mapped_add_bundle = jax.pmap(self._add_bundle, DEVICE_AXIS, donate_argnums=0)
         self._mapped_update = jax.pmap(self._update, DEVICE_AXIS, donate_argnums=(0, 1))
         self._mapped_score = jax.pmap(self._score, DEVICE_AXIS)
         self._mapped_zeros = jax.pmap(self._zeros, DEVICE_AXIS)

@@ -6,7 +6,6 @@ from typing import Any
 import jax.numpy as jnp
 import optax
 
-from mpvaa_jax.model.encoder import WIDE
 from mpvaa_jax.model.mpvaa import MPVAA
 from mpvaa_jax.model.pooling import EVEN_MIX, draw_mix
 from mpvaa_jax.recipes.axes import Params
@@ -63,6 +62,5 @@ def plan_phases(network: MPVAA, epoch_steps: int) -> list[Phase]:
         optimizer=build_optimizer(config.train, model_steps),
         trains=lambda name: name not in frozen_later,
         average=config.train.average,
-        matmul_bound=config.model.hidden >= WIDE,
     )
     return [graph_phase, model_phase]
