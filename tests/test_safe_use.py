@@ -259,8 +259,12 @@ def test_a_killed_embed_leaves_private_files_that_the_next_one_clears(model, tmp
     (left,) = tmp_path.iterdir()
     assert (stat.S_IMODE(left.stat().st_mode), len(list(left.glob("*.float32")))) == (0o700, 1)
     plant(tmp_path, ".mpvaa-vectors-0123abcd/mine.txt")
+    plant(tmp_path, ".mpvaa-vectors-0123abcd/.lock")
+    never_locked = ".mpvaa-vectors-4567abcd/0-0.float32"
+    plant(tmp_path, never_locked)
     assert cli("embed", model.path, "--out", tmp_path / "b.csv") == 0
-    assert set(contents(tmp_path)) == {"b.csv", ".mpvaa-vectors-0123abcd/mine.txt"}
+    kept = {"b.csv", ".mpvaa-vectors-0123abcd/mine.txt", never_locked}
+    assert set(contents(tmp_path)) - {".mpvaa-vectors-0123abcd/.lock"} == kept
     assert not left.exists()
 
 

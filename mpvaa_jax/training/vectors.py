@@ -25,8 +25,9 @@ def _clear_abandoned(own: epath.Path) -> None:
     """Deletes the scratch folders that killed commands left beside this one. A live command holds its folder's lock."""
     for folder in [path for path in own.parent.iterdir() if _SCRATCH.fullmatch(path.name) and path != own]:
         with contextlib.suppress(InputError, OSError):
-            files = [file for file in entries_of(folder) if not is_claim(file)]
-            was_locked = any(map(is_claim, entries_of(folder)))  # Or nothing shows that its writer is dead.
+            entries = entries_of(folder)
+            files = [file for file in entries if not is_claim(file)]
+            was_locked = len(files) < len(entries)  # Or nothing shows that its writer is dead.
             if was_locked and files and all(_SCRATCH_FILE.fullmatch(file.name) for file in files):
                 with locked(folder):
                     for file in files:
