@@ -251,7 +251,18 @@ class TorchTimeline(torch.nn.Module):
         is_in_bin = (wait > edges[:-1]) & (wait <= edges[1:])
         return expected - (log_rates * is_in_bin).sum(0) - torch.where(is_in_bin.any(0), wait, 1).log()
 
-    def union_losses(self, log_rates: torch.Tensor, outcomes: Outcomes) -> torch.Tensor:
+    def waits(self, outcomes: Outcomes) -> torch.Tensor:
+        """Finds each target's next occurrence by its number, since the occurrences are in the order of their slots."""
+        padding = len(outcomes.slot)
+        listed = torch.full((len(outcomes.target) + 1, len(outcomes.span)), padding, dtype=torch.int32)
+        listed[outcomes.column, -1 - outcomes.slot] = torch.arange(padding, dtype=torch.int32)
+        following = listed[:-1].cummin(1).values.flip(1).T.contiguous()
+        columns = functional.pad(torch.column_stack([outcomes.time, outcomes.span[outcomes.slot]]).T, (0, 1), value=-1)
+        whole, part, span = columns.index_select(1, following.flatten()).unflatten(1, following.shape)
+        wait = ((whole - outcomes.asked[:, :1]) + (part - outcomes.asked[:, 1:])).minimum(outcomes.followed[:, None])
+        return wait.masked_fill(span != outcomes.span[:, None], torch.inf)
+
+    def union_losses(self, log_rates: torch.Tensor, wait: torch.Tensor, outcomes: Outcomes) -> torch.Tensor:
         member = outcomes.unions
         target = outcomes.target[member]
         own = SPEEDUP * self.of(target, "overlaps")
@@ -262,9 +273,7 @@ class TorchTimeline(torch.nn.Module):
         is_repeat = (member[:, :, None] == member[:, None]).tril(-1).any(-1)
         rates = log_rates.detach()[:, :, member].masked_fill(is_repeat, -torch.inf)
         apart = ((rates[..., None, :] > rates[..., None]) * log_apart[:, None]).sum(-1)
-        return self.hazard_losses(
-            (rates + apart).logsumexp(-1), outcomes.wait[:, member].amin(-1), outcomes.followed
-        ).sum()
+        return self.hazard_losses((rates + apart).logsumexp(-1), wait[:, member].amin(-1), outcomes.followed).sum()
 
     def forward(self, training_row: TrainingRow, mix: torch.Tensor) -> dict[str, torch.Tensor]:
         """The row's summed losses, by name."""
@@ -285,8 +294,9 @@ class TorchTimeline(torch.nn.Module):
 
         past = past[0] + gates[-1] + self.base["past"][target]
         past_losses = functional.binary_cross_entropy_with_logits(past, has_occurred, reduction="none")
-        losses = self.hazard_losses(log_rates, outcomes.wait, outcomes.followed)
-        forecast = losses.sum(0) @ outcomes.weight + self.union_losses(log_rates, outcomes)
+        wait = self.waits(outcomes)
+        losses = self.hazard_losses(log_rates, wait, outcomes.followed)
+        forecast = losses.sum(0) @ outcomes.weight + self.union_losses(log_rates, wait, outcomes)
         settings = self.config.timeline
         return {
             "reconstruction": 0.1 * settings.past_weight * (row.index >= 0).float() @ past_losses @ outcomes.weight,

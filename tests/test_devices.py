@@ -137,7 +137,8 @@ def test_the_timeline_networks_tpu_program_has_no_loop_and_scatters_only_entries
     assert "stablehlo.while" not in program
     updates = re.findall(r"^ *\}\) : \(tensor<[^>]*>, tensor<[^>]*>, tensor<([^>]*)>\)", program, re.MULTILINE)
     batch, outcomes = step.rows.batch
-    sizes = {str(size) for size in (batch.token.shape[-1], *outcomes.wait.shape[1:], outcomes.unions.shape[1])}
+    lists = (batch.token, outcomes.followed, outcomes.target, outcomes.unions, outcomes.slot)
+    sizes = {str(listed.shape[1]) for listed in lists}
     assert updates
     assert all(sizes & set(shape.split("x")) for shape in updates), updates
 
@@ -403,7 +404,8 @@ def test_no_scalar_gather_grows_with_the_targets():
         sample = counting.sample_steps([feed_of(Topology(), timeline__targets=targets)], 1)
         step = dataclasses.replace(step_of(TINY, timeline__targets=targets), rows=sample.rows)
         counts = counting.count_operations(step, sample, "tpu")
-        return counts["scalar_moves_a_step"] / sample.rounds, sample.rows.batch.outcomes.wait.size
+        outcomes = sample.rows.batch.outcomes
+        return counts["scalar_moves_a_step"] / sample.rounds, outcomes.followed.size * outcomes.target.size
 
     (few, small_table), (many, large_table) = scalar_moves(80), scalar_moves(160)
     assert many - few < (large_table - small_table) / 2

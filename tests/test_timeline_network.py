@@ -13,13 +13,16 @@ from timeline_reference import Reference
 import mpvaa_jax as mpvaa
 from mpvaa_jax.embedding.requests import Requests
 from mpvaa_jax.evaluation.methods import ablated
+from mpvaa_jax.model.platforms import tracing_for
 from mpvaa_jax.readers.queries import read_queries
 from mpvaa_jax.recipes.protocol import Topology
 from mpvaa_jax.recipes.timeline.asking import draw_queries
 from mpvaa_jax.recipes.timeline.events import Tokenizer
 from mpvaa_jax.recipes.timeline.moments import Queries, Stretches, build_places
-from mpvaa_jax.recipes.timeline.outcomes import Syllabus, find_outcomes
+from mpvaa_jax.recipes.timeline.outcomes import Futures
+from mpvaa_jax.recipes.timeline.outputs import waits_of
 from mpvaa_jax.recipes.timeline.sketch import Sketcher
+from mpvaa_jax.recipes.timeline.syllabus import Syllabus
 from mpvaa_jax.recipes.timeline.targets import Targets
 from mpvaa_jax.views.clock import Clock, measure_clock
 from mpvaa_jax.views.encoded import encode
@@ -150,21 +153,68 @@ def test_a_query_follows_the_complete_moments_and_holds_what_is_known_of_its_own
 
 def test_an_outcome_is_the_wait_until_the_next_occurrence_within_follow_up(two_stays):
     events, targets = two_stays.events, Targets(two_stays.tokens)
-    hours = np.array([0.0, 3.0, 10.0, 10.0])
-    queries = Queries(np.zeros(4, int), np.searchsorted(events.hours, hours, side="right"), hours)
-    followed, dies = np.array([30.0, 27, 5, 11]), np.array([False, False, False, True])
+    hours = np.array([0, 0.5, 4, 10, 12])
+    queries = Queries(np.zeros(5, int), np.searchsorted(events.hours, hours, side="right"), hours)
+    # Follow-up breaks from hour 8 to 10, and ends in death at 21.
+    followed, dies = np.array([8, 8, 8, 21, 21]) - hours, hours >= 10
     syllabus = Syllabus.draw(targets, 1000, None, np.random.default_rng(0))
-    outcomes = find_outcomes(events, queries, followed, dies, syllabus, slots=4, row_seed=0)
+    outcomes = Futures(events, queries, followed, dies, syllabus).of_row(np.arange(5), 5, 999, row_seed=0)
 
     def waits(target):
-        return outcomes.wait[:, outcomes.target.tolist().index(target)].tolist()
+        return waits_of(outcomes)[:, outcomes.target.tolist().index(target)].tolist()
 
     quantiles = two_stays.tokens.events.quantiles["lab//urea"]
-    # The result at hour 22 comes an hour after the last query's death, and so counts as at it.
-    assert waits(two_stays.tokens.number["lab//urea"]) == [1, 19, np.inf, 11]
-    assert waits(targets.threshold("lab//urea", ">", quantiles.index(3))) == [3, 19, np.inf, 11]
-    assert waits(targets.threshold("lab//urea", "<", quantiles.index(5))) == [1, np.inf, np.inf, np.inf]
-    assert waits(targets.death) == [np.inf, np.inf, np.inf, 11]
+    # The result at hour 22 comes an hour after death, and so counts as at it.
+    assert waits(two_stays.tokens.number["lab//urea"]) == [1, 0.5, np.inf, 11, 9]
+    assert waits(targets.threshold("lab//urea", ">", quantiles.index(3))) == [3, 2.5, np.inf, 11, 9]
+    assert waits(targets.threshold("lab//urea", "<", quantiles.index(5))) == [1, 0.5, np.inf, np.inf, np.inf]
+    assert waits(targets.death) == [np.inf, np.inf, np.inf, 11, 9]
+
+
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+def test_waits_agree_with_a_plain_search_to_the_second_after_sixty_years(platform):
+    recipe, encoded = untrained_recipe(mpvaa.load_config(TINY), mpvaa.Cohort.from_frames(**frames_of(30, 0)))
+    rng = np.random.default_rng(0)
+    events = Tokenizer(encoded, recipe.network.tokens, Clock(2.0, (), bin_hours=(900.0,), next_visit=True)).events
+    late = 60 * 8766 + 1 / 60
+    events = dataclasses.replace(events, hours=events.hours + late)
+    bounds = late + np.sort(rng.uniform(0, 3000, (30, 4)))
+    dies = (np.arange(60) % 2 == 1) & (rng.random(60) < 0.5)
+    follow_up = FollowUp(np.arange(60) // 2, bounds[:, ::2].ravel(), bounds[:, 1::2].ravel(), dies)
+    queries = draw_queries(events, follow_up, np.arange(30))
+    followed, dies = follow_up.after(queries.stretch, queries.hours)
+    targets = recipe.network.targets
+    futures = Futures(events, queries, followed, dies, Syllabus.draw(targets, 64, None, rng))
+    outcomes = futures.of_row(np.arange(len(dies)), len(dies) + 3, futures.counts.sum() + 3, row_seed=0)
+
+    expected = np.full((len(dies) + 3, 64), np.inf)
+    for column, target in enumerate(outcomes.target):
+        is_it = (events.key_tokens[events.key] == targets.token[target]).any(axis=1)
+        if targets.side[target]:
+            is_it &= targets.side[target] * (events.value - targets.value[target]) > 0
+        for slot, (patient, _, hours) in enumerate(zip(*queries, strict=True)):
+            wait = (events.hours - hours)[is_it & (events.patient == patient) & (events.hours > hours)].min(initial=1e9)
+            if wait <= followed[slot] + 24 * dies[slot] or (target == targets.death and dies[slot]):
+                expected[slot, column] = min(wait, followed[slot])
+    assert np.isfinite(expected).sum() > 300
+    with tracing_for(platform):
+        np.testing.assert_allclose(jax.jit(lambda: waits_of(outcomes))(), expected, atol=1 / 3600, rtol=0)
+
+
+def test_no_occurrence_is_lost_where_a_row_has_too_little_room(monkeypatch):
+    config = mpvaa.load_config(TINY, timeline={"targets": 2000})
+    recipe, encoded = untrained_recipe(config, mpvaa.Cohort.from_frames(**frames_of(200, 0)))
+    feed = recipe.feed(encoded, np.full(200, "train"), Topology(1))
+    feed.shape = feed.shape._replace(moments=1024, slots=1024, entries=1024)
+
+    def rows_and_occurrences(room):
+        monkeypatch.setattr(feed, "_occurrence_room", room)
+        rows = [row.batch.outcomes for row in feed.work(np.arange(200), np.random.default_rng(0)).rounds]
+        return len(rows), sum((row.column < row.target.size).sum() for row in rows)
+
+    (many, found), (few, expected) = rows_and_occurrences(1), rows_and_occurrences(16)
+    assert many > few
+    assert found == expected
 
 
 def test_a_row_that_samples_its_tokens_weighs_each_as_one_on_average():

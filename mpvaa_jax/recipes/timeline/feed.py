@@ -15,10 +15,11 @@ from mpvaa_jax.errors import warn
 from mpvaa_jax.recipes.axes import Params
 from mpvaa_jax.recipes.batches import stack
 from mpvaa_jax.recipes.protocol import Feed, Round, Run, Topology, Work, run_here
-from mpvaa_jax.recipes.timeline.outcomes import Syllabus
-from mpvaa_jax.recipes.timeline.packing import Draws, Share, TrainingRow, pack_share, sizes_of
+from mpvaa_jax.recipes.timeline.outcomes import blank_outcomes
+from mpvaa_jax.recipes.timeline.packing import Draws, Share, TrainingRow, count_occurrences, pack_share, sizes_of
 from mpvaa_jax.recipes.timeline.profile import TimelineProfile, event_windows
 from mpvaa_jax.recipes.timeline.rows import RowShape, blank_row
+from mpvaa_jax.recipes.timeline.syllabus import Syllabus
 from mpvaa_jax.recipes.timeline.table import EventTable
 from mpvaa_jax.recipes.timeline.targets import Targets
 from mpvaa_jax.views.follow_up import MEANINGS
@@ -26,6 +27,7 @@ from mpvaa_jax.views.follow_up import MEANINGS
 _ROW_ROOM = 1.06
 _EVEN_ROOM = np.array([1.01, 1.02, 1.05])
 """How many more moments, queries and entries an even step's rows hold than the most that a sampled step needed."""
+_OCCURRENCE_ROOM = 1.5
 _SAMPLED_STEPS = 16
 _SAMPLED_EVENTS = 5_000_000
 _HIDING = 0.25
@@ -99,6 +101,7 @@ class TimelineFeed(Feed):
         self._moments = table.moments.clip(max=config.views.max_tokens)
         self._steps_of = functools.lru_cache(maxsize=2)(self._divide_epoch)
         self.shape = self._even_shape(profile) if config.timeline.even_steps else self._usual_shape(profile)
+        self._occurrence_room = self._occurrences_an_entry()
 
     def _divide_epoch(self, epoch: int) -> list[Int[np.ndarray, " _patients"]]:
         """Shuffles the training patients, and cuts them into steps of equal numbers of patients, or of moments."""
@@ -116,7 +119,7 @@ class TimelineFeed(Feed):
         """Sizes the rows so that a typical step just fills a whole number of rounds."""
         step_patients = math.ceil(self.patients / self.epoch_steps)
         sample = self._table.first_few(self._training[: _SAMPLED_STEPS * step_patients], _SAMPLED_EVENTS)
-        sizes = self._sizes(sample, np.random.default_rng(0))
+        sizes = sizes_of(self._all_of(sample, np.random.default_rng(0)))
         step = _ROW_ROOM * step_patients * sizes.mean(axis=0) + sizes.std(axis=0) * step_patients**0.5
         of_round = step / (self._devices * self._config.runtime.rows_per_device)
         row = of_round / math.ceil(of_round[:2].sum() / self._config.runtime.row_tokens)
@@ -133,7 +136,7 @@ class TimelineFeed(Feed):
         for step, step_loads in enumerate(loads):
             epoch, place = divmod(step, self.epoch_steps)
             patients = self._steps_of(epoch)[place]
-            np.add.at(step_loads, self._devices_of(patients), self._sizes(patients, rng))
+            np.add.at(step_loads, self._devices_of(patients), sizes_of(self._all_of(patients, rng)))
         most = loads.max(axis=(0, 1)) * _EVEN_ROOM / self._config.runtime.rows_per_device
         moments, slots, entries = most / math.ceil(most[:2].sum() / self._config.runtime.row_tokens)
         if profile.most_moments > moments:  # The longest record then sets a row's length, and the rest must keep up.
@@ -142,9 +145,16 @@ class TimelineFeed(Feed):
             entries *= growth
         return profile.shape(moments, slots, 0, entries)
 
-    def _sizes(self, patients: Int[np.ndarray, " patients"], rng: np.random.Generator) -> Int[np.ndarray, "patients 3"]:
+    def _occurrences_an_entry(self) -> int:
+        """Finds how many occurrences a row needs room for, beside each of its entries."""
+        rng = np.random.default_rng(0)
+        share = self._all_of(self._steps_of(0)[0], rng)
+        occurrences = count_occurrences(share, Syllabus.draw(self._targets, self._sampled, None, rng))
+        return 1 + int(_OCCURRENCE_ROOM * occurrences / (1 + sizes_of(share)[:, -1].sum()))
+
+    def _all_of(self, patients: Int[np.ndarray, " patients"], rng: np.random.Generator) -> Share:
         everyone = np.arange(len(patients))
-        return sizes_of(self._share(patients, rng, everyone, np.zeros_like(everyone)))
+        return self._share(patients, rng, everyone, np.zeros_like(everyone))
 
     def _devices_of(self, patients: Int[np.ndarray, " patients"]) -> Int[np.ndarray, " patients"]:
         return deal(self._moments[patients], self._devices)
@@ -240,7 +250,8 @@ class TimelineFeed(Feed):
         own = np.flatnonzero(host == topology.host)
         share = self._share(patients, rng, own, device[own], hidden)
         syllabus = Syllabus.draw(self._targets, self._sampled, hidden, rng)
-        packed = run(pack_share, share, syllabus, self.shape, topology.devices, self._config.runtime.rows_per_device)
+        rows = self._config.runtime.rows_per_device
+        packed = run(pack_share, share, syllabus, self.shape, self._occurrence_room, topology.devices, rows)
         rounds = [Round(batch, self._row_numbers(number)) for _, number, batch in packed.rounds]
         sizes = tuple(doublings for doublings, _, _ in packed.rounds)
         blank_round = functools.partial(self._blank_round, syllabus) if topology.hosts > 1 else None
@@ -255,8 +266,8 @@ class TimelineFeed(Feed):
 
     def _blank_round(self, syllabus: Syllabus, doublings: int) -> Round:
         shape = self.shape.doubled(doublings)
-        row = TrainingRow(blank_row(shape), syllabus.blank(shape.slots))
-        rows = stack([row] * self._config.runtime.rows_per_device)
+        outcomes = blank_outcomes(syllabus, shape.slots, self._occurrence_room * shape.entries)
+        rows = stack([TrainingRow(blank_row(shape), outcomes)] * self._config.runtime.rows_per_device)
         return Round(stack([rows] * self._topology.devices), self._row_numbers(0))
 
     def _hidden_codes(self, rng: np.random.Generator) -> Bool[np.ndarray, " tokens"]:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from mpvaa_jax.model.accumulating import carried_down
 from mpvaa_jax.model.pooling import EVEN_MIX, draw_mix
 from mpvaa_jax.recipes.axes import Params
 from mpvaa_jax.recipes.protocol import Keys, Losses
@@ -27,13 +28,22 @@ def knows_any(batch: TimelineBatch) -> Bool[Array, " slots"]:
     return (holds_events | (batch.stop > batch.first))[len(batch.moment_patient) :]
 
 
-def _union_losses(network: TimelineNetwork, log_rates: Array, outcomes: Outcomes) -> Float[Array, ""]:
+def waits_of(outcomes: Outcomes) -> Float[Array, "slots sampled"]:
+    """Gives the hours from each query until each target next occurred, or infinity if it was not seen to."""
+    latest_first = jnp.zeros((len(outcomes.span), 2, len(outcomes.target)))
+    latest_first = latest_first.at[-1 - outcomes.slot, :, outcomes.column].set(outcomes.time, mode="drop")
+    time = carried_down(latest_first, run=jnp.asarray(outcomes.span)[::-1])[::-1]
+    wait = (time[:, 0] - outcomes.asked[:, :1]) + (time[:, 1] - outcomes.asked[:, 1:])
+    return jnp.where(time[:, 0] > 0, jnp.minimum(wait, outcomes.followed[:, None]), jnp.inf)
+
+
+def _union_losses(network: TimelineNetwork, log_rates: Array, wait: Array, outcomes: Outcomes) -> Float[Array, ""]:
     """Only the overlaps learn from these, so that no member's own hazard is bent to fit."""
     member = outcomes.unions
     is_repeat = jnp.tril(member[:, :, None] == member[:, None], k=-1).any(axis=-1)
     of_members = jax.lax.stop_gradient(log_rates).T[member]
     joined = network.hazards.joined(of_members, outcomes.target[member], ~is_repeat)
-    return hazard_losses(joined, outcomes.wait[:, member].min(axis=-1), outcomes.followed, network.bin_hours).sum()
+    return hazard_losses(joined, wait[:, member].min(axis=-1), outcomes.followed, network.bin_hours).sum()
 
 
 def _losses(network: TimelineNetwork, row: TrainingRow, mix: Float[Array, " slots"]) -> Losses:
@@ -43,8 +53,9 @@ def _losses(network: TimelineNetwork, row: TrainingRow, mix: Float[Array, " slot
     past_losses = jnp.where(batch.mask[:, None], jax.nn.softplus(past) - has_occurred * past, 0)
     forecast = jnp.zeros(())
     if network.bin_hours:
-        losses = hazard_losses(log_rates, outcomes.wait, outcomes.followed, network.bin_hours)
-        forecast = losses.sum(axis=0) @ outcomes.weight + _union_losses(network, log_rates, outcomes)
+        wait = waits_of(outcomes)
+        losses = hazard_losses(log_rates, wait, outcomes.followed, network.bin_hours)
+        forecast = losses.sum(axis=0) @ outcomes.weight + _union_losses(network, log_rates, wait, outcomes)
     settings = network.config.timeline
     return {
         "reconstruction": _LOSS_SCALE * settings.past_weight * past_losses.sum(axis=0) @ outcomes.weight,

@@ -10,8 +10,9 @@ from mpvaa_jax.recipes.batches import stack
 from mpvaa_jax.recipes.timeline.asking import draw_queries
 from mpvaa_jax.recipes.timeline.events import NO_TOKEN, EventTokens
 from mpvaa_jax.recipes.timeline.moments import Queries, Stretches, build_places
-from mpvaa_jax.recipes.timeline.outcomes import Outcomes, Syllabus, find_outcomes
+from mpvaa_jax.recipes.timeline.outcomes import Futures, Outcomes
 from mpvaa_jax.recipes.timeline.rows import Packer, RowShape, TimelineBatch
+from mpvaa_jax.recipes.timeline.syllabus import Syllabus
 from mpvaa_jax.views.follow_up import FollowUp
 
 
@@ -141,14 +142,24 @@ def sizes_of(share: Share) -> Int[np.ndarray, "patients 3"]:
     return _packer(share, stretches, queries).sizes
 
 
-def pack_share(share: Share, syllabus: Syllabus, shape: RowShape, devices: int, rows_per_device: int) -> Packed:
+def count_occurrences(share: Share, syllabus: Syllabus) -> int:
+    """Counts the occurrences that a share's rows would list."""
+    return Futures(share.events, *_queries(share, _stretches(share)), syllabus).counts.sum()
+
+
+def pack_share(
+    share: Share, syllabus: Syllabus, shape: RowShape, occurrence_room: int, devices: int, rows_per_device: int
+) -> Packed:
     """Lays each device's patients in rows. A device's rows do not depend on those of any other.
 
-    `shape` is the usual shape of a row. It is doubled for a device until each of its patients fits.
+    `shape` is the usual shape of a row. It is doubled for a device until each of its patients fits. A row holds
+    `occurrence_room` occurrences for each entry, and a patient who has more takes up more entries.
     """
     stretches = _stretches(share)
     queries, followed, dies = _queries(share, stretches)
+    futures = Futures(share.events, queries, followed, dies, syllabus)
     packer = _packer(share, stretches, queries)
+    packer.sizes[:, -1] = np.maximum(packer.sizes[:, -1], -(-futures.counts // occurrence_room))
     plans: dict[int, dict[int, list[np.ndarray]]] = {}
     for device in np.unique(share.device).tolist():
         patients = np.flatnonzero(share.device == device)
@@ -158,12 +169,8 @@ def pack_share(share: Share, syllabus: Syllabus, shape: RowShape, devices: int, 
 
     def training_row(chosen: Int[np.ndarray, " chosen"], shape: RowShape) -> TrainingRow:
         row = packer.pack(chosen, shape)
-        own = row.index[row.mask]
-        asked = Queries(*(column[own] for column in queries))
         seed = int(row.patient[0])
-        return TrainingRow(
-            row, find_outcomes(share.events, asked, followed[own], dies[own], syllabus, shape.slots, seed)
-        )
+        return TrainingRow(row, futures.of_row(row.index[row.mask], shape.slots, occurrence_room * shape.entries, seed))
 
     def rows_of(planned: list[np.ndarray], number: int, doublings: int) -> TrainingRow:
         members = planned[number * rows_per_device :][:rows_per_device]
