@@ -133,6 +133,7 @@ def codes_by_visit(cohort, prefix=""):
 
 def environment(devices=1):
     return os.environ | {
+        "JAX_PLATFORMS": "cpu" if devices > 1 else os.environ["JAX_PLATFORMS"],
         "JAX_NUM_CPU_DEVICES": str(devices),
         "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]),
     }

@@ -203,6 +203,8 @@ def selftest(args: argparse.Namespace) -> None:
     launch = settings.launch(args)
     settings.check_shared_out(args, launch)
     settings.keep_to_this_host(launch)
+    if "cpu" not in (platforms := jax.config.values["jax_platforms"] or "cpu"):
+        jax.config.update("jax_platforms", f"{platforms},cpu")  # The results are compared with the CPU's.
     with stage("starting the devices"):
         topology = hardware.connect(launch)
     args.config = args.config or ("default" if jax.default_backend() == "cpu" else "tpu")

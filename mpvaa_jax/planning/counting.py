@@ -94,7 +94,7 @@ def count_operations(step: Step, sample: Sample, platform: str) -> dict[str, flo
 def matmul_rate(dtype: str) -> float:
     """Measures the operations a second of one device, as the best of a few large products."""
     size = 2048 if jax.default_backend() == "cpu" else 8192
-    square = jnp.ones((size, size), dtype)
+    square = jax.random.normal(jax.random.key(0), (size, size), dtype)  # A GPU is faster on equal numbers.
     multiply = jax.jit(jnp.matmul)
     seconds = []
     for _ in range(10):
