@@ -18,10 +18,10 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.environ["MPVAA_TEST_SCRATCH"] + "/compiled")
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
 # The plain emitters compile in two thirds of the time. Later versions of XLA abort on their flag.
 if version("jaxlib").startswith("0.10."):
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 # Tracing makes millions of short-lived objects, and the usual threshold has the collector run all the time.
@@ -54,7 +54,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.stem.removeprefix("test_") in SLOW_FILES or SLOW_FIXTURES & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
-        if item.nodeid in EXHAUSTIVE:
+        if {item.nodeid, item.nodeid.partition("[")[0]} & EXHAUSTIVE:
             item.add_marker(pytest.mark.slow)
             item.add_marker(pytest.mark.exhaustive)
 

@@ -1,10 +1,12 @@
 """Small made-up cohorts, and ways to run the command line."""
 
+import contextlib
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -129,6 +131,16 @@ PLAIN = {
 def codes_by_visit(cohort, prefix=""):
     rows = zip(cohort.visits.visit_id.to_numpy()[cohort.codes.visit], cohort.codes.code, strict=True)
     return {(visit, code) for visit, code in rows if code.startswith(prefix)}
+
+
+@contextlib.contextmanager
+def optimised():
+    """Compiles with XLA's optimisations, which pay for themselves in a training of hundreds of steps."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", True)
 
 
 def environment(devices=1):

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import TINY, cli, write_frames
+from helpers import TINY, cli, optimised, write_frames
 from scipy.stats import norm
 
 import mpvaa_jax as mpvaa
@@ -71,7 +71,8 @@ def followed(tables):
 @pytest.fixture(scope="module")
 def trained(followed, tmp_path_factory):
     changes = {"model": {"encoder_width": 16}, "train": {"epochs": 8, "batch_size": 64, "learning_rate": 0.01}}
-    return mpvaa.train(followed, TINY, tmp_path_factory.mktemp("risks") / "run", **changes)
+    with optimised():
+        return mpvaa.train(followed, TINY, tmp_path_factory.mktemp("risks") / "run", **changes)
 
 
 def at_time(time=ENTRY, patients=400):

@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * 1"
 
 permissions:
   contents: read
@@ -11,7 +13,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 40
+    timeout-minutes: 120
     strategy:
       fail-fast: false
       matrix:
@@ -25,3 +27,5 @@ jobs:
           cache-dependency-path: pyproject.toml
       # The open data sets are not here, so the tests on real files skip and say so.
       - run: bash .ci/run
+      - if: github.event_name == 'schedule'
+        run: .venv/bin/python -m pytest --numprocesses 2 -m exhaustive
