@@ -101,9 +101,7 @@ def time_keys(owner: Int[np.ndarray, " rows"], time: Float[np.ndarray, " rows"])
 def incidence(
     rows: Int[np.ndarray, " entries"], columns: Int[np.ndarray, " entries"], shape: tuple[int, int]
 ) -> sparse.csr_array:
-    """Builds a sparse matrix of zeros and ones.
-
-    `columns` is its column, [entries]. An entry that is listed twice is still 1.
+    """Builds a sparse matrix of zeros and ones. An entry that is listed twice is still 1.
 
     Examples:
         >>> incidence(np.array([0, 0, 1]), np.array([2, 2, 0]), (2, 3)).toarray().tolist()

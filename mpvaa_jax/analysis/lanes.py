@@ -31,10 +31,7 @@ def colours_of(contributions: pd.Series) -> np.ndarray:
 
 
 def lanes_of(events: pd.DataFrame, cohort: Cohort) -> list[tuple[str, pd.DataFrame]]:
-    """Picks the keys whose events add most either way, and gathers all others in a last lane.
-
-    Returns each lane's name and events, the strongest lane first.
-    """
+    """Gives the name and events of each key that adds most either way, strongest first, and a lane of all others."""
     strongest = events.groupby("code").contribution.sum().abs().nlargest(_MOST_LANES).index
     lanes = []
     for key in strongest:

@@ -36,10 +36,7 @@ def on_any_device(function: Callable[..., T], params: Params, batch: AnyBatch, *
 
 
 def devices_for(histories: int) -> int | None:
-    """Decides whether to spread some histories over the devices.
-
-    Returns how many devices this host has, or None if one will do.
-    """
+    """Gives the number of this host's devices to spread some histories over, or None if one will do."""
     devices = jax.local_device_count()
     return devices if devices > 1 and histories >= _FEWEST_HISTORIES_A_DEVICE * devices else None
 

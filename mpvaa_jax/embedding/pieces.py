@@ -42,11 +42,7 @@ def _ids_in_order(tables: Sequence[pd.DataFrame]) -> pd.Index:
 
 
 def join_in_memory(pieces: Iterator[Piece], count: int) -> tuple[Float[np.ndarray, "count width"], pd.Index]:
-    """Puts pieces together as they come.
-
-    `pieces` is at least one piece. Between them they fill every row. Returns the vectors, [count, width], and a name
-    for each.
-    """
+    """Puts together, as they come, pieces that between them fill every row, and names the rows."""
     vectors = np.zeros((0, 0), np.float32)
     tables: list[pd.DataFrame] = []
     for piece in pieces:

@@ -22,10 +22,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def vector_table(vectors: Float[np.ndarray, "rows width"], ids: pd.Index) -> pd.DataFrame:
-    """Puts vectors in the kind of table that users get.
-
-    Returns a table with the float32 columns e0, e1 and so on.
-    """
+    """Puts vectors in the table that users get, with the float32 columns e0, e1 and so on."""
     columns = [f"e{number}" for number in range(vectors.shape[1])]
     return pd.DataFrame(vectors.astype(np.float32, copy=False), ids, columns, copy=False)
 

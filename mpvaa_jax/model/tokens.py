@@ -10,18 +10,12 @@ from mpvaa_jax.views.batch import Batch
 
 
 def segments(batch: Batch) -> Int[Array, " tokens"]:
-    """Numbers the tokens' sequences as the layers expect them.
-
-    Returns each token's slot, or -1 for padding, [tokens].
-    """
+    """Gives each token's slot, or -1 for padding, which is how the layers tell sequences apart."""
     return jnp.where(batch.slot < len(batch.index), batch.slot, -1)
 
 
 def groups_as_tokens(batch: Batch) -> tuple[Int[Array, " groups"], Float[Array, " groups"]]:
-    """Describes the groups as sequences, so that an encoder can compute one token for each group.
-
-    Returns each group's slot, or -1 for padding, and how many tokens it has, each [groups].
-    """
+    """Gives each group's slot, or -1 for padding, and its number of tokens, so that it can be encoded as one."""
     groups = len(batch.group_size)
     segment = segments(batch)
     is_real = segment >= 0

@@ -48,9 +48,7 @@ _FACT = "an item in a unit: "
 
 @functools.lru_cache(_REMEMBERED_UNITS)
 def unit_name(unit: str) -> str | None:
-    """Gives a unit its one name.
-
-    Returns the name, in lower case, or None if the value says that the unit is not known.
+    """Gives a unit its one name, in lower case, or None if the value says that the unit is not known.
 
     Examples:
         >>> [unit_name(unit) for unit in ("mm Hg", "UCUM/mm[Hg]", "x10^9/L", "mcg/dL", "UNK")]
@@ -88,10 +86,7 @@ class ItemUnits:
         return categories.combine([key, categories.relabel(unit, lambda units: units.map(unit_name))], join)
 
     def settle(self) -> dict[str, str]:
-        """Takes the unit off each item that the whole data set has in only one.
-
-        Returns the final key for each that `keys` gave with a unit.
-        """
+        """Gives the final key for each that `keys` gave with a unit: without it, if the item has only one unit."""
         items = {key: without_unit(key, self._units) for key in self._units}
         facts = self._findings.facts
         facts.update(f"{_FACT}{item}\t{self._units[key]}" for key, item in items.items())

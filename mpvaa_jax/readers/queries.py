@@ -129,10 +129,7 @@ def read_queries(at: TableLike, cohort: Cohort) -> pd.DataFrame:
 
 
 def patients_of_queries(queries: pd.DataFrame, cohort: Cohort) -> Int[np.ndarray, " moments"]:
-    """Says whose some moments are, without loading all of a store.
-
-    Returns each one's place in `cohort.patient_ids`, or -1 if the cohort lacks the id, [moments].
-    """
+    """Gives each query's place in `cohort.patient_ids`, or -1 for an unknown id, without loading all of a store."""
     if "visit_id" not in queries:
         return cohort.patient_ids.get_indexer(queries.patient_id)
     asked, visit_ids = pd.factorize(queries.visit_id)
@@ -144,10 +141,7 @@ def patients_of_queries(queries: pd.DataFrame, cohort: Cohort) -> Int[np.ndarray
 
 
 def check_times(queries: pd.DataFrame, cohort: Cohort) -> int:
-    """Checks that the records can say what was known at some times.
-
-    Returns how many of the times fall on a coded visit which ends as it starts. Moments that are visits never do.
-    """
+    """Checks that the records can say what was known at some times, and counts those on a coded visit of no length."""
     if "time" not in queries:
         return 0
     start = cohort.visits["start"].to_numpy()
@@ -171,10 +165,7 @@ def check_times(queries: pd.DataFrame, cohort: Cohort) -> int:
 
 
 def warn_of_instants(count: int, total: int, name: str) -> None:
-    """Warns that such a visit is wholly known at its start, which is rarely what a label at that time means.
-
-    `count` is what `check_times` gave. At 0 there is no warning.
-    """
+    """Warns of the times that `check_times` counted: all of such a visit is known then, which a label rarely means."""
     if count:
         warn(
             f"{count:,} of {total:,} {name} are at the very start of a visit that has no later end, so their "

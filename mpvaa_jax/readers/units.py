@@ -39,9 +39,7 @@ _SIZES = {
 
 
 def unit_sizes(unit: pd.Categorical, measure: str, reading: Reading) -> Float[np.ndarray, " rows"]:
-    """Looks up units, and notes those that are not known for a warning.
-
-    Returns how many kilograms or centimetres each is, or NaN, [rows].
+    """Gives how many kilograms or centimetres each unit is, or NaN for an unknown one, which it notes for a warning.
 
     Examples:
         >>> unit_sizes(pd.Categorical(["G", "UCUM/kg", "cm", None]), "weight_kg", Reading()).tolist()

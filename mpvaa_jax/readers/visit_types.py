@@ -45,11 +45,7 @@ _TYPES |= _spelled("cms place of service/", _PLACES)
 
 
 def visit_type_spellings(reading: Reading) -> dict[str, str | None]:
-    """Lists what each spelling stands for.
-
-    The rules of `data.visit_type_rules` come first. Returns the type of each spelling in lower case, or None for one
-    that is understood and gives none.
-    """
+    """Gives the type of each spelling in lower case, or None if it has none. `data.visit_type_rules` come first."""
     rules = reading.rules("visit_type_rules", "8870=inpatient")
     for meant in rules.values():
         if meant not in _NAMES:

@@ -48,10 +48,7 @@ class Batches(abc.ABC):
 
 
 def fill_rows(sizes: Int[np.ndarray, "histories limits"], limits: tuple[int, ...]) -> list[Int[np.ndarray, " _chosen"]]:
-    """Fills one row after another, with each history in turn that still has room.
-
-    `sizes` says how much of each limit each history takes, [histories, limits].
-    """
+    """Fills one row after another, with each history in turn that still has room under every limit."""
     waiting = np.arange(len(sizes))
     by_limit = np.ascontiguousarray(sizes.T)
     rows = []
@@ -76,10 +73,7 @@ def _fill_row(sizes: Int[np.ndarray, "limits waiting"], limits: tuple[int, ...])
 
 
 def stack(batches: Sequence[Any]) -> Any:
-    """Stacks batches of one layout, field by field.
-
-    Returns one of the same type, whose arrays have a new first axis. A single batch is not copied.
-    """
+    """Stacks batches of one layout along a new first axis, field by field. A single batch is not copied."""
     first = batches[0]
     if isinstance(first, tuple):
         fields = [stack(same_field) for same_field in zip(*batches, strict=True)]

@@ -87,10 +87,7 @@ class Explainer(Protocol):
     wording: ClassVar[Wording]
 
     def items(self) -> Items:
-        """Lists what the network reads.
-
-        Returns the items. A history that keeps none of them, and has no measurement, has the vector zero.
-        """
+        """Lists what the network reads. A history with none of it, and no measurement, has the vector zero."""
 
     def view_terms(self, parts_of: PartsOf) -> dict[str, Float[np.ndarray, " width"]]:
         """Splits the history's vector among the views.

@@ -29,10 +29,7 @@ def _is_matrix(params: Any) -> Any:
 
 
 def build_optimizer(config: TrainConfig, steps: int) -> optax.GradientTransformation:
-    """Makes AdamW, with clipping before it and with weight decay on matrices alone.
-
-    Returns the optimizer. Checkpoints store its state by path, so its structure is part of their format.
-    """
+    """Makes AdamW, with clipping and with weight decay on matrices alone. Its structure is part of a checkpoint."""
     clipping = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
     adam = optax.adamw(_schedule(config, steps), weight_decay=config.weight_decay, mask=_is_matrix)
     return optax.chain(clipping, adam)

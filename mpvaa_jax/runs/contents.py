@@ -55,10 +55,7 @@ def check_source(path: epath.Path, content: Any) -> None:
 
 
 def read_parts(path: epath.Path) -> dict[str, str]:
-    """Reads patients/split.csv.
-
-    Returns the part of the split that each patient is in, by patient id.
-    """
+    """Reads from patients/split.csv the part that each patient is in, by id."""
     try:
         table = pd.read_csv(io.BytesIO(path.read_bytes()), dtype=str, keep_default_na=False)
     except ValueError:
@@ -70,10 +67,7 @@ def read_parts(path: epath.Path) -> dict[str, str]:
 
 
 def read_log(path: epath.Path) -> list[dict[str, Any]]:
-    """Reads metrics.jsonl.
-
-    Returns one record for each line, with `step`, `phase` and the numbers that were logged.
-    """
+    """Reads each line of metrics.jsonl as a record of `step`, `phase` and the numbers that were logged."""
     records = []
     for number, line in enumerate(path.read_bytes().splitlines(), start=1):
         try:

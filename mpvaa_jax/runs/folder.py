@@ -39,10 +39,7 @@ def new_run_path() -> str:
 
 
 def library_versions() -> dict[str, str]:
-    """Looks up the versions that a run records.
-
-    Returns the version of this package and of each library that its results depend on, by name.
-    """
+    """Gives the version of this package and of each library that its results depend on, by name."""
     versions = {}
     for name in _LIBRARIES:
         try:
@@ -53,10 +50,7 @@ def library_versions() -> dict[str, str]:
 
 
 def model_params(item: Item) -> dict[str, Any]:
-    """Picks the parameters that stand for the model from a stored item.
-
-    Returns the moving average of the weights if the item has one, and otherwise the weights.
-    """
+    """Gives a stored item's moving average of the weights if it has one, and otherwise the weights."""
     return item["average" if "average" in item else "params"]
 
 
@@ -106,10 +100,7 @@ class RunFolder:
         return any(series.steps() for series in (self.checkpoints, self.best, self.embeddings))
 
     def model_item(self) -> tuple[int, Item] | None:
-        """Reads the item that stands for the run's model: the best, or else the latest checkpoint.
-
-        Returns its step and its content, or None if the run has no whole item of either kind.
-        """
+        """Reads the step and content of the best item, or else the latest checkpoint, or None if neither is whole."""
         return self.best.latest() or self.checkpoints.latest()
 
     def damaged(self, name: str, problem: str) -> InputError:
@@ -198,10 +189,7 @@ class RunFolder:
         return source
 
     def log(self) -> list[dict[str, Any]]:
-        """Reads the training log.
-
-        Returns one record for each line of metrics.jsonl, or none if the file is missing.
-        """
+        """Reads one record for each line of metrics.jsonl, or none if the file is missing."""
         path = self.path / _LOG_FILE
         return contents.read_log(path) if path.exists() else []
 

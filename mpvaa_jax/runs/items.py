@@ -145,10 +145,7 @@ class Series:
         return sorted(int(entry.name) for entry in saved)
 
     def latest_first(self) -> Iterator[tuple[int, Item]]:
-        """Reads the items from the latest back. A damaged one is passed over with a warning.
-
-        Yields the step and the content of each whole item.
-        """
+        """Yields each whole item's step and content, from the latest back. A damaged one is skipped with a warning."""
         for step in reversed(self.steps()):
             item = _restore_patiently(self.folder / str(step))
             if item is None:
@@ -160,10 +157,7 @@ class Series:
             yield step, item
 
     def latest(self) -> tuple[int, Item] | None:
-        """Reads the latest whole item. A damaged one is passed over with a warning.
-
-        Returns its step and its content, or None if no item is whole.
-        """
+        """Gives the first of `latest_first`, or None if no item is whole."""
         return next(self.latest_first(), None)
 
     def append(self, step: int, item: Item, *, keep: int) -> None:

@@ -27,10 +27,7 @@ _UNFINISHED = ".unfinished-"
 
 
 def cache_root(options: DataConfig) -> Path:
-    """Finds the cache's folder.
-
-    Returns `data.cache_dir`, else `$MPVAA_CACHE`, else `mpvaa-jax` in the user's cache folder. It need not exist yet.
-    """
+    """Gives `data.cache_dir`, else `$MPVAA_CACHE`, else `mpvaa-jax` in the user's cache folder. It need not exist."""
     user_caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     root = options.cache_dir or os.environ.get("MPVAA_CACHE") or user_caches / "mpvaa-jax"
     return Path(root).expanduser().resolve()
@@ -72,10 +69,7 @@ def _digest(value: object) -> str:
 
 
 def file_stamps(source: Path, options: DataConfig) -> list[tuple[str, int, int, int]]:
-    """Lists what shows that a data set's files have changed.
-
-    Returns the path, the size and the times of each file.
-    """
+    """Lists the path, the size and the times of each file, which show that a data set has changed."""
     inputs = [source, *map(Path, options.files)]
     stamps = []
     for path in inputs:

@@ -20,9 +20,7 @@ Packers = Callable[[Callable[[int, Run], Work], range], Iterator[Work]]
 
 
 def prefetch(make: Callable[[int], T], steps: Iterable[int], depth: int, threads: int = 1) -> Generator[T, None, None]:
-    """Calls a function for each step, on other threads and ahead of need.
-
-    `make` makes a step's work from its number.
+    """Calls a function with each step's number, on other threads and ahead of need.
 
     Examples:
         >>> list(prefetch(lambda step: step * step, range(4), depth=2))
@@ -59,10 +57,7 @@ def _worker_processes(workers: int) -> Iterator[Run]:
 
 
 def worker_count(feed: Feed, runtime: RuntimeConfig) -> int:
-    """Counts the steps that are packed at once.
-
-    Returns `runtime.workers`, but no more than there are cores. It is 1 for a feed that cannot use workers.
-    """
+    """Gives `runtime.workers`, but no more than there are cores, and 1 for a feed that cannot use workers."""
     return min(runtime.workers, loky.cpu_count()) if feed.packs_on_workers else 1
 
 

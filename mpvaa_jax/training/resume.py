@@ -19,10 +19,7 @@ _MAY_CHANGE = ("data.", "runtime.", "eval.", "fit.", "train.epochs", "train.min_
 
 
 def latest_checkpoint(run: RunFolder) -> tuple[int, Item | None]:
-    """Finds the checkpoint to resume from.
-
-    Returns its step and its content, or 0 and None if there is none yet.
-    """
+    """Gives the step and the content of the checkpoint to resume from, or 0 and None if there is none yet."""
     latest = run.checkpoints.latest()
     steps = run.checkpoints.steps()
     if latest is None and steps:

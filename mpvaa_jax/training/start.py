@@ -68,10 +68,7 @@ class Start:
     parts: pd.Series
 
     def store(self, run: RunFolder, on_start: Callable[[], None]) -> None:
-        """Writes it to a run folder, which is marked meanwhile as this program's own.
-
-        `on_start` is called once the folder is marked, to put other files in it.
-        """
+        """Writes it to a run folder, which is marked meanwhile as this program's own. `on_start` may add files."""
         cohort = self.encoded.cohort
         (run.path / _STARTING_FILE).write_text("mpvaa is starting a run in this folder.\n")
         on_start()

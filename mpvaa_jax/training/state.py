@@ -38,10 +38,7 @@ def _leaves_by_path(tree: Any) -> dict[str, Any]:
 
 
 def checkpoint_of(state: State) -> dict[str, Any]:
-    """Lays a state out as a checkpoint stores it.
-
-    Returns a tree of dicts, with the keys `params` and `optimizer`, and `average` if there is one.
-    """
+    """Lays a state out as a checkpoint stores it, with `params`, `optimizer`, and `average` if there is one."""
     checkpoint = {"params": state.params | state.frozen, "optimizer": _leaves_by_path(state.optimizer)}
     if state.average:
         checkpoint["average"] = state.average | state.frozen

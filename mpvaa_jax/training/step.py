@@ -68,10 +68,7 @@ class Stepper:
         return self._mapped_zeros(state.params)
 
     def accumulate(self, accumulator: GradientAccumulator, state: State, work: Work, step: int) -> GradientAccumulator:
-        """Adds up the gradients and the losses of a step's rounds.
-
-        `accumulator` is the sums so far. Its buffers are reused, so it cannot be read afterwards.
-        """
+        """Adds the gradients and losses of a step's rounds to `accumulator`, which cannot be read afterwards."""
         totals = for_each_device({name: np.float32(work.totals[name]) for name in self._phase.loss_names})
         steps = for_each_device(np.int32(step))
         if self._mapped_add_bundle is None:
@@ -88,20 +85,13 @@ class Stepper:
     def step(
         self, state: State, accumulator: GradientAccumulator, work: Work, step: int, signal: int = 0
     ) -> tuple[State, GradientAccumulator, StepReport]:
-        """Makes one update.
-
-        `state` is the replicated state. Its buffers are reused, so it cannot be read afterwards. Returns the new state,
-        an empty accumulator, and the report.
-        """
+        """Makes one update, and empties the accumulator. The `state` that was passed cannot be read afterwards."""
         accumulator = self.accumulate(accumulator, state, work, step)
         phase_step = for_each_device(np.float32(step - self._phase.steps.start))
         return self._mapped_update(state, accumulator, phase_step, for_each_device(np.float32(signal)))
 
     def score(self, params: Params, works: Iterable[Work]) -> dict[str, float]:
-        """Computes the losses with no keys, so with λ at 0.5 and without dropout.
-
-        Returns each loss's mean over all of them, by name.
-        """
+        """Computes each loss's mean with no keys, so with λ at 0.5 and without dropout."""
         sums = dict.fromkeys(self._phase.loss_names, 0.0)
         totals = dict.fromkeys(self._phase.loss_names, 0.0)
         for work in works:
@@ -112,10 +102,7 @@ class Stepper:
         return {name: sums[name] / max(totals[name], 1) for name in sums}
 
     def traced(self, devices: Sequence[Any], state: State, rows: Round) -> tuple[Traced, Traced]:
-        """Traces a step's two programs for devices that need not exist, as pmap does for those that do.
-
-        Returns the program that adds a round's gradients, and the one that ends the step.
-        """
+        """Traces the program that adds a round and the one that ends a step, for devices that need not exist."""
         mesh = Mesh(np.array(devices), DEVICE_AXIS)
         spec = PartitionSpec(DEVICE_AXIS)
 

@@ -15,10 +15,7 @@ _MAY_DIFFER = (
 
 
 def open_donor(config: Config) -> RunFolder | None:
-    """Opens the run that `train.init_from` names.
-
-    Returns that run, or None if none is named.
-    """
+    """Opens the run that `train.init_from` names, if it names one."""
     if not config.train.init_from:
         return None
     donor = RunFolder.open(config.train.init_from)
@@ -41,10 +38,7 @@ def open_donor(config: Config) -> RunFolder | None:
 
 
 def inherited_groups(donor: RunFolder | None, config: Config) -> Groups:
-    """Finds the map of codes that a new run takes over.
-
-    Returns the donor's map. It is empty if there is no donor, or if the new run names a map of its own.
-    """
+    """Gives the donor's map of codes, or an empty one if there is no donor or the new run names its own."""
     if donor is None or config.views.grouping not in ("", donor.config.views.grouping):
         return {}
     return donor.vocabulary.groups

@@ -43,10 +43,7 @@ class Cuts:
 
 
 def patients_of(cohort: Cohort, cuts: Cuts) -> Int[np.ndarray, " cuts"]:
-    """Says whose some histories are.
-
-    Returns each one's place in `cohort.patient_ids`, or -1 for an id that the cohort lacks, [cuts].
-    """
+    """Gives the place of each history's patient in `cohort.patient_ids`, or -1 for an id that the cohort lacks."""
     if cuts.patient is not None:
         return cuts.patient
     return np.append(cohort.visit_patient, -1)[cuts.visit]
@@ -61,18 +58,12 @@ def has_code(cohort: Cohort, cuts: Cuts) -> Bool[np.ndarray, " cuts"]:
 
 
 def next_visits(cohort: Cohort) -> Int[np.ndarray, " visits"]:
-    """Finds the first visit with a code that starts at or after each visit's end, while the patient lives.
-
-    Returns the next visit, as a row of `cohort.visits`, or -1, [visits].
-    """
+    """Gives the row of the first coded visit that starts at or after each visit's end and before death, or -1."""
     return first_visits_after(cohort, cohort.coded)
 
 
 def first_visits_after(cohort: Cohort, eligible: Bool[np.ndarray, " visits"]) -> Int[np.ndarray, " visits"]:
-    """Finds each visit's next visit of some kind. One that began before its end, or after a death, is not next.
-
-    Returns the patient's first such visit that starts at or after each one's end, or -1, [visits].
-    """
+    """Gives the row of the first eligible visit that starts at or after each visit's end and before death, or -1."""
     patient = cohort.visit_patient
     candidates = np.flatnonzero(eligible & ~cohort.after_death)
     starts = time_keys(patient[candidates], cohort.visits.start.to_numpy()[candidates])

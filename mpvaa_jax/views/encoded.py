@@ -167,10 +167,7 @@ class EncodedCohort:
 
 
 def encode(cohort: Cohort, vocabulary: Vocabulary, config: ViewsConfig) -> EncodedCohort:
-    """Turns a cohort's codes, demographics, labs and notes into a vocabulary's numbers.
-
-    `vocabulary` is the codes and features to use. Other codes become code 0, and other features are left out.
-    """
+    """Turns a cohort into a vocabulary's numbers. Other codes become code 0, and other features are left out."""
     return EncodedCohort(cohort, vocabulary, config)
 
 

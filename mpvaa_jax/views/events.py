@@ -106,9 +106,7 @@ def has_prefix(key: str, prefix: str) -> bool:
 
 
 def ancestors_of(key: str) -> list[str]:
-    """Finds an ICD code's category and block, which are its first three and its first two characters.
-
-    Returns the keys of up to `ANCESTORS` ancestors. Other events have none.
+    """Gives the keys of an ICD code's category and block, its first three and two characters. Other events have none.
 
     Examples:
         >>> ancestors_of("diagnosis/ICD9/42833"), ancestors_of("lab//sodium")
@@ -147,9 +145,7 @@ def blur_quantiles(quantiles: list[float], patients: int, fewest: int) -> list[f
 
 
 def knot_positions(values: Float[np.ndarray, " values"], quantiles: list[float]) -> Float[np.ndarray, " values"]:
-    """Places a measure's values along its knots.
-
-    Returns positions from 0 to `KNOTS - 1`, [values]. A value that many share lies midway along their stretch.
+    """Places values from 0 to `KNOTS - 1`. A value that many share lies midway along their stretch.
 
     Examples:
         >>> knot_positions(np.array([-1.0, 12.5, 99.0]), list(range(26))).tolist()

@@ -63,10 +63,7 @@ class Histogram:
 
 
 def rows_by_key(key: Int[np.ndarray, " rows"]) -> Iterator[tuple[int, Int[np.ndarray, " _rows"]]]:
-    """Groups rows by a small number.
-
-    Yields each number that occurs, and the places of its rows, rising.
-    """
+    """Yields each small number that occurs, and the places of its rows, rising."""
     first = offsets(np.bincount(key))
     by_key = np.argsort(key.astype(np.min_scalar_type(len(first))), kind="stable")  # Small types sort far faster.
     for number in np.flatnonzero(np.diff(first)).tolist():

@@ -42,10 +42,7 @@ def _count_patients(
 def fit(
     cohort: Cohort, training: Bool[np.ndarray, " patients"], reading: NoteReading, config: ViewsConfig
 ) -> dict[str, int]:
-    """Chooses the view's features: the terms that the most training patients have in their notes.
-
-    Returns the terms, sorted by name, each with its number of training patients.
-    """
+    """Gives the terms that the most training patients have in their notes, sorted by name, with those counts."""
     counts = _count_patients(cohort, training, reading, [])
 
     def commonest(terms: Iterable[str], most: int) -> list[str]:

@@ -65,10 +65,7 @@ class Stream:
         return time_keys(self.patient, self.time)
 
     def key_counts(self) -> dict[str, int]:
-        """Counts the events.
-
-        Returns how many have each key.
-        """
+        """Counts the events that have each key."""
         return dict(zip(self.keys, np.bincount(self.key, minlength=len(self.keys)).tolist(), strict=True))
 
     def stops(

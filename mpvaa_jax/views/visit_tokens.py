@@ -18,10 +18,7 @@ _FAINTEST_VISIT = 1e-6
 
 
 def visits_of(encoded: EncodedCohort, cuts: Cuts) -> tuple[Int[np.ndarray, " visits"], Int[np.ndarray, " visits"]]:
-    """Lists the visits of each history, from the patient's first to the cut's.
-
-    Returns for each visit of each history, the cut's number and the row in `cohort.visits`, each [visits].
-    """
+    """Lists each history's visits, from the patient's first to the cut's, as the cut's number and the visit's row."""
     return spans(encoded.first_visit[cuts.visit], cuts.visit + 1)
 
 

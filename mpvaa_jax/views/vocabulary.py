@@ -120,10 +120,7 @@ class Vocabulary:
         return self.events.inconsistency(self.codes) if self.events else ""
 
     def own_items(self, units: Mapping[str, str]) -> dict[str, str]:
-        """Matches a cohort's items with the model's by their units. One in another unit becomes an unknown item.
-
-        Returns the key that the model reads each of those items under.
-        """
+        """Gives the key that the model reads each of a cohort's items under. One in another unit becomes unknown."""
         by_unit = self._by_unit
         with_unit = {item for item, _ in by_unit}
         items = dict(self._stored_items)

@@ -44,10 +44,7 @@ def make_stays(visits: pd.DataFrame, written: pd.DataFrame, *, dated: bool) -> p
 
 
 def tie_ranks(visit_id: pd.Series, lasts: Bool[np.ndarray, " visits"]) -> Int[np.ndarray, " visits"]:
-    """Orders visits that begin together without asking when they will end.
-
-    Returns each one's rank, [visits]. Those that are over at once come first, and then the ids decide.
-    """
+    """Ranks visits that begin together, without hindsight: first those that are over at once, and then by id."""
     digits = visit_id.str.len().where(visit_id.str.isdecimal(), 0).to_numpy(int)
     alphabetical, _ = pd.factorize(visit_id, sort=True)
     return np.argsort(np.lexsort((alphabetical, digits, lasts)))

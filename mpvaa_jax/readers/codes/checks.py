@@ -21,9 +21,7 @@ _WELL_FORMED = (
 
 
 def split_code_lists(code: pd.Categorical) -> tuple[Int[np.ndarray, " codes"], pd.Categorical] | None:
-    """Gives each code of a cell such as `401.9, 428.0` its own row.
-
-    Returns the row that each code came from, and the codes, both [codes]. None if no cell is a list.
+    """Lists each code of cells such as `401.9, 428.0` with the row that it came from, or gives None if none is a list.
 
     Examples:
         >>> rows, codes = split_code_lists(pd.Categorical(["401.9, 428.0", "428,0"]))

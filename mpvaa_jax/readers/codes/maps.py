@@ -86,10 +86,7 @@ def find_group_rows(keys: pd.Index | list[str], table: pd.DataFrame) -> Int[np.n
 
 
 def read_code_list(source: str) -> pd.DataFrame:
-    """Reads a list of codes, such as those of an outcome.
-
-    Returns the columns `kind`, `system` and `code`. A code is a diagnosis unless a table says otherwise.
-    """
+    """Reads a list of codes as `kind`, `system` and `code`. A code is a diagnosis unless a table says otherwise."""
     if not Path(source).is_file():
         if source.lower().endswith((".csv", ".tsv", ".txt")):
             raise InputError(f"The outcome code list {source} does not exist.")

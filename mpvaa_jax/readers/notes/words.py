@@ -45,10 +45,7 @@ _BLOCK_CHARACTERS = 4 << 20
 
 
 def singular(words: pd.Series) -> pd.Series:
-    """Drops a plural s from words of five letters or more, so that "aids" stays apart from "aid".
-
-    Returns the same words, singular. Those that end in ss, is or us stay as they are.
-    """
+    """Drops a plural s, but not from ss, is or us, nor under five letters, so that "aids" stays apart from "aid"."""
     return words.str.replace(r"^([a-z]{3,}[^siu\d])s$", r"\1", regex=True)
 
 

@@ -45,10 +45,7 @@ class MadeUpVisits:
         return len(self.table)
 
     def ids(self, visit: Int[np.ndarray, " events"]) -> pd.DataFrame:
-        """Starts a table of events.
-
-        Returns SUBJECT_ID and HADM_ID for each event.
-        """
+        """Starts a table of events with each one's SUBJECT_ID and HADM_ID."""
         return self.table[["SUBJECT_ID", "HADM_ID"]].iloc[visit].reset_index(drop=True)
 
     def draw_times(self, visit: Int[np.ndarray, " events"], rng: np.random.Generator) -> np.ndarray:

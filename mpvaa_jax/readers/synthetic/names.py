@@ -39,11 +39,7 @@ def made_up_words(numbers: Int[np.ndarray, " words"], ending: str) -> np.ndarray
 
 
 def dictionary(kind: str, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Makes codes that have the form of ICD-9 or NDC codes, and their names.
-
-    `size` says how many to make. It must be at least the number of conditions. Returns the codes and the names, as
-    strings in arrays of objects, each [size].
-    """
+    """Makes codes in the form of ICD-9 or NDC, at least as many as there are conditions, and their names."""
     numbers = np.arange(size)
     if kind == "medication":
         codes = np.array([f"{90_000_000_000 + number:011d}" for number in numbers], object)

@@ -79,10 +79,7 @@ def visit_table(visits: Visits, history_count: int) -> Tables:
 
 
 def known_features(encoded: EncodedCohort, cuts: Cuts, visits: Visits) -> dict[View, Pairs]:
-    """Finds the features of each visit that were known when its history was cut.
-
-    Returns for each view, places in `visits` paired with the numbers of features within that view.
-    """
+    """Pairs places in `visits` with the features that were known when their history was cut, for each view."""
     cut_time = cuts.time[visits.history]
     features = {}
     for view in VIEWS:

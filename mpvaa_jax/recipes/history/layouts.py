@@ -31,10 +31,7 @@ _TARGETS = Layout._fields.index("targets")
 
 
 def windows(encoded: EncodedCohort, cuts: Cuts, multiple: int = 1) -> Iterator[slice]:
-    """Splits cuts into runs that are small enough to build at once.
-
-    Yields slices that cover `cuts` in order. The last one's stop may be past the end.
-    """
+    """Yields slices of `cuts` that are small enough to build at once. The last one's stop may be past the end."""
     lengths = np.minimum(token_bounds(encoded, cuts), encoded.config.max_tokens)
     tokens_so_far = np.cumsum(lengths)
     first = 0

@@ -21,10 +21,7 @@ def reconstruction_loss(predictions: Predictions, batch: Batch) -> Float[Array, 
 
 
 def next_visit_loss(logits: Float[AnyArray, "slots codes"], batch: Batch) -> Float[Array, ""]:
-    """Computes the cross-entropy of the next visit's codes. Its distinct codes share a weight of 1 equally.
-
-    Returns the sum over the histories. One that has no next visit adds 0.
-    """
+    """Sums over the histories the cross-entropy of the next visit's distinct codes, which share a weight of 1."""
     # Padding points one past the last slot, and so is dropped.
     in_next_visit = jnp.zeros(logits.shape).at[batch.target_slot, batch.target].set(1, mode="drop")
     shares = in_next_visit / in_next_visit.sum(axis=-1, keepdims=True).clip(1)

@@ -44,9 +44,7 @@ def layout_sizes(histories: Histories) -> Int[np.ndarray, "histories limits"]:
 
 
 def first_fit(sizes: Int[np.ndarray, "histories limits"], layout: Layout) -> list[Int[np.ndarray, " _chosen"]]:
-    """Shares histories out among rows, filling one row at a time with the longest that still fit.
-
-    `sizes` is what `layout_sizes` gives, [histories, limits]. Every history must fit a row, which `widen` sees to.
+    """Fills one row at a time with the longest histories that still fit. `widen` sees to it that each fits a row.
 
     Examples:
         Histories of 3, 7, 5 and 4 tokens go in rows of 10. No other limit is reached here.
@@ -66,10 +64,7 @@ def pack(
     index: Int[np.ndarray, " chosen"],
     layout: Layout,
 ) -> Batch:
-    """Packs some histories into one row.
-
-    `chosen` is the numbers of those to pack, slot by slot, [chosen]. Together they must fit the layout.
-    """
+    """Packs the `chosen` histories, which together must fit the layout, into the slots of one row."""
     tables = PaddedTables(histories, chosen, layout._asdict())
     slot_index = pad(index, layout.slots, fill=-1)
 

@@ -61,10 +61,7 @@ class PaddedTables:
         return pad(values, self._limits[table], fill, dtype)
 
     def slots(self, table: str) -> Int[np.ndarray, " limit"]:
-        """Says which history each row of a table belongs to.
-
-        Returns each row's slot, [limit]. Padding points one past the last slot.
-        """
+        """Gives the slot of the history that each row of a table belongs to. Padding points one past the last."""
         return pad(self._slots[table], self._limits[table], fill=self._limits["slots"])
 
     def used(self, table: str) -> Int[np.ndarray, ""]:

@@ -68,10 +68,7 @@ class Sampler:
         return self._latest_epoch[1]
 
     def step(self, number: int) -> Cuts:
-        """Draws one step.
-
-        Returns its cuts. The last step of an epoch may have fewer than `train.batch_size`.
-        """
+        """Draws one step's cuts. The last step of an epoch may have fewer than `train.batch_size`."""
         epoch, place = divmod(number, self.steps)
         batch_size = self._config.train.batch_size
         return self.epoch(epoch)[place * batch_size : (place + 1) * batch_size]

@@ -20,10 +20,7 @@ Columns = Float[Array, "places columns"]
 def split_columns(
     columns: Float[Array, "places columns"], tokens: HorizonTokens
 ) -> tuple[Float[Array, "places targets"], Float[Array, "places knots measures"]]:
-    """Parts the targets' columns from the knots'.
-
-    Returns the targets' entries, [places, targets], and the knots', [places, knots, measures].
-    """
+    """Parts the targets' columns, [places, targets], from the knots', [places, knots, measures]."""
     knots = columns[:, tokens.targets :].reshape(len(columns), KNOTS, len(tokens.measure_targets))
     return columns[:, : tokens.targets], knots
 

@@ -35,10 +35,7 @@ def name_events(key: str, values: Float[np.ndarray, " events"], encoded: Encoded
 
 
 def describe_network(events: EventVocabulary, codes: int, clock: Clock) -> dict[str, str]:
-    """Describes a trained timeline network, for its card.
-
-    Returns what `Recipe.describe` does.
-    """
+    """Gives what `Recipe.describe` does, for a trained timeline network."""
     moment = f"{clock.resolution_hours:g} hours" if clock.resolution_hours else "one visit"
     risks = "It gives no risks."
     if clock.bin_hours and clock.resolution_hours:

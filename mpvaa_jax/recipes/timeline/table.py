@@ -82,10 +82,7 @@ class EventTable:
         self._file.write(rows.view(np.uint8).data)
 
     def trainable(self, wanted: Bool[np.ndarray, " patients"], min_visits: int) -> Int[np.ndarray, " _kept"]:
-        """Picks the patients who have an event, and enough visits.
-
-        `min_visits` is `train.min_visits`. At 1, a patient needs no visit.
-        """
+        """Picks the patients who have an event, and `min_visits` visits. At 1, a patient needs no visit."""
         return np.flatnonzero(wanted & (self.events > 0) & (self.visits.clip(1) >= min_visits))
 
     def first_few(self, patients: Int[np.ndarray, " patients"], events: int) -> Int[np.ndarray, " _kept"]:

@@ -36,18 +36,12 @@ class RowMeanings:
 
 
 def meanings_table(meanings: Iterable[Meaning]) -> pd.DataFrame:
-    """Lays meanings out as a table.
-
-    Returns a column of text for each field of `Meaning`.
-    """
+    """Lays meanings out as a table, with a column of text for each field."""
     return pd.DataFrame(list(meanings), columns=Meaning._fields, dtype="string")
 
 
 def interpreted_chunks(table: Table, optional: list[str]) -> Iterator[tuple[Chunk, RowMeanings]]:
-    """Streams the events, and interprets each distinct code of a chunk once.
-
-    Yields each chunk, and what its rows mean.
-    """
+    """Yields each chunk of events and what its rows mean. It interprets each distinct code of a chunk once."""
     interpret = interpreter(table.reading.options.meds_prefixes)
     static = "|".join([_STATIC, *(f"^{re.escape(prefix)}" for prefix in table.reading.options.meds_static)])
     for chunk in table.chunks(["subject_id", "time", "code"], [*optional, "table"]):

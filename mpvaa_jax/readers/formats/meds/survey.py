@@ -37,10 +37,7 @@ class Survey:
         return self.with_role("birth").groupby("patient_id").time.min()
 
     def with_role(self, role: str) -> pd.DataFrame:
-        """Selects milestones.
-
-        Returns those rows of `milestones`.
-        """
+        """Selects the rows of `milestones` that have a role."""
         return self.milestones[self.milestones.role == role]
 
 
