@@ -268,6 +268,7 @@ def test_embedding_lets_go_of_each_shard_before_it_reads_the_next(store, model, 
 def test_embed_writes_a_store_a_few_rows_at_a_time(store, stored, cohort, model, tmp_path, monkeypatch, suffix):
     expected = model.embed(cohort, "visits")
     monkeypatch.setattr("mpvaa_jax.embedding.pieces._BLOCK_BYTES", 100 * 4 * model.width)
+    monkeypatch.setattr("mpvaa_jax.embedding.vector_files._TABLE_BYTES", 40 * 4 * model.width)
     monkeypatch.setattr(mpvaa, "restore", lambda path: model, raising=False)
     out = tmp_path / f"vectors.{suffix}"
     assert cli("embed", model.path, "--data", stored, "--at", "visits", "--out", out) == 0

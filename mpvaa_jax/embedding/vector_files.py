@@ -19,6 +19,7 @@ from mpvaa_jax.runs.folder import RunFolder
 
 _SUFFIXES = (".parquet", ".csv", ".npz")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_TABLE_BYTES = 1 << 24
 
 
 def vector_table(vectors: Float[np.ndarray, "rows width"], ids: pd.Index) -> pd.DataFrame:
@@ -140,12 +141,13 @@ def _write_npz(file: IO[bytes], ids: pd.DataFrame, blocks: Iterable[Float[np.nda
 
 
 def _tables(ids: pd.DataFrame, blocks: Iterable[Float[np.ndarray, "_rows width"]]) -> Iterator[pd.DataFrame]:
-    """Puts each block beside its ids."""
+    """Puts the vectors beside their ids, a part of a block at a time, since writing a table copies it several times."""
     first = 0
     for block in blocks:
-        block_ids = ids.iloc[first : first + len(block)]
-        yield pd.concat([block_ids, vector_table(block, block_ids.index)], axis=1)
-        first += len(block)
+        for part in np.array_split(block, 1 + block.nbytes // _TABLE_BYTES):
+            part_ids = ids.iloc[first : first + len(part)]
+            yield pd.concat([part_ids, vector_table(part, part_ids.index)], axis=1)
+            first += len(part)
 
 
 def write_vectors(
