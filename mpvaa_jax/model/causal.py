@@ -51,26 +51,38 @@ def _blocks(x: AnyArray, window: int) -> Array:
     return padded.reshape(-1, window, *x.shape[1:])
 
 
-def _with_block_before(x: AnyArray, window: int) -> Array:
-    own = _blocks(x, window)
-    return jnp.concatenate([jnp.roll(own, 1, axis=0), own], axis=1)
+def _with_block_before(blocks: Array, axis: int) -> Array:
+    return jnp.concatenate([jnp.roll(blocks, 1, axis=0), blocks], axis=axis)
+
+
+class _Bands(NamedTuple):
+    """The moments that each block can see: its own and the block before's, laid out once as the products want them."""
+
+    keys: Float[Array, "blocks heads depth band"]
+    values: Float[Array, "blocks heads band depth"]
+    hours: Float[Array, "blocks band"]
+
+    @classmethod
+    def of(cls, key: _Heads, value: _Heads, hours: Float[AnyArray, " places"], window: int) -> "_Bands":
+        keys = _with_block_before(_blocks(key, window).transpose(0, 2, 3, 1), axis=3)
+        values = _with_block_before(_blocks(value, window).swapaxes(1, 2), axis=2)
+        return cls(keys, values, _with_block_before(_blocks(hours, window), axis=1))
 
 
 def _attend_from_moments(
-    query: _Heads, key: _Heads, value: _Heads, order: Order, slopes: Float[Array, " heads"], window: int
+    query: _Heads, bands: _Bands, order: Order, slopes: Float[Array, " heads"], window: int
 ) -> _Heads:
-    """Each block of `window` moments needs the keys of only itself and the block before."""
     moments, heads, depth = query.shape
     query_number = np.arange(moments + -moments % window).reshape(-1, window, 1)
     key_number = query_number[:, :1] + np.arange(-window, window)
     in_window = (key_number <= query_number) & (key_number >= query_number - window)
     seen = in_window & (key_number >= _blocks(order.first, window)[:, :, None])
-    hours_ago = _blocks(order.hours, window)[:, :, None] - _with_block_before(order.hours, window)[:, None]
+    hours_ago = _blocks(order.hours, window)[:, :, None] - bands.hours[:, None]
 
-    scores = jnp.einsum("bqhd,bkhd->bhqk", _blocks(query, window), _with_block_before(key, window))
+    scores = jnp.einsum("bqhd,bhdk->bhqk", _blocks(query, window), bands.keys)
     odds = _odds(scores, slopes, hours_ago, seen)
-    attended = jnp.einsum("bhqk,bkhd->bhqd", odds.astype(value.dtype), _with_block_before(value, window))
-    attended = (attended / odds.sum(axis=-1, keepdims=True)).astype(value.dtype)
+    attended = jnp.einsum("bhqk,bhkd->bhqd", odds.astype(query.dtype), bands.values)
+    attended = (attended / odds.sum(axis=-1, keepdims=True)).astype(query.dtype)
     return attended.swapaxes(1, 2).reshape(-1, heads, depth)[:moments]
 
 
@@ -86,27 +98,27 @@ def _seats(
 
 
 def _attend_from_queries(
-    query: _Heads, key: _Heads, value: _Heads, order: Order, slopes: Float[Array, " heads"], window: int, moments: int
-) -> Float[Array, "slots heads depth"]:
+    query: _Heads, key: _Heads, value: _Heads, bands: _Bands, order: Order, slopes: Float[Array, " heads"], window: int
+) -> _Heads:
     """Queries whose last moments lie in one block share its keys and those of the block before. Each adds its own."""
-    block = (jnp.asarray(order.stop[moments:]) - 1).clip(0) // window
-    blocks = -(-moments // window)
+    block = (jnp.asarray(order.stop) - 1).clip(0) // window
+    blocks = len(bands.hours)
     seat, sitter = _seats(block, blocks, max(1, min(window // _TILES_A_WINDOW, len(block) // blocks)))
     tile_block = block[sitter[:, 0]]
-    keys, values, key_hours = (_with_block_before(x[:moments], window)[tile_block] for x in (key, value, order.hours))
-    first, stop, hours = (jnp.asarray(column)[moments + sitter][:, :, None] for column in order)
+    keys, values, key_hours = (x[tile_block] for x in bands)
+    first, stop, hours = (jnp.asarray(column)[sitter][:, :, None] for column in order)
     key_number = window * tile_block[:, None, None] + np.arange(-window, window)[None, None]
     seen = (key_number >= jnp.maximum(first, stop - window)) & (key_number < stop)
 
     def then_own(of_moments: Array, own: Any) -> Array:
         return jnp.concatenate([of_moments, jnp.broadcast_to(own, (*of_moments.shape[:-1], 1))], axis=-1)
 
-    own_scores = (query[moments:] * key[moments:]).sum(axis=-1)[sitter].swapaxes(1, 2)[..., None]
-    scores = then_own(jnp.einsum("tqhd,tkhd->thqk", query[moments:][sitter], keys), own_scores)
+    own_scores = (query * key).sum(axis=-1)[sitter].swapaxes(1, 2)[..., None]
+    scores = then_own(jnp.einsum("tqhd,thdk->thqk", query[sitter], keys), own_scores)
     odds = _odds(scores, slopes, then_own(hours - key_hours[:, None], 0), then_own(seen, True))
     weights = (odds / odds.sum(axis=-1, keepdims=True)).astype(value.dtype)
-    attended = jnp.einsum("thqk,tkhd->tqhd", weights[..., :-1], values).reshape(-1, *query.shape[1:])
-    return attended[seat] + weights[..., -1].swapaxes(1, 2).reshape(len(attended), -1, 1)[seat] * value[moments:]
+    attended = jnp.einsum("thqk,thkd->tqhd", weights[..., :-1], values).reshape(-1, *query.shape[1:])
+    return attended[seat] + weights[..., -1].swapaxes(1, 2).reshape(len(attended), -1, 1)[seat] * value
 
 
 def _dense_weights(
@@ -146,10 +158,11 @@ class CausalAttention(nn.Module):
         slopes = _SLOPE_SPEEDUP * self.param("slopes", _initial_slopes, (self.heads,))
 
         moment_order = Order(*(column[:moments] for column in order))
-        from_moments = _attend_from_moments(
-            query[:moments], key[:moments], value[:moments], moment_order, slopes, self.window
-        )
-        from_queries = _attend_from_queries(query, key, value, order, slopes, self.window, moments)
+        bands = _Bands.of(key[:moments], value[:moments], moment_order.hours, self.window)
+        from_moments = _attend_from_moments(query[:moments], bands, moment_order, slopes, self.window)
+        query_order = Order(*(column[moments:] for column in order))
+        of_queries = (query[moments:], key[moments:], value[moments:])
+        from_queries = _attend_from_queries(*of_queries, bands, query_order, slopes, self.window)
         if self.is_mutable_collection("attention") and not self.is_initializing():
             self.sow("attention", "weights", _dense_weights(query, key, order, slopes, self.window).mean(axis=0))
         attended = jnp.concatenate([from_moments, from_queries]).reshape(places, width)
