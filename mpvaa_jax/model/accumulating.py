@@ -29,7 +29,7 @@ def running(
         return combined, combined
 
     if target_platform() == "cpu":
-        return jax.lax.scan(add_row, table[0], (table, earlier))[1]
+        return jax.lax.scan(jax.checkpoint(add_row, prevent_cse=False), table[0], (table, earlier))[1]
     for doublings in range((len(table) - 1).bit_length()):
         reach = 1 << doublings
         table = jnp.where(earlier >= reach, combine(table, jnp.roll(table, reach, axis=0)), table)

@@ -19,7 +19,9 @@ def target_platform() -> str:
 
 def row_by_row(function: Callable[[Any], Any], tables: Any) -> Any:
     """Maps a function over rows. A CPU loops, so that what all rows share stays in its cache, with its gradient."""
-    return jax.lax.map(function, tables) if target_platform() == "cpu" else jax.vmap(function)(tables)
+    if target_platform() == "cpu":  # Computing a row again for its gradient is quicker than storing its parts.
+        return jax.lax.map(jax.checkpoint(function, prevent_cse=False), tables)
+    return jax.vmap(function)(tables)
 
 
 def laid_out(table: Float[Array, " rows *row"]) -> Float[Array, " rows *row"]:

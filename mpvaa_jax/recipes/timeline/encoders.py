@@ -148,8 +148,10 @@ class Encoders(nn.Module):
         if measures:
             measure = jnp.asarray(tokens.measure)[batch.token]
             lower, upper_share = between_knots(batch.mean)
-            lower_row = len(tokens.keys) + lower * measures + measure
-            knots = (1 - upper_share[:, None]) * table[lower_row] + upper_share[:, None] * table[lower_row + measures]
+            # With one table for all three lookups, XLA would join their gradients in a slow pass.
+            below, above = table[len(tokens.keys) : -measures], table[len(tokens.keys) + measures :]
+            row = lower * measures + measure
+            knots = (1 - upper_share[:, None]) * below[row] + upper_share[:, None] * above[row]
             vectors += jnp.where(batch.mean[:, None] >= 0, knots, 0)
 
         entries = self.by_place_and_view(jnp.ones((len(vectors), 1)), batch)
