@@ -149,7 +149,8 @@ class Encoders(nn.Module):
             measure = jnp.asarray(tokens.measure)[batch.token]
             lower, upper_share = between_knots(batch.mean)
             # With one table for all three lookups, XLA would join their gradients in a slow pass.
-            below, above = table[len(tokens.keys) : -measures], table[len(tokens.keys) + measures :]
+            below = table[len(tokens.keys) : -measures]
+            above = table[len(tokens.keys) + measures :]
             row = lower * measures + measure
             knots = (1 - upper_share[:, None]) * below[row] + upper_share[:, None] * above[row]
             vectors += jnp.where(batch.mean[:, None] >= 0, knots, 0)
