@@ -28,7 +28,7 @@ def running(
         combined = jnp.where(count > 0, combine(row, above), row)
         return combined, combined
 
-    if target_platform() == "cpu":
+    if target_platform() == "cpu":  # As in `row_by_row`, the gradient computes each row again.
         return jax.lax.scan(jax.checkpoint(add_row, prevent_cse=False), table[0], (table, earlier))[1]
     for doublings in range((len(table) - 1).bit_length()):
         reach = 1 << doublings

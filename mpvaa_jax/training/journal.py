@@ -75,7 +75,7 @@ class Journal:
             self._run.write_log(self._records)
 
     def save_if_best(self, step: int, params: Params, loss: float | None) -> None:
-        """Saves the parameters in `best/` if their validation loss is the lowest so far, or if there is none."""
+        """Saves the parameters in `best/` if their validation loss is the lowest so far, or if nothing is validated."""
         if self._writes and (loss is None or loss < self._best_loss):
             self._best_loss = math.inf if loss is None else loss
             self._run.best.replace(step, {"params": _finite_on_host(params, step), "loss": self._best_loss})
